@@ -1,0 +1,1 @@
+"""The ``mmddp-guard`` command."""

@@ -1,0 +1,134 @@
+"""``mmddp-guard demo``: the stock run fails, and the guarded run finishes."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+_RANKS = 2
+_DEADLINE_SECONDS = 300
+_STOCK_ERROR = 'Expected to have finished reduction in the prior iteration'
+_LOG_PREFIX = re.compile(r'^\d\d/\d\d [\d:]+ - mmengine - \S+ - ')
+
+
+class _Run(NamedTuple):
+    finished: bool
+    outputs: list[str]
+    weights: list[str]
+
+
+def run() -> int:
+    missing = [name for name in ('torch', 'mmengine') if importlib.util.find_spec(name) is None]
+    if missing:
+        print(
+            f"mmddp-guard demo needs {' and '.join(missing)}. In the project's folder, run: "
+            'pip install ".[demo]"',
+            file=sys.stderr,
+        )
+        return 2
+
+    print('A small detector on MMEngine, two CPU ranks. Every seventh image is background.')
+    print('\n1. Stock\n', flush=True)
+    stock = _train('stock')
+    culprits = [rank for rank, output in enumerate(stock.outputs) if _STOCK_ERROR in output]
+    if stock.finished or not culprits:
+        return _went_wrong('the stock run did not fail on the background image', stock)
+    print(f'   rank {culprits[0]}: RuntimeError: {_STOCK_ERROR} ...')
+    print('   The stock run failed.')
+
+    print('\n2. With two more lines in the config\n')
+    print("   custom_imports = dict(imports=['mmddp_guard'], allow_failed_imports=False)")
+    print("   custom_hooks = [dict(type='DDPGuardHook')]\n", flush=True)
+    guarded = _train('guarded')
+    if not guarded.finished:
+        return _went_wrong('the guarded run did not finish', guarded)
+    if len(set(guarded.weights)) != 1:
+        return _went_wrong("the ranks' weights differ", guarded)
+    for line in _highlights(guarded.outputs[0]):
+        print(f'   {line}')
+    print('\n   The guarded run finished, with identical weights on both ranks.')
+    return 0
+
+
+def _train(mode: str) -> _Run:
+    with tempfile.TemporaryDirectory(prefix='mmddp-demo-') as folder:
+        logs = [Path(folder, f'output{rank}') for rank in range(_RANKS)]
+        command = [sys.executable, '-m', 'mmddp_guard.hosts.demo.train', mode, folder]
+        port = _free_port()
+        with contextlib.ExitStack() as stack:
+            ranks = []
+            for rank, log in enumerate(logs):
+                output = stack.enter_context(log.open('wb'))
+                process = subprocess.Popen(
+                    command, env=_environment(rank, port), stdout=output, stderr=output
+                )
+                stack.callback(process.wait)
+                stack.callback(process.kill)
+                ranks.append(process)
+            finished = _all_succeed(ranks)
+        outputs = [log.read_text(encoding='utf-8', errors='replace') for log in logs]
+        return _Run(finished, outputs, [p.read_text() for p in Path(folder).glob('weights*')])
+
+
+def _all_succeed(ranks: list[subprocess.Popen[bytes]]) -> bool:
+    deadline = time.monotonic() + _DEADLINE_SECONDS
+    while time.monotonic() < deadline:
+        statuses = [process.poll() for process in ranks]
+        if None not in statuses:
+            return not any(statuses)
+        if any(statuses):  # give the others a moment to say why
+            deadline = min(deadline, time.monotonic() + 5)
+        time.sleep(0.05)
+    return False
+
+
+def _environment(rank: int, port: int) -> dict[str, str]:
+    # An interface meant for a cluster, or a host name that leads nowhere, would get in the way.
+    loopback = next((name for _, name in socket.if_nameindex() if name in ('lo', 'lo0')), None)
+    return {
+        **{
+            name: value for name, value in os.environ.items() if not name.startswith('TORCHELASTIC')
+        },
+        **({'GLOO_SOCKET_IFNAME': loopback} if loopback else {}),
+        'MMDDP_GUARD_CPU': '1',
+        'MASTER_ADDR': '127.0.0.1',
+        'MASTER_PORT': str(port),
+        'WORLD_SIZE': str(_RANKS),
+        'RANK': str(rank),
+        'LOCAL_RANK': str(rank),
+        'OMP_NUM_THREADS': '1',
+    }
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        return int(probe.getsockname()[1])
+
+
+def _highlights(output: str) -> list[str]:
+    """The guard's messages, with their indented lines, and the training logs."""
+    lines, keep = [], False
+    for line in output.splitlines():
+        if not line.startswith(' '):
+            line = _LOG_PREFIX.sub('', line)
+            keep = line.startswith(('mmddp_guard:', 'Epoch(train)'))
+        if keep:
+            lines.append(re.sub(r'\b(lr|eta|time|data_time): \S+ +', '', line))
+    return lines
+
+
+def _went_wrong(what: str, result: _Run) -> int:
+    for rank, output in enumerate(result.outputs):
+        print(f'--- rank {rank}', *output.splitlines()[-30:], sep='\n', file=sys.stderr)
+    print(f"mmddp-guard demo: {what}. The ranks' last lines are above.", file=sys.stderr)
+    return 1

@@ -1,0 +1,287 @@
+"""``Guard``: the one object that every front end drives."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import weakref
+from typing import Any, Iterator, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mmddp_guard import torch_compat
+from mmddp_guard.diagnosis.repairs import Repair
+from mmddp_guard.errors import GuardError
+from mmddp_guard.options import Options
+from mmddp_guard.patching import Patches
+from mmddp_guard.step import loss_values
+from mmddp_guard.step.backward import GradientRepair
+from mmddp_guard.step.channel import Channel
+from mmddp_guard.step.loss_values import TOTAL, Value
+from mmddp_guard.step.losses import LossExchange
+from mmddp_guard.step.patience import Patience
+from mmddp_guard.step.rendezvous import open_channel
+from mmddp_guard.step.repair_log import RepairLog
+from mmddp_guard.step.support import obstacle_to_repair
+from mmddp_guard.watch.collectives import CollectiveWatch
+
+# A run can take days, so the warning about parameters that nobody uses does not wait for its end.
+_NEVER_USED_AFTER = 200
+
+_guarded_models: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class Guard:
+    """Keeps gradients and logs exact when the ranks of a DDP job diverge.
+
+    Every rank creates one, at the same point of the program::
+
+        guard = Guard(ddp_model, optimizer, work_dir='out')
+        for batch in loader:
+            with guard.step():
+                loss, log_vars = guard.parse_losses(ddp_model(batch))
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+        guard.close()
+
+    Args:
+        model: A ``DistributedDataParallel``, or any module in a single process.
+        optimizer: The optimizer that updates it.
+        work_dir: The job's output folder.
+        logger: Where repairs are reported. Defaults to the ``mmddp_guard`` logger.
+        **options: See :class:`mmddp_guard.options.Options`.
+
+    Attributes:
+        steps: The number of the latest step, counted from 1. A host sets it after resuming.
+        steps_run: The number of steps begun under this guard.
+        collectives: Sees this rank's collectives. None in a single process.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any = None,
+        work_dir: str | os.PathLike[str] | None = None,
+        *,
+        logger: logging.Logger | None = None,
+        **options: Any,
+    ) -> None:
+        self.options = Options.checked(options)
+        _check_arguments(model, optimizer, work_dir)
+        self.model, self.optimizer, self.work_dir = model, optimizer, work_dir
+        self.steps = 0
+        self.steps_run = 0
+        self._label: str | None = None  # set while a step is open
+        self._closed = False
+        self._patches = Patches()
+
+        self._wrapper = torch_compat.uncompiled(model) if isinstance(model, nn.Module) else model
+        is_ddp = isinstance(self._wrapper, DistributedDataParallel)
+        group = vars(self._wrapper).get('process_group') if is_ddp else None
+        group = torch_compat.default_group() if group is None else group
+        self.rank = 0 if group is None else dist.get_rank()
+        ranks = (0,) if group is None else torch_compat.group_ranks(group)
+        self._log = RepairLog(logger or logging.getLogger('mmddp_guard'), self.rank == ranks[0])
+        timeout = torch_compat.group_timeout(group, self.device)
+        self._patience = Patience(self.rank, self.options.warn_after, timeout)
+        self._channel = open_channel(ranks, self._patience)
+        self._losses = LossExchange(self._channel, self._note_repairs)
+
+        self.collectives = None if group is None else CollectiveWatch(self._patches)
+        self._gradients: GradientRepair | None = None
+        self._obstacle = obstacle_to_repair(model) if is_ddp or len(ranks) > 1 else None
+        if is_ddp and self.collectives is not None and self._obstacle is None:
+            self._gradients = GradientRepair(
+                self._wrapper, self._channel, self._patches, self._note_repairs
+            )
+            self.collectives.listeners.append(self._gradients.note_collective)
+        torch_compat.let_scaler_step_without_gradients(self._patches, optimizer)
+        self._announce(len(ranks))
+        _guarded_models.add(model)
+        atexit.register(self._release)
+
+    @property
+    def device(self) -> torch.device:
+        """Where placeholder losses are made."""
+        parameter = next(iter(getattr(self.model, 'parameters', tuple)()), None)
+        return torch.device('cpu') if parameter is None else parameter.device
+
+    @property
+    def in_step(self) -> bool:
+        return self._label is not None
+
+    @contextlib.contextmanager
+    def step(self, detail: str = '') -> Iterator[None]:
+        """Enclose one batch's forward, backward and update, also under ``no_sync()``.
+
+        Args:
+            detail: Added to the step's number in messages, such as "epoch 3, iteration 412".
+        """
+        self._require_open()
+        if self.in_step:
+            raise GuardError('guard.step() was entered inside another step. Use one per batch.')
+        self._losses.finish()
+        self.steps += 1
+        self.steps_run += 1
+        self._label = f'step {self.steps} ({detail})' if detail else f'step {self.steps}'
+        gradients = self._gradients
+        try:
+            if gradients is not None:
+                gradients.begin_step()
+            yield
+            if gradients is not None:
+                gradients.require_reduced()
+            self._losses.finish()
+        finally:
+            label, self._label = self._label, None
+            if gradients is not None:
+                gradients.end_step()
+            self._log.end_step(label, exact=self._obstacle is None)
+        if self.steps_run == _NEVER_USED_AFTER:
+            self._warn_never_used()
+
+    def parse_losses(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, float]]:
+        """Return this rank's total loss, and the values to log. Every rank must call it.
+
+        Args:
+            losses: Tensors, numbers, ``None``, or lists or tuples of those, by key. The keys may
+                differ between ranks and between steps.
+
+        Returns:
+            The sum of the means under the keys that contain ``loss``, on which ``backward()``
+            always works; and each key's mean over the ranks that have it, with the mean of all
+            totals under ``loss``. That dict waits for the other ranks when it is first read.
+        """
+        means = loss_values.means_by_key(losses, self.rank)
+        total = loss_values.total_of(means)
+        means.pop(TOTAL, None)
+        lacks_graph = torch.is_grad_enabled() and not getattr(total, 'requires_grad', False)
+        log_vars = self.average({**means, TOTAL: total}, lacks_graph)
+        return self.adopt_total(total), log_vars
+
+    # The hosts use the next three where a user's own code does part of the parsing.
+
+    def average(self, values: Mapping[str, Value], lacks_graph: bool = False) -> dict[str, float]:
+        """The mean of each scalar over the ranks that have it. Every rank must call it."""
+        self._require_open()
+        reductions = 0 if self._gradients is None else self._gradients.reduction.count
+        place = 2 * reductions + self.in_step
+        return self._losses.start(values, place, lacks_graph and self._obstacle is None)
+
+    def gather_keys(self, keys: Sequence[str]) -> dict[int, tuple[str, ...]]:
+        """Every rank's keys. Every rank must call it."""
+        self.average(dict.fromkeys(keys, 0.0))
+        return self._losses.keys_by_rank()
+
+    def adopt_total(self, total: Value) -> Tensor:
+        """Make this the step's loss: its ``backward()`` works and completes the reduction."""
+        tensor = loss_values.differentiable(total, self.device)
+        if self._obstacle is None:
+            if self._gradients is not None:
+                self._gradients.note_total(tensor)
+        elif tensor.requires_grad and not getattr(total, 'requires_grad', False):
+            tensor.register_hook(self._refuse_empty_backward)
+        return tensor
+
+    def close(self) -> None:
+        """Log the count of repairs and undo every patch. A new ``Guard`` may follow."""
+        try:
+            if not self._closed:
+                # Whoever still holds unread log_vars gets this error when reading them.
+                with contextlib.suppress(GuardError):
+                    self._losses.finish()
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        """Waits for no peer, so it is safe in an exit handler."""
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self._release)
+        _guarded_models.discard(self.model)
+        self._patches.undo()
+        self._losses.close()
+        self._channel.close()
+        self._warn_never_used()
+        self._log.end_run(self.steps_run)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise GuardError('this Guard is closed. Create a new one.')
+        # These can be switched on after the guard was made.
+        if self._obstacle is None and self._gradients is not None:
+            self._obstacle = torch_compat.reducer_mode(self._wrapper)
+            if self._obstacle is not None:
+                self._announce_obstacle()
+        if self._channel.peers and torch_compat.is_joining(self._wrapper):
+            self._losses.finish()
+            self._losses.close()
+            self._channel.close()
+            self._channel = Channel({}, self._patience)
+            self._losses = LossExchange(self._channel, self._note_repairs)
+
+    def _note_repairs(self, repairs: Sequence[Repair]) -> None:
+        self._log.note(repairs)
+        if not self.in_step:
+            self._log.end_step(f'a batch after step {self.steps}', exact=self._obstacle is None)
+
+    def _announce(self, size: int) -> None:
+        if self._obstacle is not None:
+            self._announce_obstacle()
+        elif size == 1:
+            self._log.say(logging.INFO, 'mmddp_guard: one process, so nothing to synchronise.')
+        else:
+            self._log.say(
+                logging.INFO, f'mmddp_guard: guarding losses and gradients, {size} ranks.'
+            )
+        idle_options = self.options.set_without_effect()
+        if idle_options:
+            self._log.say(
+                logging.WARNING,
+                f'mmddp_guard: this version accepts but does not act on {", ".join(idle_options)}.',
+            )
+
+    def _announce_obstacle(self) -> None:
+        joining = torch_compat.is_joining(self._wrapper)
+        logs = 'Each rank logs its own losses' if joining else 'Loss keys are still synchronised'
+        self._log.say(
+            logging.WARNING,
+            f'mmddp_guard: gradient repair is OFF with {self._obstacle}: unused parameters fail '
+            f'or hang as they do unguarded. {logs}.',
+        )
+
+    def _refuse_empty_backward(self, _: Tensor) -> None:
+        raise GuardError(
+            f'rank {self.rank} has no loss with a graph, and gradient repair is off with '
+            f'{self._obstacle}. The other ranks would wait for its gradients. Return a loss that '
+            'depends on the outputs on every batch, such as output.sum() * 0.'
+        )
+
+    def _warn_never_used(self) -> None:
+        if self._gradients is None or not self._gradients.reduction.count:
+            return
+        reduction = self._gradients.reduction
+        parameters = reduction.parameters
+        trainable = [i for i in reduction.never_reached if parameters.tensors[i].requires_grad]
+        self._log.warn_never_used(parameters.named(trainable), self.steps_run or reduction.count)
+
+
+def _check_arguments(model: Any, optimizer: Any, work_dir: Any) -> None:
+    # MMEngine's DeepSpeed wrapper holds a module but is none.
+    if not (isinstance(model, nn.Module) or hasattr(model, 'train_step')):
+        raise TypeError(f'mmddp_guard: model must be a torch module, not {type(model).__name__}.')
+    if not (optimizer is None or hasattr(optimizer, 'step')):
+        raise TypeError(
+            f'mmddp_guard: optimizer must be an optimizer, not {type(optimizer).__name__}.'
+        )
+    if not (work_dir is None or isinstance(work_dir, (str, os.PathLike))):
+        raise TypeError(f'mmddp_guard: work_dir must be a path, not {type(work_dir).__name__}.')
+    if model in _guarded_models:
+        raise GuardError('this model has a Guard already. Use that one, or close() it first.')

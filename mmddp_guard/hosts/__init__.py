@@ -1,0 +1,55 @@
+"""Translation between the guard and the frameworks that host it."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+from mmddp_guard.hosts import cpu
+from mmddp_guard.hosts.imports import when_imported
+
+REGISTERED_NAMES = ('DDPGuardHook', 'GuardedDistributedDataParallel', 'GuardedLossParser')
+
+
+def activate() -> None:
+    """Register with each generation of OpenMMLab, now or as soon as it is imported."""
+    if not _is_installed('torch'):
+        return
+    if cpu.is_requested():
+        cpu.enable()
+    when_imported('mmengine', lambda _: _load('mmengine'))
+    when_imported('mmcv', lambda _: _load('mmcv1') if _has_mmcv1() else None)
+
+
+def registered_class(name: str) -> Any:
+    """The installed generation's class. MMEngine may be installed beside MMCV 1.x, unused."""
+    if _has_mmcv1():
+        return getattr(_load('mmcv1'), name)
+    if _is_installed('mmengine'):
+        return getattr(_load('mmengine'), name)
+    raise ImportError(
+        f'mmddp_guard: {name} needs mmengine or mmcv 1.x, and neither is installed. '
+        'In plain PyTorch, use mmddp_guard.Guard.'
+    )
+
+
+def _load(generation: str) -> Any:
+    """Importing a generation's module registers its classes."""
+    return importlib.import_module(f'{__name__}.{generation}')
+
+
+def _has_mmcv1() -> bool:
+    if not _is_installed('mmcv'):
+        return False
+    return str(getattr(importlib.import_module('mmcv'), '__version__', '')).startswith('1.')
+
+
+def _is_installed(package: str) -> bool:
+    if package in sys.modules:
+        return sys.modules[package] is not None
+    try:
+        return importlib.util.find_spec(package) is not None
+    except ImportError:
+        return False

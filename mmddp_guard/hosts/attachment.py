@@ -1,0 +1,129 @@
+"""The one guard that a model's hook and wrapper share."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+from typing import Any, Mapping, TypeVar
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mmddp_guard import torch_compat
+from mmddp_guard.guard import Guard
+from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.options import OPTION_NAMES, Options, merge_options, refuse_unknown
+from mmddp_guard.patching import Patches
+
+_Self = TypeVar('_Self', bound='Attachment')
+
+# Not an attribute of the model, which must stay free to be copied and pickled.
+_attachments: list[Attachment] = []
+
+
+class Attachment:
+    """A guard and its parser on one model, with steps that separate calls open and close."""
+
+    parser_type: type[LossParser]
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        work_dir: str | None,
+        logger: logging.Logger,
+        options: Mapping[str, Any],
+    ) -> None:
+        self.model = model
+        self.guard = Guard(model, optimizer, work_dir, logger=logger, **options)
+        self.parser = self.parser_type(self.guard)
+        self.patches = Patches()
+        self.open_step = contextlib.ExitStack()
+        self.has_hook = False
+        compiled = torch_compat.is_compiled(vars(model).get('train_step'))
+        self.parser.install(_unwrapped(model), self.patches, compiled)
+        _attachments.append(self)
+
+    @classmethod
+    def of(cls: type[_Self], model: Any) -> _Self | None:
+        return next((a for a in _attachments if a.model is model and isinstance(a, cls)), None)
+
+    def begin_step(self, detail: str = '') -> None:
+        self.end_step()
+        self.open_step.enter_context(self.guard.step(detail))
+
+    def end_step(self) -> None:
+        self.open_step.close()
+
+    def close(self) -> None:
+        if self not in _attachments:
+            return
+        _attachments.remove(self)
+        with contextlib.closing(self.guard):
+            self.patches.undo()
+            self.end_step()
+
+
+class GuardHook:
+    """What the hooks of both generations share. Of several in one runner, only the first acts."""
+
+    attachment_type: type[Attachment]
+
+    def __init__(self, **options: Any) -> None:
+        Options.checked(options)
+        self.options = options
+        self._attachment: Attachment | None = None
+
+    def attach(self, runner: Any, optimizer: Any, configured: Mapping[str, Any]) -> None:
+        hooks = [hook for hook in runner.hooks if isinstance(hook, GuardHook)]
+        if hooks[0] is not self:
+            return
+        options = merge_options(configured, vars(runner.model).get('guard_options', {}))
+        for hook in hooks:
+            options = merge_options(hook.options, options)
+        earlier = self.attachment_type.of(runner.model)
+        if earlier is not None:
+            earlier.close()
+        self._attachment = self.attachment_type(
+            runner.model, optimizer, runner.work_dir, runner.logger, options
+        )
+        self._attachment.has_hook = True
+        self._attachment.guard.steps = runner.iter
+
+    def begin_step(self, epoch: int | None, index: int) -> None:
+        """``epoch`` is None in a run by iterations. Both count from 0, and the logs from 1."""
+        if self._attachment is not None:
+            detail = '' if epoch is None else f'epoch {epoch + 1}, iteration {index + 1}'
+            self._attachment.begin_step(detail)
+
+    def end_step(self) -> None:
+        if self._attachment is not None:
+            self._attachment.end_step()
+
+    def detach(self) -> None:
+        attachment, self._attachment = self._attachment, None
+        if attachment is not None:
+            attachment.close()
+
+
+def split_wrapper_arguments(
+    arguments: Mapping[str, Any], *extra_names: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A wrapper's keyword arguments as the guard's options, checked, and DDP's own."""
+    ddp_names = list(inspect.signature(DistributedDataParallel.__init__).parameters)[1:]
+    refuse_unknown(arguments, [*OPTION_NAMES, *ddp_names, *extra_names])
+    options = {name: value for name, value in arguments.items() if name in OPTION_NAMES}
+    Options.checked(options)
+    return options, {name: value for name, value in arguments.items() if name not in options}
+
+
+def _unwrapped(model: Any) -> nn.Module:
+    """The model that has the parser. DeepSpeed's wrapper keeps its engine under ``model``."""
+    if not isinstance(model, nn.Module):
+        model = model.model
+    while isinstance(model._modules.get('module'), nn.Module) and not any(
+        hasattr(type(model), name) for name in ('parse_losses', '_parse_losses')
+    ):
+        model = model.module
+    return model  # type: ignore[no-any-return]

@@ -1,0 +1,32 @@
+"""``MMDDP_GUARD_CPU=1``: runs the ranks on the CPU, over gloo.
+
+Only device placement changes. DDP's reducer and every collective in the models stay as they are,
+so a job diverges here as it would on GPUs.
+"""
+
+from __future__ import annotations
+
+import os
+
+from mmddp_guard.patching import Patches
+
+VARIABLE = 'MMDDP_GUARD_CPU'
+
+
+def is_requested() -> bool:
+    value = os.environ.get(VARIABLE, '').strip().lower()
+    if value in ('', '0', 'false', 'no', 'off'):
+        return False
+    if value in ('1', 'true', 'yes', 'on'):
+        return True
+    raise ValueError(f'mmddp_guard: {VARIABLE} must be 1 or 0, not {os.environ[VARIABLE]!r}.')
+
+
+def enable() -> None:
+    """Lasts as long as the process."""
+    os.environ['CUDA_VISIBLE_DEVICES'] = ''
+    from mmddp_guard.hosts.cpu import openmmlab, pytorch
+
+    patches = Patches()
+    pytorch.move_to_cpu(patches)
+    openmmlab.move_to_cpu(patches)

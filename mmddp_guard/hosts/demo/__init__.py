@@ -1,0 +1,1 @@
+"""The small MMEngine detector that ``mmddp-guard demo`` trains."""

@@ -1,0 +1,109 @@
+"""The hook, the wrapper and the parser for MMCV 1.x. Importing this module registers them."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any, Mapping
+
+from mmcv.cnn import MODELS
+from mmcv.parallel import MODULE_WRAPPERS, MMDistributedDataParallel
+from mmcv.runner import HOOKS, EpochBasedRunner, Hook, OptimizerHook
+from mmcv.utils import get_logger
+from torch import Tensor, nn
+
+from mmddp_guard.guard import Guard
+from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_arguments
+from mmddp_guard.hosts.parser import LossParser
+
+
+@MODELS.register_module(force=True)
+class GuardedLossParser(LossParser):
+    """Takes the place of ``_parse_losses``. Like that, it returns floats averaged over ranks."""
+
+    method_name = '_parse_losses'
+
+    def __call__(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, Any]]:
+        if self.guard is None:
+            loss, local = self.parse_locally(losses)
+            return loss, OrderedDict((key, value.item()) for key, value in local.items())
+        loss, log_vars = self.guard.parse_losses(losses)
+        return loss, OrderedDict(log_vars.items())
+
+    def _logs_of_override(self, guard: Guard, log_vars: dict[str, Any]) -> dict[str, Any]:
+        return self.average(guard, log_vars)
+
+
+class _Attachment(Attachment):
+    parser_type = GuardedLossParser
+
+
+@MODULE_WRAPPERS.register_module(force=True)
+class GuardedDistributedDataParallel(MMDistributedDataParallel):  # type: ignore[misc]
+    """``MMDistributedDataParallel`` with the guard on, for scripts that wrap the model themselves.
+
+    Args:
+        module: The model to wrap.
+        **kwargs: The guard's options, and the arguments of ``DistributedDataParallel``.
+    """
+
+    def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        options, arguments = split_wrapper_arguments(kwargs)
+        super().__init__(module, *args, **arguments)
+        self.guard_options = options
+
+    def train_step(self, *inputs: Any, **kwargs: Any) -> Any:
+        attachment = self._attach(inputs[1] if len(inputs) > 1 else kwargs.get('optimizer'))
+        if not attachment.has_hook:
+            attachment.begin_step()  # backward comes after we return, so the next call ends it
+        return super().train_step(*inputs, **kwargs)
+
+    def val_step(self, *inputs: Any, **kwargs: Any) -> Any:
+        self._attach(None).end_step()
+        return super().val_step(*inputs, **kwargs)
+
+    def _attach(self, optimizer: Any) -> _Attachment:
+        return _Attachment.of(self) or _Attachment(
+            self, _single(optimizer), None, get_logger('mmcv'), self.guard_options
+        )
+
+
+@HOOKS.register_module(force=True)
+class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
+    """Guards the runner's model, whichever wrapper it has. Its priority does not matter.
+
+    Args:
+        **options: See :class:`mmddp_guard.options.Options`.
+    """
+
+    attachment_type = _Attachment
+
+    def before_run(self, runner: Any) -> None:
+        self.attach(runner, _single(runner.optimizer), {})
+
+    def before_train_iter(self, runner: Any) -> None:
+        by_epoch = isinstance(runner, EpochBasedRunner)
+        self.begin_step(runner.epoch if by_epoch else None, runner.inner_iter)
+
+    def after_train_iter(self, runner: Any) -> None:
+        # Backward runs in the optimizer's hook. If that is still to come, a later call ends it.
+        later_hooks = runner.hooks[runner.hooks.index(self) + 1 :]
+        if not any(_is_optimizer_hook(hook) for hook in later_hooks):
+            self.end_step()
+
+    def after_train_epoch(self, runner: Any) -> None:
+        self.end_step()
+
+    def before_val_iter(self, runner: Any) -> None:
+        self.end_step()
+
+    def after_run(self, runner: Any) -> None:
+        self.detach()
+
+
+def _is_optimizer_hook(hook: Any) -> bool:
+    return isinstance(hook, OptimizerHook) or 'Optimizer' in type(hook).__name__
+
+
+def _single(optimizer: Any) -> Any:
+    """A runner may have a dict of optimizers, or none."""
+    return optimizer if hasattr(optimizer, 'step') else None

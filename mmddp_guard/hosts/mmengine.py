@@ -1,0 +1,185 @@
+"""The hook, the wrapper and the parser for MMEngine. Importing this module registers them."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from typing import Any, Callable, Mapping
+
+import torch
+from mmengine.hooks import Hook
+from mmengine.logging import MMLogger
+from mmengine.model import BaseModel, MMDistributedDataParallel
+from mmengine.registry import HOOKS, MODEL_WRAPPERS, MODELS
+from mmengine.runner import EpochBasedTrainLoop, Runner
+from torch import Tensor, nn
+
+from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_arguments
+from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.patching import Patches, unpatched
+from mmddp_guard.step.loss_values import TOTAL, is_number
+
+
+@MODELS.register_module(force=True)
+class GuardedLossParser(LossParser):
+    """Takes the place of ``BaseModel.parse_losses``.
+
+    The stock parser does not communicate, and its ``log_vars`` keep their graph. Users' code may
+    rely on both, so it gets local values too. Those are averaged when ``train_step`` returns them.
+    """
+
+    method_name = 'parse_losses'
+    _train_step: str | None = None  # 'stock' or 'custom' while one runs
+    _sent = False
+
+    def __call__(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, Any]]:
+        if self.guard is None or self._train_step != 'stock' or self._in_override:
+            return self.parse_locally(losses)
+        self._sent = True
+        return self.guard.parse_losses(losses)
+
+    def run_train_step(self, train_step: Callable[[], Any], stock: bool) -> Any:
+        """Run the step, and return logs that are the same on every rank."""
+        self._train_step = 'stock' if stock else 'custom'
+        self._sent = self._lacked_graph = False
+        try:
+            outputs = train_step()
+        finally:
+            self._train_step = None
+        if self.guard is None:
+            return outputs
+        own = outputs if isinstance(outputs, Mapping) else {}
+        means = own if self._sent else self.average(self.guard, own)
+        if not isinstance(outputs, Mapping):
+            return outputs
+        # Tensors with the total first, as in stock: mmdet's CheckInvalidLossHook needs that.
+        log_vars: dict[str, Any] = OrderedDict()
+        for key in sorted(means, key=lambda key: key != TOTAL):
+            as_tensor = is_number(means[key]) and (self._sent or not is_number(own.get(key)))
+            log_vars[key] = _logged_tensor(means[key]) if as_tensor else means[key]
+        return log_vars
+
+    def _is_synchronising(self) -> bool:
+        return self._train_step is not None
+
+
+def _logged_tensor(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float64, device='cpu')
+
+
+class _Attachment(Attachment):
+    parser_type = GuardedLossParser
+    parser: GuardedLossParser
+
+    def __init__(self, model: Any, *args: Any) -> None:
+        super().__init__(model, *args)
+        stock_classes = (BaseModel, MMDistributedDataParallel, GuardedDistributedDataParallel)
+        stock_steps = [unpatched(kind.train_step) for kind in stock_classes]
+        self._in_train_step = False
+        self._is_stock = 'train_step' not in vars(model) and any(
+            unpatched(getattr(type(model), 'train_step', None)) is step for step in stock_steps
+        )
+        if 'train_step' in vars(model):
+            self.patches.wrap(model, 'train_step', self.train_step)
+        elif hasattr(type(model), 'train_step'):
+            self.patches.wrap(type(model), 'train_step', self._train_step_of_class)
+
+    def train_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._in_train_step:
+            return original(*args, **kwargs)
+        if not self.guard.in_step:
+            self.begin_step()
+        self._in_train_step = True
+        try:
+            with self.open_step:
+                return self.parser.run_train_step(lambda: original(*args, **kwargs), self._is_stock)
+        finally:
+            self._in_train_step = False
+
+    def _train_step_of_class(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if model is not self.model:
+            return original(model, *args, **kwargs)
+        return self.train_step(original, model, *args, **kwargs)
+
+
+@MODEL_WRAPPERS.register_module(force=True)
+class GuardedDistributedDataParallel(MMDistributedDataParallel):  # type: ignore[misc]
+    """``MMDistributedDataParallel`` with the guard on.
+
+    Args:
+        module: The model to wrap.
+        **kwargs: The guard's options, and the arguments of ``MMDistributedDataParallel``.
+            ``broadcast_buffers`` defaults to False, as when the config names no wrapper.
+    """
+
+    def __init__(self, module: nn.Module, **kwargs: Any) -> None:
+        options, arguments = split_wrapper_arguments(kwargs, 'detect_anomalous_params')
+        if 'forward_sync_buffers' not in arguments:  # its name in recent versions of torch
+            arguments.setdefault('broadcast_buffers', False)
+        super().__init__(module, **arguments)
+        self.guard_options = options
+
+    def train_step(self, data: Any, optim_wrapper: Any) -> Any:
+        attachment = _Attachment.of(self)
+        if attachment is None:  # no Runner has added the hook
+            logger = MMLogger.get_current_instance()
+            log_file = getattr(logger, 'log_file', None)
+            work_dir = os.path.dirname(log_file) if log_file else None
+            optimizer = _optimizer_of(optim_wrapper)
+            attachment = _Attachment(self, optimizer, work_dir, logger, self.guard_options)
+        return attachment.train_step(super().train_step, data, optim_wrapper)
+
+
+@HOOKS.register_module(force=True)
+class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
+    """Guards the runner's model, whichever wrapper it has. Its priority does not matter.
+
+    Args:
+        **options: See :class:`mmddp_guard.options.Options`.
+    """
+
+    attachment_type = _Attachment
+
+    def before_train(self, runner: Any) -> None:
+        # Later than before_run: by now the model is resumed, compiled, and copied for EMA.
+        configured = _configured_wrapper_options(runner) or {}
+        self.attach(runner, _optimizer_of(runner.optim_wrapper), configured)
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
+        self.begin_step(runner.epoch if by_epoch else None, batch_idx)
+
+    def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
+        self.end_step()  # still open only if the loop bypasses train_step
+
+    def after_train(self, runner: Any) -> None:
+        self.detach()
+
+
+def _optimizer_of(optim_wrapper: Any) -> Any:
+    return vars(optim_wrapper).get('optimizer')
+
+
+def _configured_wrapper_options(runner: Any) -> dict[str, Any] | None:
+    """The options in ``model_wrapper_cfg``, or None if it does not name our wrapper."""
+    config = dict(runner.cfg.get('model_wrapper_cfg') or {})
+    kind = config.pop('type', None)
+    name = getattr(kind, '__name__', str(kind)).rpartition('.')[2]
+    if name != GuardedDistributedDataParallel.__name__:
+        return None
+    return split_wrapper_arguments(config, 'detect_anomalous_params')[0]
+
+
+def _train_with_hook(train: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Add the hook where the wrapper was asked for.
+
+    A wrapper never learns that training has ended, and in one process it is not even built.
+    """
+    wanted = isinstance(runner.model, GuardedDistributedDataParallel)
+    wanted = wanted or _configured_wrapper_options(runner) is not None
+    if wanted and not any(isinstance(hook, DDPGuardHook) for hook in runner.hooks):
+        runner.register_hook(DDPGuardHook())
+    return train(runner, *args, **kwargs)
+
+
+Patches().wrap(Runner, 'train', _train_with_hook)

@@ -1,0 +1,122 @@
+"""What the patched loss parsers of both generations share."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any, Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from mmddp_guard import torch_compat
+from mmddp_guard.guard import Guard
+from mmddp_guard.hosts.overrides import OverrideRunner, in_stock_form, is_parsed
+from mmddp_guard.hosts.stock_parsers import is_stock, parser_owners
+from mmddp_guard.patching import Patches
+from mmddp_guard.step import loss_values
+from mmddp_guard.step.loss_values import TOTAL
+
+
+class LossParser:
+    """Turns a dict of losses into ``(loss, log_vars)``.
+
+    Args:
+        guard: The guard to synchronise through. Without one, only this rank's losses count.
+    """
+
+    method_name: str
+
+    def __init__(self, guard: Guard | None = None) -> None:
+        self.guard = guard
+        self._overrides = None if guard is None else OverrideRunner(guard)
+        self._in_override = False
+        self._lacked_graph = False
+
+    def __call__(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, Any]]:
+        raise NotImplementedError
+
+    def install(self, model: nn.Module, patches: Patches, compiled: bool = False) -> None:
+        """Replace the stock parser, and wrap each override of it.
+
+        Classes are patched rather than the model, which an EMA hook may copy or pickle.
+        """
+        for owner in parser_owners(model, self.method_name):
+            around = self._replace_stock if is_stock(owner, self.method_name) else self._override
+            patches.wrap(
+                owner, self.method_name, torch_compat.never_compiled(around) if compiled else around
+            )
+
+    def parse_locally(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, Tensor]]:
+        """This rank's total and means, as tensors that keep their graph."""
+        guard = self.guard
+        means = loss_values.means_by_key(losses, 0 if guard is None else guard.rank)
+        total = loss_values.total_of(means)
+        if guard is None:
+            tensors = (value for value in (total, *means.values()) if isinstance(value, Tensor))
+            device = next(tensors, torch.empty(0)).device
+            loss = loss_values.differentiable(total, device)
+        else:
+            device, loss = guard.device, self._adopt(guard, total)
+        log_vars = OrderedDict({TOTAL: loss})
+        for key, mean in means.items():
+            log_vars.setdefault(key, loss_values.as_tensor(mean, device))
+        return loss, log_vars
+
+    def average(self, guard: Guard, log_vars: Mapping[str, Any]) -> dict[str, Any]:
+        """The means over ranks of what users' code chose to log. Only scalars can have one."""
+        scalars = {
+            key: loss_values.as_floating(value).reshape(()) if isinstance(value, Tensor) else value
+            for key, value in log_vars.items()
+            if isinstance(key, str) and _is_scalar(value)
+        }
+        lacked_graph, self._lacked_graph = self._lacked_graph, False
+        means = guard.average(scalars, lacked_graph)
+        others = [(key, value) for key, value in log_vars.items() if key not in scalars]
+        return OrderedDict([*means.items(), *others])
+
+    def _is_synchronising(self) -> bool:
+        """Whether all ranks are known to make the current call."""
+        return True
+
+    def _logs_of_override(self, guard: Guard, log_vars: dict[str, Any]) -> dict[str, Any]:
+        return log_vars
+
+    def _adopt(self, guard: Guard, total: Any) -> Tensor:
+        if torch.is_grad_enabled() and not getattr(total, 'requires_grad', False):
+            self._lacked_graph = True
+        return guard.adopt_total(total)
+
+    def _replace_stock(self, _: Any, *args: Any, **kwargs: Any) -> Any:
+        # A static method in mmseg, an instance method elsewhere.
+        return self(kwargs['losses'] if kwargs else args[-1])
+
+    def _override(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        candidates = (*args, *kwargs.values())
+        losses = next((value for value in candidates if isinstance(value, Mapping)), None)
+        guard = self.guard
+        if self._in_override or losses is None or guard is None or self._overrides is None:
+            return original(*args, **kwargs)
+
+        def parse(prepared: Mapping[str, Any]) -> Any:
+            return original(
+                *(prepared if value is losses else value for value in args),
+                **{key: prepared if value is losses else value for key, value in kwargs.items()},
+            )
+
+        self._in_override = True
+        try:
+            if self._is_synchronising():
+                result = self._overrides.run(parse, losses)
+            else:
+                result = parse(in_stock_form(losses, guard.device))
+        finally:
+            self._in_override = False
+        if not is_parsed(result):
+            return result
+        return self._adopt(guard, result[0]), self._logs_of_override(guard, result[1])
+
+
+def _is_scalar(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not value.is_complex()
+    return loss_values.is_number(value)

@@ -1,0 +1,74 @@
+"""The options shared by the hook, the wrapper and ``Guard``."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from dataclasses import dataclass, fields
+from typing import Any, Iterable, Mapping
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked option values. ``docs/reference.md`` gives their meanings."""
+
+    warn_after: float = 60
+    stall_timeout: float = 600
+    on_bad_step: str = 'stop'
+    drift_interval: int = 500
+    lockstep: bool = False
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> Options:
+        """Build options from what a user wrote, or raise an error that names the bad one."""
+        refuse_unknown(given, OPTION_NAMES)
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        for name in ('warn_after', 'stall_timeout'):
+            self._require_positive(name, numbers.Real, 'a number of seconds above 0')
+        self._require_positive('drift_interval', numbers.Integral, 'a whole number above 0')
+        if self.on_bad_step not in ('stop', 'skip'):
+            error = ValueError if isinstance(self.on_bad_step, str) else TypeError
+            raise error(self._complaint('on_bad_step', "'stop' or 'skip'"))
+        if not isinstance(self.lockstep, bool):
+            raise TypeError(self._complaint('lockstep', 'True or False'))
+
+    def set_without_effect(self) -> list[str]:
+        """The options changed from their defaults whose protection does not exist yet."""
+        names = ('stall_timeout', 'on_bad_step', 'drift_interval', 'lockstep')
+        return [name for name in names if getattr(self, name) != getattr(Options, name)]
+
+    def _require_positive(self, name: str, kind: type, wanted: str) -> None:
+        value: Any = getattr(self, name)
+        if isinstance(value, bool) or not issubclass(type(value), kind):
+            raise TypeError(self._complaint(name, wanted))
+        if not value > 0:
+            raise ValueError(self._complaint(name, wanted))
+
+    def _complaint(self, name: str, wanted: str) -> str:
+        return f'mmddp_guard: option {name} must be {wanted}, not {getattr(self, name)!r}.'
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    """Raise ``TypeError`` for the first given name that is not known."""
+    choices = list(known)
+    for name in given:
+        if name not in choices:
+            close = difflib.get_close_matches(name, choices, n=1)
+            hint = f'Did you mean {close[0]}?' if close else f'Options: {", ".join(choices)}.'
+            raise TypeError(f'mmddp_guard: unknown option {name!r}. {hint}')
+
+
+def merge_options(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """Join the options that were written in two places, which must not contradict each other."""
+    for name in first:
+        if name in second and first[name] != second[name]:
+            raise ValueError(
+                f'mmddp_guard: option {name} is given twice, as {first[name]!r} and as '
+                f'{second[name]!r}. Set it on the hook or on the wrapper, not on both.'
+            )
+    return {**first, **second}

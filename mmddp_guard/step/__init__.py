@@ -1,0 +1,1 @@
+"""Changes a training step: losses, gradients and the ranks' agreement."""

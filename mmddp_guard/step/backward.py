@@ -1,0 +1,155 @@
+"""Decides, around each ``backward()``, when DDP's buckets may leave."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from mmddp_guard import torch_compat
+from mmddp_guard.diagnosis.repairs import Repair
+from mmddp_guard.errors import GuardError
+from mmddp_guard.patching import Patches
+from mmddp_guard.step.branches import SyncedBranches
+from mmddp_guard.step.channel import Channel
+from mmddp_guard.step.graph import holds_parameter, nodes_behind
+from mmddp_guard.step.reduction import Reduction
+from mmddp_guard.torch_compat import Node
+
+_Run = Callable[[Sequence[Any], Sequence[Any]], None]
+
+
+class GradientRepair:
+    """Makes every rank launch the same collectives in the same order during backward.
+
+    A rank that misses a parameter launches its bucket late. That is harmless while buckets are
+    the only traffic. If backward has collectives of its own, all ranks hold their buckets until
+    it has ended.
+    """
+
+    def __init__(
+        self,
+        ddp: DistributedDataParallel,
+        channel: Channel,
+        patches: Patches,
+        report: Callable[[Sequence[Repair]], None],
+    ) -> None:
+        self.reduction = Reduction(ddp, channel, patches, report)
+        self._branches = SyncedBranches(channel, patches)
+        self._ddp, self._rank = ddp, channel.rank
+        self._in_step = self._in_backward = False
+        self._reduced_in_step = False
+        self._totals: set[Node] = set()  # those parsed in this step
+        self._total_ran = False
+        self._launches = 0
+        self._comm_hook_launches = False
+        torch_compat.intercept_backward(patches, self._intercept)
+
+    def note_collective(self, group: Any, pairwise: bool) -> None:
+        self._launches += 1
+        if not pairwise:
+            self._branches.note_collective(group)
+
+    def note_total(self, total: Tensor) -> None:
+        """A backward through this tensor is the step's, even if it reaches no parameter."""
+
+        def ran(*_: Any) -> None:
+            self._total_ran = True
+
+        if total.grad_fn is not None:
+            total.grad_fn.register_hook(ran)
+            if self._in_step:
+                self._totals.add(total.grad_fn)
+
+    def begin_step(self) -> None:
+        self._in_step = self._branches.recording = True
+
+    def end_step(self) -> None:
+        self._in_step = self._branches.recording = self._reduced_in_step = False
+        self._branches.forget()
+        self._totals.clear()
+
+    def require_reduced(self) -> None:
+        """Stop if the step ends with gradients that DDP was due to reduce, and did not."""
+        if self.reduction.owed and self.reduction.parameters.ready:
+            raise GuardError(
+                f"rank {self._rank}'s step ended with gradients that were never reduced: backward "
+                'reached only some parameters, and retain_graph=True promised another. Call '
+                'backward() on the total from parse_losses, or end with retain_graph=False.'
+            )
+
+    def _intercept(
+        self, run: _Run, roots: Sequence[Any], gradients: Sequence[Any], retain_graph: bool
+    ) -> None:
+        if self._in_backward:  # a reentrant checkpoint, or our own touch
+            return run(roots, gradients)
+        self._in_backward, self._branches.recording = True, False
+        try:
+            return self._backward(run, roots, gradients, retain_graph)
+        finally:
+            self._in_backward, self._branches.recording = False, self._in_step
+
+    def _backward(
+        self, run: _Run, roots: Sequence[Any], gradients: Sequence[Any], retain_graph: bool
+    ) -> None:
+        reduction, branches = self.reduction, self._branches
+        hold = reduction.must_hold or branches.any_recorded or branches.met_new_function
+        if reduction.owed and not (reduction.armed or hold):
+            reduction.arm()
+        anchors = self._anchors(roots, retain_graph) if branches.any_recorded else []
+
+        ready_before, launches_before = len(reduction.parameters.ready), self._launches
+        self._total_ran = False
+        run([*roots, *anchors], [*gradients, *map(torch.zeros_like, anchors)])
+
+        reached_model = len(reduction.parameters.ready) > ready_before
+        if not (reached_model or self._total_ran or self._is_stand_in(roots)):
+            return  # another model's backward
+        if self._launches > launches_before and not (reduction.armed and self._comm_hook_launches):
+            reduction.hold_from_now_on()
+        if self._continues_repaired_backward():
+            reduction.reopen()
+        if not reduction.owed:
+            reduction.keep_local()
+        elif self._total_ran or reduction.all_ready() or not retain_graph:
+            self._complete()
+
+    def _complete(self) -> None:
+        held, launches_before = not self.reduction.armed, self._launches
+        self.reduction.complete()
+        if held:
+            self._comm_hook_launches = self._launches > launches_before
+        self._branches.met_new_function = False
+        self._reduced_in_step = self._in_step
+
+    def _continues_repaired_backward(self) -> bool:
+        """Unguarded, DDP would still be waiting, and would reduce this backward's gradients."""
+        return (
+            self._reduced_in_step
+            and self.reduction.was_repaired
+            and not self.reduction.owed
+            and self._ddp.require_forward_param_sync  # no forward under no_sync since
+        )
+
+    def _is_stand_in(self, roots: Sequence[Any]) -> bool:
+        """Whether this is a constant that the user differentiates for want of a loss."""
+        return self._in_step and not self._totals and not holds_parameter(nodes_behind(roots))
+
+    def _anchors(self, roots: Sequence[Any], retain_graph: bool) -> list[Tensor]:
+        fed = nodes_behind(roots)
+        index_of = self.reduction.parameters.index_of
+        if (
+            fed.isdisjoint(self._totals)
+            and fed.isdisjoint(index_of)
+            and not self._is_stand_in(roots)
+        ):
+            return []
+        anchors = self._branches.anchors_for(fed, retain_graph)
+        if anchors:
+            behind = nodes_behind(anchors) - fed
+            self.reduction.note_anchors(
+                len(anchors), [index_of[n] for n in behind if n in index_of]
+            )
+        return anchors

@@ -1,0 +1,138 @@
+"""Keeps synchronised layers, such as SyncBN, in every rank's backward or in nobody's.
+
+Such a layer communicates in backward too. If it feeds the loss on some ranks only, the others
+must run its backward with a zero gradient. If it feeds no loss anywhere, nobody may: that would
+alter a healthy run. So the ranks tell each other which layers their loss does not reach. Only a
+rank that has such a layer waits for the answers.
+"""
+
+from __future__ import annotations
+
+import collections
+import json
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmddp_guard import torch_compat
+from mmddp_guard.errors import GuardError
+from mmddp_guard.patching import Patches
+from mmddp_guard.step.channel import Channel
+from mmddp_guard.step.graph import nodes_behind
+from mmddp_guard.torch_compat import Node
+
+Members = Any  # the sorted global ranks of a process group
+
+
+class _SyncedCall(NamedTuple):
+    """An autograd function that communicated in forward. Under ``no_grad`` both are None."""
+
+    node: Node | None
+    anchor: Tensor | None  # empty, so it costs no memory, and its backward gives zeros
+
+
+class SyncedBranches:
+    """Finds the synchronised layers by what they do, so users' own are covered too.
+
+    Attributes:
+        recording: set by the caller while a step's forward may run.
+        met_new_function: a kind of autograd function ran for the first time, and nobody knows
+            yet whether its backward communicates. The caller resets it.
+    """
+
+    def __init__(self, channel: Channel, patches: Patches) -> None:
+        self.recording = False
+        self.met_new_function = False
+        self._channel = channel
+        self._members: dict[Any, Members] = {}
+        # All members launch a group's collectives in one order, so their count names a call.
+        self._clocks: collections.Counter[Members] = collections.Counter()
+        self._calls: dict[Members, dict[int, _SyncedCall]] = {}
+        self._running: dict[Members, int] | None = None
+        self._functions: set[str] = set()
+        patches.wrap(torch.autograd.Function, 'apply', self._apply)
+
+    @property
+    def any_recorded(self) -> bool:
+        return bool(self._calls)
+
+    def forget(self) -> None:
+        self._calls.clear()
+
+    def note_collective(self, group: Any) -> None:
+        if group not in self._members:
+            self._members[group] = torch_compat.group_ranks(group)
+        members = self._members[group]
+        self._clocks[members] += 1
+        if self._running is not None:
+            self._running.setdefault(members, self._clocks[members])
+
+    def anchors_for(self, fed: set[Node], retain_graph: bool) -> list[Tensor]:
+        """The extra roots for a backward that is about to run the nodes ``fed``."""
+        anchors: dict[Node, Tensor] = {}
+        for members, calls in list(self._calls.items()):
+            unfed = {clock for clock, call in calls.items() if call.node not in fed}
+            left_out = self._unfed_everywhere(members, unfed)
+            needed = [calls[clock] for clock in sorted(unfed - left_out)]
+            own = {call.node: call.anchor for call in needed if call.anchor is not None}
+            if own and left_out:
+                self._refuse_other_wiring(own, [calls[clock] for clock in left_out])
+            anchors.update(own)
+            if not retain_graph:
+                self._calls[members] = {clock: calls[clock] for clock in left_out}
+                if not left_out:
+                    del self._calls[members]
+        return list(anchors.values())
+
+    def _unfed_everywhere(self, members: Members, unfed: set[int]) -> set[int]:
+        topic, now = f'branches {hash(members)}', self._clocks[members]
+        peers = [peer for peer in self._channel.peers if peer in members]
+        self._channel.discard(topic, lambda data: json.loads(data)[0] < now)
+        self._channel.post(topic, json.dumps([now, sorted(unfed)]).encode(), peers)
+        if all(self._calls[members][clock].anchor is None for clock in unfed):
+            return unfed
+        while peers:
+            for peer, data in self._channel.collect(topic, 'to start backward', peers).items():
+                sent_at, theirs = json.loads(data)
+                if sent_at >= now:
+                    unfed = unfed.intersection(theirs)
+                    peers.remove(peer)
+        return unfed
+
+    def _refuse_other_wiring(self, anchors: dict[Node, Tensor], idle: list[_SyncedCall]) -> None:
+        behind = nodes_behind(anchors.values())
+        if any(call.node in behind for call in idle):
+            raise GuardError(
+                f'on rank {self._channel.rank} one synchronised layer (SyncBN) feeds another, '
+                'but not on the ranks whose loss uses the second. Their backward passes cannot '
+                'be matched. Connect these layers in the same way on every rank.'
+            )
+
+    def _apply(self, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.recording:
+            return original(function, *args, **kwargs)
+        # By name, since some code defines its function anew for each call.
+        name = f'{function.__module__}.{function.__qualname__}'
+        if name not in self._functions:
+            self._functions.add(name)
+            self.met_new_function = True
+        if self._running is not None:  # a layer inside a reentrant checkpoint counts as the latter
+            return original(function, *args, **kwargs)
+        started = self._running = {}
+        try:
+            outputs = original(function, *args, **kwargs)
+        finally:
+            self._running = None
+        if started:
+            call = _synced_call(outputs)
+            for members, clock in started.items():
+                self._calls.setdefault(members, {})[clock] = call
+        return outputs
+
+
+def _synced_call(outputs: Any) -> _SyncedCall:
+    for output in outputs if isinstance(outputs, (tuple, list)) else [outputs]:
+        if isinstance(output, Tensor) and output.grad_fn is not None and not output.is_sparse:
+            return _SyncedCall(output.grad_fn, output.expand(0, *output.shape).clone())
+    return _SyncedCall(None, None)

@@ -1,0 +1,175 @@
+"""Small messages between ranks, over sockets of their own.
+
+Nothing here touches a process group or a GPU, so it cannot disturb the order of collectives.
+Every rank talks to every other directly: a posted message arrives whatever its sender does next.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import selectors
+import socket
+import struct
+import threading
+import weakref
+from typing import Callable, Mapping, Sequence
+
+from mmddp_guard.diagnosis.wording import name_ranks
+from mmddp_guard.errors import GuardError
+from mmddp_guard.step.patience import Patience
+
+_HEADER = struct.Struct('!HI')  # the lengths of the topic and of the payload
+_FLUSH_SECONDS = 10
+MAX_PAYLOAD = 16 * 2**20
+
+# poll() needs no set-up calls, which matters for a selector that is used once.
+_Selector = getattr(selectors, 'PollSelector', selectors.SelectSelector)
+
+
+class _Link:
+    """The connection to one peer."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.connection = connection
+        self.inbox: dict[str, collections.deque[bytes]] = collections.defaultdict(collections.deque)
+        self.ended = False
+        self._received = bytearray()
+        self._unsent = bytearray()
+        self._send_lock = threading.Lock()
+        self._flusher: threading.Thread | None = None
+
+    def send(self, frame: bytes) -> None:
+        """Never blocks: the peer may be in a collective, waiting for us rather than reading."""
+        with self._send_lock:
+            self._unsent += frame
+            if self._flusher is None and not self._send_some():
+                self._flusher = threading.Thread(target=self._flush, daemon=True)
+                self._flusher.start()
+
+    def _send_some(self) -> bool:
+        try:
+            del self._unsent[: self.connection.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # a peer that is gone is an error only once we need its answer
+        return not self._unsent
+
+    def _flush(self) -> None:
+        with _Selector() as selector:
+            selector.register(self.connection, selectors.EVENT_WRITE)
+            while True:
+                selector.select(1)
+                with self._send_lock:
+                    if self._send_some():
+                        self._flusher = None
+                        return
+
+    def receive(self) -> None:
+        """Move what has arrived into the inbox."""
+        try:
+            data = self.connection.recv(2**16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b''
+        self.ended = not data
+        received = self._received
+        received += data
+        while len(received) >= _HEADER.size:
+            topic_size, payload_size = _HEADER.unpack_from(received)
+            start = _HEADER.size + topic_size
+            if payload_size > MAX_PAYLOAD:
+                self.ended = True
+            if self.ended or len(received) < start + payload_size:
+                return
+            topic = received[_HEADER.size : start].decode()
+            self.inbox[topic].append(bytes(received[start : start + payload_size]))
+            del received[: start + payload_size]
+
+    def close(self) -> None:
+        flusher = self._flusher
+        if flusher is not None:
+            flusher.join(_FLUSH_SECONDS)
+        self.connection.close()
+
+
+class Channel:
+    """Messages by topic, in order for each topic and peer. Without peers it does nothing."""
+
+    def __init__(self, connections: Mapping[int, socket.socket], patience: Patience) -> None:
+        self.rank = patience.rank
+        self.peers = sorted(connections)
+        self._links = {peer: _Link(connections[peer]) for peer in self.peers}
+        self._patience = patience
+        self._receive_lock = threading.Lock()
+        _channels.add(self)
+
+    def post(self, topic: str, payload: bytes, peers: Sequence[int] | None = None) -> None:
+        """Send to all peers, or to some. Does not block, and any thread may call it."""
+        if len(payload) > MAX_PAYLOAD:
+            raise GuardError(
+                f"rank {self.rank}'s {topic} take {len(payload)} bytes, and the limit for one "
+                f'step is {MAX_PAYLOAD}. Return fewer or shorter loss keys.'
+            )
+        name = topic.encode()
+        frame = _HEADER.pack(len(name), len(payload)) + name + payload
+        for peer in self.peers if peers is None else peers:
+            self._links[peer].send(frame)
+
+    def collect(
+        self, topic: str, goal: str, peers: Sequence[int] | None = None
+    ) -> dict[int, bytes]:
+        """Wait for each peer's next message. ``goal`` ends the sentence "waited for rank 1 ..."."""
+        links = self._links if peers is None else {peer: self._links[peer] for peer in peers}
+
+        def missing() -> list[int]:
+            return [peer for peer, link in links.items() if not link.inbox[topic]]
+
+        with self._receive_lock:
+            for peer in missing():
+                links[peer].receive()
+            for seconds in self._patience.slices(missing, goal):
+                gone = [peer for peer in missing() if links[peer].ended]
+                if gone:
+                    raise GuardError(
+                        f'{name_ranks(gone)} ended, left the loop or lost the connection while '
+                        f'rank {self.rank} waited for it {goal}. Look for an error in the output '
+                        f'of {name_ranks(gone)}, and check that all ranks have as many batches.'
+                    )
+                with _Selector() as selector:
+                    for peer in missing():
+                        selector.register(links[peer].connection, selectors.EVENT_READ, peer)
+                    for key, _ in selector.select(seconds):
+                        links[key.data].receive()
+            return {peer: link.inbox[topic].popleft() for peer, link in links.items()}
+
+    def discard(self, topic: str, is_stale: Callable[[bytes], bool]) -> None:
+        """Drop the oldest messages that have arrived and that nobody will ask for."""
+        with self._receive_lock:
+            for link in self._links.values():
+                inbox = link.inbox[topic]
+                while inbox and is_stale(inbox[0]):
+                    inbox.popleft()
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close()
+
+
+_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """A data loader's worker would keep a dead rank's sockets open, and hide its death."""
+    for channel in _channels:
+        for link in channel._links.values():
+            with contextlib.suppress(OSError):
+                link.connection.close()
+
+
+if hasattr(os, 'register_at_fork'):
+    os.register_at_fork(after_in_child=_close_in_child)

@@ -1,0 +1,25 @@
+"""Walks autograd graphs."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+from torch import nn
+
+from mmddp_guard.torch_compat import Node, root_node
+
+
+def nodes_behind(roots: Iterable[Any]) -> set[Node]:
+    """The nodes that a backward from these roots runs. A reentrant checkpoint is one node."""
+    seen = {root_node(root) for root in roots} - {None}
+    stack = list(seen)
+    while stack:
+        for node, _ in stack.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                stack.append(node)
+    return seen
+
+
+def holds_parameter(nodes: Iterable[Node]) -> bool:
+    return any(isinstance(getattr(node, 'variable', None), nn.Parameter) for node in nodes)

@@ -1,0 +1,85 @@
+"""What a loss value may be, and one rank's means and total. No communication."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from typing import Any, Mapping, Union
+
+import torch
+from torch import Tensor, nn
+
+Value = Union[Tensor, float]
+TOTAL = 'loss'  # the total's key in log_vars, and what marks the keys that it sums
+
+
+def is_number(value: Any) -> bool:
+    numpy = sys.modules.get('numpy')
+    return isinstance(value, numbers.Real) or (numpy is not None and isinstance(value, numpy.bool_))
+
+
+def as_floating(tensor: Tensor) -> Tensor:
+    """Counts and flags have no ``mean()`` of their own."""
+    return tensor if tensor.is_floating_point() else tensor.float()
+
+
+def present_parts(value: Any) -> list[Any]:
+    """A value as a list without ``None``. An empty one means "absent on this rank"."""
+    parts = value if isinstance(value, (list, tuple)) else [value]
+    return [part for part in parts if part is not None]
+
+
+def means_by_key(losses: Any, rank: int) -> dict[str, Value]:
+    """The mean under each key that is present. A list gives the sum of its parts' means."""
+    if losses is None:
+        return {}
+    if not isinstance(losses, Mapping):
+        raise TypeError(
+            f'mmddp_guard: on rank {rank} the losses are of type {type(losses).__name__}. '
+            'Return a dict, such as dict(loss=value).'
+        )
+    means: dict[str, Value] = {}
+    for key, value in losses.items():
+        if not isinstance(key, str):
+            raise TypeError(
+                f'mmddp_guard: on rank {rank} the loss key {key!r} is of type '
+                f'{type(key).__name__}. Keys must be strings.'
+            )
+        parts = [_mean(part, key, rank) for part in present_parts(value)]
+        if parts:
+            means[key] = sum(parts[1:], parts[0])
+    return means
+
+
+def _mean(part: Any, key: str, rank: int) -> Value:
+    if isinstance(part, Tensor) and not part.is_complex():
+        part = as_floating(part)
+        return part.mean() if part.dim() else part
+    if is_number(part):
+        return float(part)
+    kind = f'Tensor of {part.dtype}' if isinstance(part, Tensor) else type(part).__name__
+    raise TypeError(
+        f'mmddp_guard: on rank {rank} the loss {key!r} holds a value of type {kind}. '
+        'A loss is a real tensor, a number, None, or a flat list or tuple of those.'
+    )
+
+
+def total_of(means: Mapping[str, Value]) -> Value:
+    """Summed in OpenMMLab's order, so that a healthy run rounds the same way."""
+    return sum(mean for key, mean in means.items() if TOTAL in key)
+
+
+def as_tensor(value: Value, device: torch.device) -> Tensor:
+    # full() fills on the device, where tensor() would wait for a copy.
+    return value if isinstance(value, Tensor) else torch.full((), float(value), device=device)
+
+
+def differentiable(total: Value, device: torch.device) -> Tensor:
+    """The total as a tensor that has a ``grad_fn``, so that ``backward()`` works on it."""
+    tensor = as_tensor(total, device)
+    if tensor.device.type == 'cpu':
+        tensor = tensor.to(device)
+    if tensor.grad_fn is not None or not torch.is_grad_enabled():
+        return tensor
+    # A Parameter, so that the guard of another model does not take it for a bare constant.
+    return tensor + nn.Parameter(torch.zeros((), device=tensor.device))

@@ -1,0 +1,80 @@
+"""The two messages of a step as bytes, and the mean over ranks. Pure logic."""
+
+from __future__ import annotations
+
+import json
+import struct
+from typing import Mapping, NamedTuple, Sequence
+
+_LOSSES_HEADER = struct.Struct('!Q?I')  # place, lacks_graph, size of the keys
+
+
+class Losses(NamedTuple):
+    """One rank's logged values. ``place`` tells which calls on two ranks belong together."""
+
+    place: int
+    lacks_graph: bool
+    keys: tuple[str, ...]
+    values: tuple[float, ...]
+
+    def encode(self, previous_keys: Sequence[str]) -> bytes:
+        """Keys travel only when they differ from those in the sender's previous message."""
+        keys = b'' if self.keys == previous_keys else json.dumps(self.keys).encode()
+        header = _LOSSES_HEADER.pack(self.place, self.lacks_graph, len(keys))
+        return header + keys + struct.pack(f'!{len(self.values)}d', *self.values)
+
+    @classmethod
+    def decode(cls, data: bytes, previous_keys: tuple[str, ...]) -> Losses:
+        place, lacks_graph, keys_size = _LOSSES_HEADER.unpack_from(data)
+        end = _LOSSES_HEADER.size + keys_size
+        keys = tuple(json.loads(data[_LOSSES_HEADER.size : end])) if keys_size else previous_keys
+        return cls(place, lacks_graph, keys, struct.unpack_from(f'!{len(keys)}d', data, end))
+
+
+def mean_over_ranks(losses: Mapping[int, Losses]) -> dict[str, float]:
+    """Each key's mean over the ranks that have it. Equal, bit for bit, on every rank."""
+    columns: dict[str, list[float]] = {}
+    for rank in sorted(losses):
+        for key, value in zip(losses[rank].keys, losses[rank].values):
+            columns.setdefault(key, []).append(value)
+    return {key: sum(column) / len(column) for key, column in columns.items()}
+
+
+class Vote(NamedTuple):
+    """What one rank's backward did. Parameters are given by index.
+
+    Attributes:
+        idle: got no gradient from this backward.
+        unreached: got none since the last reduction, accumulation included.
+        anchored: lie behind a synchronised layer that fed only other ranks' losses.
+        anchors: the number of such layers.
+        hold: this model's buckets must wait for the end of backward from now on.
+    """
+
+    idle: frozenset[int] = frozenset()
+    unreached: frozenset[int] = frozenset()
+    anchored: frozenset[int] = frozenset()
+    anchors: int = 0
+    hold: bool = False
+
+    def encode(self) -> bytes:
+        if not any(self):
+            return b''
+        sets = (self.idle, self.unreached, self.anchored)
+        return json.dumps([*map(_bitmap, sets), self.anchors, self.hold]).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Vote:
+        if not data:
+            return cls()
+        idle, unreached, anchored, anchors, hold = json.loads(data)
+        return cls(_indices(idle), _indices(unreached), _indices(anchored), anchors, hold)
+
+
+def _bitmap(indices: frozenset[int]) -> str:
+    return format(sum(1 << index for index in indices), 'x')
+
+
+def _indices(bitmap: str) -> frozenset[int]:
+    bits = reversed(format(int(bitmap, 16), 'b'))
+    return frozenset(index for index, bit in enumerate(bits) if bit == '1')

@@ -1,0 +1,119 @@
+"""The parameters that DDP reduces: which ones backward reached, and touching the others."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mmddp_guard import torch_compat
+from mmddp_guard.patching import Patches
+from mmddp_guard.torch_compat import Node
+
+
+class _Touch(torch.autograd.Function):
+    """Runs its inputs' accumulators with no gradient, which DDP takes as "ready"."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        return inputs[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class ReducedParameters:
+    """Numbers the parameters alike on every rank, and records when each becomes ready.
+
+    Attributes:
+        ready: the parameters whose accumulators ran since ``forget``, in order.
+        blank: those of them that got an undefined gradient, and whether ``.grad`` was None.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, patches: Patches) -> None:
+        named = [
+            (name, parameter)
+            for name, parameter in ddp.module.named_parameters()
+            if torch_compat.is_reduced(ddp, name, parameter)
+        ]
+        self.names = [name for name, _ in named]
+        self.tensors = [parameter for _, parameter in named]
+        self.index_of: dict[Node, int] = {}
+        self.ready: list[int] = []
+        self.blank: list[tuple[int, bool]] = []
+        self._sparse = {
+            id(module.weight)
+            for module in ddp.module.modules()
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+        }
+        for index, parameter in enumerate(self.tensors):
+            node = torch_compat.accumulator(parameter)
+            self.index_of[node] = index
+            patches.on_undo(node.register_hook(self._recorder(index)).remove)
+
+    def _recorder(self, index: int) -> Callable[[Any, Any], None]:
+        note_ready, parameter = self.ready.append, self.tensors[index]
+
+        def record(_: Any, gradients: Any) -> None:
+            note_ready(index)
+            if gradients[0] is None:
+                self.blank.append((index, parameter.grad is None))
+
+        return record
+
+    def reached(self) -> set[int]:
+        """The parameters that got a gradient since ``forget``."""
+        blank = [index for index, _ in self.blank]
+        only_blank = {i for i in blank if blank.count(i) == self.ready.count(i)}
+        return set(self.ready) - only_blank
+
+    def forget(self) -> None:
+        self.ready.clear()
+        self.blank.clear()
+
+    def named(self, indices: Iterable[int]) -> tuple[str, ...]:
+        return tuple(self.names[index] for index in sorted(indices))
+
+    def as_output(self) -> Tensor:
+        """A tensor in which ``find_unused_parameters`` finds every parameter used."""
+        with torch.enable_grad(), torch_compat.requiring_grad(self.tensors):
+            return _Touch.apply(*self.tensors)  # type: ignore[no-any-return]
+
+    def touch(self, indices: Sequence[int], in_order: bool) -> None:
+        """Tell the armed reducer that these parameters' ``.grad`` is final."""
+        tensors = [self.tensors[index] for index in indices]
+        for tensor in tensors:
+            # Some versions refuse a missing gradient under find_unused_parameters.
+            if tensor.grad is None:
+                tensor.grad = self._zeros(tensor)
+        with torch.enable_grad(), torch_compat.requiring_grad(tensors):
+            if in_order:
+                root = _Touch.apply(tensors[-1])
+                for tensor in reversed(tensors[:-1]):
+                    root = _Touch.apply(tensor, root)
+            else:
+                root = _Touch.apply(*tensors)
+            with torch_compat.tensor_hooks_off(tensors):
+                root.backward()
+
+    def save_gradients(self, indices: Iterable[int]) -> dict[int, Tensor | None]:
+        gradients = {index: self.tensors[index].grad for index in indices}
+        return {i: None if old is None else old.detach().clone() for i, old in gradients.items()}
+
+    def restore_gradients(self, saved: Mapping[int, Tensor | None]) -> None:
+        with torch.no_grad():
+            for index, old in saved.items():
+                tensor = self.tensors[index]
+                if old is None or old.is_sparse or tensor.grad is None:
+                    tensor.grad = old
+                else:
+                    tensor.grad.copy_(old)  # it may be a view of DDP's bucket
+
+    def _zeros(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._sparse:
+            return torch.zeros_like(tensor)
+        rows = tensor.new_empty((1, 0), dtype=torch.long)
+        return torch.sparse_coo_tensor(rows, tensor.new_empty((0, tensor.size(1))), tensor.size())

@@ -1,0 +1,142 @@
+"""Completes DDP's reduction whichever parameters a rank reached."""
+
+from __future__ import annotations
+
+from typing import Callable, Sequence
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from mmddp_guard import torch_compat
+from mmddp_guard.diagnosis.repairs import Kind, Repair
+from mmddp_guard.patching import Patches
+from mmddp_guard.step.channel import Channel
+from mmddp_guard.step.messages import Vote
+from mmddp_guard.step.parameters import ReducedParameters
+
+_TOPIC = 'votes'
+
+
+class Reduction:
+    """One model's gradient reductions.
+
+    When DDP would arm its reducer, a reduction becomes ``owed``. It may be armed before backward,
+    which overlaps the buckets with it. Otherwise the buckets are *held* until ``complete``.
+
+    Attributes:
+        count: the reductions completed so far.
+        must_hold: no overlap, because all ranks agreed so or this is the first reduction.
+        was_repaired: on some rank, the last reduction would not have completed by itself.
+        never_reached: the parameters that no rank has reached so far.
+    """
+
+    def __init__(
+        self,
+        ddp: DistributedDataParallel,
+        channel: Channel,
+        patches: Patches,
+        report: Callable[[Sequence[Repair]], None],
+    ) -> None:
+        self.parameters = ReducedParameters(ddp, patches)
+        self._everything = frozenset(range(len(self.parameters.names)))
+        self.owed = self.armed = self.was_repaired = False
+        self.must_hold = True
+        self.count = 0
+        self.never_reached = self._everything
+        self._ddp, self._channel, self._report = ddp, channel, report
+        self._accumulated: set[int] = set()
+        self._anchored: set[int] = set()
+        self._anchors = 0
+        self._wants_hold = False
+        self._arm_reducer = torch_compat.intercept_arming(patches, ddp, self._defer_arming)
+
+    def _defer_arming(self) -> bool:
+        self.keep_local()
+        self.owed = torch_compat.reducer_mode(self._ddp) is None
+        return self.owed
+
+    def arm(self) -> None:
+        # DDP's own search for unused parameters cannot see into reentrant checkpoints.
+        outputs = [self.parameters.as_output()] if self._ddp.find_unused_parameters else []
+        self._arm_reducer(outputs)
+        self.armed = True
+
+    def all_ready(self) -> bool:
+        return len(set(self.parameters.ready)) == len(self._everything)
+
+    def keep_local(self) -> None:
+        """Add a backward under ``no_sync`` to the accumulation window."""
+        self._accumulated |= self.parameters.reached()
+        self.parameters.forget()
+
+    def hold_from_now_on(self) -> None:
+        """Takes effect with the next vote, on all ranks at once."""
+        self._wants_hold = True
+
+    def note_anchors(self, count: int, parameters: Sequence[int]) -> None:
+        self._anchors += count
+        self._anchored.update(parameters)
+
+    def reopen(self) -> None:
+        """Owe another reduction without a forward. Gradients that are means already stay so."""
+        torch_compat.rebuild_buckets(self._ddp)
+        self.owed = True
+
+    def complete(self) -> None:
+        """Called by every rank after backward, and before unscaling, clipping or stepping."""
+        ready = list(dict.fromkeys(self.parameters.ready))
+        if len(ready) < len(self.parameters.ready):
+            self.hold_from_now_on()  # an armed reducer refuses a parameter that is ready twice
+        vote = self._cast_vote()
+        self._channel.post(_TOPIC, vote.encode())
+        saved = self._save_gradients(vote.unreached)
+
+        # DDP lays out its buckets for good by rank 0's first order. Keeping backward's own makes
+        # a healthy run round as it would unguarded; reverse order for the rest keeps the overlap.
+        to_touch = sorted(self._everything.difference(ready), reverse=True)
+        if not self.armed:
+            self.arm()
+            to_touch = ready + to_touch
+        if to_touch:
+            self.parameters.touch(to_touch, in_order=self.count == 0)
+        self.parameters.forget()
+        self.owed = self.armed = False
+        self.count += 1
+
+        replies = self._channel.collect(_TOPIC, 'to finish backward')
+        votes = {peer: Vote.decode(data) for peer, data in replies.items()}
+        self._commit({self._channel.rank: vote, **votes}, saved)
+
+    def _cast_vote(self) -> Vote:
+        tensors = self.parameters.tensors
+        idle = self._everything - self.parameters.reached()
+        unreached = frozenset(
+            index for index in idle if index not in self._accumulated or tensors[index].grad is None
+        )
+        vote = Vote(idle, unreached, frozenset(self._anchored), self._anchors, self._wants_hold)
+        self._accumulated, self._anchored, self._anchors = set(), set(), 0
+        return vote
+
+    def _save_gradients(self, unreached: frozenset[int]) -> dict[int, Tensor | None]:
+        """Copy what the reducer is about to overwrite, in case no other rank reached it either."""
+        handed_over = dict(self.parameters.blank) if self.armed else {}
+        saved = self.parameters.save_gradients(unreached.difference(handed_over))
+        saved.update((index, None) for index, was_none in handed_over.items() if was_none)
+        return saved
+
+    def _commit(self, votes: dict[int, Vote], saved: dict[int, Tensor | None]) -> None:
+        nobody = frozenset.intersection(*(vote.unreached for vote in votes.values()))
+        self.parameters.restore_gradients({i: old for i, old in saved.items() if i in nobody})
+        self.never_reached &= nobody
+        self.must_hold = self._wants_hold = any(vote.hold for vote in votes.values())
+        self.was_repaired = not self._ddp.find_unused_parameters and any(
+            vote.idle for vote in votes.values()
+        )
+        named = self.parameters.named
+        repairs = []
+        for rank, vote in sorted(votes.items()):
+            if vote.idle:
+                repairs.append(Repair(Kind.UNUSED_PARAMETERS, rank, named(vote.idle)))
+            if vote.anchors:
+                repairs.append(Repair(Kind.SYNCED_BRANCH, rank, named(vote.anchored)))
+        self._report(repairs)

@@ -1,0 +1,49 @@
+"""Says what was repaired: the first of each kind in full, and a count at the end."""
+
+from __future__ import annotations
+
+import collections
+import logging
+from typing import Sequence
+
+from mmddp_guard.diagnosis import repairs as wording
+from mmddp_guard.diagnosis.repairs import Kind, Repair
+
+
+class RepairLog:
+    """Every rank knows of every repair, so only one of them ``speaks``."""
+
+    def __init__(self, logger: logging.Logger, speaks: bool) -> None:
+        self._logger, self._speaks = logger, speaks
+        self._this_step: list[Repair] = []
+        self._counts: collections.Counter[Kind] = collections.Counter()
+        self._repaired_steps = 0
+        self._told_never_used = False
+
+    def say(self, level: int, text: str) -> None:
+        if self._speaks:
+            self._logger.log(level, text)
+
+    def note(self, repairs: Sequence[Repair]) -> None:
+        self._this_step += repairs
+
+    def end_step(self, label: str, exact: bool) -> None:
+        repairs, self._this_step = self._this_step, []
+        if not repairs:
+            return
+        kinds = {repair.kind for repair in repairs}
+        if not kinds.issubset(self._counts):
+            self.say(logging.WARNING, wording.describe_step(label, repairs, exact))
+        self._counts.update(kinds)
+        self._repaired_steps += 1
+
+    def warn_never_used(self, parameters: Sequence[str], steps: int) -> None:
+        if parameters and not self._told_never_used:
+            self._told_never_used = True
+            self.say(logging.WARNING, wording.describe_never_used(parameters, steps))
+
+    def end_run(self, steps: int) -> None:
+        # A warning, so that it shows in a script that has not set up logging.
+        level = logging.WARNING if self._repaired_steps else logging.INFO
+        steps = max(steps, self._repaired_steps)
+        self.say(level, wording.describe_run(steps, self._repaired_steps, self._counts))

@@ -1,0 +1,258 @@
+"""Every private torch name that the guard uses, and every difference between versions."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mmddp_guard.patching import Patches
+
+Node = Any  # an autograd node; torch names the type only from 2.0
+
+# --- Process groups ---
+
+_COLLECTIVE = re.compile(
+    r'_?(broadcast|all_?(reduce|gather|to_?all)|reduce|gather|scatter|barrier)'
+)
+POINT_TO_POINT = ('send', 'recv', 'recv_anysource')
+
+
+def default_group() -> Any:
+    """The job's process group, or None in a single process."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    return dist.distributed_c10d._get_default_group()
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._pg_map[default_group()][1]
+
+
+def store_host(store: Any) -> str | None:
+    """The host name that a TCP store was reached by, where torch tells it."""
+    while hasattr(store, 'underlying_store'):
+        store = store.underlying_store
+    return getattr(store, 'host', None)
+
+
+def group_ranks(group: Any) -> tuple[int, ...]:
+    """The global ranks in a group, sorted. Empty for a group made behind torch's back."""
+    if group is default_group():
+        return tuple(range(dist.get_world_size()))
+    return tuple(sorted(dist.distributed_c10d._pg_group_ranks.get(group, ())))
+
+
+def group_timeout(group: Any, device: torch.device) -> float | None:
+    """Seconds that torch lets a collective wait, or None where it does not tell."""
+    try:
+        backend = group._get_backend(device) if hasattr(group, '_get_backend') else group
+        return float(backend.options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def communication_methods() -> list[str]:
+    """The methods of ``ProcessGroup`` behind the functions of ``torch.distributed``."""
+    return [
+        name
+        for name in vars(dist.ProcessGroup)
+        if _COLLECTIVE.match(name) or name in POINT_TO_POINT
+    ]
+
+
+# --- Autograd ---
+
+
+class _EngineProxy:
+    """Stands in for the autograd engine, whose own methods cannot be replaced."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+
+def intercept_backward(patches: Patches, around: Callable[..., None]) -> None:
+    """Send every ``backward()`` through ``around(run, roots, gradients, retain_graph)``.
+
+    ``run(roots, gradients)`` does the work. Patching the engine also catches callers that
+    imported ``backward`` by name. ``torch.autograd.grad`` fills no ``.grad`` and goes past.
+    """
+
+    def run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+        # torch 1.7 has no accumulate_grad; there only grad() passes more than four arguments.
+        if len(args) < 3 or not kwargs.get('accumulate_grad', len(args) == 4):
+            return original(*args, **kwargs)
+
+        def run(roots: Sequence[Any], gradients: Sequence[Any]) -> None:
+            original(tuple(roots), tuple(gradients), *args[2:], **kwargs)
+
+        return around(run, *args[:3])
+
+    proxy = _EngineProxy(torch.autograd.Variable._execution_engine)
+    patches.set(torch.autograd.Variable, '_execution_engine', proxy)
+    patches.wrap(proxy, 'run_backward', run_backward)
+
+
+def root_node(root: Any) -> Node | None:
+    """The node at which backward starts, for a tensor or a ``GradientEdge``."""
+    if not isinstance(root, Tensor):
+        return root.node
+    return accumulator(root) if root.is_leaf and root.requires_grad else root.grad_fn
+
+
+def accumulator(leaf: Tensor) -> Node:
+    """The node that writes a leaf's ``.grad``. DDP's reducer hooks on to it."""
+    with torch.enable_grad(), requiring_grad([leaf]):
+        view: Any = leaf.expand_as(leaf)
+        return view.grad_fn.next_functions[0][0]
+
+
+@contextlib.contextmanager
+def requiring_grad(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Thaw frozen leaves for a moment."""
+    frozen = [leaf for leaf in leaves if not leaf.requires_grad]
+    for leaf in frozen:
+        leaf.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for leaf in frozen:
+            leaf.requires_grad_(False)
+
+
+@contextlib.contextmanager
+def tensor_hooks_off(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Silence the hooks that users put on these tensors. Hooks on their nodes still run."""
+    names = ('_backward_hooks', '_post_accumulate_grad_hooks')
+    tables = [getattr(leaf, name, None) for leaf in leaves for name in names]
+    # C++ holds these very dicts, so they are emptied rather than replaced.
+    saved = [(table, dict(table)) for table in tables if table]
+    for table, _ in saved:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
+
+
+# --- DistributedDataParallel ---
+
+
+def is_reduced(ddp: DistributedDataParallel, name: str, parameter: Tensor) -> bool:
+    """Whether DDP's reducer waits for this parameter.
+
+    ``requires_grad`` may have changed since the wrap, and the reducer has no public list. But
+    it keeps its parameters' accumulators alive, whereas others are made anew on each request.
+    """
+    if name in getattr(ddp, 'parameters_to_ignore', ()):
+        return False
+    if not (parameter.is_floating_point() or parameter.is_complex()):
+        return False
+    accumulator(parameter).metadata['mmddp_guard'] = True
+    return bool(accumulator(parameter).metadata.pop('mmddp_guard', False))
+
+
+def intercept_arming(
+    patches: Patches, ddp: DistributedDataParallel, defer: Callable[[], bool]
+) -> Callable[[list[Tensor]], None]:
+    """Ask ``defer()`` whenever DDP is about to arm its reducer, and skip that if it says so.
+
+    Unlike ``no_sync``, this leaves the buffer broadcast on. It also covers MMCV 1.x, which
+    drives the reducer without calling ``forward``. Returns the call that does arm it.
+    """
+    reducer_type = type(ddp.reducer)
+    arm = reducer_type.prepare_for_backward
+
+    def prepare_for_backward(original: Any, reducer: Any, *args: Any, **kwargs: Any) -> None:
+        if not (reducer is ddp.reducer and defer()):
+            original(reducer, *args, **kwargs)
+
+    patches.wrap(reducer_type, 'prepare_for_backward', prepare_for_backward)
+    return lambda outputs: arm(ddp.reducer, outputs)
+
+
+def rebuild_buckets(ddp: DistributedDataParallel) -> None:
+    """Do what DDP's forward does between two reductions. A collective."""
+    ddp.reducer._rebuild_buckets()
+
+
+def is_joining(model: nn.Module) -> bool:
+    """Whether ``join()`` lets ranks leave the loop while others train on."""
+    attributes = vars(model)
+    config = attributes.get('_join_config')
+    return bool(config.enable if config else attributes.get('ddp_join_enabled'))
+
+
+def reducer_mode(ddp: DistributedDataParallel) -> str | None:
+    """The name of a DDP feature in use under which the reducer plays by other rules."""
+    attributes = vars(ddp)
+    if is_joining(ddp):
+        return 'join()'
+    for attribute, feature in (
+        ('static_graph', 'static_graph'),
+        ('_use_python_reducer', "DDP's Python reducer"),
+        ('_delay_all_reduce_params', 'delay_all_reduce_named_params'),
+        ('mixed_precision', "DDP's own mixed_precision"),
+    ):
+        if attributes.get(attribute):
+            return feature
+    return None
+
+
+def steps_in_backward(model: nn.Module) -> bool:
+    return any(hasattr(p, '_in_backward_optimizers') for p in model.parameters())
+
+
+def allow_cpu_sync_batchnorm(patches: Patches) -> None:
+    """Remove the check by which DDP's constructor refuses SyncBatchNorm on the CPU."""
+    patches.set(DistributedDataParallel, '_passing_sync_batchnorm_handle', lambda *_: None)
+
+
+# --- torch.compile ---
+
+
+def is_compiled(target: Any) -> bool:
+    """Whether this module, its ``forward``, or this function came from ``torch.compile``."""
+    attributes = getattr(target, '__dict__', {})
+    return (
+        '_torchdynamo_orig_callable' in attributes
+        or attributes.get('_compiled_call_impl') is not None
+        or '_orig_mod' in attributes.get('_modules', ())
+        or ('forward' in attributes and is_compiled(attributes['forward']))
+    )
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return model._modules.get('_orig_mod') or model
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep the compiler out of a function that compiled code calls."""
+    return torch._dynamo.disable(function)  # type: ignore[no-any-return]
+
+
+# --- Loss scaling ---
+
+
+def let_scaler_step_without_gradients(patches: Patches, optimizer: Any) -> None:
+    """``GradScaler.step`` asserts that it saw a gradient. If no rank had a loss, there is none."""
+
+    def unscale(
+        original: Any, scaler: Any, target: Any, inv_scale: Any, found_inf: Any, *rest: Any
+    ) -> Any:
+        checks = original(scaler, target, inv_scale, found_inf, *rest)
+        if not checks and target is optimizer:
+            return {found_inf.device: found_inf}
+        return checks
+
+    scaler_type = getattr(getattr(torch, 'amp', None), 'GradScaler', torch.cuda.amp.GradScaler)
+    patches.wrap(scaler_type, '_unscale_grads_', unscale)

@@ -1,0 +1,1 @@
+"""Observes a rank. Nothing here changes what is computed."""
