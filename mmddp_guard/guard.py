@@ -81,7 +81,7 @@ class Guard:
         self._closed = False
         self._patches = Patches()
 
-        self._wrapper = torch_compat.uncompiled(model) if isinstance(model, nn.Module) else model
+        self._wrapper: Any = torch_compat.uncompiled(model)
         is_ddp = isinstance(self._wrapper, DistributedDataParallel)
         group = vars(self._wrapper).get('process_group') if is_ddp else None
         group = torch_compat.default_group() if group is None else group
@@ -126,7 +126,6 @@ class Guard:
         self._require_open()
         if self.in_step:
             raise GuardError('guard.step() was entered inside another step. Use one per batch.')
-        self._losses.finish()
         self.steps += 1
         self.steps_run += 1
         self._label = f'step {self.steps} ({detail})' if detail else f'step {self.steps}'

@@ -231,8 +231,8 @@ def is_compiled(target: Any) -> bool:
     )
 
 
-def uncompiled(model: nn.Module) -> nn.Module:
-    return model._modules.get('_orig_mod') or model
+def uncompiled(model: Any) -> Any:
+    return vars(model).get('_modules', {}).get('_orig_mod', model)
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
-from types import CodeType
+import re
 from typing import Any
 
 from torch import nn
@@ -14,14 +15,15 @@ _STOCK_MODULES = (
     'mmengine.model.base_model.base_model',
     'mmdet.models.detectors.base',
     'mmseg.models.segmentors.base',
-    'mmcls.models.classifiers.base',
 )
-_STOCK_NAMES = frozenset(
-    """OrderedDict Tensor TypeError AssertionError all_reduce append clone data device dist div_
-    get_rank get_world_size insert is_available is_initialized is_list_of isinstance item items join
-    keys len list mean sum tensor torch""".split()
-)
-_STOCK_CONSTANTS = (None, 0, 'loss', ',', ('device',))
+# What fingerprint() gives for the parsers of these releases.
+_STOCK_FINGERPRINTS = {
+    '1ffa54dfaf5b',  # mmdet 2.11 to 2.18
+    '35da52ec8974',  # mmdet 2.19 to 2.28
+    '6040a2c8af77',  # mmseg 0.14
+    '65b623f2c97d',  # mmseg 0.20 to 0.30
+    '9006ddd1e170',  # mmengine 0.3 to 0.10
+}
 
 
 def parser_owners(model: nn.Module, name: str) -> list[Any]:
@@ -37,25 +39,19 @@ def parser_owners(model: nn.Module, name: str) -> list[Any]:
 def is_stock(owner: Any, name: str) -> bool:
     """Whether this definition may be replaced without losing anything.
 
-    Users often edit the toolbox's own source, so the right module is not enough: the code may
-    use no name or constant that the stock parsers do not. In doubt, it counts as an override.
+    Users often edit the toolbox's own source, so the name of its module proves nothing. A parser
+    that is not known by its text is run as an override, which is right too, only slower.
     """
     function = unpatched(getattr(owner, name))
-    return (
-        inspect.isfunction(function)
-        and function.__module__ in _STOCK_MODULES
-        and not hasattr(function, '__wrapped__')
-        and _has_stock_vocabulary(function.__code__)
-    )
+    if not inspect.isfunction(function) or hasattr(function, '__wrapped__'):
+        return False
+    try:
+        return fingerprint(inspect.getsource(function)) in _STOCK_FINGERPRINTS
+    except OSError:
+        return False
 
 
-def _has_stock_vocabulary(code: CodeType) -> bool:
-    return _STOCK_NAMES.issuperset(code.co_names) and all(map(_is_stock_constant, code.co_consts))
-
-
-def _is_stock_constant(value: Any) -> bool:
-    if isinstance(value, CodeType):
-        return _has_stock_vocabulary(value)
-    if isinstance(value, str) and any(mark in value for mark in ' \n<'):
-        return True  # a docstring, a message or a generator's name
-    return any(type(value) is type(known) and value == known for known in _STOCK_CONSTANTS)
+def fingerprint(source: str) -> str:
+    """A digest of a function's text, without its docstring, comments and layout."""
+    code = re.sub(r'""".*?"""|#[^\n]*|\s', '', source, flags=re.DOTALL)
+    return hashlib.sha256(code.encode()).hexdigest()[:12]

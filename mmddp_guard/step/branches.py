@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import collections
 import json
-from typing import Any, NamedTuple
+import threading
+from typing import Any, NamedTuple, Tuple
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.graph import nodes_behind
 from mmddp_guard.torch_compat import Node
 
-Members = Any  # the sorted global ranks of a process group
+Members = Tuple[int, ...]  # the sorted global ranks of a process group
 
 
 class _SyncedCall(NamedTuple):
@@ -30,6 +31,10 @@ class _SyncedCall(NamedTuple):
 
     node: Node | None
     anchor: Tensor | None  # empty, so it costs no memory, and its backward gives zeros
+
+
+class _RunningFunction(threading.local):
+    clocks: dict[Members, int] | None = None  # of its first collective in each group
 
 
 class SyncedBranches:
@@ -49,8 +54,8 @@ class SyncedBranches:
         # All members launch a group's collectives in one order, so their count names a call.
         self._clocks: collections.Counter[Members] = collections.Counter()
         self._calls: dict[Members, dict[int, _SyncedCall]] = {}
-        self._running: dict[Members, int] | None = None
-        self._functions: set[str] = set()
+        self._running = _RunningFunction()
+        self._functions: set[tuple[str, str]] = set()
         patches.wrap(torch.autograd.Function, 'apply', self._apply)
 
     @property
@@ -65,8 +70,8 @@ class SyncedBranches:
             self._members[group] = torch_compat.group_ranks(group)
         members = self._members[group]
         self._clocks[members] += 1
-        if self._running is not None:
-            self._running.setdefault(members, self._clocks[members])
+        if self._running.clocks is not None:
+            self._running.clocks.setdefault(members, self._clocks[members])
 
     def anchors_for(self, fed: set[Node], retain_graph: bool) -> list[Tensor]:
         """The extra roots for a backward that is about to run the nodes ``fed``."""
@@ -110,29 +115,33 @@ class SyncedBranches:
             )
 
     def _apply(self, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.recording:
-            return original(function, *args, **kwargs)
         # By name, since some code defines its function anew for each call.
-        name = f'{function.__module__}.{function.__qualname__}'
-        if name not in self._functions:
+        name = (function.__module__, function.__qualname__)
+        if self.recording and name not in self._functions:
             self._functions.add(name)
             self.met_new_function = True
-        if self._running is not None:  # a layer inside a reentrant checkpoint counts as the latter
+        running = self._running
+        if running.clocks is not None:  # a reentrant checkpoint stands for the layers inside it
             return original(function, *args, **kwargs)
-        started = self._running = {}
+        clocks = running.clocks = {}
         try:
             outputs = original(function, *args, **kwargs)
         finally:
-            self._running = None
-        if started:
+            running.clocks = None
+        if clocks:
+            # Made even when not recording: a checkpoint's rerun must save what its first run did.
             call = _synced_call(outputs)
-            for members, clock in started.items():
-                self._calls.setdefault(members, {})[clock] = call
+            if self.recording:
+                for members, clock in clocks.items():
+                    self._calls.setdefault(members, {})[clock] = call
         return outputs
 
 
 def _synced_call(outputs: Any) -> _SyncedCall:
     for output in outputs if isinstance(outputs, (tuple, list)) else [outputs]:
         if isinstance(output, Tensor) and output.grad_fn is not None and not output.is_sparse:
-            return _SyncedCall(output.grad_fn, output.expand(0, *output.shape).clone())
+            empty = output.expand(0, *output.shape).clone()
+            # A product saves its factors. Inside a non-reentrant checkpoint, asking for them
+            # starts the rerun, and its collectives, before this layer's backward, as on the peers.
+            return _SyncedCall(output.grad_fn, empty * empty)
     return _SyncedCall(None, None)

@@ -11,7 +11,7 @@ from mmddp_guard.torch_compat import Node, root_node
 
 def nodes_behind(roots: Iterable[Any]) -> set[Node]:
     """The nodes that a backward from these roots runs. A reentrant checkpoint is one node."""
-    seen = {root_node(root) for root in roots} - {None}
+    seen: set[Node] = {root_node(root) for root in roots} - {None}
     stack = list(seen)
     while stack:
         for node, _ in stack.pop().next_functions:

@@ -53,8 +53,8 @@ def means_by_key(losses: Any, rank: int) -> dict[str, Value]:
 
 def _mean(part: Any, key: str, rank: int) -> Value:
     if isinstance(part, Tensor) and not part.is_complex():
-        part = as_floating(part)
-        return part.mean() if part.dim() else part
+        tensor = as_floating(part)
+        return tensor.mean() if tensor.dim() else tensor
     if is_number(part):
         return float(part)
     kind = f'Tensor of {part.dtype}' if isinstance(part, Tensor) else type(part).__name__

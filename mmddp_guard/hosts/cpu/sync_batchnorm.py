@@ -15,7 +15,7 @@ from torch import Tensor
 def forward(layer: Any, x: Tensor) -> Tensor:
     """Serves torch's ``SyncBatchNorm`` and mmcv's ``MMSyncBN``."""
     tracks = layer.running_mean is not None and (layer.track_running_stats or not layer.training)
-    running = (layer.running_mean, layer.running_var) if tracks else (None, None)
+    mean, variance = (layer.running_mean, layer.running_var) if tracks else (None, None)
     momentum = layer.momentum or 0.0
     if layer.training and tracks and layer.num_batches_tracked is not None:
         layer.num_batches_tracked.add_(1)
@@ -26,11 +26,11 @@ def forward(layer: Any, x: Tensor) -> Tensor:
         group = getattr(layer, 'process_group', None) or getattr(layer, 'group', None)
         group = dist.group.WORLD if group is None else group
         if dist.get_world_size(group) > 1:
-            arguments = (x, layer.weight, layer.bias, *running, momentum, layer.eps, group)
+            arguments = (x, layer.weight, layer.bias, mean, variance, momentum, layer.eps, group)
             return _SyncBatchNorm.apply(*arguments)  # type: ignore[no-any-return]
     use_batch = layer.training or not tracks
     return torch.nn.functional.batch_norm(
-        x, *running, layer.weight, layer.bias, use_batch, momentum, layer.eps
+        x, mean, variance, layer.weight, layer.bias, use_batch, momentum, layer.eps
     )
 
 

@@ -1,1 +1,1 @@
-"""The small MMEngine detector that ``mmddp-guard demo`` trains."""
+"""Small models that diverge on purpose, for the demo and the example configs."""

@@ -1,0 +1,134 @@
+"""Builds the real stacks, and runs the checks and tests in them. See docs/contributing.md."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import nox
+
+nox.options.reuse_existing_virtualenvs = True
+nox.options.sessions = ['lint', 'latest', 'oldest', 'mmengine', 'mmcv1', 'mmrotate1']
+
+INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
+CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
+TEST_TOOLS = ['pytest', 'hypothesis']
+NEWEST_TORCH = 'torch==2.13.0'
+
+
+class Stack(NamedTuple):
+    python: str
+    conda: list
+    pip: list
+    imports: str  # must work, so that a broken stack cannot pass by skipping its tests
+    tests: list
+    pip_without_dependencies: tuple = ()
+
+
+TORCH_1_13 = ['pytorch=1.13.*=cpu*', 'torchvision=*=cpu*', 'numpy<1.24', 'setuptools<80']
+STACKS = {
+    'oldest': Stack(
+        '3.7',
+        ['pytorch=1.7.1=cpu*', 'numpy'],
+        ['addict', 'opencv-python-headless<4.7', 'packaging', 'Pillow', 'pyyaml', 'yapf<0.33'],
+        'mmcv.runner',
+        ['unit', 'ranks', 'mmcv1_host'],
+        pip_without_dependencies=('mmcv==1.6.1', 'torchvision==0.8.2'),
+    ),
+    'mmengine': Stack(
+        '3.10',
+        ['mmcv=2.1.0=cpu*', 'pytorch=2.1.*=cpu*', 'torchvision=*=cpu*', 'numpy<2', 'setuptools<80'],
+        'mmengine==0.10.7 mmdet==3.3.0 mmsegmentation==1.2.2 ftfy regex '
+        'numpy<2 opencv-python<4.12'.split(),
+        'mmdet.models, mmseg.models',
+        ['ranks/test_features.py', 'mmengine_host', 'toolboxes'],
+    ),
+    'mmcv1': Stack(
+        '3.10',
+        ['mmcv-full=1.7.1=cpu*', 'yapf<0.40.2', *TORCH_1_13],
+        'mmdet==2.28.2 mmsegmentation==0.30.0 mmrotate==0.3.4 numpy<1.24 yapf<0.40.2'.split(),
+        'mmdet.models, mmseg.models, mmrotate.models',
+        ['ranks/test_features.py', 'mmcv1_host', 'toolboxes'],
+    ),
+    'mmrotate1': Stack(
+        '3.10',
+        ['mmcv=2.0.0=cpu*', *TORCH_1_13],
+        'mmengine==0.10.7 mmdet==3.0.0 mmrotate==1.0.0rc1 numpy<1.24 opencv-python<4.12'.split(),
+        'mmrotate.models',
+        ['toolboxes'],
+    ),
+}
+
+
+@nox.session
+def lint(session):
+    """ruff on everything, mypy on the source, and the direction of imports."""
+    session.install('-q', 'ruff==0.17.*', 'mypy==2.5.*', 'import-linter', 'numpy', NEWEST_TORCH)
+    session.run('ruff', 'check')
+    session.run('ruff', 'format', '--check')
+    session.run('mypy')
+    session.run('lint-imports')
+
+
+@nox.session
+def latest(session):
+    """The newest torch with MMEngine, from pip alone."""
+    _install_latest(session)
+    _pytest(session, ['unit', 'ranks', 'mmengine_host', 'package'])
+
+
+@nox.session
+def nccl(session):
+    """The cases of the rank tests, on GPUs. Each is skipped, with the reason, if there is none."""
+    _install_latest(session)
+    _pytest(session, ['ranks', 'mmengine_host'], '--nccl')
+
+
+def _install_latest(session):
+    engine = ['mmengine-lite==0.10.7', 'matplotlib', 'opencv-python-headless']
+    session.install('-q', NEWEST_TORCH, *engine, *TEST_TOOLS)
+    session.run('python', '-c', 'import mmengine.runner')
+
+
+def _pytest(session, folders, *options):
+    selection = session.posargs or [f'tests/{folder}' for folder in folders]
+    session.run('python', '-m', 'pytest', '-q', *options, *selection)
+
+
+def _build(session, name, stack):
+    prefix = Path(session.virtualenv.location)
+    stamp, recipe = prefix / 'built-from', repr(stack._replace(tests=[]))
+    if stamp.exists() and stamp.read_text() == recipe:
+        return
+    packages = ['--quiet', '--override-channels', f'python={stack.python}', *stack.conda]
+    session.conda_install(*packages, channel='conda-forge')
+    session.install('-q', *stack.pip, *TEST_TOOLS)
+    if stack.pip_without_dependencies:
+        session.install('-q', '--no-deps', *stack.pip_without_dependencies)
+    if name == 'mmrotate1':  # it imports a name that Python 3.10 removed
+        (prefix / f'lib/python{stack.python}/site-packages/old_collections.pth').write_text(
+            'import collections.abc; collections.Sequence = collections.abc.Sequence\n'
+        )
+    stamp.write_text(recipe)
+
+
+def _add_session(name, stack):
+    def test(session):
+        _build(session, name, stack)
+        session.run('python', '-c', f'import {stack.imports}')
+        _pytest(session, stack.tests)
+
+    def leave_out(session):
+        reason = f'left out the {name} stack: it needs micromamba, mamba or conda'
+        (session.error if os.environ.get('CI') else session.skip)(reason)
+
+    test.__doc__ = leave_out.__doc__ = f'Python {stack.python} with {stack.imports}.'
+    if INSTALLER is None:
+        nox.session(leave_out, name=name, python=False)
+    else:
+        options = dict(python=stack.python, venv_backend=INSTALLER, venv_params=CONDA_FORGE)
+        nox.session(test, name=name, **options)
+
+
+for _name, _stack in STACKS.items():
+    _add_session(_name, _stack)

@@ -1,0 +1,62 @@
+"""The package as users get it: installed outside the checkout, into an empty environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.support import stack
+
+pytestmark = pytest.mark.gloo_only
+
+
+def run(*command, cwd, status=0):
+    environment = {name: value for name, value in os.environ.items() if name != 'PYTHONPATH'}
+    result = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """A copy of the working tree, committed."""
+    copy = tmp_path / 'source'
+    shutil.copytree(stack.ROOT, copy, ignore=shutil.ignore_patterns('.*', 'build', 'work_dirs'))
+    identity = ['-c', 'user.name=test', '-c', 'user.email=test@example.invalid']
+    for arguments in (['init'], ['add', '.'], [*identity, 'commit', '--no-gpg-sign', '-m', 'Copy']):
+        run('git', *arguments, cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize('source', ['wheel', 'git'])
+def test_install_and_demo(source, repository, tmp_path):
+    elsewhere = tmp_path / '我的 folder'
+    elsewhere.mkdir()
+    run(sys.executable, '-m', 'venv', 'env', cwd=tmp_path)
+    pip, python, command = (tmp_path / 'env/bin' / n for n in ('pip', 'python', 'mmddp-guard'))
+    if source == 'wheel':
+        run(pip, 'wheel', '--no-deps', '-w', tmp_path, repository, cwd=elsewhere)
+        (target,) = tmp_path.glob('*.whl')
+    else:
+        target = f'git+{repository.as_uri()}'
+    run(pip, 'install', target, cwd=elsewhere)
+    shutil.rmtree(repository)
+
+    installed = run(pip, 'freeze', cwd=elsewhere).splitlines()
+    assert [line[:11].replace('-', '_') for line in installed] == ['mmddp_guard']
+    run(python, '-c', 'import mmddp_guard', cwd=elsewhere)
+    assert 'needs torch and mmengine' in run(command, 'demo', cwd=elsewhere, status=2)
+
+    # Borrow this stack's torch and MMEngine rather than download them again.
+    (site_packages,) = tmp_path.glob('env/lib/python*/site-packages')
+    (site_packages / 'stack.pth').write_text(sysconfig.get_paths()['purelib'])
+    stock, guarded = run(command, 'demo', cwd=elsewhere).split('The stock run failed.')
+    assert 'Expected to have finished reduction' in stock
+    assert 'conv_reg: weight, bias' in guarded
+    assert 'The guarded run finished, with identical weights on both ranks.' in guarded
+    assert list(elsewhere.iterdir()) == []

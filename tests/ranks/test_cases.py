@@ -1,0 +1,97 @@
+"""The known ways to diverge: each fails stock, and matches a single process when guarded."""
+
+import re
+from typing import NamedTuple
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.support import launch, loop, toy
+from tests.support.checks import assert_matches_replay
+from tests.support.toy import HEALTHY, Setup, plan_with, without
+
+UNUSED = {**HEALTHY, 'loss_box': 'constant'}
+KERNEL_UNFED = {**HEALTHY, 'loss_kernel': 'constant'}
+ABORT_OR_HANG = 'EnforceNotMet|Timed out'
+
+
+class Case(NamedTuple):
+    batch: dict
+    stock_fails_with: str  # empty if it finishes with wrong logs
+    setup: Setup = Setup()
+    step: int = 2
+
+
+CASES = {
+    'metric key missing': Case(without('acc'), ABORT_OR_HANG),
+    'loss key missing': Case(without('loss_box'), f'{ABORT_OR_HANG}|finished reduction'),
+    'keys in another order': Case(dict(reversed(list(HEALTHY.items()))), ''),
+    'as many keys but others': Case({**without('acc'), 'recall': 'detached'}, ''),
+    'one loss is None': Case({**HEALTHY, 'loss_box': 'none'}, 'TypeError'),
+    'all losses are None': Case(dict.fromkeys(HEALTHY, 'none'), 'TypeError'),
+    'no loss has a graph': Case(dict.fromkeys(HEALTHY, 'detached'), 'does not require grad'),
+    'unused parameters': Case(UNUSED, 'Expected to have finished reduction'),
+    'unused in the first batch': Case(UNUSED, 'Expected to have finished reduction', step=0),
+    'unused in the last batch': Case(UNUSED, 'Timed out', step=4),
+    'unused with checkpoints': Case(
+        UNUSED, 'ready only once', Setup(checkpoint='reentrant', find_unused=True)
+    ),
+    'SyncBN feeds no loss': Case(KERNEL_UNFED, ABORT_OR_HANG, Setup('torch', find_unused=True)),
+}
+
+
+@pytest.mark.parametrize('size', [2, 3])
+@pytest.mark.parametrize('name', CASES)
+def test_guarded_matches_one_process(name, size):
+    case = CASES[name]
+    plan = plan_with(case.batch, size, steps=[case.step])
+    assert_matches_replay(launch.run(size, loop.train, case.setup, plan), case.setup, plan)
+
+
+@pytest.mark.gloo_only
+@pytest.mark.parametrize('name', CASES)
+def test_stock_fails(name):
+    case = CASES[name]
+    plan = plan_with(case.batch, 2, steps=[case.step])
+    outcomes = launch.attempt(2, loop.train, case.setup, plan, guarded=False, group_timeout=5)
+    if case.stock_fails_with:
+        assert any(outcome.status for outcome in outcomes)
+        assert re.search(case.stock_fails_with, launch.report(outcomes))
+    else:
+        _, logs = toy.replay(case.setup, plan)
+        assert outcomes[0].value.logs[0] == pytest.approx(logs[0])
+        assert outcomes[0].value.logs[case.step] != pytest.approx(logs[case.step])
+
+
+batches = st.one_of(
+    st.just(HEALTHY),
+    st.dictionaries(
+        st.sampled_from([*HEALTHY, 'loss', 'aux.loss_new', '召回']), st.sampled_from(toy.FORMS)
+    ),
+)
+setups = st.builds(
+    Setup,
+    norm=st.sampled_from([None, 'torch', 'own']),
+    checkpoint=st.sampled_from([None, 'reentrant'] + ['non-reentrant'] * toy.HAS_NON_REENTRANT),
+    accumulate=st.sampled_from([1, 2, 3]),
+    no_sync=st.booleans(),
+    clip=st.sampled_from([None, 0.5]),
+    keep_zeros=st.booleans(),
+    find_unused=st.booleans(),
+    bucket_view=st.booleans(),
+)
+
+
+def train_each(jobs):
+    return [loop.train(setup, plan) for setup, plan in jobs]
+
+
+@pytest.mark.parametrize('size', [2, 3])
+@settings(max_examples=15, phases=[Phase.generate])  # shrinking would start thousands of ranks
+@given(data=st.data())
+def test_random_divergence_matches_one_process(size, data):
+    plans = st.lists(st.lists(batches, min_size=size, max_size=size), min_size=6, max_size=6)
+    jobs = data.draw(st.lists(st.tuples(setups, plans), min_size=3, max_size=3))
+    for (setup, plan), results in zip(jobs, zip(*launch.run(size, train_each, jobs))):
+        assert_matches_replay(results, setup, plan, tolerance=1e-7)

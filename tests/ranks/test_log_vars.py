@@ -1,0 +1,168 @@
+"""``log_vars`` can be read at any time, and parsing costs one small message."""
+
+import json
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mmddp_guard.step import host_copy
+from mmddp_guard.step.channel import Channel
+from tests.support import launch, loop, toy
+from tests.support.checks import assert_matches_replay
+from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with
+
+
+def read_early_on_one_rank(plan, reader):
+    job = loop.Job(Setup('torch'))
+    for step, batches in enumerate(plan):
+        with job.guard.step():
+            loss, log_vars = job.guard.parse_losses(job.forward(step, batches[loop.rank()]))
+            job.logs.append(json.loads(json.dumps(log_vars)) if loop.rank() == reader else log_vars)
+            loss.backward()
+            job.update()
+    return job.finish()
+
+
+@pytest.mark.parametrize('reader', [0, 2])
+def test_one_rank_reads_while_the_others_are_in_backward(reader):
+    results = launch.run(3, read_early_on_one_rank, ROUGH, reader)
+    assert_matches_replay(results, Setup('torch'), ROUGH)
+
+
+def train_with_a_lagging_device(plan):
+    """Stands in for a GPU whose copy of the losses ends only after backward has begun."""
+    backward_began, waiters = threading.Event(), set()
+
+    def start_copy(values):
+        on_host = torch.full(values.shape, float('nan'), dtype=values.dtype)
+
+        def wait():
+            waiters.add(threading.current_thread() is threading.main_thread())
+            assert backward_began.wait(launch.DEADLINE / 2)
+            on_host.copy_(values)
+
+        return on_host, wait
+
+    host_copy.start_copy = start_copy
+    job = loop.Job(Setup())
+    for step, batches in enumerate(plan):
+        with job.guard.step():
+            backward_began.clear()
+            loss, log_vars = job.guard.parse_losses(job.forward(step, batches[loop.rank()]))
+            loss.register_hook(lambda _: backward_began.set())
+            loss.backward()
+            job.update()
+        job.logs.append(log_vars)
+    return job.finish(waiters)
+
+
+def test_the_training_thread_does_not_wait_for_the_device_before_backward():
+    results = launch.run(3, train_with_a_lagging_device, ROUGH)
+    assert_matches_replay(results, Setup(), ROUGH)
+    assert [result.extra for result in results] == [{False}] * 3
+
+
+def count_messages(plan):
+    sizes, post = {}, Channel.post
+
+    def counting(self, topic, payload, peers=None):
+        sizes.setdefault(topic, []).append(len(payload))
+        post(self, topic, payload, peers)
+
+    Channel.post = counting
+    loop.train(Setup(), plan)
+    return sizes
+
+
+def test_one_message_a_step_and_keys_only_when_they_change():
+    steady, changing = launch.run(2, count_messages, plan_with(BACKGROUND, 2))
+    assert steady.keys() == {'losses', 'votes'}
+    first, *later = steady['losses']
+    assert later == [13 + 8 * (len(HEALTHY) + 1)] * 4
+    assert first > later[0]
+    assert len(changing['losses']) == 5
+    assert changing['losses'][4] == later[0]
+
+
+def validate():
+    job = loop.Job(Setup())
+    with torch.no_grad():
+        parsed = [job.guard.parse_losses(job.forward(0, b[loop.rank()])) for b in ROUGH]
+    job.finish()
+    return [log_vars for _, log_vars in parsed]
+
+
+def test_validation_outside_steps_is_averaged_and_readable_after_close():
+    expected = [toy.replay(Setup(), [batches])[1][0] for batches in ROUGH]
+    for logs in launch.run(3, validate):
+        assert logs == [pytest.approx(log) for log in expected]
+
+
+def parse_many_keys():
+    job = loop.Job(Setup())
+    keys = [f'class_{number}_{"x" * 200}/recall' for number in range(30000)]
+    with job.guard.step():
+        losses = {**job.forward(0, HEALTHY), **dict.fromkeys(keys, loop.rank())}
+        loss, log_vars = job.guard.parse_losses(losses)
+        early = len(log_vars) if loop.rank() == 0 else None
+        loss.backward()
+    job.finish()
+    return early, log_vars[keys[-1]]
+
+
+def test_message_larger_than_the_socket_buffers():
+    assert launch.run(2, parse_many_keys) == [(30000 + len(HEALTHY) + 1, 0.5), (None, 0.5)]
+
+
+def parse_once_more_on_rank_0():
+    job = loop.Job(Setup())
+    job.step(0, HEALTHY)
+    if loop.rank() == 0:
+        job.guard.parse_losses({'loss': 1.0})
+    job.step(1, HEALTHY)
+
+
+def test_messages_that_do_not_belong_together_are_never_averaged():
+    outcomes = launch.attempt(2, parse_once_more_on_rank_0)
+    assert [outcome.status for outcome in outcomes] == [1, 1]
+    assert 'rank 0 and rank 1 did not parse losses equally often' in outcomes[0].output
+
+
+def return_a_string():
+    job = loop.Job(Setup())
+    with job.guard.step():
+        dict(job.guard.parse_losses({'loss_box': 'high' if loop.rank() else 1.0})[1])
+
+
+def test_bad_value_is_named_and_the_peer_names_the_rank():
+    peer, culprit = launch.attempt(2, return_a_string)
+    assert "on rank 1 the loss 'loss_box' holds a value of type str" in culprit.output
+    assert 'rank 1 ended, left the loop or lost the connection' in peer.output
+    assert (peer.status, culprit.status) == (1, 1)
+
+
+def wait_for_a_slow_rank():
+    job = loop.Job(Setup(), warn_after=0.05)
+    if loop.rank() == 1:
+        dist.barrier()  # rank 0 comes here only after it has warned
+    else:
+        record = job.messages.emit
+
+        def release_the_peer(entry):
+            record(entry)
+            if 'to parse its losses' in entry.getMessage():
+                job.messages.emit = record
+                dist.barrier()
+
+        job.messages.emit = release_the_peer
+    with job.guard.step():
+        job.logs.append(dict(job.guard.parse_losses({'loss': loop.rank()})[1]))
+    return job.finish()
+
+
+def test_a_long_wait_names_the_rank_and_goes_on():
+    waiting, _ = launch.run(2, wait_for_a_slow_rank)
+    assert any('for rank 1 to parse its losses' in line for line in waiting.messages)
+    assert waiting.logs == [{'loss': 0.5}]

@@ -1,0 +1,266 @@
+"""Loops that differ from the textbook one: exact where that is possible, and loud where not."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import backward as backward_imported_early
+from torch.utils.checkpoint import checkpoint
+
+from mmddp_guard import Guard
+from tests.support import launch, loop, toy
+from tests.support.checks import assert_close, assert_identical
+from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with
+
+
+def own_total(losses):
+    means = toy.means_of(losses)
+    return toy.plain_total(means) if means else torch.zeros((), requires_grad=True)
+
+
+def without_parsing(job, losses):
+    own_total(losses).backward()
+
+
+def by_imported_name(job, losses):
+    backward_imported_early(job.guard.parse_losses(losses)[0])
+
+
+def retaining_the_graph(job, losses):
+    job.guard.parse_losses(losses)[0].backward(retain_graph=True)
+
+
+def scaled_in_place(job, losses):
+    loss, _ = job.guard.parse_losses(losses)
+    loss *= 2
+    loss /= 2
+    loss.backward()
+
+
+def after_another_models_backward(job, losses):
+    loss, _ = job.guard.parse_losses(losses)
+    if loop.rank() == 0:
+        nn.Linear(2, 2)(torch.ones(2)).sum().backward()
+    loss.backward()
+
+
+def after_asking_for_gradients(job, losses):
+    loss, _ = job.guard.parse_losses(losses)
+    head = job.net.heads['loss_cls'].weight
+    torch.autograd.grad(loss, [head], retain_graph=True, allow_unused=True)
+    loss.backward()
+
+
+def train(setup, plan, differentiate, in_step=True):
+    job = loop.Job(setup)
+    for step, batches in enumerate(plan):
+        with job.guard.step() if in_step else contextlib.ExitStack():
+            differentiate(job, job.forward(step, batches[loop.rank()]))
+            job.update()
+    return job.finish()
+
+
+@pytest.mark.parametrize('norm', [None, 'torch'])
+@pytest.mark.parametrize(
+    'differentiate',
+    [
+        without_parsing,
+        by_imported_name,
+        retaining_the_graph,
+        scaled_in_place,
+        after_another_models_backward,
+    ],
+)
+def test_other_ways_to_call_backward(differentiate, norm):
+    for result in launch.run(3, train, Setup(norm), ROUGH, differentiate):
+        assert_close(result.weights, toy.replay(Setup(norm), ROUGH)[0])
+
+
+def test_autograd_grad_is_not_taken_for_backward():
+    for result in launch.run(3, train, Setup(), ROUGH, after_asking_for_gradients):
+        assert_close(result.weights, toy.replay(Setup(), ROUGH)[0])
+
+
+def test_gradients_are_repaired_outside_a_step_too():
+    for result in launch.run(3, train, Setup(), ROUGH, by_imported_name, in_step=False):
+        assert_close(result.weights, toy.replay(Setup(), ROUGH)[0])
+
+
+def test_partial_backward_that_nothing_completes_stops_the_job():
+    outcomes = launch.attempt(2, train, Setup(), plan_with(BACKGROUND, 2), never_finishing)
+    assert all(outcome.status == 1 for outcome in outcomes)
+    assert "rank 1's step ended with gradients that were never reduced" in outcomes[1].output
+
+
+def never_finishing(job, losses):
+    own_total(losses).backward(retain_graph=True)
+
+
+class Towers(nn.Module):
+    """Two parts that share nothing, and odd kinds of parameter."""
+
+    def __init__(self, kind):
+        super().__init__()
+        torch.manual_seed(0)
+        self.kind = kind
+        self.left = nn.Linear(8, 8)
+        self.right = nn.Embedding(9, 8, sparse=True) if kind == 'sparse' else nn.Linear(8, 8)
+        if kind == 'tied':
+            self.right.bias = self.left.bias
+        self.register_buffer('seen', torch.zeros(()))
+
+    def forward(self, x, both=True):
+        self.seen += x.sum().detach()
+        if self.kind == 'checkpointed twice':
+            options = {'use_reentrant': True} if toy.HAS_NON_REENTRANT else {}
+            x = checkpoint(self.left, x.requires_grad_(), **options)
+            left = checkpoint(self.left, x, **options)
+        else:
+            left = self.left(x)
+        losses = {'loss_left': left.pow(2).mean()}
+        if both:
+            source = x.argmax(1) if self.kind == 'sparse' else x.detach()
+            losses['loss_right'] = self.right(source).pow(2).mean()
+        return losses
+
+
+def tower_inputs(step, rank):
+    return toy.inputs(step, rank, torch.float32)[:, :8].clone()
+
+
+def train_towers(kind, guarded, skips=(), retain_graph=None):
+    net = Towers(kind)
+    model = loop.wrap(net)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    guard = Guard(model, optimizer) if guarded else None
+    for step in range(4):
+        with guard.step() if guard else contextlib.ExitStack():
+            x = tower_inputs(step, loop.rank()).to(launch.device())
+            losses = model(x, (step, loop.rank()) not in skips)
+            if retain_graph is None:
+                sum(losses.values()).backward()
+            else:
+                losses['loss_left'].backward(retain_graph=retain_graph)
+                losses['loss_right'].backward()
+            optimizer.step()
+            toy.zero_grad(net, Setup())
+    if guard:
+        guard.close()
+    return {name: value.cpu() for name, value in net.state_dict().items()}
+
+
+def replay_towers(kind, size, skips=()):
+    net = Towers(kind)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    for step in range(4):
+        for rank in range(size):
+            losses = net(tower_inputs(step, rank), (step, rank) not in skips)
+            (sum(losses.values()) / size).backward()
+        optimizer.step()
+        toy.zero_grad(net, Setup())
+    return toy.weights_of(net)
+
+
+def assert_towers_match(states, expected):
+    for state in states:
+        assert_close({name: state[name] for name in expected}, expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    'kind', [pytest.param('sparse', marks=pytest.mark.gloo_only), 'tied', 'checkpointed twice']
+)
+def test_odd_parameters(kind):
+    skips = [(0, 0), (2, 1), (3, 0), (3, 1)]
+    states = launch.run(2, train_towers, kind, True, skips)
+    assert_towers_match(states, replay_towers(kind, 2, skips))
+
+
+def test_one_backward_for_each_tower():
+    states = launch.run(3, train_towers, 'plain', True, retain_graph=False)
+    assert_towers_match(states, replay_towers('plain', 3))
+
+
+@pytest.mark.parametrize('retain_graph', [None, True])
+def test_healthy_towers_and_their_buffers_are_untouched(retain_graph):
+    stock, guarded = (
+        launch.run(3, train_towers, 'plain', on, retain_graph=retain_graph) for on in (False, True)
+    )
+    for theirs, ours in zip(stock, guarded):
+        assert_identical(ours, theirs)
+
+
+def train_two_models(plan):
+    jobs = [loop.Job(Setup('torch')), loop.Job(Setup())]
+    for step, batches in enumerate(plan):
+        with jobs[0].guard.step(), jobs[1].guard.step():
+            parsed = [j.guard.parse_losses(j.forward(step, batches[loop.rank()])) for j in jobs]
+            for job, (loss, _) in zip(jobs, parsed):
+                loss.backward()
+                job.update()
+    return [job.finish() for job in jobs]
+
+
+def test_two_guarded_models_in_one_step():
+    for first, second in launch.run(3, train_two_models, ROUGH):
+        assert_close(first.weights, toy.replay(Setup('torch'), ROUGH)[0])
+        assert_close(second.weights, toy.replay(Setup(), ROUGH)[0])
+
+
+def train_in_a_subgroup(plan):
+    group = dist.new_group([1, 2])
+    if loop.rank() == 0:
+        return None
+    net = toy.Net(Setup())
+    model = loop.wrap(net, process_group=group)
+    optimizer = torch.optim.SGD(net.parameters(), **toy.SGD)
+    guard, member = Guard(model, optimizer), loop.rank() - 1
+    for step, batches in enumerate(plan):
+        with guard.step():
+            x = toy.inputs(step, member, torch.float64).to(launch.device())
+            guard.parse_losses(model(x, batches[member]))[0].backward()
+            optimizer.step()
+            toy.zero_grad(net, Setup())
+    guard.close()
+    return toy.weights_of(net)
+
+
+def test_ddp_on_a_subgroup_needs_no_other_rank():
+    plan = plan_with(BACKGROUND, 2)
+    for weights in launch.run(3, train_in_a_subgroup, plan)[1:]:
+        assert_close(weights, toy.replay(Setup(), plan)[0])
+
+
+def train_with_a_local_look(plan):
+    job = loop.Job(Setup())
+    for step, batches in enumerate(plan):
+        job.step(step, batches[loop.rank()])
+        if loop.rank() == 0:  # as for a saliency map
+            x = toy.inputs(0, 0, torch.float64).to(launch.device())
+            own_total(job.net(x, HEALTHY)).backward()
+            toy.zero_grad(job.net, job.setup)
+            copy.deepcopy(job.net)
+    return job.finish()
+
+
+def test_rank_0_may_use_the_bare_model_between_steps():
+    for result in launch.run(3, train_with_a_local_look, ROUGH):
+        assert_close(result.weights, toy.replay(Setup(), ROUGH)[0])
+
+
+def train_with_other_wiring():
+    job = loop.Job(Setup('torch'))
+    first, second = job.net.kernel
+    with job.guard.step():
+        x = toy.inputs(0, 0, torch.float64).to(launch.device())
+        inner = first(x)
+        outer = second(inner if loop.rank() else x)
+        job.guard.parse_losses({'loss': None if loop.rank() else outer.sum()})[0].backward()
+
+
+def test_synced_layers_that_cannot_be_matched_stop_the_job():
+    outcomes = launch.attempt(2, train_with_other_wiring)
+    assert [outcome.status for outcome in outcomes] == [1, 1]
+    assert 'on rank 1 one synchronised layer (SyncBN) feeds another' in outcomes[1].output

@@ -1,0 +1,41 @@
+"""The parts of a toy job that both generations of OpenMMLab share."""
+
+import torch
+
+from tests.support import loop, toy
+
+WEIGHTS = {'loss_box': 3.0}
+
+
+class PlanData(torch.utils.data.Dataset):
+    """This rank's step numbers. The model looks up the rest."""
+
+    def __init__(self, plan):
+        self.length = len(plan)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, step):
+        return step
+
+
+def loader(plan):
+    return torch.utils.data.DataLoader(PlanData(plan), collate_fn=lambda steps: {'step': steps[0]})
+
+
+def losses_of(net, setup, plan, step):
+    device = next(net.parameters()).device
+    return net(toy.inputs(step, loop.rank(), setup.dtype).to(device), plan[step][loop.rank()])
+
+
+def reweigh_in_place(losses):
+    """What the tests' overrides of the parser do before summing."""
+    for key, weight in WEIGHTS.items():
+        if key in losses:
+            losses[key] *= weight
+    return losses
+
+
+def reweighed_total(means):
+    return toy.plain_total(reweigh_in_place(means))

@@ -1,0 +1,132 @@
+"""Runs a function on real, fresh rank processes."""
+
+import datetime
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from tests.support import stack
+
+DEADLINE = 120  # only there to catch hangs
+
+# Ranks are forked from a server that has done the slow imports, and nothing else.
+os.environ.update(stack.environment())
+_context = multiprocessing.get_context('forkserver')
+_context.set_forkserver_preload(
+    ['torch', 'torch._dynamo', 'hypothesis', 'pytest', 'mmengine.runner', 'mmcv.runner']
+    + (['mmdet.models', 'mmseg.models'] if 'mmdet2' in stack.TOOLBOXES else [])
+)
+
+
+class Outcome(NamedTuple):
+    status: int
+    value: Any
+    output: str
+
+
+def on_gpu():
+    return os.environ.get('TEST_BACKEND') == 'nccl'
+
+
+def device():
+    return torch.device('cuda', torch.cuda.current_device()) if on_gpu() else torch.device('cpu')
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        return probe.getsockname()[1]
+
+
+def run(size, function, *args, **kwargs):
+    """Every rank's result of ``function(*args, **kwargs)``. Any other end fails the test."""
+    outcomes = attempt(size, function, *args, **kwargs)
+    assert all(outcome.status == 0 for outcome in outcomes), report(outcomes)
+    return [outcome.value for outcome in outcomes]
+
+
+def attempt(size, function, *args, group_timeout=2 * DEADLINE, **kwargs):
+    """Every rank's outcome. A size of 0 means one process without a process group."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, port = Path(name), free_port()
+        job = (size, port, group_timeout, folder, function, args, kwargs)
+        ranks = [_context.Process(target=_rank, args=(r, *job)) for r in range(max(size, 1))]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + DEADLINE
+        try:
+            for process in ranks:
+                process.join(max(0, deadline - time.monotonic()))
+            hung = any(process.is_alive() for process in ranks)
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+        outcomes = [_outcome(folder, rank, p.exitcode) for rank, p in enumerate(ranks)]
+    assert not hung, f'the ranks hung\n{report(outcomes)}'
+    return outcomes
+
+
+def report(outcomes):
+    return '\n'.join(f'--- rank {r}, status {o.status}\n{o.output}' for r, o in enumerate(outcomes))
+
+
+def _outcome(folder, rank, status):
+    result = folder / f'result{rank}'
+    value = pickle.loads(result.read_bytes()) if result.exists() else None
+    return Outcome(status, value, (folder / f'output{rank}').read_text(errors='replace'))
+
+
+def _rank(rank, size, port, group_timeout, folder, function, args, kwargs):
+    output = os.open(folder / f'output{rank}', os.O_WRONLY | os.O_CREAT)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.chdir(folder)
+    faulthandler.dump_traceback_later(DEADLINE - 10, file=output)
+    try:
+        _choose_device(rank, size)
+        if size:
+            _join(rank, size, port, group_timeout)
+        value = function(*args, **kwargs)
+        (folder / f'result{rank}').write_bytes(pickle.dumps(value))
+        if size:
+            dist.barrier()
+    except BaseException:
+        os.write(output, traceback.format_exc().encode())
+        os._exit(1)  # at once: tearing down a broken group can block
+
+
+def _choose_device(rank, size):
+    if not on_gpu():
+        from mmddp_guard.hosts import cpu
+
+        cpu.enable()
+        return
+    if size > torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f'rank{rank}', NCCL_SOCKET_IFNAME='lo', NCCL_IB_DISABLE='1')
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def _join(rank, size, port, group_timeout):
+    os.environ.update(
+        MASTER_ADDR='127.0.0.1',
+        MASTER_PORT=str(port),
+        RANK=str(rank),
+        LOCAL_RANK=str(device().index or 0),
+        WORLD_SIZE=str(size),
+        GLOO_SOCKET_IFNAME='lo',
+        TORCH_FR_BUFFER_SIZE='4000',
+    )
+    backend = os.environ['TEST_BACKEND']
+    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=group_timeout))

@@ -1,0 +1,111 @@
+"""Real models on two CPU ranks, through their toolbox's unmodified ``dist_train.sh``."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import launch, stack
+from tests.toolboxes import data, recipes
+from tests.toolboxes.models import MODELS
+
+pytestmark = pytest.mark.gloo_only
+
+MIDDLE, LAST = 3, 6  # rank 1's second batch, and rank 0's last
+VALIDATED = r'bbox_mAP|mAP: |mIoU'
+
+
+def dist_train(folder, model, backgrounds, guarded=True, **more):
+    data.write(folder / 'data', backgrounds)
+    toolbox = stack.folder(model.toolbox[:-1]) / '.mim'
+    config = {
+        '_base_': str(toolbox / 'configs' / model.base),
+        **model.overrides,
+        'custom_imports': dict(imports=['mmddp_guard', *model.imports], allow_failed_imports=False),
+        'custom_hooks': [*model.hooks, *[dict(type='DDPGuardHook')] * guarded],
+        **more,
+    }
+    (folder / 'config.py').write_text(''.join(f'{k} = {v!r}\n' for k, v in config.items()))
+    environment = stack.environment(
+        MMDDP_GUARD_CPU='1',
+        PORT=str(launch.free_port()),
+        GLOO_SOCKET_IFNAME='lo',
+        PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ['PATH']]),
+    )
+    command = ['bash', toolbox / 'tools' / 'dist_train.sh', 'config.py', '2', '--work-dir', 'work']
+    output = folder / 'output'
+    with output.open('w') as stream:
+        job = subprocess.Popen(
+            command,
+            cwd=folder,
+            env=environment,
+            stdout=stream,
+            stderr=stream,
+            start_new_session=True,
+        )
+    try:
+        job.wait(2 * launch.DEADLINE)
+    except BaseException:
+        os.killpg(job.pid, signal.SIGTERM)  # the launcher passes this on to its ranks
+        print(output.read_text())
+        raise
+    return job.returncode, output.read_text()
+
+
+def log_file(folder):
+    (log,) = folder.glob('work/**/*.log')
+    return log.read_text()
+
+
+@pytest.mark.parametrize('name', MODELS)
+def test_trains_and_validates_through_background_images(name, tmp_path):
+    model = MODELS[name]
+    status, output = dist_train(tmp_path, model, [MIDDLE, LAST])
+    assert status == 0, output[-6000:]
+    log = log_file(tmp_path).partition('mmddp_guard: guarding losses and gradients, 2 ranks')[2]
+    losses = [float(value) for value in re.findall(r'time: .* loss: ([^\s,]+)', log)]
+    assert len(losses) == recipes.STEPS
+    assert torch.isfinite(torch.tensor(losses)).all()
+    assert re.search(VALIDATED, log)
+    assert model.repaired in log
+    assert f'mmddp_guard: repaired {2 if model.repaired else 0} of {recipes.STEPS} steps' in log
+
+
+@pytest.mark.parametrize('name', [name for name in MODELS if MODELS[name].stock_fails_with])
+def test_stock_fails(name, tmp_path):
+    status, output = dist_train(tmp_path, MODELS[name], [MIDDLE], guarded=False)
+    assert status != 0
+    assert re.search(MODELS[name].stock_fails_with, output), output[-6000:]
+
+
+@pytest.mark.parametrize('name', sorted({'mmdet3 FoveaBox'}.intersection(MODELS)))
+def test_stock_hangs_in_the_last_batch(name, tmp_path):
+    patience = dict(dist_cfg=dict(timeout=10))
+    status, output = dist_train(tmp_path, MODELS[name], [LAST], guarded=False, env_cfg=patience)
+    assert status != 0
+    assert 'Timed out' in output
+
+
+@pytest.mark.parametrize('name', sorted({'mmdet3 FoveaBox', 'mmdet2 Grid R-CNN'} & set(MODELS)))
+def test_weights_match_an_independent_reference(name, tmp_path):
+    model = MODELS[name]._replace(
+        imports=('tests.toolboxes.reference',), hooks=(dict(type='RecordingHook'),)
+    )
+    status, output = dist_train(tmp_path, model, [MIDDLE, LAST])
+    assert status == 0, output[-6000:]
+    assert 'repaired 2 of' in output
+    replay = [sys.executable, '-m', 'tests.toolboxes.reference', 'config.py']
+    subprocess.run(replay, cwd=tmp_path, env=stack.environment(), check=True)
+
+    first, expected, ranks = torch.load(tmp_path / 'compared.pth')
+    moved = [name for name in first if not torch.equal(first[name], expected[name])]
+    assert any('conv_reg' in name or 'grid_head' in name for name in moved)
+    for name in first:
+        assert torch.equal(ranks[0][name], ranks[1][name]), name
+        change = (expected[name] - first[name]).double().abs().max()
+        error = (ranks[0][name] - expected[name]).double().abs().max()
+        assert error <= 1e-3 * change + 2e-7 * expected[name].abs().max(), name
