@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import logging
 import os
+import sys
 import weakref
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -98,7 +99,11 @@ class Guard:
         self._obstacle = obstacle_to_repair(model) if is_ddp or len(ranks) > 1 else None
         if is_ddp and self.collectives is not None and self._obstacle is None:
             self._gradients = GradientRepair(
-                self._wrapper, self._channel, self._patches, self._note_repairs
+                self._wrapper,
+                self._channel,
+                self._patches,
+                self._note_repairs,
+                self._compare_places,
             )
             self.collectives.listeners.append(self._gradients.note_collective)
         torch_compat.let_scaler_step_without_gradients(self._patches, optimizer)
@@ -138,9 +143,9 @@ class Guard:
                 gradients.require_reduced()
             self._losses.finish()
         finally:
-            label, self._label = self._label, None
             if gradients is not None:
                 gradients.end_step()
+            label, self._label = self._label, None
             self._log.end_step(label, exact=self._obstacle is None)
         if self.steps_run == _NEVER_USED_AFTER:
             self._warn_never_used()
@@ -169,9 +174,7 @@ class Guard:
     def average(self, values: Mapping[str, Value], lacks_graph: bool = False) -> dict[str, float]:
         """The mean of each scalar over the ranks that have it. Every rank must call it."""
         self._require_open()
-        reductions = 0 if self._gradients is None else self._gradients.reduction.count
-        place = 2 * reductions + self.in_step
-        return self._losses.start(values, place, lacks_graph and self._obstacle is None)
+        return self._losses.start(values, self._place(), lacks_graph and self._obstacle is None)
 
     def gather_keys(self, keys: Sequence[str]) -> dict[int, tuple[str, ...]]:
         """Every rank's keys. Every rank must call it."""
@@ -191,7 +194,8 @@ class Guard:
     def close(self) -> None:
         """Log the count of repairs and undo every patch. A new ``Guard`` may follow."""
         try:
-            if not self._closed:
+            # While an exception unwinds, the peers may be blocked for good: do not wait for them.
+            if not self._closed and sys.exc_info()[0] is None:
                 # Whoever still holds unread log_vars gets this error when reading them.
                 with contextlib.suppress(GuardError):
                     self._losses.finish()
@@ -225,6 +229,16 @@ class Guard:
             self._channel.close()
             self._channel = Channel({}, self._patience)
             self._losses = LossExchange(self._channel, self._note_repairs)
+
+    def _place(self, reduces_again: bool = False) -> int:
+        """A number that is equal on ranks which are at the same point of training."""
+        reduction = None if self._gradients is None else self._gradients.reduction
+        count, owed = (0, False) if reduction is None else (reduction.count, reduction.owed)
+        return count << 3 | reduces_again << 2 | (owed and self.in_step) << 1 | self.in_step
+
+    def _compare_places(self) -> None:
+        self._losses.start({}, self._place(reduces_again=True))
+        self._losses.finish()
 
     def _note_repairs(self, repairs: Sequence[Repair]) -> None:
         self._log.note(repairs)

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import re
+import sys
+import types
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -49,12 +53,25 @@ def group_ranks(group: Any) -> tuple[int, ...]:
 
 
 def group_timeout(group: Any, device: torch.device) -> float | None:
-    """Seconds that torch lets a collective wait, or None where it does not tell."""
+    """Seconds that torch lets a collective wait. None if it would wait for good, or won't tell."""
+    if group is None:
+        return None
+    if 'nccl' in str(dist.get_backend(group)) and not _nccl_enforces_timeout():
+        return None
     try:
         backend = group._get_backend(device) if hasattr(group, '_get_backend') else group
         return float(backend.options._timeout.total_seconds())
     except (AttributeError, RuntimeError):
         return None
+
+
+def _nccl_enforces_timeout() -> bool:
+    def setting(name: str, default: str) -> str:
+        return os.environ.get(f'TORCH_NCCL_{name}', os.environ.get(f'NCCL_{name}', default))
+
+    on_by_default = tuple(map(int, torch.__version__.split('.')[:2])) >= (2, 2)
+    handling = setting('ASYNC_ERROR_HANDLING', '1' if on_by_default else '0')
+    return handling != '0' or setting('BLOCKING_WAIT', '0') != '0'
 
 
 def communication_methods() -> list[str]:
@@ -99,6 +116,29 @@ def intercept_backward(patches: Patches, around: Callable[..., None]) -> None:
     proxy = _EngineProxy(torch.autograd.Variable._execution_engine)
     patches.set(torch.autograd.Variable, '_execution_engine', proxy)
     patches.wrap(proxy, 'run_backward', run_backward)
+
+
+def intercept_functions(patches: Patches, model: nn.Module, around: Callable[..., Any]) -> None:
+    """Send every custom autograd function through ``around(apply, function, *args)``.
+
+    That includes calls by a name bound earlier, as in ``all_reduce = AllReduce.apply``.
+    """
+    function_type: Any = torch.autograd.Function
+    parent = function_type.__mro__[1]
+    if parent.__name__ == '_SingleLevelFunction':  # from torch 2.0, apply() ends in super().apply()
+        patches.wrap(parent, 'apply', around)
+        return
+    patches.wrap(function_type, 'apply', around)
+    for owner in (*sys.modules.values(), *model.modules()):
+        if isinstance(owner, (types.ModuleType, nn.Module)):
+            for name, value in list(vars(owner).items()):
+                is_alias = type(value) is types.BuiltinMethodType and value.__name__ == 'apply'
+                if is_alias and type(value.__self__) is type(function_type):
+                    patches.set(owner, name, functools.partial(_apply, value.__self__))
+
+
+def _apply(function: Any, *args: Any) -> Any:
+    return function.apply(*args)
 
 
 def root_node(root: Any) -> Node | None:
@@ -162,9 +202,9 @@ def is_reduced(ddp: DistributedDataParallel, name: str, parameter: Tensor) -> bo
 
 
 def intercept_arming(
-    patches: Patches, ddp: DistributedDataParallel, defer: Callable[[], bool]
+    patches: Patches, ddp: DistributedDataParallel, defer: Callable[[list[Tensor]], bool]
 ) -> Callable[[list[Tensor]], None]:
-    """Ask ``defer()`` whenever DDP is about to arm its reducer, and skip that if it says so.
+    """Ask ``defer(outputs)`` whenever DDP is about to arm its reducer, and skip that if told to.
 
     Unlike ``no_sync``, this leaves the buffer broadcast on. It also covers MMCV 1.x, which
     drives the reducer without calling ``forward``. Returns the call that does arm it.
@@ -172,12 +212,25 @@ def intercept_arming(
     reducer_type = type(ddp.reducer)
     arm = reducer_type.prepare_for_backward
 
-    def prepare_for_backward(original: Any, reducer: Any, *args: Any, **kwargs: Any) -> None:
-        if not (reducer is ddp.reducer and defer()):
-            original(reducer, *args, **kwargs)
+    def prepare_for_backward(original: Any, reducer: Any, outputs: list[Tensor]) -> None:
+        if not (reducer is ddp.reducer and defer(outputs)):
+            original(reducer, outputs)
 
     patches.wrap(reducer_type, 'prepare_for_backward', prepare_for_backward)
     return lambda outputs: arm(ddp.reducer, outputs)
+
+
+def watch_other_models(
+    patches: Patches, ddp: DistributedDataParallel, notify: Callable[[], None]
+) -> None:
+    """Call ``notify`` whenever another DDP model starts a forward that may have a backward."""
+
+    def rebuild(original: Any, reducer: Any) -> Any:
+        if reducer is not ddp.reducer and torch.is_grad_enabled():
+            notify()
+        return original(reducer)
+
+    patches.wrap(type(ddp.reducer), '_rebuild_buckets', rebuild)
 
 
 def rebuild_buckets(ddp: DistributedDataParallel) -> None:

@@ -29,23 +29,23 @@ class GuardedLossParser(LossParser):
     """
 
     method_name = 'parse_losses'
-    _train_step: str | None = None  # 'stock' or 'custom' while one runs
-    _sent = False
+    stock_call_is_next = False  # set when the stock train_step has come back from forward
+    _in_train_step = _sent = False
 
     def __call__(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, Any]]:
-        if self.guard is None or self._train_step != 'stock' or self._in_override:
+        if self.guard is None or not self.stock_call_is_next or self._in_override:
             return self.parse_locally(losses)
-        self._sent = True
+        self.stock_call_is_next, self._sent = False, True
         return self.guard.parse_losses(losses)
 
-    def run_train_step(self, train_step: Callable[[], Any], stock: bool) -> Any:
+    def run_train_step(self, train_step: Callable[[], Any]) -> Any:
         """Run the step, and return logs that are the same on every rank."""
-        self._train_step = 'stock' if stock else 'custom'
+        self._in_train_step = True
         self._sent = self._lacked_graph = False
         try:
             outputs = train_step()
         finally:
-            self._train_step = None
+            self._in_train_step = self.stock_call_is_next = False
         if self.guard is None:
             return outputs
         own = outputs if isinstance(outputs, Mapping) else {}
@@ -60,7 +60,7 @@ class GuardedLossParser(LossParser):
         return log_vars
 
     def _is_synchronising(self) -> bool:
-        return self._train_step is not None
+        return self._in_train_step
 
 
 def _logged_tensor(value: float) -> Tensor:
@@ -76,12 +76,11 @@ class _Attachment(Attachment):
         stock_classes = (BaseModel, MMDistributedDataParallel, GuardedDistributedDataParallel)
         stock_steps = [unpatched(kind.train_step) for kind in stock_classes]
         self._in_train_step = False
-        self._is_stock = 'train_step' not in vars(model) and any(
-            unpatched(getattr(type(model), 'train_step', None)) is step for step in stock_steps
-        )
         if 'train_step' in vars(model):
             self.patches.wrap(model, 'train_step', self.train_step)
         elif hasattr(type(model), 'train_step'):
+            if unpatched(type(model).train_step) in stock_steps:
+                self.patches.wrap(type(model), '_run_forward', self._run_forward_of_class)
             self.patches.wrap(type(model), 'train_step', self._train_step_of_class)
 
     def train_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -92,9 +91,15 @@ class _Attachment(Attachment):
         self._in_train_step = True
         try:
             with self.open_step:
-                return self.parser.run_train_step(lambda: original(*args, **kwargs), self._is_stock)
+                return self.parser.run_train_step(lambda: original(*args, **kwargs))
         finally:
             self._in_train_step = False
+
+    def _run_forward_of_class(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        # A model may parse some losses inside its forward, and go on computing with them.
+        losses = original(model, *args, **kwargs)
+        self.parser.stock_call_is_next = model is self.model and self._in_train_step
+        return losses
 
     def _train_step_of_class(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if model is not self.model:

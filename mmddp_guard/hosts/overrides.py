@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import OrderedDict
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,10 +16,21 @@ Parse = Callable[[Mapping[str, Any]], Any]
 _NO_DEFAULT = object()
 
 
-class _PresentLosses(OrderedDict):  # type: ignore[type-arg]
-    """Loops see only the keys that have a value. Asking for another by name gives what it held."""
+class _StockForm(OrderedDict):  # type: ignore[type-arg]
+    """Losses as a parser modelled on the stock one can take them.
+
+    A loop over them sees tensors and lists of tensors, and no absent key. A parser that asks for
+    an absent key or a metric by name knows what to expect, and gets what the model returned.
+    """
 
     absent: Mapping[str, Any] = {}
+    device = torch.device('cpu')
+
+    def items(self) -> Any:
+        return [(key, _as_tensors(self[key], self.device)) for key in self]
+
+    def values(self) -> Any:
+        return [value for _, value in self.items()]
 
     def __missing__(self, key: str) -> Any:
         return self.absent[key]
@@ -29,27 +41,25 @@ class _PresentLosses(OrderedDict):  # type: ignore[type-arg]
         return self.absent[key] if key in self.absent or default is _NO_DEFAULT else default
 
 
-def in_stock_form(losses: Mapping[str, Any], device: torch.device) -> Mapping[str, Any]:
-    """The losses as a parser modelled on the stock one can take them: tensors and lists of those.
+def _map_parts(convert: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [convert(part) for part in present_parts(value)]
+    return convert(value)
 
-    Values of other types stay, as the parser may know them. Tensors are copied, so that a parser
-    which scales them in place can be run twice.
-    """
+
+def _as_tensors(value: Any, device: torch.device) -> Any:
+    """Values of other types stay, as the parser may know them."""
 
     def convert(part: Any) -> Any:
         if isinstance(part, Tensor):
-            return as_floating(part).clone()
+            return as_floating(part) if part.numel() == 1 else part
         return as_tensor(part, device) if is_number(part) else part
 
-    present = _PresentLosses()
-    present.absent = {key: value for key, value in losses.items() if not present_parts(value)}
-    for key, value in losses.items():
-        if key not in present.absent:
-            parts = [convert(part) for part in present_parts(value)]
-            present[key] = parts if isinstance(value, (list, tuple)) else parts[0]
-    if not any(TOTAL in str(key) for key in present):
-        present[TOTAL] = as_tensor(0, device)  # else the sum is the int 0, which has no .device
-    return present
+    return _map_parts(convert, value)
+
+
+def _names_a_loss(keys: Iterable[Any]) -> bool:
+    return any(TOTAL in str(key) for key in keys)
 
 
 class _KeysDiffer(BaseException):
@@ -66,30 +76,49 @@ class OverrideRunner:
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._communicates = False
+        self._communicates = self._has_run = False
+        self._sums_loss_keys = False  # rather than keys of its own choice, such as cls and box
 
     def run(self, parse: Parse, losses: Mapping[str, Any]) -> Any:
-        guard = self._guard
+        """Every rank must call it."""
+        collectives = self._guard.collectives
+        if collectives is None:
+            return parse(self.in_stock_form(losses))
         own = tuple(key for key, value in losses.items() if present_parts(value))
-        keys: dict[int, tuple[str, ...]] = {}
+        keys = self._gather(own) if self._communicates or not self._has_run else {}
+        self._has_run = True
 
-        def compare_keys(*_: Any) -> None:
-            if not keys:
-                self._communicates = True
-                keys.update(guard.gather_keys(own))
-                if any(theirs != own for theirs in keys.values()):
-                    raise _KeysDiffer
+        def require_same_keys(*_: Any) -> None:
+            self._communicates = True
+            keys.update(keys or self._gather(own))
+            if any(theirs != own for theirs in keys.values()):
+                raise _KeysDiffer
 
-        if guard.collectives is None:
-            return parse(in_stock_form(losses, guard.device))
-        try:
+        with contextlib.suppress(_KeysDiffer):
             if self._communicates:
-                compare_keys()
-            with guard.collectives.listening(compare_keys):
-                return parse(in_stock_form(losses, guard.device))
-        except _KeysDiffer:
-            pass
+                require_same_keys()
+            with collectives.listening(require_same_keys):
+                return parse(self.in_stock_form(losses))
         return self._run_padded(parse, losses, keys)
+
+    def in_stock_form(self, losses: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Tensors are copied, so that a parser which scales them in place can be run twice."""
+        form = _StockForm()
+        form.device = self._guard.device
+        form.absent = {key: value for key, value in losses.items() if not present_parts(value)}
+        for key, value in losses.items():
+            if key not in form.absent:
+                copy = _map_parts(lambda x: x.clone() if isinstance(x, Tensor) else x, value)
+                form[key] = _as_tensors(copy, form.device) if _names_a_loss([key]) else copy
+        self._sums_loss_keys |= _names_a_loss(losses)
+        if not form or (self._sums_loss_keys and not _names_a_loss(form)):
+            form[TOTAL] = as_tensor(0, form.device)  # else the sum is an int, without .item()
+        return form
+
+    def _gather(self, own: Sequence[str]) -> dict[int, tuple[str, ...]]:
+        keys = self._guard.gather_keys(own)
+        self._sums_loss_keys |= any(map(_names_a_loss, keys.values()))
+        return keys
 
     def _run_padded(
         self, parse: Parse, losses: Mapping[str, Any], keys: Mapping[int, tuple[str, ...]]
@@ -98,9 +127,10 @@ class OverrideRunner:
         for rank in sorted(keys):
             for key in keys[rank]:
                 holders[key] = holders.get(key, 0) + 1
-        padded = {key: losses[key] if key in keys[self._guard.rank] else 0 for key in holders}
+        own, zero = set(keys[self._guard.rank]), as_tensor(0, self._guard.device)
+        padded = {key: losses[key] if key in own else zero for key in holders}
         absent_everywhere = {key: value for key, value in losses.items() if key not in padded}
-        result = parse(in_stock_form({**padded, **absent_everywhere}, self._guard.device))
+        result = parse(self.in_stock_form({**padded, **absent_everywhere}))
         if is_parsed(result):
             # The zeros must not count in a key's mean over the ranks.
             log_vars = result[1]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mmddp_guard import torch_compat
 from mmddp_guard.guard import Guard
-from mmddp_guard.hosts.overrides import OverrideRunner, in_stock_form, is_parsed
+from mmddp_guard.hosts.overrides import OverrideRunner, is_parsed
 from mmddp_guard.hosts.stock_parsers import is_stock, parser_owners
 from mmddp_guard.patching import Patches
 from mmddp_guard.step import loss_values
@@ -91,6 +91,8 @@ class LossParser:
         return self(kwargs['losses'] if kwargs else args[-1])
 
     def _override(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if args and args[-1] is None and not any(isinstance(value, Mapping) for value in args):
+            args = (*args[:-1], {})  # a model that returned nothing
         candidates = (*args, *kwargs.values())
         losses = next((value for value in candidates if isinstance(value, Mapping)), None)
         guard = self.guard
@@ -108,7 +110,7 @@ class LossParser:
             if self._is_synchronising():
                 result = self._overrides.run(parse, losses)
             else:
-                result = parse(in_stock_form(losses, guard.device))
+                result = parse(self._overrides.in_stock_form(losses))
         finally:
             self._in_override = False
         if not is_parsed(result):

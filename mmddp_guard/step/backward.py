@@ -14,7 +14,7 @@ from mmddp_guard.errors import GuardError
 from mmddp_guard.patching import Patches
 from mmddp_guard.step.branches import SyncedBranches
 from mmddp_guard.step.channel import Channel
-from mmddp_guard.step.graph import holds_parameter, nodes_behind
+from mmddp_guard.step.graph import is_placeholder, nodes_behind
 from mmddp_guard.step.reduction import Reduction
 from mmddp_guard.torch_compat import Node
 
@@ -27,6 +27,9 @@ class GradientRepair:
     A rank that misses a parameter launches its bucket late. That is harmless while buckets are
     the only traffic. If backward has collectives of its own, all ranks hold their buckets until
     it has ended.
+
+    Args:
+        require_same_backward: Raises unless all ranks are about to reduce a second time.
     """
 
     def __init__(
@@ -35,17 +38,21 @@ class GradientRepair:
         channel: Channel,
         patches: Patches,
         report: Callable[[Sequence[Repair]], None],
+        require_same_backward: Callable[[], None],
     ) -> None:
         self.reduction = Reduction(ddp, channel, patches, report)
-        self._branches = SyncedBranches(channel, patches)
+        self._branches = SyncedBranches(ddp, channel, patches)
+        self._require_same_backward = require_same_backward
         self._ddp, self._rank = ddp, channel.rank
         self._in_step = self._in_backward = False
-        self._reduced_in_step = False
+        self._ever_parsed = False
         self._totals: set[Node] = set()  # those parsed in this step
         self._total_ran = False
         self._launches = 0
         self._comm_hook_launches = False
         torch_compat.intercept_backward(patches, self._intercept)
+        # Another model's buckets are collectives in backward too, and Python never sees them.
+        torch_compat.watch_other_models(patches, ddp, self.reduction.hold_from_now_on)
 
     def note_collective(self, group: Any, pairwise: bool) -> None:
         self._launches += 1
@@ -58,6 +65,7 @@ class GradientRepair:
         def ran(*_: Any) -> None:
             self._total_ran = True
 
+        self._ever_parsed = True
         if total.grad_fn is not None:
             total.grad_fn.register_hook(ran)
             if self._in_step:
@@ -67,7 +75,8 @@ class GradientRepair:
         self._in_step = self._branches.recording = True
 
     def end_step(self) -> None:
-        self._in_step = self._branches.recording = self._reduced_in_step = False
+        self._in_step = self._branches.recording = False
+        self.reduction.conclude()
         self._branches.forget()
         self._totals.clear()
 
@@ -95,7 +104,7 @@ class GradientRepair:
         self, run: _Run, roots: Sequence[Any], gradients: Sequence[Any], retain_graph: bool
     ) -> None:
         reduction, branches = self.reduction, self._branches
-        hold = reduction.must_hold or branches.any_recorded or branches.met_new_function
+        hold = reduction.holds or branches.any_recorded or branches.met_new_function
         if reduction.owed and not (reduction.armed or hold):
             reduction.arm()
         anchors = self._anchors(roots, retain_graph) if branches.any_recorded else []
@@ -109,11 +118,12 @@ class GradientRepair:
             return  # another model's backward
         if self._launches > launches_before and not (reduction.armed and self._comm_hook_launches):
             reduction.hold_from_now_on()
-        if self._continues_repaired_backward():
+        if self._continues_repaired_backward(reduction.parameters.ready[ready_before:]):
+            self._require_same_backward()
             reduction.reopen()
         if not reduction.owed:
             reduction.keep_local()
-        elif self._total_ran or reduction.all_ready() or not retain_graph:
+        elif self._total_ran or not retain_graph or reduction.would_complete_unguarded():
             self._complete()
 
     def _complete(self) -> None:
@@ -122,20 +132,20 @@ class GradientRepair:
         if held:
             self._comm_hook_launches = self._launches > launches_before
         self._branches.met_new_function = False
-        self._reduced_in_step = self._in_step
+        if not self._in_step:
+            self.reduction.conclude()
 
-    def _continues_repaired_backward(self) -> bool:
-        """Unguarded, DDP would still be waiting, and would reduce this backward's gradients."""
+    def _continues_repaired_backward(self, ready: Sequence[int]) -> bool:
+        """Whether this backward brings gradients for which an earlier one was topped up."""
         return (
-            self._reduced_in_step
-            and self.reduction.was_repaired
-            and not self.reduction.owed
-            and self._ddp.require_forward_param_sync  # no forward under no_sync since
+            not self.reduction.owed
+            and not self.reduction.topped_up.isdisjoint(ready)
+            and self._ddp.require_backward_grad_sync
         )
 
     def _is_stand_in(self, roots: Sequence[Any]) -> bool:
-        """Whether this is a constant that the user differentiates for want of a loss."""
-        return self._in_step and not self._totals and not holds_parameter(nodes_behind(roots))
+        """Whether a loop that does not use the parser differentiates a constant, having no loss."""
+        return self._in_step and not self._ever_parsed and is_placeholder(nodes_behind(roots))
 
     def _anchors(self, roots: Sequence[Any], retain_graph: bool) -> list[Tensor]:
         fed = nodes_behind(roots)

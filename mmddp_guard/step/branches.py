@@ -13,8 +13,7 @@ import json
 import threading
 from typing import Any, NamedTuple, Tuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmddp_guard import torch_compat
 from mmddp_guard.errors import GuardError
@@ -46,7 +45,7 @@ class SyncedBranches:
             yet whether its backward communicates. The caller resets it.
     """
 
-    def __init__(self, channel: Channel, patches: Patches) -> None:
+    def __init__(self, model: nn.Module, channel: Channel, patches: Patches) -> None:
         self.recording = False
         self.met_new_function = False
         self._channel = channel
@@ -56,7 +55,7 @@ class SyncedBranches:
         self._calls: dict[Members, dict[int, _SyncedCall]] = {}
         self._running = _RunningFunction()
         self._functions: set[tuple[str, str]] = set()
-        patches.wrap(torch.autograd.Function, 'apply', self._apply)
+        torch_compat.intercept_functions(patches, model, self._apply)
 
     @property
     def any_recorded(self) -> bool:

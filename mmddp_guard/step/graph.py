@@ -10,7 +10,7 @@ from mmddp_guard.torch_compat import Node, root_node
 
 
 def nodes_behind(roots: Iterable[Any]) -> set[Node]:
-    """The nodes that a backward from these roots runs. A reentrant checkpoint is one node."""
+    """The nodes that a backward from these tensors runs. A reentrant checkpoint is one node."""
     seen: set[Node] = {root_node(root) for root in roots} - {None}
     stack = list(seen)
     while stack:
@@ -21,5 +21,7 @@ def nodes_behind(roots: Iterable[Any]) -> set[Node]:
     return seen
 
 
-def holds_parameter(nodes: Iterable[Node]) -> bool:
-    return any(isinstance(getattr(node, 'variable', None), nn.Parameter) for node in nodes)
+def is_placeholder(nodes: Iterable[Node]) -> bool:
+    """Whether a graph grows from bare scalars alone, like ``tensor(0., requires_grad=True)``."""
+    leaves = (node.variable for node in nodes if type(node).__name__ == 'AccumulateGrad')
+    return all(leaf.numel() == 1 and not isinstance(leaf, nn.Parameter) for leaf in leaves)

@@ -11,11 +11,15 @@ from mmddp_guard.step.loss_values import TOTAL
 class LogVars(Dict[str, float]):
     """A real dict, as loggers expect, that delays the wait for the device and the peers."""
 
-    def __init__(self, wait: Callable[[], None]) -> None:
+    _wait: Callable[[], None] | None = None
+
+    @classmethod
+    def pending(cls, wait: Callable[[], None]) -> LogVars:
         """``wait`` must call ``fill``, or raise."""
         # json skips a dict that looks empty from C, without calling any of its methods.
-        super().__init__({TOTAL: math.nan})
-        self._wait: Callable[[], None] | None = wait
+        log_vars = cls({TOTAL: math.nan})
+        log_vars._wait = wait
+        return log_vars
 
     def fill(self, values: Mapping[str, float]) -> None:
         dict.clear(self)

@@ -48,7 +48,7 @@ class LossExchange:
             if sent.done():
                 sent.result()  # raise now, before peers wait for a message that never left
             self._keys[self._channel.rank] = keys
-            log_vars = LogVars(self.finish)
+            log_vars = LogVars.pending(self.finish)
             self._pending = sent, log_vars
             return log_vars
 
@@ -91,8 +91,9 @@ class LossExchange:
         elsewhere = [rank for rank in losses if losses[rank].place != own.place]
         if elsewhere:
             raise GuardError(
-                f'rank {self._channel.rank} and {name_ranks(elsewhere)} did not parse losses '
-                'equally often. Every rank must call parse_losses for every batch, also in '
-                'validation.'
+                f'rank {self._channel.rank} and {name_ranks(elsewhere)} are out of step. For each '
+                'batch, every rank must run the model, call parse_losses and call backward() '
+                'equally often, in validation too. A rank without a loss lets its model return '
+                'None or no key, rather than skip a call.'
             )
         return losses

@@ -44,7 +44,7 @@ class Vote(NamedTuple):
     """What one rank's backward did. Parameters are given by index.
 
     Attributes:
-        idle: got no gradient from this backward.
+        idle: got no gradient since the forward that asked for this reduction.
         unreached: got none since the last reduction, accumulation included.
         anchored: lie behind a synchronised layer that fed only other ranks' losses.
         anchors: the number of such layers.

@@ -44,6 +44,7 @@ class ReducedParameters:
         self.index_of: dict[Node, int] = {}
         self.ready: list[int] = []
         self.blank: list[tuple[int, bool]] = []
+        self._finds_unused = ddp.find_unused_parameters
         self._sparse = {
             id(module.weight)
             for module in ddp.module.modules()
@@ -86,8 +87,8 @@ class ReducedParameters:
         """Tell the armed reducer that these parameters' ``.grad`` is final."""
         tensors = [self.tensors[index] for index in indices]
         for tensor in tensors:
-            # Some versions refuse a missing gradient under find_unused_parameters.
-            if tensor.grad is None:
+            # Elsewhere the reducer fills in zeros itself.
+            if tensor.grad is None and (self._finds_unused or id(tensor) in self._sparse):
                 tensor.grad = self._zeros(tensor)
         with torch.enable_grad(), torch_compat.requiring_grad(tensors):
             if in_order:

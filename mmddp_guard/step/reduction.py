@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Callable, Iterator, Sequence
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -11,6 +11,7 @@ from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis.repairs import Kind, Repair
 from mmddp_guard.patching import Patches
 from mmddp_guard.step.channel import Channel
+from mmddp_guard.step.graph import nodes_behind
 from mmddp_guard.step.messages import Vote
 from mmddp_guard.step.parameters import ReducedParameters
 
@@ -26,7 +27,7 @@ class Reduction:
     Attributes:
         count: the reductions completed so far.
         must_hold: no overlap, because all ranks agreed so or this is the first reduction.
-        was_repaired: on some rank, the last reduction would not have completed by itself.
+        topped_up: the parameters that some rank lacked in this step's reduction.
         never_reached: the parameters that no rank has reached so far.
     """
 
@@ -39,7 +40,8 @@ class Reduction:
     ) -> None:
         self.parameters = ReducedParameters(ddp, patches)
         self._everything = frozenset(range(len(self.parameters.names)))
-        self.owed = self.armed = self.was_repaired = False
+        self.owed = self.armed = False
+        self.topped_up: frozenset[int] = frozenset()
         self.must_hold = True
         self.count = 0
         self.never_reached = self._everything
@@ -48,10 +50,15 @@ class Reduction:
         self._anchored: set[int] = set()
         self._anchors = 0
         self._wants_hold = False
+        self._outputs: list[Tensor] = []
+        self._still_idle = self._everything
+        self._votes: dict[int, Vote] = {}
         self._arm_reducer = torch_compat.intercept_arming(patches, ddp, self._defer_arming)
 
-    def _defer_arming(self) -> bool:
+    def _defer_arming(self, outputs: list[Tensor]) -> bool:
+        self.conclude()
         self.keep_local()
+        self._outputs = outputs
         self.owed = torch_compat.reducer_mode(self._ddp) is None
         return self.owed
 
@@ -61,8 +68,16 @@ class Reduction:
         self._arm_reducer(outputs)
         self.armed = True
 
-    def all_ready(self) -> bool:
-        return len(set(self.parameters.ready)) == len(self._everything)
+    @property
+    def holds(self) -> bool:
+        return self.must_hold or self._wants_hold
+
+    def would_complete_unguarded(self) -> bool:
+        expected = self._everything
+        if self._ddp.find_unused_parameters:
+            index_of = self.parameters.index_of
+            expected = frozenset(index_of[n] for n in nodes_behind(self._outputs) if n in index_of)
+        return expected.issubset(self.parameters.ready)
 
     def keep_local(self) -> None:
         """Add a backward under ``no_sync`` to the accumulation window."""
@@ -70,7 +85,7 @@ class Reduction:
         self.parameters.forget()
 
     def hold_from_now_on(self) -> None:
-        """Takes effect with the next vote, on all ranks at once."""
+        """The next vote tells the other ranks."""
         self._wants_hold = True
 
     def note_anchors(self, count: int, parameters: Sequence[int]) -> None:
@@ -80,7 +95,15 @@ class Reduction:
     def reopen(self) -> None:
         """Owe another reduction without a forward. Gradients that are means already stay so."""
         torch_compat.rebuild_buckets(self._ddp)
+        self._still_idle = self._votes[self._channel.rank].idle
         self.owed = True
+
+    def conclude(self) -> None:
+        """Report the last reduction's repairs, now that no further backward can add to it."""
+        repairs = list(self._repairs(self._votes)) if self._votes else []
+        self._votes, self._outputs = {}, []
+        self.topped_up, self._still_idle = frozenset(), self._everything
+        self._report(repairs)
 
     def complete(self) -> None:
         """Called by every rank after backward, and before unscaling, clipping or stepping."""
@@ -90,6 +113,9 @@ class Reduction:
         vote = self._cast_vote()
         self._channel.post(_TOPIC, vote.encode())
         saved = self._save_gradients(vote.unreached)
+        # If all ranks hold, none is blocked in its reducer. Hearing from them first means that
+        # our buckets cannot pair up with some other collective of theirs.
+        votes = self._collect_votes(vote) if self.must_hold else None
 
         # DDP lays out its buckets for good by rank 0's first order. Keeping backward's own makes
         # a healthy run round as it would unguarded; reverse order for the rest keeps the overlap.
@@ -102,10 +128,11 @@ class Reduction:
         self.parameters.forget()
         self.owed = self.armed = False
         self.count += 1
+        self._commit(votes or self._collect_votes(vote), saved)
 
+    def _collect_votes(self, own: Vote) -> dict[int, Vote]:
         replies = self._channel.collect(_TOPIC, 'to finish backward')
-        votes = {peer: Vote.decode(data) for peer, data in replies.items()}
-        self._commit({self._channel.rank: vote, **votes}, saved)
+        return {self._channel.rank: own, **{peer: Vote.decode(v) for peer, v in replies.items()}}
 
     def _cast_vote(self) -> Vote:
         tensors = self.parameters.tensors
@@ -113,6 +140,7 @@ class Reduction:
         unreached = frozenset(
             index for index in idle if index not in self._accumulated or tensors[index].grad is None
         )
+        idle &= self._still_idle
         vote = Vote(idle, unreached, frozenset(self._anchored), self._anchors, self._wants_hold)
         self._accumulated, self._anchored, self._anchors = set(), set(), 0
         return vote
@@ -129,14 +157,17 @@ class Reduction:
         self.parameters.restore_gradients({i: old for i, old in saved.items() if i in nobody})
         self.never_reached &= nobody
         self.must_hold = self._wants_hold = any(vote.hold for vote in votes.values())
-        self.was_repaired = not self._ddp.find_unused_parameters and any(
-            vote.idle for vote in votes.values()
-        )
+        self.topped_up = frozenset().union(*(vote.idle for vote in votes.values()))
+        self._votes = votes
+
+    def _repairs(self, votes: dict[int, Vote]) -> Iterator[Repair]:
+        # With find_unused_parameters, a part that all ranks skip is meant to be skipped.
+        intended: frozenset[int] = frozenset()
+        if self._ddp.find_unused_parameters:
+            intended = frozenset.intersection(*(vote.idle for vote in votes.values()))
         named = self.parameters.named
-        repairs = []
         for rank, vote in sorted(votes.items()):
-            if vote.idle:
-                repairs.append(Repair(Kind.UNUSED_PARAMETERS, rank, named(vote.idle)))
+            if vote.idle - intended:
+                yield Repair(Kind.UNUSED_PARAMETERS, rank, named(vote.idle - intended))
             if vote.anchors:
-                repairs.append(Repair(Kind.SYNCED_BRANCH, rank, named(vote.anchored)))
-        self._report(repairs)
+                yield Repair(Kind.SYNCED_BRANCH, rank, named(vote.anchored))

@@ -19,6 +19,7 @@ ODD = [
     [HEALTHY, {'acc': 'number', 'loss_box': 'none', 'loss_cls': 'tuple'}, {}],
     [dict(reversed(list(HEALTHY.items()))), HEALTHY, {**HEALTHY, 'new': 'count'}],
 ]
+METRIC_ONLY = [[{'acc': 'tensor'}, HEALTHY, {'acc': 'number'}]]
 PLAN = ROUGH + ODD
 
 
@@ -101,8 +102,9 @@ def test_val_step(base):
 @pytest.mark.parametrize('base', job.BASES)
 @pytest.mark.parametrize('override', ['super', 'static', 'local'])
 def test_override_of_the_parser_keeps_its_effect(base, override):
-    results = launch.run(3, job.train, Setup(), PLAN, base=base, override=override)
-    assert_matches_replay(results, Setup(), PLAN, total_of=hosted.reweighed_total)
+    plan = METRIC_ONLY + PLAN + METRIC_ONLY
+    results = launch.run(3, job.train, Setup(), plan, validate=True, base=base, override=override)
+    assert_matches_replay(results, Setup(), plan, total_of=hosted.reweighed_total)
 
 
 def count_collectives(base):

@@ -48,6 +48,30 @@ class ReducesEachKey(Model):
         return loop.per_key_parser(hosted.reweigh_in_place(losses))
 
 
+class ParsesInForward(Model):
+    def forward(self, step, mode):
+        losses = super().forward(step, mode) or {}
+        if losses.get('loss_box') is not None:
+            _, parsed = self.parse_losses({'loss_box': losses['loss_box']})
+            losses['loss_box'] = parsed['loss_box']
+        return hosted.reweigh_in_place(losses)
+
+
+class NamesNoLoss(Model):
+    """Its keys do not contain "loss", and its parser knows each of them."""
+
+    def forward(self, step, mode):
+        losses = super().forward(step, mode)
+        return {**{key[5:]: losses[key] for key in toy.HEADS}, 'order': torch.arange(4), 'task': 1}
+
+    def parse_losses(self, losses):
+        box = {0: 1.0, 1: 3.0}[losses.pop('task')]
+        weights = torch.tensor([1.0, box, 1.0, 1.0])[losses.pop('order')].tolist()
+        assert list(losses) == ['cls', 'box', 'mask', 'kernel']
+        loss = sum(weight * value for weight, value in zip(weights, losses.values()))
+        return loss, {'loss': loss}
+
+
 class OwnTrainStep(Model):
     def train_step(self, data, optim_wrapper):
         _, log_vars = self.parse_losses(self(**data, mode='loss'))

@@ -111,11 +111,19 @@ def test_resuming_an_iteration_based_run():
     assert 'repaired step 3.' in results[0].messages[1]
 
 
-@pytest.mark.parametrize('model_type', [job.CallsSuper, job.SumsLogVars, job.ReducesEachKey])
+@pytest.mark.parametrize(
+    'model_type', [job.CallsSuper, job.SumsLogVars, job.ReducesEachKey, job.ParsesInForward]
+)
 def test_override_of_the_parser_keeps_its_effect(model_type):
     plan = [*ROUGH, [HEALTHY, {'acc': 'number', 'loss_box': 'none', 'loss_cls': 'tuple'}, {}]]
     results = launch.run(3, job.train, Setup('torch'), plan, HOOK, model_type)
     assert_matches_replay(results, Setup('torch'), plan, total_of=hosted.reweighed_total)
+
+
+def test_override_with_its_own_conventions_gets_what_it_expects():
+    plan = [[HEALTHY] * 2] * 3
+    for result in launch.run(2, job.train, Setup(), plan, HOOK, job.NamesNoLoss):
+        assert_close(result.weights, toy.replay(Setup(), plan, hosted.reweighed_total)[0])
 
 
 def test_own_train_step_may_differentiate_log_vars():
@@ -211,7 +219,12 @@ def train_unguardable(setup, plan, config, model_type):
 @pytest.mark.parametrize(
     ('config', 'model_type', 'named'),
     [
-        ({'compile': {'backend': 'eager'}}, job.Model, 'torch.compile'),
+        pytest.param(
+            {'compile': {'backend': 'eager'}},
+            job.Model,
+            'torch.compile',
+            marks=pytest.mark.skipif(toy.TORCH < (2, 3), reason='torch fails to compile SGD'),
+        ),
         ({'model_wrapper_cfg': {'static_graph': True}}, job.Model, 'static_graph'),
         (
             {'model_wrapper_cfg': {'type': 'MMSeparateDistributedDataParallel'}},

@@ -57,8 +57,9 @@ def test_ranks_launch_in_one_order_on_repaired_steps(setup):
 def record_without_holding(setup, plan):
     defer = Reduction._defer_arming
 
-    def defer_and_arm(self):
-        defer(self)
+    def defer_and_arm(self, outputs):
+        defer(self, outputs)
+        self.must_hold = False
         self.arm()
         return True
 

@@ -1,5 +1,6 @@
 """``log_vars`` can be read at any time, and parsing costs one small message."""
 
+import contextlib
 import json
 import threading
 
@@ -127,7 +128,7 @@ def parse_once_more_on_rank_0():
 def test_messages_that_do_not_belong_together_are_never_averaged():
     outcomes = launch.attempt(2, parse_once_more_on_rank_0)
     assert [outcome.status for outcome in outcomes] == [1, 1]
-    assert 'rank 0 and rank 1 did not parse losses equally often' in outcomes[0].output
+    assert 'rank 0 and rank 1 are out of step' in outcomes[0].output
 
 
 def return_a_string():
@@ -141,6 +142,21 @@ def test_bad_value_is_named_and_the_peer_names_the_rank():
     assert "on rank 1 the loss 'loss_box' holds a value of type str" in culprit.output
     assert 'rank 1 ended, left the loop or lost the connection' in peer.output
     assert (peer.status, culprit.status) == (1, 1)
+
+
+def raise_while_the_peer_is_blocked():
+    guard = loop.Job(Setup()).guard
+    if loop.rank() == 0:
+        dist.barrier()
+    with contextlib.closing(guard), guard.step():
+        guard.parse_losses({'loss': 1.0})
+        raise KeyError('the real cause')
+
+
+@pytest.mark.gloo_only
+def test_close_does_not_sit_on_an_exception():
+    _, culprit = launch.attempt(2, raise_while_the_peer_is_blocked)
+    assert culprit.output.endswith("KeyError: 'the real cause'\n")
 
 
 def wait_for_a_slow_rank():

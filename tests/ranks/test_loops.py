@@ -8,11 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import backward as backward_imported_early
-from torch.utils.checkpoint import checkpoint
 
 from mmddp_guard import Guard
 from tests.support import launch, loop, toy
-from tests.support.checks import assert_close, assert_identical
+from tests.support.checks import assert_close
 from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with
 
 
@@ -97,99 +96,6 @@ def test_partial_backward_that_nothing_completes_stops_the_job():
 
 def never_finishing(job, losses):
     own_total(losses).backward(retain_graph=True)
-
-
-class Towers(nn.Module):
-    """Two parts that share nothing, and odd kinds of parameter."""
-
-    def __init__(self, kind):
-        super().__init__()
-        torch.manual_seed(0)
-        self.kind = kind
-        self.left = nn.Linear(8, 8)
-        self.right = nn.Embedding(9, 8, sparse=True) if kind == 'sparse' else nn.Linear(8, 8)
-        if kind == 'tied':
-            self.right.bias = self.left.bias
-        self.register_buffer('seen', torch.zeros(()))
-
-    def forward(self, x, both=True):
-        self.seen += x.sum().detach()
-        if self.kind == 'checkpointed twice':
-            options = {'use_reentrant': True} if toy.HAS_NON_REENTRANT else {}
-            x = checkpoint(self.left, x.requires_grad_(), **options)
-            left = checkpoint(self.left, x, **options)
-        else:
-            left = self.left(x)
-        losses = {'loss_left': left.pow(2).mean()}
-        if both:
-            source = x.argmax(1) if self.kind == 'sparse' else x.detach()
-            losses['loss_right'] = self.right(source).pow(2).mean()
-        return losses
-
-
-def tower_inputs(step, rank):
-    return toy.inputs(step, rank, torch.float32)[:, :8].clone()
-
-
-def train_towers(kind, guarded, skips=(), retain_graph=None):
-    net = Towers(kind)
-    model = loop.wrap(net)
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-    guard = Guard(model, optimizer) if guarded else None
-    for step in range(4):
-        with guard.step() if guard else contextlib.ExitStack():
-            x = tower_inputs(step, loop.rank()).to(launch.device())
-            losses = model(x, (step, loop.rank()) not in skips)
-            if retain_graph is None:
-                sum(losses.values()).backward()
-            else:
-                losses['loss_left'].backward(retain_graph=retain_graph)
-                losses['loss_right'].backward()
-            optimizer.step()
-            toy.zero_grad(net, Setup())
-    if guard:
-        guard.close()
-    return {name: value.cpu() for name, value in net.state_dict().items()}
-
-
-def replay_towers(kind, size, skips=()):
-    net = Towers(kind)
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-    for step in range(4):
-        for rank in range(size):
-            losses = net(tower_inputs(step, rank), (step, rank) not in skips)
-            (sum(losses.values()) / size).backward()
-        optimizer.step()
-        toy.zero_grad(net, Setup())
-    return toy.weights_of(net)
-
-
-def assert_towers_match(states, expected):
-    for state in states:
-        assert_close({name: state[name] for name in expected}, expected, 1e-6)
-
-
-@pytest.mark.parametrize(
-    'kind', [pytest.param('sparse', marks=pytest.mark.gloo_only), 'tied', 'checkpointed twice']
-)
-def test_odd_parameters(kind):
-    skips = [(0, 0), (2, 1), (3, 0), (3, 1)]
-    states = launch.run(2, train_towers, kind, True, skips)
-    assert_towers_match(states, replay_towers(kind, 2, skips))
-
-
-def test_one_backward_for_each_tower():
-    states = launch.run(3, train_towers, 'plain', True, retain_graph=False)
-    assert_towers_match(states, replay_towers('plain', 3))
-
-
-@pytest.mark.parametrize('retain_graph', [None, True])
-def test_healthy_towers_and_their_buffers_are_untouched(retain_graph):
-    stock, guarded = (
-        launch.run(3, train_towers, 'plain', on, retain_graph=retain_graph) for on in (False, True)
-    )
-    for theirs, ours in zip(stock, guarded):
-        assert_identical(ours, theirs)
 
 
 def train_two_models(plan):

@@ -42,6 +42,12 @@ def test_healthy_run_reports_no_repair():
     assert speaker.messages[1:] == ['mmddp_guard: repaired 0 of 3 steps.']
 
 
+def test_part_that_all_ranks_skip_under_find_unused_parameters_is_no_repair():
+    plan = plan_with(BACKGROUND, 2, ranks=[0, 1])
+    speaker, _ = launch.run(2, loop.train, Setup(find_unused=True), plan)
+    assert speaker.messages[1:] == ['mmddp_guard: repaired 0 of 5 steps.']
+
+
 @pytest.mark.parametrize(('length', 'warned_at'), [(3, 3), (210, 200)])
 def test_parameter_that_no_rank_ever_uses(length, warned_at):
     plan = [[without('loss_mask', 'loss_box'), without('loss_mask')]] * length

@@ -26,13 +26,14 @@ def loader(plan):
 
 def losses_of(net, setup, plan, step):
     device = next(net.parameters()).device
-    return net(toy.inputs(step, loop.rank(), setup.dtype).to(device), plan[step][loop.rank()])
+    x = toy.inputs(step, loop.rank(), setup.dtype).to(device)
+    return net(x, plan[step][loop.rank()]) or None
 
 
 def reweigh_in_place(losses):
     """What the tests' overrides of the parser do before summing."""
     for key, weight in WEIGHTS.items():
-        if key in losses:
+        if losses.get(key) is not None:
             losses[key] *= weight
     return losses
 

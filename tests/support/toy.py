@@ -22,7 +22,8 @@ FORMS = (
     *('detached', 'constant', 'count', 'number', 'numpy'),  # a value without a graph
     *('none', 'empty list'),  # absent
 )
-HAS_NON_REENTRANT = tuple(map(int, torch.__version__.split('.')[:2])) >= (1, 11)
+TORCH = tuple(map(int, torch.__version__.split('.')[:2]))
+HAS_NON_REENTRANT = TORCH >= (1, 11)
 
 
 def without(*keys):
@@ -82,6 +83,9 @@ class _SumOverRanks(torch.autograd.Function):
         return gradient
 
 
+_sum_over_ranks = _SumOverRanks.apply  # bound before any guard exists, as is the custom
+
+
 class OwnNorm(nn.Module):
     """Like the "naive" SyncBN of mmdet3d and detectron2: nothing marks it as synchronised."""
 
@@ -92,7 +96,7 @@ class OwnNorm(nn.Module):
     def forward(self, x):
         moments = torch.stack([x.mean(0), x.pow(2).mean(0)])
         if self.synced:
-            moments = _SumOverRanks.apply(moments) / dist.get_world_size()
+            moments = _sum_over_ranks(moments) / dist.get_world_size()
         return (x - moments[0]) / (moments[1] - moments[0] ** 2 + 1e-3).sqrt()
 
 

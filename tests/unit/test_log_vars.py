@@ -23,6 +23,7 @@ def updated(target, source):
         lambda d: d.get('acc'),
         lambda d: 'acc' in d,
         lambda d: {**d},
+        lambda d: type(d)({key: 2 * value for key, value in d.items()}),
         lambda d: '{acc}'.format(**d),
         lambda d: f'{d}',
         lambda d: (d == VALUES, VALUES == d, d != VALUES),  # noqa: SIM300
@@ -34,5 +35,5 @@ def updated(target, source):
     ],
 )
 def test_first_use_gives_what_a_plain_dict_would(use):
-    lazy = LogVars(lambda: lazy.fill(VALUES))
+    lazy = LogVars.pending(lambda: lazy.fill(VALUES))
     assert use(lazy) == use(dict(VALUES))
