@@ -13,7 +13,7 @@ nox.options.sessions = ['lint', 'latest', 'oldest', 'mmengine', 'mmcv1', 'mmrota
 INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
 CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
 TEST_TOOLS = ['pytest', 'hypothesis']
-NEWEST_TORCH = 'torch==2.13.0'
+PINNED_TORCH = 'torch==2.13.0'
 
 
 class Stack(NamedTuple):
@@ -63,7 +63,7 @@ STACKS = {
 @nox.session
 def lint(session):
     """ruff on everything, mypy on the source, and the direction of imports."""
-    session.install('-q', 'ruff==0.17.*', 'mypy==2.5.*', 'import-linter', 'numpy', NEWEST_TORCH)
+    session.install('-q', 'ruff==0.17.*', 'mypy==2.5.*', 'import-linter', 'numpy', PINNED_TORCH)
     session.run('ruff', 'check')
     session.run('ruff', 'format', '--check')
     session.run('mypy')
@@ -72,9 +72,16 @@ def lint(session):
 
 @nox.session
 def latest(session):
-    """The newest torch with MMEngine, from pip alone."""
+    """A current torch with MMEngine, from pip alone."""
     _install_latest(session)
     _pytest(session, ['unit', 'ranks', 'mmengine_host', 'package'])
+
+
+@nox.session
+def newest(session):
+    """The same on whichever torch is newest today. Not in CI: the download takes gigabytes."""
+    _install_latest(session, torch='torch')
+    _pytest(session, ['unit', 'ranks', 'mmengine_host'])
 
 
 @nox.session
@@ -84,10 +91,10 @@ def nccl(session):
     _pytest(session, ['ranks', 'mmengine_host'], '--nccl')
 
 
-def _install_latest(session):
+def _install_latest(session, torch=PINNED_TORCH):
     engine = ['mmengine-lite==0.10.7', 'matplotlib', 'opencv-python-headless']
-    session.install('-q', NEWEST_TORCH, *engine, *TEST_TOOLS)
-    session.run('python', '-c', 'import mmengine.runner')
+    session.install('-q', '--upgrade', torch, *engine, *TEST_TOOLS)
+    session.run('python', '-c', 'import mmengine.runner, torch; print(torch.__version__)')
 
 
 def _pytest(session, folders, *options):

@@ -121,24 +121,35 @@ def intercept_backward(patches: Patches, around: Callable[..., None]) -> None:
 def intercept_functions(patches: Patches, model: nn.Module, around: Callable[..., Any]) -> None:
     """Send every custom autograd function through ``around(apply, function, *args)``.
 
-    That includes calls by a name bound earlier, as in ``all_reduce = AllReduce.apply``.
+    A name bound earlier, as in ``all_reduce = AllReduce.apply``, would go past the patch. Those
+    in modules' globals, and on the model's parts and their classes, are bound anew.
     """
-    function_type: Any = torch.autograd.Function
-    parent = function_type.__mro__[1]
-    if parent.__name__ == '_SingleLevelFunction':  # from torch 2.0, apply() ends in super().apply()
-        patches.wrap(parent, 'apply', around)
-        return
-    patches.wrap(function_type, 'apply', around)
-    for owner in (*sys.modules.values(), *model.modules()):
-        if isinstance(owner, (types.ModuleType, nn.Module)):
-            for name, value in list(vars(owner).items()):
-                is_alias = type(value) is types.BuiltinMethodType and value.__name__ == 'apply'
-                if is_alias and type(value.__self__) is type(function_type):
-                    patches.set(owner, name, functools.partial(_apply, value.__self__))
+    patches.wrap(torch.autograd.Function, 'apply', around)
+    modules = [m for name, m in list(sys.modules.items()) if name.partition('.')[0] != 'torch']
+    parts = list(model.modules())
+    for owner in (*modules, *parts, *{kind for part in parts for kind in type(part).__mro__}):
+        if issubclass(type(owner), (types.ModuleType, nn.Module, type)):
+            # Not vars(), which would wake a lazily loaded module.
+            for name, value in list(object.__getattribute__(owner, '__dict__').items()):
+                function = _aliased_function(value)
+                if function is not None:
+                    alias = functools.partial(_apply, function)
+                    patches.set(
+                        owner, name, staticmethod(alias) if isinstance(owner, type) else alias
+                    )
 
 
-def _apply(function: Any, *args: Any) -> Any:
-    return function.apply(*args)
+def _aliased_function(value: Any) -> Any:
+    if type(value) is staticmethod:
+        value = value.__func__
+    if type(value) not in (types.BuiltinMethodType, types.MethodType):
+        return None
+    is_function = issubclass(type(value.__self__), type(torch.autograd.Function))
+    return value.__self__ if is_function and value.__name__ == 'apply' else None
+
+
+def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function.apply(*args, **kwargs)
 
 
 def root_node(root: Any) -> Node | None:
@@ -241,8 +252,11 @@ def rebuild_buckets(ddp: DistributedDataParallel) -> None:
 def is_joining(model: nn.Module) -> bool:
     """Whether ``join()`` lets ranks leave the loop while others train on."""
     attributes = vars(model)
-    config = attributes.get('_join_config')
-    return bool(config.enable if config else attributes.get('ddp_join_enabled'))
+    if '_join_config' in attributes:  # from torch 1.10
+        return bool(attributes['_join_config'].enable)
+    if 'ddp_uneven_inputs_config' in attributes:  # 1.8 and 1.9
+        return bool(attributes['ddp_uneven_inputs_config'].ddp_join_enabled)
+    return bool(attributes.get('ddp_join_enabled'))
 
 
 def reducer_mode(ddp: DistributedDataParallel) -> str | None:

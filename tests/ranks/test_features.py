@@ -5,7 +5,6 @@ import dataclasses
 
 import pytest
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from mmddp_guard import Guard
 from tests.support import launch, loop, toy
@@ -14,9 +13,7 @@ from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with, with
 
 needs_scaler = pytest.mark.skipif(not loop.HAS_CPU_SCALER, reason='needs torch.amp.GradScaler')
 needs_non_reentrant = pytest.mark.skipif(not toy.HAS_NON_REENTRANT, reason='needs torch 1.11')
-needs_comm_hook = pytest.mark.skipif(
-    not hasattr(DistributedDataParallel, 'register_comm_hook'), reason='needs torch 1.8'
-)
+needs_comm_hook = pytest.mark.skipif(toy.TORCH < (1, 10), reason='needs GradBucket.buffer')
 SETUPS = [
     pytest.param(Setup(), id='plain'),
     pytest.param(Setup(keep_zeros=True), id='zeroed gradients'),

@@ -156,6 +156,51 @@ def test_rank_0_may_use_the_bare_model_between_steps():
         assert_close(result.weights, toy.replay(Setup(), ROUGH)[0])
 
 
+def train_with_sum_from(place, plan):
+    """The hand-written norm calls its function through a name that was bound before the guard."""
+    job = loop.Job(Setup('own'), guarded=False)
+    bound = toy.sum_over_ranks
+    norms = [part for part in job.net.modules() if isinstance(part, toy.OwnNorm)]
+    for owner in norms if place == 'instance' else [toy.OwnNorm]:
+        owner.sum = staticmethod(bound) if place == 'staticmethod' else bound
+    toy.sum_over_ranks = lambda x: norms[0].sum(x)
+    job.guard = Guard(job.model, job.optimizer)
+    return job.run(plan).finish()
+
+
+@pytest.mark.parametrize('place', ['instance', 'class', 'staticmethod'])
+def test_synced_function_called_through_an_alias(place):
+    for result in launch.run(3, train_with_sum_from, place, ROUGH):
+        assert_close(result.weights, toy.replay(Setup('own'), ROUGH)[0])
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def train_with_a_compiled_helper(plan):
+    job = loop.Job(Setup('torch'))
+    same = torch.compile(lambda x: Double.apply(x) / 2, backend='aot_eager', fullgraph=True)
+    for step, batches in enumerate(plan):
+        with job.guard.step():
+            losses = toy.means_of(job.forward(step, batches[loop.rank()]))
+            job.guard.parse_losses({k: same(v) for k, v in losses.items()})[0].backward()
+            job.update()
+    return job.finish()
+
+
+@pytest.mark.skipif(toy.TORCH < (2, 3), reason='needs a recent torch.compile')
+def test_compiled_helper_that_calls_an_autograd_function():
+    for result in launch.run(3, train_with_a_compiled_helper, ROUGH):
+        assert_close(result.weights, toy.replay(Setup('torch'), ROUGH)[0])
+
+
 def train_with_other_wiring():
     job = loop.Job(Setup('torch'))
     first, second = job.net.kernel

@@ -83,7 +83,7 @@ class _SumOverRanks(torch.autograd.Function):
         return gradient
 
 
-_sum_over_ranks = _SumOverRanks.apply  # bound before any guard exists, as is the custom
+sum_over_ranks = _SumOverRanks.apply  # bound before any guard exists, as is the custom
 
 
 class OwnNorm(nn.Module):
@@ -96,7 +96,7 @@ class OwnNorm(nn.Module):
     def forward(self, x):
         moments = torch.stack([x.mean(0), x.pow(2).mean(0)])
         if self.synced:
-            moments = _sum_over_ranks(moments) / dist.get_world_size()
+            moments = sum_over_ranks(moments) / dist.get_world_size()
         return (x - moments[0]) / (moments[1] - moments[0] ** 2 + 1e-3).sqrt()
 
 
