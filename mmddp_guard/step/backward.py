@@ -45,7 +45,6 @@ class GradientRepair:
         self._require_same_backward = require_same_backward
         self._ddp, self._rank = ddp, channel.rank
         self._in_step = self._in_backward = False
-        self._ever_parsed = False
         self._totals: set[Node] = set()  # those parsed in this step
         self._total_ran = False
         self._launches = 0
@@ -65,7 +64,6 @@ class GradientRepair:
         def ran(*_: Any) -> None:
             self._total_ran = True
 
-        self._ever_parsed = True
         if total.grad_fn is not None:
             total.grad_fn.register_hook(ran)
             if self._in_step:
@@ -144,8 +142,8 @@ class GradientRepair:
         )
 
     def _is_stand_in(self, roots: Sequence[Any]) -> bool:
-        """Whether a loop that does not use the parser differentiates a constant, having no loss."""
-        return self._in_step and not self._ever_parsed and is_placeholder(nodes_behind(roots))
+        """Whether the user differentiates a constant of their own, in place of a loss."""
+        return self._in_step and is_placeholder(nodes_behind(roots))
 
     def _anchors(self, roots: Sequence[Any], retain_graph: bool) -> list[Tensor]:
         fed = nodes_behind(roots)

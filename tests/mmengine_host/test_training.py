@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from mmengine.config import Config
 from mmengine.hooks import EMAHook
 from mmengine.model import BaseModel, MMDistributedDataParallel
 from mmengine.optim import OptimWrapper
@@ -238,6 +239,20 @@ def test_what_cannot_be_guarded_is_said_and_still_trains(config, model_type, nam
     results = launch.run(2, train_unguardable, setup, plan, {**HOOK, **config}, model_type)
     assert_matches_replay(results, setup, plan)
     assert results[0].messages[0].startswith(f'mmddp_guard: gradient repair is OFF with {named}:')
+
+
+def train_from_a_pure_python_config(plan):
+    Path('config.py').write_text(
+        'from mmengine.config import read_base\n'
+        'from mmddp_guard import DDPGuardHook\n'
+        'custom_hooks = [dict(type=DDPGuardHook)]\n'
+    )
+    config = Config.fromfile('config.py', lazy_import=True)
+    return job.train(Setup(), plan, {'custom_hooks': config.custom_hooks})
+
+
+def test_pure_python_config():
+    assert_matches_replay(launch.run(3, train_from_a_pure_python_config, ROUGH), Setup(), ROUGH)
 
 
 def test_parser_from_the_registry():

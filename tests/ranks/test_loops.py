@@ -24,6 +24,11 @@ def without_parsing(job, losses):
     own_total(losses).backward()
 
 
+def parsing_for_the_logs_alone(job, losses):
+    job.guard.parse_losses(losses)
+    own_total(losses).backward()
+
+
 def by_imported_name(job, losses):
     backward_imported_early(job.guard.parse_losses(losses)[0])
 
@@ -67,6 +72,7 @@ def train(setup, plan, differentiate, in_step=True):
     'differentiate',
     [
         without_parsing,
+        parsing_for_the_logs_alone,
         by_imported_name,
         retaining_the_graph,
         scaled_in_place,
