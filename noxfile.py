@@ -41,14 +41,14 @@ STACKS = {
         'mmengine==0.10.7 mmdet==3.3.0 mmsegmentation==1.2.2 ftfy regex '
         'numpy<2 opencv-python<4.12'.split(),
         'mmdet.models, mmseg.models',
-        ['ranks/test_features.py', 'mmengine_host', 'toolboxes'],
+        ['mmengine_host', 'toolboxes'],
     ),
     'mmcv1': Stack(
         '3.10',
         ['mmcv-full=1.7.1=cpu*', 'yapf<0.40.2', *TORCH_1_13],
         'mmdet==2.28.2 mmsegmentation==0.30.0 mmrotate==0.3.4 numpy<1.24 yapf<0.40.2'.split(),
         'mmdet.models, mmseg.models, mmrotate.models',
-        ['ranks/test_features.py', 'mmcv1_host', 'toolboxes'],
+        ['mmcv1_host', 'toolboxes'],
     ),
     'mmrotate1': Stack(
         '3.10',

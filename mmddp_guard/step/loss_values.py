@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import sys
 from typing import Any, Mapping, Union
@@ -81,5 +82,13 @@ def differentiable(total: Value, device: torch.device) -> Tensor:
         tensor = tensor.to(device)
     if tensor.grad_fn is not None or not torch.is_grad_enabled():
         return tensor
-    # A Parameter, so that the guard of another model does not take it for a bare constant.
-    return tensor + nn.Parameter(torch.zeros((), device=tensor.device))
+    return tensor + _zero_leaf(tensor.device)
+
+
+@functools.lru_cache(maxsize=None)
+def _zero_leaf(device: torch.device) -> Tensor:
+    """A Parameter, so that the guard of another model does not take it for a bare constant.
+
+    It is kept alive because old torch forgets the type of a tensor that only a graph holds.
+    """
+    return nn.Parameter(torch.zeros((), device=device))

@@ -22,9 +22,12 @@ DEADLINE = 120  # only there to catch hangs
 # Ranks are forked from a server that has done the slow imports, and nothing else.
 os.environ.update(stack.environment())
 _context = multiprocessing.get_context('forkserver')
+_SLOW_IMPORTS = (  # those that a stack lacks are passed over
+    'torch torch._dynamo hypothesis pytest mmengine.runner mmcv.runner matplotlib.figure '
+    'matplotlib.backends.backend_agg torch.utils.cpp_extension mmddp_guard.guard'
+).split()
 _context.set_forkserver_preload(
-    ['torch', 'torch._dynamo', 'hypothesis', 'pytest', 'mmengine.runner', 'mmcv.runner']
-    + (['mmdet.models', 'mmseg.models'] if 'mmdet2' in stack.TOOLBOXES else [])
+    _SLOW_IMPORTS + (['mmdet.models', 'mmseg.models'] if 'mmdet2' in stack.TOOLBOXES else [])
 )
 
 
