@@ -30,7 +30,7 @@ class GuardedLossParser(LossParser):
 
     method_name = 'parse_losses'
     stock_call_is_next = False  # set when the stock train_step has come back from forward
-    _in_train_step = _sent = False
+    in_train_step = _sent = False
 
     def __call__(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, Any]]:
         if self.guard is None or not self.stock_call_is_next or self._in_override:
@@ -40,12 +40,12 @@ class GuardedLossParser(LossParser):
 
     def run_train_step(self, train_step: Callable[[], Any]) -> Any:
         """Run the step, and return logs that are the same on every rank."""
-        self._in_train_step = True
+        self.in_train_step = True
         self._sent = self._lacked_graph = False
         try:
             outputs = train_step()
         finally:
-            self._in_train_step = self.stock_call_is_next = False
+            self.in_train_step = self.stock_call_is_next = False
         if self.guard is None:
             return outputs
         own = outputs if isinstance(outputs, Mapping) else {}
@@ -60,7 +60,7 @@ class GuardedLossParser(LossParser):
         return log_vars
 
     def _is_synchronising(self) -> bool:
-        return self._in_train_step
+        return self.in_train_step
 
 
 def _logged_tensor(value: float) -> Tensor:
@@ -75,7 +75,6 @@ class _Attachment(Attachment):
         super().__init__(model, *args)
         stock_classes = (BaseModel, MMDistributedDataParallel, GuardedDistributedDataParallel)
         stock_steps = [unpatched(kind.train_step) for kind in stock_classes]
-        self._in_train_step = False
         if 'train_step' in vars(model):
             self.patches.wrap(model, 'train_step', self.train_step)
         elif hasattr(type(model), 'train_step'):
@@ -84,21 +83,17 @@ class _Attachment(Attachment):
             self.patches.wrap(type(model), 'train_step', self._train_step_of_class)
 
     def train_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._in_train_step:
+        if self.parser.in_train_step:
             return original(*args, **kwargs)
         if not self.guard.in_step:
             self.begin_step()
-        self._in_train_step = True
-        try:
-            with self.open_step:
-                return self.parser.run_train_step(lambda: original(*args, **kwargs))
-        finally:
-            self._in_train_step = False
+        with self.open_step:
+            return self.parser.run_train_step(lambda: original(*args, **kwargs))
 
     def _run_forward_of_class(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         # A model may parse some losses inside its forward, and go on computing with them.
         losses = original(model, *args, **kwargs)
-        self.parser.stock_call_is_next = model is self.model and self._in_train_step
+        self.parser.stock_call_is_next = model is self.model and self.parser.in_train_step
         return losses
 
     def _train_step_of_class(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,6 @@ class Reduction:
     Attributes:
         count: the reductions completed so far.
         must_hold: no overlap, because all ranks agreed so or this is the first reduction.
-        topped_up: the parameters that some rank lacked in this step's reduction.
         never_reached: the parameters that no rank has reached so far.
     """
 
@@ -41,7 +40,6 @@ class Reduction:
         self.parameters = ReducedParameters(ddp, patches)
         self._everything = frozenset(range(len(self.parameters.names)))
         self.owed = self.armed = False
-        self.topped_up: frozenset[int] = frozenset()
         self.must_hold = True
         self.count = 0
         self.never_reached = self._everything
@@ -71,6 +69,11 @@ class Reduction:
     @property
     def holds(self) -> bool:
         return self.must_hold or self._wants_hold
+
+    @property
+    def topped_up(self) -> frozenset[int]:
+        """The parameters that some rank lacked in this step's reduction."""
+        return frozenset().union(*(vote.idle for vote in self._votes.values()))
 
     def would_complete_unguarded(self) -> bool:
         expected = self._everything
@@ -102,7 +105,7 @@ class Reduction:
         """Report the last reduction's repairs, now that no further backward can add to it."""
         repairs = list(self._repairs(self._votes)) if self._votes else []
         self._votes, self._outputs = {}, []
-        self.topped_up, self._still_idle = frozenset(), self._everything
+        self._still_idle = self._everything
         self._report(repairs)
 
     def complete(self) -> None:
@@ -157,7 +160,6 @@ class Reduction:
         self.parameters.restore_gradients({i: old for i, old in saved.items() if i in nobody})
         self.never_reached &= nobody
         self.must_hold = self._wants_hold = any(vote.hold for vote in votes.values())
-        self.topped_up = frozenset().union(*(vote.idle for vote in votes.values()))
         self._votes = votes
 
     def _repairs(self, votes: dict[int, Vote]) -> Iterator[Repair]:
