@@ -242,12 +242,13 @@ def test_what_cannot_be_guarded_is_said_and_still_trains(config, model_type, nam
 
 
 def train_from_a_pure_python_config(plan):
-    Path('config.py').write_text(
+    path = Path(f'config{loop.rank()}.py')  # the ranks share a folder
+    path.write_text(
         'from mmengine.config import read_base\n'
         'from mmddp_guard import DDPGuardHook\n'
         'custom_hooks = [dict(type=DDPGuardHook)]\n'
     )
-    config = Config.fromfile('config.py', lazy_import=True)
+    config = Config.fromfile(str(path), lazy_import=True)
     return job.train(Setup(), plan, {'custom_hooks': config.custom_hooks})
 
 
