@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 import weakref
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis.repairs import Repair
 from mmddp_guard.errors import GuardError
 from mmddp_guard.options import Options
+from mmddp_guard.oversight import Oversight, start_watch
 from mmddp_guard.patching import Patches
 from mmddp_guard.step import loss_values
 from mmddp_guard.step.backward import GradientRepair
@@ -26,9 +27,10 @@ from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.loss_values import TOTAL, Value
 from mmddp_guard.step.losses import LossExchange
 from mmddp_guard.step.patience import Patience
-from mmddp_guard.step.rendezvous import open_channel
+from mmddp_guard.step.rendezvous import gather, open_channel
 from mmddp_guard.step.repair_log import RepairLog
 from mmddp_guard.step.support import obstacle_to_repair
+from mmddp_guard.watch import startup
 from mmddp_guard.watch.collectives import CollectiveWatch
 
 # A run can take days, so the warning about parameters that nobody uses does not wait for its end.
@@ -38,7 +40,7 @@ _guarded_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Guard:
-    """Keeps gradients and logs exact when the ranks of a DDP job diverge.
+    """Keeps a DDP job's gradients and logs exact, or stops it with a verdict.
 
     Every rank creates one, at the same point of the program::
 
@@ -54,8 +56,8 @@ class Guard:
     Args:
         model: A ``DistributedDataParallel``, or any module in a single process.
         optimizer: The optimizer that updates it.
-        work_dir: The job's output folder.
-        logger: Where repairs are reported. Defaults to the ``mmddp_guard`` logger.
+        work_dir: The job's output folder. Journals and verdicts go in its ``mmddp_guard``.
+        logger: Where repairs are reported. Its files get the verdict too.
         **options: See :class:`mmddp_guard.options.Options`.
 
     Attributes:
@@ -88,10 +90,11 @@ class Guard:
         group = torch_compat.default_group() if group is None else group
         self.rank = 0 if group is None else dist.get_rank()
         ranks = (0,) if group is None else torch_compat.group_ranks(group)
-        self._log = RepairLog(logger or logging.getLogger('mmddp_guard'), self.rank == ranks[0])
+        logger = logger or logging.getLogger('mmddp_guard')
+        self._log = RepairLog(logger, self.rank == ranks[0])
         timeout = torch_compat.group_timeout(group, self.device)
         self._patience = Patience(self.rank, self.options.warn_after, timeout)
-        self._channel = open_channel(ranks, self._patience)
+        self._channel, self.oversight = self._connect(ranks, logger)
         self._losses = LossExchange(self._channel, self._note_repairs)
 
         self.collectives = None if group is None else CollectiveWatch(self._patches)
@@ -104,12 +107,31 @@ class Guard:
                 self._patches,
                 self._note_repairs,
                 self._compare_places,
+                self.oversight,
             )
+            self.oversight.follow(self._wrapper, lambda: self.steps_run)
             self.collectives.listeners.append(self._gradients.note_collective)
         torch_compat.let_scaler_step_without_gradients(self._patches, optimizer)
         self._announce(len(ranks))
         _guarded_models.add(model)
-        atexit.register(self._release)
+        atexit.register(self._release, at_exit=True)
+
+    def _connect(self, ranks: Sequence[int], logger: logging.Logger) -> tuple[Channel, Oversight]:
+        if len(ranks) == 1:
+            startup.end()
+            channel = Channel({}, self._patience)
+            return channel, Oversight(None, channel, '')
+        gathering = gather(ranks, self._patience)
+        watch = start_watch(self.rank, gathering, self.options, self.work_dir, logger)
+        # A rank without a watch sees no collective, and the others would wait for it.
+        in_lockstep = gathering.board.share('lockstep', self.options.lockstep and bool(watch))
+        channel = open_channel(gathering, self._patience)
+        oversight = Oversight(watch, channel, gathering.board.name)
+        if watch is not None:
+            watch.note_earlier_collectives(torch.empty(0, device=self.device))
+        if all(in_lockstep.values()):
+            oversight.use_lockstep()
+        return channel, oversight
 
     @property
     def device(self) -> torch.device:
@@ -134,7 +156,10 @@ class Guard:
         self.steps += 1
         self.steps_run += 1
         self._label = f'step {self.steps} ({detail})' if detail else f'step {self.steps}'
-        gradients = self._gradients
+        gradients, watch = self._gradients, self.oversight.watch
+        error = None
+        if watch is not None:
+            watch.begin_step(self.steps, detail)
         try:
             if gradients is not None:
                 gradients.begin_step()
@@ -142,13 +167,47 @@ class Guard:
             if gradients is not None:
                 gradients.require_reduced()
             self._losses.finish()
+            self.oversight.audit.check()
+        except Exception as raised:
+            error = raised
+            raise
         finally:
+            if watch is not None:
+                watch.end_step(error)
+            del error  # it would keep the step's tensors, through this frame
             if gradients is not None:
                 gradients.end_step()
             label, self._label = self._label, None
             self._log.end_step(label, exact=self._obstacle is None)
         if self.steps_run == _NEVER_USED_AFTER:
             self._warn_never_used()
+
+    def note_images(
+        self,
+        paths: Iterable[Any],
+        has_ground_truth: Iterable[Any] | None = None,
+        last: bool = False,
+    ) -> None:
+        """Say what is in the open step's batch, for a verdict to name. The hooks do this for you.
+
+        Args:
+            paths: One for each image.
+            has_ground_truth: For each image, whether it has any.
+            last: This is the last batch of this rank's epoch.
+        """
+        if not self.in_step:
+            raise GuardError('call note_images() inside `with guard.step()`.')
+        names = [
+            str(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)
+        ]
+        truths = [None] * len(names) if has_ground_truth is None else list(has_ground_truth)
+        if len(truths) != len(names):
+            raise ValueError(
+                f'mmddp_guard: {len(names)} paths, but {len(truths)} of has_ground_truth.'
+            )
+        if self.oversight.watch is not None:
+            images = [(n, None if t is None else bool(t)) for n, t in zip(names, truths)]
+            self.oversight.watch.describe_batch(images, last)
 
     def parse_losses(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, float]]:
         """Return this rank's total loss, and the values to log. Every rank must call it.
@@ -174,6 +233,8 @@ class Guard:
     def average(self, values: Mapping[str, Value], lacks_graph: bool = False) -> dict[str, float]:
         """The mean of each scalar over the ranks that have it. Every rank must call it."""
         self._require_open()
+        if self._obstacle is not None and self.in_step:
+            self.oversight.audit_without_reduction()
         return self._losses.start(values, self._place(), lacks_graph and self._obstacle is None)
 
     def gather_keys(self, keys: Sequence[str]) -> dict[int, tuple[str, ...]]:
@@ -202,8 +263,8 @@ class Guard:
         finally:
             self._release()
 
-    def _release(self) -> None:
-        """Waits for no peer, so it is safe in an exit handler."""
+    def _release(self, at_exit: bool = False) -> None:
+        """Waits for no peer without a limit, so it is safe in an exit handler."""
         if self._closed:
             return
         self._closed = True
@@ -211,9 +272,13 @@ class Guard:
         _guarded_models.discard(self.model)
         self._patches.undo()
         self._losses.close()
-        self._channel.close()
-        self._warn_never_used()
-        self._log.end_run(self.steps_run)
+        try:
+            self._warn_never_used()
+            self._log.end_run(self.steps_run)
+            # Before the channel closes: the monitors must learn why, ahead of the peers.
+            self.oversight.close(at_exit)
+        finally:
+            self._channel.close()
 
     def _require_open(self) -> None:
         if self._closed:
@@ -226,6 +291,7 @@ class Guard:
         if self._channel.peers and torch_compat.is_joining(self._wrapper):
             self._losses.finish()
             self._losses.close()
+            self.oversight.go_alone()
             self._channel.close()
             self._channel = Channel({}, self._patience)
             self._losses = LossExchange(self._channel, self._note_repairs)
@@ -234,7 +300,12 @@ class Guard:
         """A number that is equal on ranks which are at the same point of training."""
         reduction = None if self._gradients is None else self._gradients.reduction
         count, owed = (0, False) if reduction is None else (reduction.count, reduction.owed)
-        return count << 3 | reduces_again << 2 | (owed and self.in_step) << 1 | self.in_step
+        return (
+            (self.steps_run % 2**24 << 32 | count % 2**32) << 3
+            | reduces_again << 2
+            | (owed and self.in_step) << 1
+            | self.in_step
+        )
 
     def _compare_places(self) -> None:
         self._losses.start({}, self._place(reduces_again=True))

@@ -36,7 +36,7 @@ class Options:
 
     def set_without_effect(self) -> list[str]:
         """The options changed from their defaults whose protection does not exist yet."""
-        names = ('stall_timeout', 'on_bad_step', 'drift_interval', 'lockstep')
+        names = ('on_bad_step', 'drift_interval')
         return [name for name in names if getattr(self, name) != getattr(Options, name)]
 
     def _require_positive(self, name: str, kind: type, wanted: str) -> None:

@@ -8,7 +8,8 @@ import os
 import re
 import sys
 import types
-from typing import Any, Callable, Iterator, Sequence
+import weakref
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -74,13 +75,106 @@ def _nccl_enforces_timeout() -> bool:
     return handling != '0' or setting('BLOCKING_WAIT', '0') != '0'
 
 
-def communication_methods() -> list[str]:
+def communication_methods(with_monitored: bool = False) -> list[str]:
     """The methods of ``ProcessGroup`` behind the functions of ``torch.distributed``."""
-    return [
-        name
-        for name in vars(dist.ProcessGroup)
-        if _COLLECTIVE.match(name) or name in POINT_TO_POINT
-    ]
+    others = (*POINT_TO_POINT, 'monitored_barrier') if with_monitored else POINT_TO_POINT
+    return [name for name in vars(dist.ProcessGroup) if _COLLECTIVE.match(name) or name in others]
+
+
+def rank_and_size() -> tuple[int, int]:
+    return dist.get_rank(), dist.get_world_size()
+
+
+def ranks_in_order(group: Any) -> tuple[int, ...]:
+    """The global rank of each rank in a group. Empty for a group made behind torch's back."""
+    places = dist.distributed_c10d._pg_group_ranks.get(group, {})
+    return tuple(sorted(places, key=places.__getitem__))
+
+
+def group_name(group: Any) -> str:
+    """The same on all its members."""
+    return str(dist.distributed_c10d._pg_names.get(group))
+
+
+# Old versions of torch do not tell a group's timeout, so it is noted when the group is made.
+_timeouts: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+
+
+def longest_wait(group: Any) -> float | None:
+    """Like ``group_timeout``, for whichever device the group serves."""
+    if not ranks_in_order(group):
+        return None
+    if 'nccl' in str(dist.get_backend(group)):
+        return group_timeout(group, torch.device('cuda'))
+    return group_timeout(group, torch.device('cpu')) or _timeouts.get(group)
+
+
+def intercept_group_creation(patches: Patches, around: Callable[..., Any]) -> None:
+    """Send it through ``around(run, store, rank, size, is_default)``, before any first barrier."""
+
+    def create(original: Any, *args: Any, **kwargs: Any) -> Any:
+        size, rank, members, _, store = args[:5] if len(args) >= 5 else (0, 0, [0], None, None)
+        result = around(lambda: original(*args, **kwargs), store, rank, size, not members)
+        with contextlib.suppress(TypeError, KeyError, AttributeError):
+            _timeouts[result] = kwargs['timeout'].total_seconds()
+        return result
+
+    patches.wrap(dist.distributed_c10d, '_new_process_group_helper', create)
+
+
+def work_type() -> Any:
+    """The class of what a collective returns."""
+    return getattr(torch._C, '_distributed_c10d', dist).Work
+
+
+def future_type() -> Any:
+    return torch._C.Future
+
+
+def reduce_operator(settings: Sequence[Any]) -> str:
+    """From the arguments after the tensors: an options object, or the values themselves."""
+    for setting in settings:
+        operator = getattr(setting, 'reduceOp', setting)
+        operator = getattr(operator, 'op', operator)
+        if hasattr(type(operator), '__members__'):
+            return _operator_name(operator)
+    return 'sum'
+
+
+@functools.lru_cache(maxsize=None)
+def _operator_name(operator: Any) -> str:
+    return str(operator.name).lower()
+
+
+def root_of(settings: Sequence[Any]) -> int | None:
+    """The root's or the peer's rank within the group."""
+    root = getattr(settings[0], 'rootRank', settings[0]) if settings else None
+    return root if isinstance(root, int) else None
+
+
+def tag_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    return int(args[2] if len(args) > 2 else kwargs.get('tag', 0))
+
+
+def caller_asked_for_async() -> bool:
+    """The group's methods are always asynchronous. It is torch's function that waits or not."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_globals.get('__name__', '').startswith('mmddp_guard.'):
+        frame = frame.f_back
+    return frame is None or frame.f_locals.get('async_op', True) is not False
+
+
+def is_on_device(tensor: Any) -> bool:
+    """Whether waiting for a collective on this tensor leaves the host free to run ahead."""
+    return tensor is not None and tensor.is_cuda
+
+
+def fence(device: torch.device) -> Any:
+    """An event whose ``query()`` turns true once all that the device has queued is done."""
+    with torch.cuda.device(device):
+        event = torch.cuda.Event()
+        event.record(torch.cuda.default_stream(device))
+    return event
 
 
 # --- Autograd ---
@@ -242,6 +336,37 @@ def watch_other_models(
         return original(reducer)
 
     patches.wrap(type(ddp.reducer), '_rebuild_buckets', rebuild)
+
+
+def intercept_reducers(
+    patches: Patches, arming: Callable[[Any], None], rebuild: Callable[..., Any]
+) -> None:
+    """Tell ``arming(reducer)``, and send rebuilds of buckets through ``rebuild(run, reducer)``."""
+
+    def prepare_for_backward(original: Any, reducer: Any, *args: Any) -> None:
+        arming(reducer)
+        original(reducer, *args)
+
+    reducer_type = vars(dist)['Reducer']
+    patches.wrap(reducer_type, 'prepare_for_backward', prepare_for_backward)
+    patches.wrap(reducer_type, '_rebuild_buckets', lambda run, it: rebuild(lambda: run(it), it))
+
+
+def intercept_ddp_broadcasts(
+    patches: Patches, broadcast: Callable[..., Any], check: Callable[..., Any]
+) -> None:
+    """Call ``broadcast(run, group, tensors)``, and ``check(run, group)`` as DDP compares models."""
+
+    def around_broadcast(original: Any, group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        return broadcast(lambda: original(group, tensors, *args, **kwargs), group, tensors)
+
+    def around_check(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        return check(lambda: original(group, *args, **kwargs), group)
+
+    patches.wrap(dist, '_broadcast_coalesced', around_broadcast)
+    for name in ('_verify_params_across_processes', '_verify_model_across_ranks'):
+        if hasattr(dist, name):
+            patches.wrap(dist, name, around_check)
 
 
 def rebuild_buckets(ddp: DistributedDataParallel) -> None:

@@ -5,17 +5,27 @@ from __future__ import annotations
 import argparse
 from typing import Sequence
 
-from mmddp_guard.cli import demo
+from mmddp_guard.cli import demo, explain
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog='mmddp-guard', description='Exact gradients and logs for DDP jobs whose ranks diverge.'
+        prog='mmddp-guard', description='Exact gradients for DDP jobs, or a verdict in seconds.'
     )
     commands = parser.add_subparsers(dest='command', required=True)
+
     summary = 'train a small detector on two CPU ranks, without the guard and with it'
-    commands.add_parser('demo', help=summary, description=summary).set_defaults(run=demo.run)
+    command = commands.add_parser('demo', help=summary, description=summary)
+    command.set_defaults(run=lambda _: demo.run())
+
+    summary = "print the latest run's verdict, or derive one from its journals"
+    command = commands.add_parser('explain', help=summary, description=summary)
+    command.add_argument('work_dir', metavar='WORK_DIR', help="the job's work folder, or one run's")
+    command.add_argument('--json', action='store_true', help='print the verdict as JSON')
+    command.set_defaults(run=lambda given: explain.run(given.work_dir, given.json))
+
     try:
-        return int(parser.parse_args(arguments).run())
+        given = parser.parse_args(arguments)
+        return int(given.run(given))
     except KeyboardInterrupt:
         return 130

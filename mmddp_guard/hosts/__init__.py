@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import sys
 from typing import Any
 
@@ -19,8 +20,27 @@ def activate() -> None:
         return
     if cpu.is_requested():
         cpu.enable()
+    if _is_launched():
+        when_imported('torch', _watch_start_up)
     when_imported('mmengine', lambda _: _load('mmengine'))
     when_imported('mmcv', lambda _: _load('mmcv1') if _has_mmcv1() else None)
+
+
+def _is_launched() -> bool:
+    """Whether a launcher has made this process one of several ranks."""
+    pairs = (
+        ('RANK', 'WORLD_SIZE'),
+        ('SLURM_PROCID', 'SLURM_NTASKS'),
+        ('OMPI_COMM_WORLD_RANK', 'OMPI_COMM_WORLD_SIZE'),
+    )
+    return any(rank in os.environ and os.environ.get(size, '1') != '1' for rank, size in pairs)
+
+
+def _watch_start_up(torch: Any) -> None:
+    if os.name == 'posix' and torch.distributed.is_available():
+        from mmddp_guard.watch import startup
+
+        startup.begin()
 
 
 def registered_class(name: str) -> Any:

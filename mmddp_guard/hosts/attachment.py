@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mmddp_guard import torch_compat
 from mmddp_guard.guard import Guard
+from mmddp_guard.hosts.batches import images_of
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.options import OPTION_NAMES, Options, merge_options, refuse_unknown
 from mmddp_guard.patching import Patches
@@ -26,6 +27,7 @@ class Attachment:
     """A guard and its parser on one model, with steps that separate calls open and close."""
 
     parser_type: type[LossParser]
+    timeout_setting: str
 
     def __init__(
         self,
@@ -37,6 +39,8 @@ class Attachment:
     ) -> None:
         self.model = model
         self.guard = Guard(model, optimizer, work_dir, logger=logger, **options)
+        if self.guard.oversight.watch is not None:
+            self.guard.oversight.watch.set_timeout_setting(self.timeout_setting)
         self.parser = self.parser_type(self.guard)
         self.patches = Patches()
         self.open_step = contextlib.ExitStack()
@@ -49,9 +53,10 @@ class Attachment:
     def of(cls: type[_Self], model: Any) -> _Self | None:
         return next((a for a in _attachments if a.model is model and isinstance(a, cls)), None)
 
-    def begin_step(self, detail: str = '') -> None:
+    def begin_step(self, detail: str = '', batch: Any = None, last: bool = False) -> None:
         self.end_step()
         self.open_step.enter_context(self.guard.step(detail))
+        self.guard.note_images(*images_of(batch), last=last)
 
     def end_step(self) -> None:
         self.open_step.close()
@@ -91,11 +96,14 @@ class GuardHook:
         self._attachment.has_hook = True
         self._attachment.guard.steps = runner.iter
 
-    def begin_step(self, epoch: int | None, index: int) -> None:
+    def begin_step(
+        self, epoch: int | None, index: int, batch: Any = None, loader: Any = None
+    ) -> None:
         """``epoch`` is None in a run by iterations. Both count from 0, and the logs from 1."""
         if self._attachment is not None:
             detail = '' if epoch is None else f'epoch {epoch + 1}, iteration {index + 1}'
-            self._attachment.begin_step(detail)
+            last = epoch is not None and index + 1 == _length(loader)
+            self._attachment.begin_step(detail, batch, last)
 
     def end_step(self) -> None:
         if self._attachment is not None:
@@ -116,6 +124,13 @@ def split_wrapper_arguments(
     options = {name: value for name, value in arguments.items() if name in OPTION_NAMES}
     Options.checked(options)
     return options, {name: value for name, value in arguments.items() if name not in options}
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
 
 
 def _unwrapped(model: Any) -> nn.Module:

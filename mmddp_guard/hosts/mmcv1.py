@@ -11,6 +11,7 @@ from mmcv.runner import HOOKS, EpochBasedRunner, Hook, OptimizerHook
 from mmcv.utils import get_logger
 from torch import Tensor, nn
 
+from mmddp_guard.diagnosis.records import Phase
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_arguments
 from mmddp_guard.hosts.parser import LossParser
@@ -35,6 +36,13 @@ class GuardedLossParser(LossParser):
 
 class _Attachment(Attachment):
     parser_type = GuardedLossParser
+    timeout_setting = 'dist_params.timeout (a timedelta) in the config'
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # The step stays open through other hooks, in which rank 0 may evaluate or save for long.
+        if self.guard.oversight.watch is not None:
+            self.guard.oversight.watch.backwards.after = Phase.BETWEEN
 
 
 @MODULE_WRAPPERS.register_module(force=True)
@@ -54,7 +62,8 @@ class GuardedDistributedDataParallel(MMDistributedDataParallel):  # type: ignore
     def train_step(self, *inputs: Any, **kwargs: Any) -> Any:
         attachment = self._attach(inputs[1] if len(inputs) > 1 else kwargs.get('optimizer'))
         if not attachment.has_hook:
-            attachment.begin_step()  # backward comes after we return, so the next call ends it
+            # Backward comes after we return, so the next call ends the step.
+            attachment.begin_step(batch=next(iter(inputs), None))
         return super().train_step(*inputs, **kwargs)
 
     def val_step(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -82,7 +91,8 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
 
     def before_train_iter(self, runner: Any) -> None:
         by_epoch = isinstance(runner, EpochBasedRunner)
-        self.begin_step(runner.epoch if by_epoch else None, runner.inner_iter)
+        epoch, batch = runner.epoch if by_epoch else None, getattr(runner, 'data_batch', None)
+        self.begin_step(epoch, runner.inner_iter, batch, getattr(runner, 'data_loader', None))
 
     def after_train_iter(self, runner: Any) -> None:
         # Backward runs in the optimizer's hook. If that is still to come, a later call ends it.

@@ -70,6 +70,7 @@ def _logged_tensor(value: float) -> Tensor:
 class _Attachment(Attachment):
     parser_type = GuardedLossParser
     parser: GuardedLossParser
+    timeout_setting = 'env_cfg.dist_cfg.timeout (seconds) in the config'
 
     def __init__(self, model: Any, *args: Any) -> None:
         super().__init__(model, *args)
@@ -86,7 +87,7 @@ class _Attachment(Attachment):
         if self.parser.in_train_step:
             return original(*args, **kwargs)
         if not self.guard.in_step:
-            self.begin_step()
+            self.begin_step(batch=next((arg for arg in args if isinstance(arg, Mapping)), None))
         with self.open_step:
             return self.parser.run_train_step(lambda: original(*args, **kwargs))
 
@@ -147,7 +148,10 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
         by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
-        self.begin_step(runner.epoch if by_epoch else None, batch_idx)
+        epoch = runner.epoch if by_epoch else None
+        self.begin_step(
+            epoch, batch_idx, data_batch, getattr(runner.train_loop, 'dataloader', None)
+        )
 
     def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
         self.end_step()  # still open only if the loop bypasses train_step

@@ -15,7 +15,7 @@ from mmddp_guard.patching import Patches
 from mmddp_guard.step.branches import SyncedBranches
 from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.graph import is_placeholder, nodes_behind
-from mmddp_guard.step.reduction import Reduction
+from mmddp_guard.step.reduction import Observer, Reduction
 from mmddp_guard.torch_compat import Node
 
 _Run = Callable[[Sequence[Any], Sequence[Any]], None]
@@ -39,8 +39,9 @@ class GradientRepair:
         patches: Patches,
         report: Callable[[Sequence[Repair]], None],
         require_same_backward: Callable[[], None],
+        observer: Observer,
     ) -> None:
-        self.reduction = Reduction(ddp, channel, patches, report)
+        self.reduction = Reduction(ddp, channel, patches, report, observer)
         self._branches = SyncedBranches(ddp, channel, patches)
         self._require_same_backward = require_same_backward
         self._ddp, self._rank = ddp, channel.rank

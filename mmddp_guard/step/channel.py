@@ -9,23 +9,43 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import select
 import selectors
 import socket
 import struct
 import threading
 import weakref
-from typing import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Mapping, NoReturn, Sequence
 
 from mmddp_guard.diagnosis.wording import name_ranks
-from mmddp_guard.errors import GuardError
+from mmddp_guard.errors import GuardError, LostPeerError
 from mmddp_guard.step.patience import Patience
+
+if TYPE_CHECKING:
+    from typing import Protocol
+else:
+    Protocol = object
 
 _HEADER = struct.Struct('!HI')  # the lengths of the topic and of the payload
 _FLUSH_SECONDS = 10
+_UNREMARKABLE_WAIT = 0.05
 MAX_PAYLOAD = 16 * 2**20
 
 # poll() needs no set-up calls, which matters for a selector that is used once.
 _Selector = getattr(selectors, 'PollSelector', selectors.SelectSelector)
+
+
+class Witness(Protocol):
+    """Is told what a channel does. Messages are numbered from 0, for each topic and sender."""
+
+    def posted(self, topic: str) -> None: ...
+
+    def waiting(self, topic: str, goal: str, numbers: Mapping[int, int]) -> None: ...
+
+    def waited(self) -> None: ...
+
+    def failed(self, error: GuardError) -> None:
+        """May take a moment, and may end the process."""
 
 
 class _Link:
@@ -35,6 +55,7 @@ class _Link:
         connection.setblocking(False)
         self.connection = connection
         self.inbox: dict[str, collections.deque[bytes]] = collections.defaultdict(collections.deque)
+        self.arrived: collections.Counter[str] = collections.Counter()
         self.ended = False
         self._received = bytearray()
         self._unsent = bytearray()
@@ -88,6 +109,7 @@ class _Link:
                 return
             topic = received[_HEADER.size : start].decode()
             self.inbox[topic].append(bytes(received[start : start + payload_size]))
+            self.arrived[topic] += 1
             del received[: start + payload_size]
 
     def close(self) -> None:
@@ -104,7 +126,8 @@ class Channel:
         self.rank = patience.rank
         self.peers = sorted(connections)
         self._links = {peer: _Link(connections[peer]) for peer in self.peers}
-        self._patience = patience
+        self.witness: Witness | None = None
+        self.patience = patience
         self._receive_lock = threading.Lock()
         _channels.add(self)
 
@@ -119,33 +142,71 @@ class Channel:
         frame = _HEADER.pack(len(name), len(payload)) + name + payload
         for peer in self.peers if peers is None else peers:
             self._links[peer].send(frame)
+        if self.witness is not None:
+            self.witness.posted(topic)
 
     def collect(
         self, topic: str, goal: str, peers: Sequence[int] | None = None
     ) -> dict[int, bytes]:
         """Wait for each peer's next message. ``goal`` ends the sentence "waited for rank 1 ..."."""
         links = self._links if peers is None else {peer: self._links[peer] for peer in peers}
+        with self._receive_lock:
+            for link in links.values():
+                if not link.inbox[topic]:
+                    link.receive()
+            try:
+                self._await(topic, goal, links)
+            except LostPeerError as error:
+                self.fail(error)
+            return {peer: link.inbox[topic].popleft() for peer, link in links.items()}
 
+    def _await(self, topic: str, goal: str, links: Mapping[int, _Link]) -> None:
         def missing() -> list[int]:
             return [peer for peer, link in links.items() if not link.inbox[topic]]
 
+        witness, told = self.witness, False
+        for seconds in self.patience.slices(missing, goal, warns=witness is None):
+            gone = [peer for peer in missing() if links[peer].ended]
+            with _Selector() as selector:
+                for peer in missing():
+                    selector.register(links[peer].connection, selectors.EVENT_READ, peer)
+                ready = selector.select(seconds if told else min(seconds, _UNREMARKABLE_WAIT))
+            if witness is not None and not told and (gone or not ready):
+                witness.waiting(topic, goal, {p: links[p].arrived[topic] for p in missing()})
+            told = told or bool(gone) or not ready
+            if gone:
+                raise LostPeerError(
+                    f'{name_ranks(gone)} ended, left the loop or lost the connection while '
+                    f'rank {self.rank} waited for it {goal}. Look for an error in the output '
+                    f'of {name_ranks(gone)}, and check that all ranks have as many batches.'
+                )
+            for key, _ in ready:
+                links[key.data].receive()
+        if witness is not None and told:
+            witness.waited()
+
+    def has_arrived(self, topic: str, peers: Sequence[int]) -> bool:
+        """Whether ``collect`` would return at once."""
         with self._receive_lock:
-            for peer in missing():
-                links[peer].receive()
-            for seconds in self._patience.slices(missing, goal):
-                gone = [peer for peer in missing() if links[peer].ended]
-                if gone:
-                    raise GuardError(
-                        f'{name_ranks(gone)} ended, left the loop or lost the connection while '
-                        f'rank {self.rank} waited for it {goal}. Look for an error in the output '
-                        f'of {name_ranks(gone)}, and check that all ranks have as many batches.'
-                    )
-                with _Selector() as selector:
-                    for peer in missing():
-                        selector.register(links[peer].connection, selectors.EVENT_READ, peer)
-                    for key, _ in selector.select(seconds):
-                        links[key.data].receive()
-            return {peer: link.inbox[topic].popleft() for peer, link in links.items()}
+            for peer in peers:
+                if not self._links[peer].inbox[topic]:
+                    self._links[peer].receive()
+            return all(self._links[peer].inbox[topic] for peer in peers)
+
+    def severed(self) -> list[int]:
+        """The peers that have hung up. Reads nothing, so any thread may ask at any time."""
+        poller, peers = select.poll(), {}
+        for peer, link in self._links.items():
+            if link.connection.fileno() >= 0:
+                peers[link.connection.fileno()] = peer
+                poller.register(link.connection, getattr(select, 'POLLRDHUP', 0))
+        return [peers[descriptor] for descriptor, _ in poller.poll(0)]
+
+    def fail(self, error: GuardError) -> NoReturn:
+        """The ranks cannot go on together. Raises, once the monitors have had their say."""
+        if self.witness is not None:
+            self.witness.failed(error)
+        raise error
 
     def discard(self, topic: str, is_stale: Callable[[bytes], bool]) -> None:
         """Drop the oldest messages that have arrived and that nobody will ask for."""

@@ -8,7 +8,7 @@ from typing import Callable, Mapping, Sequence
 
 from mmddp_guard.diagnosis.repairs import Kind, Repair, key_repairs
 from mmddp_guard.diagnosis.wording import name_ranks
-from mmddp_guard.errors import GuardError
+from mmddp_guard.errors import DisagreementError, GuardError
 from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.host_copy import HostCopier
 from mmddp_guard.step.log_vars import LogVars
@@ -90,10 +90,11 @@ class LossExchange:
             self._keys[peer] = losses[peer].keys
         elsewhere = [rank for rank in losses if losses[rank].place != own.place]
         if elsewhere:
-            raise GuardError(
+            error = DisagreementError(
                 f'rank {self._channel.rank} and {name_ranks(elsewhere)} are out of step. For each '
                 'batch, every rank must run the model, call parse_losses and call backward() '
                 'equally often, in validation too. A rank without a loss lets its model return '
                 'None or no key, rather than skip a call.'
             )
+            self._channel.fail(error)
         return losses

@@ -31,6 +31,7 @@ class ReducedParameters:
     Attributes:
         ready: the parameters whose accumulators ran since ``forget``, in order.
         blank: those of them that got an undefined gradient, and whether ``.grad`` was None.
+        on_first_and_last: called as the first parameter becomes ready, and as the last does.
     """
 
     def __init__(self, ddp: DistributedDataParallel, patches: Patches) -> None:
@@ -44,6 +45,7 @@ class ReducedParameters:
         self.index_of: dict[Node, int] = {}
         self.ready: list[int] = []
         self.blank: list[tuple[int, bool]] = []
+        self.on_first_and_last: Callable[[], None] = lambda: None
         self._finds_unused = ddp.find_unused_parameters
         self._sparse = {
             id(module.weight)
@@ -56,10 +58,12 @@ class ReducedParameters:
             patches.on_undo(node.register_hook(self._recorder(index)).remove)
 
     def _recorder(self, index: int) -> Callable[[Any, Any], None]:
-        note_ready, parameter = self.ready.append, self.tensors[index]
+        ready, parameter, ends = self.ready, self.tensors[index], (1, len(self.tensors))
 
         def record(_: Any, gradients: Any) -> None:
-            note_ready(index)
+            ready.append(index)
+            if len(ready) in ends:
+                self.on_first_and_last()
             if gradients[0] is None:
                 self.blank.append((index, parameter.grad is None))
 

@@ -7,7 +7,7 @@ import time
 from typing import Callable, Iterator, NamedTuple, Sequence
 
 from mmddp_guard.diagnosis.wording import name_ranks
-from mmddp_guard.errors import GuardError
+from mmddp_guard.errors import LostPeerError
 
 # Not the host's logger, which hides warnings on every rank but the first.
 _logger = logging.getLogger('mmddp_guard')
@@ -21,9 +21,11 @@ class Patience(NamedTuple):
     warn_after: float
     limit: float | None
 
-    def slices(self, missing: Callable[[], Sequence[int]], goal: str) -> Iterator[float]:
+    def slices(
+        self, missing: Callable[[], Sequence[int]], goal: str, warns: bool = True
+    ) -> Iterator[float]:
         """Yield seconds for which the caller may block, until no rank is missing."""
-        waited, next_warning = 0.0, self.warn_after
+        waited, next_warning = 0.0, self.warn_after if warns else float('inf')
         length = min(_LONGEST_SLICE, self.warn_after)
         while True:
             ranks = missing()
@@ -33,7 +35,7 @@ class Patience(NamedTuple):
             if overdue or waited >= next_warning:
                 text = f'rank {self.rank} has waited {waited:.0f} s for {name_ranks(ranks)} {goal}.'
                 if overdue:
-                    raise GuardError(
+                    raise LostPeerError(
                         f"{text} That is the process group's timeout. If the wait is expected, "
                         'raise the timeout given to init_process_group.'
                     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -15,7 +15,31 @@ from mmddp_guard.step.graph import nodes_behind
 from mmddp_guard.step.messages import Vote
 from mmddp_guard.step.parameters import ReducedParameters
 
+if TYPE_CHECKING:
+    from typing import Protocol
+else:
+    Protocol = object
+
 _TOPIC = 'votes'
+
+
+class Observer(Protocol):
+    """Follows each reduction. With held buckets, ``before_vote`` comes first."""
+
+    def armed(self) -> None: ...
+
+    def first_ready(self) -> None:
+        """From now on, buckets may leave."""
+
+    def all_ready(self) -> None:
+        """All have left, and the rank waits for its peers."""
+
+    def before_vote(self) -> None: ...
+
+    def after_votes(self) -> None:
+        """May raise, which keeps the step from the optimizer."""
+
+    def reduced(self) -> None: ...
 
 
 class Reduction:
@@ -36,8 +60,11 @@ class Reduction:
         channel: Channel,
         patches: Patches,
         report: Callable[[Sequence[Repair]], None],
+        observer: Observer,
     ) -> None:
         self.parameters = ReducedParameters(ddp, patches)
+        self.parameters.on_first_and_last = self._note_ready
+        self._observer = observer
         self._everything = frozenset(range(len(self.parameters.names)))
         self.owed = self.armed = False
         self.must_hold = True
@@ -65,6 +92,13 @@ class Reduction:
         outputs = [self.parameters.as_output()] if self._ddp.find_unused_parameters else []
         self._arm_reducer(outputs)
         self.armed = True
+        self._observer.armed()
+
+    def _note_ready(self) -> None:
+        if self.armed:
+            self._observer.first_ready()
+            if len(self.parameters.ready) == len(self._everything):
+                self._observer.all_ready()
 
     @property
     def holds(self) -> bool:
@@ -114,6 +148,7 @@ class Reduction:
         if len(ready) < len(self.parameters.ready):
             self.hold_from_now_on()  # an armed reducer refuses a parameter that is ready twice
         vote = self._cast_vote()
+        self._observer.before_vote()
         self._channel.post(_TOPIC, vote.encode())
         saved = self._save_gradients(vote.unreached)
         # If all ranks hold, none is blocked in its reducer. Hearing from them first means that
@@ -127,14 +162,17 @@ class Reduction:
             self.arm()
             to_touch = ready + to_touch
         if to_touch:
+            self._observer.all_ready()
             self.parameters.touch(to_touch, in_order=self.count == 0)
         self.parameters.forget()
         self.owed = self.armed = False
+        self._observer.reduced()
         self.count += 1
         self._commit(votes or self._collect_votes(vote), saved)
 
     def _collect_votes(self, own: Vote) -> dict[int, Vote]:
         replies = self._channel.collect(_TOPIC, 'to finish backward')
+        self._observer.after_votes()
         return {self._channel.rank: own, **{peer: Vote.decode(v) for peer, v in replies.items()}}
 
     def _cast_vote(self) -> Vote:

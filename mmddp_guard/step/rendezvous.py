@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import hashlib
 import hmac
-import ipaddress
 import json
+import logging
 import os
 import secrets
 import socket
 import struct
 import time
-from pathlib import Path
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
-from mmddp_guard import torch_compat
+from mmddp_guard import network, torch_compat
 from mmddp_guard.errors import GuardError
 from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.patience import Patience
@@ -30,13 +28,44 @@ _GOAL = 'to start its guard'
 _meetings: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
-def open_channel(ranks: Sequence[int], patience: Patience) -> Channel:
+class Gathering(NamedTuple):
+    """Ranks that have found each other.
+
+    Attributes:
+        address: the narrowest at which all of them reach this rank.
+        nodes: the name of each rank's node.
+    """
+
+    board: Board
+    address: str
+    nodes: dict[int, str]
+
+
+def gather(ranks: Sequence[int], patience: Patience) -> Gathering:
     """All these ranks call this, from the main thread."""
-    if len(ranks) == 1:
-        return Channel({}, patience)
-    board = _Board(torch_compat.default_store(), ranks, patience)
-    nodes = board.share('node', {'id': _network_id(), 'address': _job_address(board.store)})
-    address = listening_address(patience.rank, nodes)
+    board = Board(torch_compat.default_store(), ranks, patience)
+    own = {
+        'id': network.network_id(),
+        'name': socket.gethostname(),
+        'address': network.job_address(torch_compat.store_host(board.store)),
+    }
+    nodes = board.share('node', own)
+    return Gathering(board, listening_address(patience.rank, nodes), _node_names(nodes))
+
+
+def _node_names(nodes: Mapping[int, Mapping[str, Any]]) -> dict[int, str]:
+    """Containers often share a host name, so the address is added."""
+    names: dict[str, str] = {}
+    for _, node in sorted(nodes.items()):
+        name = f'{node["name"]} at {node["address"]}' if node['address'] else node['name']
+        is_taken = name in names.values()
+        names.setdefault(node['id'], f'{name} (number {len(names)})' if is_taken else name)
+    return {rank: names[node['id']] for rank, node in nodes.items()}
+
+
+def open_channel(gathering: Gathering, patience: Patience) -> Channel:
+    """The last use of the board: once this returns on rank 0, its store may go."""
+    board, address, ranks = gathering.board, gathering.address, sorted(gathering.nodes)
     token = secrets.token_hex(16)
     with socket.socket(socket.AF_INET6 if ':' in address else socket.AF_INET) as listener:
         listener.bind((address, 0))
@@ -53,7 +82,7 @@ def open_channel(ranks: Sequence[int], patience: Patience) -> Channel:
     return Channel(connections, patience)
 
 
-class _Board:
+class Board:
     """One meeting's corner of the store."""
 
     def __init__(self, store: Any, ranks: Sequence[int], patience: Patience) -> None:
@@ -61,6 +90,7 @@ class _Board:
         _meetings[tuple(ranks)] += 1
         attempt = os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')
         members = hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:16]
+        self.name = f'guard {members[:6]}.{_meetings[tuple(ranks)]}'
         self._prefix = f'mmddp_guard/{attempt}/{members}/{_meetings[tuple(ranks)]}'
 
     def share(self, subject: str, value: Any) -> dict[int, Any]:
@@ -87,44 +117,15 @@ def listening_address(rank: int, nodes: Mapping[int, Mapping[str, Any]]) -> str:
     own = nodes[rank]
     remote = [node['address'] for node in nodes.values() if node['id'] != own['id']]
     if not remote:
-        return '127.0.0.1'
+        return network.LOOPBACK
     # On the store's own node its name often means loopback. There, look towards another node.
-    address = own['address'] or _route_to_any(remote)
+    address = own['address'] or network.route_to_any(remote)
     if address is None:
         raise GuardError(
             f'rank {rank} found no address at which the other nodes can reach it. '
             "Set MASTER_ADDR on every node to the first node's IP address."
         )
     return str(address)
-
-
-def _network_id() -> str:
-    """Equal for processes that share a loopback interface."""
-    try:
-        boot = Path('/proc/sys/kernel/random/boot_id').read_text()
-        return f'{socket.gethostname()} {boot} {os.readlink("/proc/self/ns/net")}'
-    except OSError:
-        return socket.gethostname()
-
-
-def _job_address(store: Any) -> str | None:
-    hosts = [torch_compat.store_host(store), os.environ.get('MASTER_ADDR')]
-    return _route_to_any(hosts if any(hosts) else [socket.gethostname()])
-
-
-def _route_to_any(hosts: Iterable[str | None]) -> str | None:
-    """Our end of the first route to one of these hosts that is not loopback. Sends nothing."""
-    for host in filter(None, hosts):
-        with contextlib.suppress(OSError):
-            for family, kind, _, _, target in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
-                with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
-                    probe.connect(target)
-                    address = ipaddress.ip_address(probe.getsockname()[0].partition('%')[0])
-                    if not (
-                        address.is_loopback or (address.version == 6 and address.is_link_local)
-                    ):
-                        return str(address)
-    return None
 
 
 def _call(rank: int, peer: int, address: str, port: int, token: str) -> socket.socket:
@@ -147,7 +148,7 @@ def accept_peers(
     for seconds in patience.slices(lambda: [p for p in peers if p not in connections], _GOAL):
         listener.settimeout(seconds)
         try:
-            connection, _ = listener.accept()
+            connection, caller = listener.accept()
         except (socket.timeout, ConnectionError):
             continue
         peer = _identify(connection, token)
@@ -155,6 +156,10 @@ def accept_peers(
             connections[peer] = connection
         else:
             connection.close()
+            logging.getLogger('mmddp_guard').warning(
+                'mmddp_guard: refused a connection from %s, which is not part of this job.',
+                caller[0],
+            )
     return connections
 
 

@@ -1,0 +1,202 @@
+"""Tells the rank that failed first from those that only failed with it."""
+
+from __future__ import annotations
+
+from typing import Collection, Mapping
+
+from mmddp_guard.diagnosis import places
+from mmddp_guard.diagnosis.records import (
+    EXITED,
+    INTERRUPTED,
+    RAISED,
+    Absences,
+    Job,
+    Record,
+    Records,
+)
+from mmddp_guard.diagnosis.verdict import Finding
+from mmddp_guard.diagnosis.waits import Wait, may_be_waiting
+from mmddp_guard.diagnosis.wording import name_ranks
+
+_REQUESTS = ('SIGTERM', 'SIGHUP', 'SIGINT')  # those with which jobs are cancelled
+_TRACEBACK_LINES = 24
+# A launcher signals all its ranks within this time.
+_TOGETHER = 0.03
+
+
+def is_interrupted(record: Record) -> bool:
+    death = record.seen.death
+    if record.ending is not None and record.ending.how == INTERRUPTED:
+        return True
+    return death is not None and record.ending is None and death.signal in _REQUESTS
+
+
+def has_follow_on_error(record: Record) -> bool:
+    return bool(follow_on_error(record))
+
+
+def follow_on_error(record: Record) -> str:
+    """The error that ended this rank, if it only tells that communication broke down."""
+    if record.has_left and record.failure is not None and record.failure.follow_on:
+        return record.failure.headline
+    timeouts = [lane.timeout for lane in record.lanes.values() if lane.timeout]
+    if is_aborted(record) and timeouts and record.seen.waited >= 0.9 * min(timeouts):
+        return "SIGABRT from NCCL's watchdog, at its timeout" if may_be_waiting(record) else ''
+    return ''
+
+
+def is_aborted(record: Record) -> bool:
+    """As by gloo when sizes do not fit, and by NCCL's watchdog."""
+    return record.seen.death is not None and record.seen.death.signal == 'SIGABRT'
+
+
+def find_crashed(records: Records, job: Job) -> list[int]:
+    """The ranks that failed by themselves, rather than because of a peer or with the whole job."""
+    raised = [rank for rank, record in records.items() if _has_raised(record)]
+    dead = [
+        rank
+        for rank, record in records.items()
+        if record.seen.death and record.ending is None and not has_follow_on_error(record)
+    ]
+    killed = [rank for rank in dead if not is_interrupted(records[rank])]
+    if len(killed) == len(records) > 1:
+        killed = [rank for rank in killed if not _looks_cancelled(records[rank])]
+    singled_out = [rank for rank in dead if _was_singled_out(records[rank], records, job)]
+    return sorted([*raised, *killed] or singled_out)
+
+
+def _has_raised(record: Record) -> bool:
+    failed = record.ending is not None and record.ending.how in (RAISED, EXITED)
+    return failed and not has_follow_on_error(record)
+
+
+def _looks_cancelled(record: Record) -> bool:
+    death = record.seen.death
+    return death is not None and death.signal in ('SIGKILL', '') and not death.out_of_memory
+
+
+def _was_singled_out(record: Record, records: Records, job: Job) -> bool:
+    """Whether a request to end reached this rank alone, and its neighbours only after it died."""
+    death = record.seen.death
+    if death is None or death.signal not in ('SIGTERM', 'SIGHUP'):
+        return False
+    later = max(death.at, (record.seen.signalled_at or death.at) + _TOGETHER)
+    others = [other for other in records.values() if other is not record]
+    neighbours = [other for other in others if job.nodes[other.rank] == job.nodes[record.rank]]
+    for other in neighbours or others:
+        theirs = other.seen.death
+        if other.seen.signalled_at is not None and other.seen.signalled_at < later:
+            return False
+        if theirs is not None and is_interrupted(other) and theirs.at < later:
+            return False
+    return bool(others)
+
+
+def explain(records: Records, crashed: Collection[int], waits: Mapping[int, Wait]) -> Finding:
+    first = records[min(crashed)]
+    headline, _, fix = _cause(first)
+    lines = {rank: [_cause(records[rank])[0], *_cause(records[rank])[1]] for rank in crashed}
+    alike = [rank for rank in crashed if lines[rank][0] == headline]
+    failure = first.failure if first.seen.death is None or first.ending else None
+    step = failure.step if failure else first.step
+    ended_step = failure and first.abandoned and first.abandoned.headline == failure.headline
+    in_step = first.phase.in_step or bool(ended_step)
+    paragraphs = [places.sides(lines)]
+    if failure is not None:
+        paragraphs.append(_shortened(failure.traceback))
+    if in_step:
+        paragraphs.append(places.describe_batches(records, crashed, step))
+    bystanders = [
+        rank
+        for rank, record in records.items()
+        if rank not in crashed and (rank in waits or record.has_left)
+    ]
+    if bystanders:
+        paragraphs.append([f'Errors from {name_ranks(bystanders)} only follow from this.'])
+    what = headline.partition(': ')[0]
+    summary = f'{name_ranks(alike)} {what} {places.describe_step(first, step, in_step)}'
+    more_may_fail = len(crashed) + len(bystanders) < len(records)
+    return Finding('crash', tuple(sorted(crashed)), step, summary, paragraphs, fix, more_may_fail)
+
+
+def _cause(record: Record) -> tuple[str, list[str], str]:
+    """A headline, the place, and the fix."""
+    death, ending, failure = record.seen.death, record.ending, record.failure
+    if failure is not None and (ending is not None or death is None):
+        fix = 'mend the error at this line. The other ranks cannot go on without this one.'
+        if 'out of memory' in failure.headline.lower():
+            fix = 'lower the batch or image size, or turn on AMP or activation checkpointing.'
+        return f'raised {failure.headline}', places.describe_site(failure.site), fix
+    if ending is not None and ending.how == EXITED:
+        fix = "look for the reason in this rank's output."
+        return f'exited with status {ending.status}', places.describe_site(ending.site), fix
+    place = places.describe_site(record.seen.stack) or _last_seen(record)
+    if death is not None and death.out_of_memory:
+        return (
+            f"was killed by {death.signal or 'SIGKILL'}, "
+            "likely from the kernel's out-of-memory killer",
+            place,
+            'use less host memory (fewer loader workers, no cached data set), or ask for more.',
+        )
+    if death is not None and death.status is not None:
+        return f'exited with status {death.status}', place, "look in this rank's output."
+    if death is not None and death.signal in ('SIGSEGV', 'SIGABRT', 'SIGILL', 'SIGFPE', 'SIGBUS'):
+        fix = (
+            'compiled code failed under this line. Check its inputs, and that mmcv and other '
+            'extensions were built for this torch and CUDA.'
+        )
+        if death.signal == 'SIGBUS':
+            fix = f'give /dev/shm more room (docker run --shm-size). If it has enough, {fix}'
+        return f'was killed by {death.signal}', place, fix
+    signal = death.signal if death is not None and death.signal else 'SIGKILL, most likely'
+    fix = "the signal came from outside. Look at the scheduler's limits and log, and at dmesg."
+    return f'was killed by {signal}', place, fix
+
+
+def _last_seen(record: Record) -> list[str]:
+    if not record.entries:
+        return []
+    entry = record.entries[-1]
+    return [f'some time after {places.describe_entry(entry)}', *places.describe_site(entry.site, 0)]
+
+
+def _shortened(traceback: str) -> list[str]:
+    lines = traceback.rstrip().split('\n')
+    if len(lines) <= _TRACEBACK_LINES:
+        return lines
+    return [lines[0], '  ...', *lines[2 - _TRACEBACK_LINES :]]
+
+
+def find_lost(records: Records, absences: Absences, waits: Mapping[int, Wait]) -> list[int]:
+    """Ranks that vanished with their monitors. A monitor that dies alone harms nobody."""
+    closed = {rank for rank, absence in absences.items() if absence.closed}
+    failed = [record for record in records.values() if has_follow_on_error(record)]
+    if failed:
+        return sorted(closed.intersection(failed[0].seen.severed) or closed)
+    in_step = [wait for wait in waits.values() if wait.entry.phase.in_step]
+    severed = {p for wait in in_step for p in records[wait.rank].seen.severed if p in wait.missing}
+    return sorted(closed & severed)
+
+
+def explain_lost(
+    records: Records, lost: Collection[int], waits: Mapping[int, Wait], job: Job
+) -> Finding:
+    witness = records[min(waits or records)]
+    nodes = {job.nodes[rank] for rank in lost}
+    # Without the first rank's monitor, a rank knows only of itself. Its own node is not lost.
+    others = nodes - {job.nodes[rank] for rank in records}
+    if others:
+        lost = [rank for rank in lost if job.nodes[rank] in others]
+    who = f'node {", ".join(sorted(others))} ({name_ranks(lost)})' if others else name_ranks(lost)
+    lines = {rank: places.doing(wait.entry) for rank, wait in waits.items()}
+    lines.update({rank: ['vanished, and so did the monitor beside it'] for rank in lost})
+    return Finding(
+        'crash',
+        tuple(sorted(lost)),
+        witness.step,
+        f'{who} was lost {places.describe_now(witness)}',
+        [places.sides(lines)],
+        'its processes were killed together. Look there for a reboot, a pre-emption or a memory '
+        "limit: in the scheduler's log, and in dmesg.",
+        provisional=True,
+    )

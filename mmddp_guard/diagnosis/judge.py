@@ -1,0 +1,142 @@
+"""Records in, finding out. Causes come before their symptoms."""
+
+from __future__ import annotations
+
+from typing import Mapping, NamedTuple
+
+from mmddp_guard.diagnosis import crash, divergence, mismatch, places
+from mmddp_guard.diagnosis.records import CLOSED, FINISHED, MESSAGE, Absences, Job, Record, Records
+from mmddp_guard.diagnosis.stall import Delay, find_delay
+from mmddp_guard.diagnosis.verdict import Finding
+from mmddp_guard.diagnosis.waits import Wait, find_waits
+
+
+class Judgement(NamedTuple):
+    """All fields are empty for a healthy job.
+
+    Attributes:
+        verdict: the job must stop.
+        delay: the ranks wait, and the job may go on.
+        stranded: these ranks wait for one that Ctrl+C or a signal to the whole job has ended.
+    """
+
+    verdict: Finding | None = None
+    delay: Delay | None = None
+    stranded: tuple[int, ...] = ()
+
+
+def judge(records: Records, absences: Absences, job: Job) -> Judgement:
+    waits = find_waits(records)
+    proven = _proof(records, absences, waits, job)
+    if job.starting and proven is not None:
+        waited = max((records[rank].seen.waited for rank in waits), default=0)
+        return Judgement(delay=Delay(proven, waited, False))
+    if proven is not None:
+        return Judgement(proven)
+
+    delay = find_delay(records, absences, waits, job)
+    cancelled = {rank for rank, record in records.items() if _is_cancelled(record)}
+    if cancelled and not job.starting:
+        stranded = [
+            rank
+            for rank, wait in waits.items()
+            if not records[rank].has_left and (not wait.missing or wait.missing & cancelled)
+        ]
+        return Judgement(delay=delay, stranded=tuple(stranded))
+    # The death behind a broken connection may not have been seen yet.
+    broken = [rank for rank, record in records.items() if crash.has_follow_on_error(record)]
+    if (
+        delay is not None
+        and delay.fatal
+        and (delay.finding.kind == 'transport' or not job.starting)
+    ):
+        return Judgement(delay.finding._replace(provisional=bool(broken)))
+    if broken and not job.starting:
+        return Judgement(_broken_link(records, broken[0]))
+    return Judgement(delay=delay)
+
+
+def _is_cancelled(record: Record) -> bool:
+    return crash.is_interrupted(record) or (record.seen.death is not None and not record.ending)
+
+
+def _proof(
+    records: Records, absences: Absences, waits: Mapping[int, Wait], job: Job
+) -> Finding | None:
+    interrupted = any(map(crash.is_interrupted, records.values()))
+    conflict = divergence.find_conflict(records)
+    if conflict is not None:
+        # A barrier in a `finally` block or an exit handler is part of the crash.
+        points = conflict.points
+        unwinding = [r for r in points if points[r].unwinding and records[r].failure]
+        if not unwinding:
+            return mismatch.explain(records, conflict)
+        if not interrupted:
+            return crash.explain(records, unwinding, waits)
+
+    objection = any(record.objection for record in records.values())
+    if objection or all(record.has_left for record in records.values()):
+        swap = divergence.find_swap(records)
+        if swap:
+            return mismatch.swap(records, swap)
+
+    crashed = crash.find_crashed(records, job)
+    missed = _missed_after_leaving(records, waits)
+    if missed is not None and all(crash.is_aborted(records[rank]) for rank in crashed):
+        return missed
+    if crashed and not objection:
+        return crash.explain(records, crashed, waits)
+    if interrupted:
+        return None
+    lost = crash.find_lost(records, absences, waits)
+    if lost:
+        return crash.explain_lost(records, lost, waits, job)
+    deadlock = divergence.find_deadlock(records, waits)
+    if deadlock is not None:
+        return mismatch.explain(records, deadlock)
+    return mismatch.objected(records, waits) if objection else None
+
+
+def _missed_after_leaving(records: Records, waits: Mapping[int, Wait]) -> Finding | None:
+    if any(record.unordered for record in records.values()):
+        return None
+    done = {r for r in records if getattr(records[r].ending, 'how', '') in (CLOSED, FINISHED)}
+    needing, gone = {}, set()
+    for rank, wait in waits.items():
+        lacking = {p for p in wait.missing & done if _never_comes(records[p], wait, records[rank])}
+        if lacking:
+            needing[rank] = wait
+            gone |= lacking
+    if not gone:
+        return None
+    failed = [rank for rank in gone if records[rank].failure is not None]
+    return (
+        crash.explain(records, failed, waits) if failed else mismatch.left(records, gone, needing)
+    )
+
+
+def _never_comes(peer: Record, wait: Wait, waiter: Record) -> bool:
+    """After ``close()`` a rank may still make collectives, unrecorded. It runs no more steps."""
+    if wait.entry.call.operation == MESSAGE:
+        return True
+    if not (wait.binding or waiter.has_left):
+        return False
+    if waiter.ending is not None and not crash.has_follow_on_error(waiter):
+        return False
+    has_ended = peer.seen.death is not None or getattr(peer.ending, 'how', '') == FINISHED
+    return has_ended or wait.entry.phase.in_step
+
+
+def _broken_link(records: Records, rank: int) -> Finding:
+    record = records[rank]
+    site = record.failure.site if record.failure else record.seen.stack
+    lines = [f'got {crash.follow_on_error(record)}', *places.describe_site(site)]
+    return Finding(
+        'transport',
+        (),
+        record.step,
+        f'the connection between the ranks broke {places.describe_now(record)}',
+        [places.sides({rank: lines})],
+        'no rank had failed before, so check the network, and rerun with NCCL_DEBUG=INFO.',
+        provisional=True,
+    )

@@ -1,0 +1,398 @@
+"""Says how the ranks disagree, who is to blame if that can be known, and what to change."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Collection, Hashable, Mapping, NamedTuple, Sequence
+
+from mmddp_guard.diagnosis import places
+from mmddp_guard.diagnosis.divergence import Divergence, in_lane
+from mmddp_guard.diagnosis.records import (
+    BUFFERS,
+    FRAMEWORK_OPERATIONS,
+    GRADIENTS,
+    MESSAGE,
+    REBUILD,
+    Call,
+    Entry,
+    Record,
+    Records,
+    Site,
+)
+from mmddp_guard.diagnosis.verdict import Finding
+from mmddp_guard.diagnosis.waits import Wait
+from mmddp_guard.diagnosis.wording import counted, name_ranks
+
+_EVEN_BATCHES = (
+    'give every rank the same number of batches: use a DistributedSampler, and never `break` or '
+    'filter batches on some ranks only'
+)
+_SAME_CALLS = 'make every rank call the same collectives, in the same order.'
+_PARSING = Call(MESSAGE, operator='to parse their losses')
+
+
+def explain(records: Records, divergence: Divergence) -> Finding:
+    finding = (
+        _abandoned(records, divergence.points)
+        or _out_of_batches(records, divergence)
+        or _skipped(records, divergence)
+        or _different(records, divergence)
+    )
+    return finding._replace(provisional=len(divergence.points) < len(divergence.members))
+
+
+def _disagree(records: Records, entry: Entry, rank: int) -> str:
+    return f'ranks disagree {places.describe_step(records[rank], entry.step, entry.phase.in_step)}'
+
+
+def _minority(groups: Sequence[Collection[int]]) -> tuple[int, ...]:
+    """All but a group that holds more than half of the ranks."""
+    largest = max(groups, key=len)
+    if 2 * len(largest) <= sum(map(len, groups)):
+        return ()
+    return tuple(sorted(rank for group in groups if group is not largest for rank in group))
+
+
+def _label(entry: Entry) -> Hashable:
+    """Equal for the same call, also where a branch repeats its text on another line."""
+    if entry.call.operation in FRAMEWORK_OPERATIONS:
+        return entry.call.operation, entry.moment[1]
+    code = tuple(frame.code for frame in places.own_frames(entry.site)[:1])
+    return entry.call.operation, entry.moment[1], code
+
+
+def _step_before(record: Record, lane: str, entry: Entry) -> list[Entry]:
+    return [
+        earlier
+        for earlier in in_lane(record, lane)
+        if earlier.moment == (entry.step - 1, entry.moment[1])
+    ]
+
+
+# --- A rank left a step, or the loop ---
+
+
+def _abandoned(records: Records, points: Mapping[int, Entry]) -> Finding | None:
+    step = min(entry.step for entry in points.values())
+    behind = [rank for rank, entry in points.items() if entry.step == step and entry.phase.in_step]
+    failures = {
+        rank: record.abandoned
+        for rank, record in records.items()
+        if record.abandoned and record.abandoned.step == step and rank not in behind
+    }
+    # Without an exception, only the same call made a step later shows that a step was left out.
+    labels = {_label(points[rank]) for rank in behind}
+    ahead = [
+        rank
+        for rank, entry in points.items()
+        if entry.step > step and (_label(entry) in labels or entry.call.operation == MESSAGE)
+    ]
+    culprits = sorted({*failures, *ahead})
+    if not (behind and culprits):
+        return None
+    lines = {rank: places.doing(points[rank]) for rank in behind}
+    for rank in culprits:
+        lines[rank] = [f'left the step early, and went on to step {records[rank].step}']
+        if rank in failures:
+            lines[rank] = [
+                f'raised {failures[rank].headline}',
+                *places.describe_site(failures[rank].site),
+                'and went on after the exception was caught',
+            ]
+    return Finding(
+        'mismatch',
+        tuple(culprits),
+        step,
+        f'{name_ranks(culprits)} abandoned the step that the others ran, '
+        + places.describe_step(records[behind[0]], step),
+        [places.sides(lines), places.describe_batches(records, culprits, step)],
+        'never skip a batch on some ranks only, as `except: continue` does. Mend the batch, or '
+        'let the model return no loss for it and go through parse_losses and backward().',
+    )
+
+
+def _out_of_batches(records: Records, divergence: Divergence) -> Finding | None:
+    points = divergence.points
+    step = min(entry.step for entry in points.values())
+    ended = [rank for rank in points if records[rank].batch_at(step).ends_epoch]
+    going_on = [rank for rank in points if rank not in ended and points[rank].step > step]
+    if not (ended and going_on):
+        return None
+    lines = {rank: places.doing(entry) for rank, entry in points.items()}
+    return Finding(
+        'mismatch',
+        tuple(sorted(ended)),
+        step + 1,
+        f'{name_ranks(ended)} ran out of batches '
+        f'{places.describe_step(records[ended[0]], step, False)}, and the others did not',
+        [places.sides(lines)],
+        f'{_EVEN_BATCHES}.',
+    )
+
+
+def left(records: Records, gone: Collection[int], waits: Mapping[int, Wait]) -> Finding:
+    """``waits`` are those of the ranks that still need the ranks that are ``gone``."""
+    waiter, first = records[min(waits)], records[min(gone)]
+    entry = waits[waiter.rank].entry
+    points = {rank: wait.entry for rank, wait in waits.items()}
+    if entry.step == first.step:
+        finding = _abandoned(records, points)
+        if finding is not None:
+            return finding
+    lines = {rank: places.doing(point) for rank, point in points.items()}
+    for rank in gone:
+        ending = records[rank].ending
+        lines[rank] = [
+            f'finished after {counted(records[rank].steps_run, "step")}',
+            *places.describe_site(ending.site if ending else Site()),
+        ]
+    short = first.steps_run < waiter.steps_run or entry.phase.in_step
+    return Finding(
+        'mismatch',
+        tuple(sorted(gone)),
+        entry.step,
+        f'{name_ranks(gone)} {"ran out of batches or left the loop" if short else "finished"} '
+        'while the others needed it '
+        + places.describe_step(waiter, entry.step, entry.phase.in_step),
+        [places.sides(lines)],
+        f'{_EVEN_BATCHES}.' if short else 'make this call on every rank, or on none.',
+    )
+
+
+# --- A call that only some ranks made ---
+
+
+class _Omission(NamedTuple):
+    callers: dict[int, Entry]
+    others: dict[int, Entry]  # what each did instead
+
+
+def _skipped(records: Records, divergence: Divergence) -> Finding | None:
+    omission = _find_omission(records, divergence)
+    if omission is None:
+        return None
+    callers, others = omission
+    rank = min(callers)
+    entry = callers[rank]
+    usual = _label(entry) in map(_label, _step_before(records[min(others)], divergence.lane, entry))
+    # A call that all made a step ago is the skippers' fault, even if they are the majority.
+    culprits = tuple(sorted(others)) if usual else _minority([callers, others])
+    if not culprits and len(divergence.points) < len(divergence.members) and entry.step > 1:
+        culprits = tuple(sorted(callers))
+    extra = rank in culprits
+    name = places.describe_entry(entry)
+    lines = {rank: places.doing(call) for rank, call in callers.items()}
+    for other, instead in others.items():
+        verb = 'skipped' if other in culprits else 'did not call'
+        after = places.describe_site(instead.site, callers=0)
+        lines[other] = [f'{verb} {name}', f'and next {places.what_it_did(instead)}', *after]
+    return Finding(
+        'mismatch',
+        culprits,
+        entry.step,
+        _disagree(records, entry, rank)
+        + (
+            f': {name_ranks(culprits)} {"alone called" if extra else "skipped"} {name}'
+            if culprits
+            else ''
+        ),
+        [
+            places.sides(lines),
+            places.describe_batches(records, culprits or lines, entry.step) * entry.phase.in_step,
+        ],
+        _fix_for_omission(entry, extra, any(e.step > entry.step for e in others.values())),
+    )
+
+
+def _find_omission(records: Records, divergence: Divergence) -> _Omission | None:
+    """Calls of the same shape slip by one place unnoticed, so the cause may lie further back."""
+    points, lane = divergence.points, divergence.lane
+    start = min(entry.moment for entry in points.values())
+    trails = {}
+    for rank, point in points.items():
+        earlier = [
+            entry
+            for entry in in_lane(records[rank], lane)
+            if entry.moment >= start and (point.lane != lane or entry.number < point.number)
+        ]
+        trails[rank] = [*earlier, point]
+    labels = {rank: tuple(map(_label, trail)) for rank, trail in trails.items()}
+    groups = places.grouped(labels, lambda key: key)
+    for group in groups[:-1][:8]:
+        for ahead, behind in ((groups[-1][0], group[0]), (group[0], groups[-1][0])):
+            reference = _step_before(records[behind], lane, points[ahead])
+            index = _first_lacking(trails[ahead], trails[behind], reference)
+            if index is not None:
+                wanted = labels[ahead][index]
+                at = {rank: trail[min(index, len(trail) - 1)] for rank, trail in trails.items()}
+                others = {r: e for r, e in at.items() if _label(e) != wanted or r == behind}
+                return _Omission({r: e for r, e in at.items() if r not in others}, others)
+    return None
+
+
+def _first_lacking(
+    full: Sequence[Entry], short: Sequence[Entry], step_before: Sequence[Entry]
+) -> int | None:
+    """The index of the first call in ``full`` that ``short`` has gone past without making."""
+    ours, theirs = list(map(_label, full)), list(map(_label, short))
+    same = next((i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), len(ours))
+    matcher = difflib.SequenceMatcher(None, ours[same:], theirs[same:], autojunk=False)
+    for tag, start, end, other_start, other_end in matcher.get_opcodes()[:-1]:
+        if tag != 'equal' and end - start != other_end - other_start:
+            return same + start if end - start > other_end - other_start else None
+    call, other = full[-1], short[-1]
+    if ours[-1] == theirs[-1] or call.call.operation == MESSAGE:
+        return None
+    if (call.step, call.phase) != (other.step, other.phase):
+        passed = (call.step, call.phase) < (other.step, other.phase)
+    elif other.call.operation in (GRADIENTS, MESSAGE):
+        passed = True
+    elif other.call.operation in (BUFFERS, REBUILD):
+        passed = call.call.operation not in FRAMEWORK_OPERATIONS
+    else:
+        usual = list(map(_label, step_before))
+        follows = ours[-1] in usual and theirs[-1] in usual[usual.index(ours[-1]) :]
+        repeats = ours[-1] in theirs and theirs[-1] not in ours
+        passed = (
+            follows or repeats or (ours[-1] not in usual and theirs[-1] in usual and _is_new(call))
+        )
+    return len(full) - 1 if passed else None
+
+
+def _is_new(entry: Entry) -> bool:
+    """Whether a call that the last step lacked is an addition, and no edit of the usual one."""
+    return entry.call.operation == 'barrier' or entry.site.via.endswith(('_object', '_object_list'))
+
+
+def _fix_for_omission(entry: Entry, extra: bool, others_went_on: bool) -> str:
+    frames = places.own_frames(entry.site)
+    helpers = entry.site.frames[: entry.site.frames.index(frames[0])] if frames else ()
+    name = helpers[-1].function if helpers else entry.site.via or entry.call.operation
+    if entry.site.via == 'SyncBatchNorm':
+        return (
+            'run this SyncBN branch on every rank, on a dummy input if need be, or give it a norm '
+            'that does not communicate (BN, GN).'
+        )
+    if entry.call.operation in (BUFFERS, REBUILD):
+        return (
+            'a forward through the DDP wrapper communicates, so run it on every rank. On one rank '
+            'alone, as in an evaluation, call model.module instead.'
+        )
+    if entry.call.operation == GRADIENTS:
+        return (
+            'call backward() on every rank, with the same no_sync(), and never leave a step '
+            'early. The total from parse_losses allows it without a loss too.'
+        )
+    if not entry.phase.in_step:
+        fix = f'call {name} on every rank or on none: not under `if rank == 0` or master_only.'
+        return (
+            f'{fix} If the loop ended early on that side, {_EVEN_BATCHES}.'
+            if others_went_on
+            else fix
+        )
+    if extra:
+        return f'call {name} on every rank or on none, whatever the batch holds.'
+    return f'call {name} on every rank, outside the `if`. A rank with nothing to add passes zero.'
+
+
+# --- Calls that differ ---
+
+
+def _different(records: Records, divergence: Divergence) -> Finding:
+    points = divergence.points
+    groups = places.grouped(points, lambda entry: (entry.lane, entry.call.signature))
+    rank = groups[-1][0]
+    entry, odd = points[rank], points[groups[0][0]]
+    culprits = _minority(groups)
+    if not culprits and len(points) < len(divergence.members):
+        usual = {e.call.signature for e in _step_before(records[rank], divergence.lane, entry)}
+        changed = [r for r in sorted(points) if points[r].call.signature not in usual]
+        culprits = tuple(changed) if len(changed) < len(points) else ()
+    lines = {rank: places.doing(point) for rank, point in points.items()}
+    what, fix = _difference(entry, odd)
+    return Finding(
+        'mismatch',
+        culprits,
+        entry.step,
+        f'{_disagree(records, entry, rank)}: {what}',
+        [
+            places.sides(lines),
+            places.describe_batches(records, culprits or points, entry.step) * entry.phase.in_step,
+        ],
+        fix,
+    )
+
+
+def _difference(a: Entry, b: Entry) -> tuple[str, str]:
+    operations = {a.call.operation, b.call.operation}
+    if operations == {'send', 'recv'} and a.lane == b.lane:
+        return 'what is sent does not fit', "receive into a tensor of the sender's size and dtype."
+    if a.lane != b.lane or a.call.signature == b.call.signature:
+        return 'they wait for each other in different calls', _SAME_CALLS
+    if len(operations) > 1:
+        return 'the operation differs', _SAME_CALLS
+    name = a.call.operation
+    if a.call.dtype != b.call.dtype:
+        return 'the dtype differs', f'convert the tensor to one dtype before {name}, on every rank.'
+    if a.call.size != b.call.size:
+        return 'the shape differs', (
+            f'give {name} the same shape on every rank: pad it to a fixed size, or reduce it to a '
+            'sum first. For data of varying size, use all_gather_object.'
+        )
+    if a.call.operator != b.call.operator:
+        return 'the reduce operator differs', f'pass the same op to {name} on every rank.'
+    return 'the root differs', f'pass the same src or dst to {name} on every rank.'
+
+
+def swap(records: Records, positions: Sequence[Divergence]) -> Finding:
+    first = positions[0].points
+    orders = {rank: [position.points[rank] for position in positions[:3]] for rank in first}
+    groups = places.grouped(orders, lambda entries: tuple(entry.site for entry in entries))
+    lines = {
+        rank: [
+            line
+            for index, entry in enumerate(entries)
+            for line in [
+                ('then ' if index else 'first ') + places.what_it_did(entry),
+                *places.describe_site(entry.site, callers=1),
+            ]
+        ]
+        for rank, entries in orders.items()
+    }
+    rank, culprits = groups[-1][0], _minority(groups)
+    return Finding(
+        'mismatch',
+        culprits,
+        first[rank].step,
+        f'{_disagree(records, first[rank], rank)}: the same collectives came in another order',
+        [
+            places.sides(lines),
+            places.describe_batches(records, culprits or first, first[rank].step),
+        ],
+        'make these calls in one order on every rank. They pair up by order alone, so different '
+        'quantities were mixed. If a dict or a set decides the order, sort it.',
+    )
+
+
+def objected(records: Records, waits: Mapping[int, Wait]) -> Finding:
+    """A rank found a disagreement that the journals do not show."""
+    objector = next(record for record in records.values() if record.objection)
+    lines = {
+        rank: [f'is {places.describe_now(record)}', *places.describe_site(record.seen.stack)]
+        for rank, record in records.items()
+    }
+    lines.update({rank: places.doing(wait.entry) for rank, wait in waits.items() if wait.missing})
+    steps = {
+        rank: Entry('', 0, _PARSING, record.seen.stack, record.step, record.phase)
+        for rank, record in records.items()
+        if record.objection
+    }
+    finding, _, fix = objector.objection.partition('. ')
+    return _abandoned(records, steps) or Finding(
+        'mismatch',
+        (),
+        objector.step,
+        f'ranks disagree {places.describe_now(objector)}: {finding}',
+        [places.sides(lines)],
+        fix,
+    )

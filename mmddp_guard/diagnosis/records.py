@@ -1,0 +1,257 @@
+"""What is known about one rank: its journal, and what its monitor saw."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, Mapping, NamedTuple
+
+
+class Phase(enum.IntEnum):
+    """In the order in which they follow each other under one step number."""
+
+    START = 0
+    FORWARD = 1
+    BACKWARD = 2
+    UPDATE = 3
+    BETWEEN = 4
+
+    @property
+    def in_step(self) -> bool:
+        return Phase.START < self < Phase.BETWEEN
+
+
+class State(enum.IntEnum):
+    """How far a collective has come. NCCL returns before it has finished, hence ``QUEUED``."""
+
+    FILLING = 0  # DDP's buckets, while backward still computes gradients
+    CALLING = 1  # the launch has not returned
+    LAUNCHED = 2  # asynchronous, and nobody waits for it yet
+    WAITING = 3  # the rank is blocked until it ends
+    QUEUED = 4  # the rank went on, and its GPU waits for the end
+    FINISHED = 5
+    FAILED = 6
+    VOID = 7  # never launched after all; the next call takes its number
+
+
+class Frame(NamedTuple):
+    path: str
+    line: int
+    function: str
+    source: str = ''
+
+    @property
+    def code(self) -> str:
+        """The source without a comment, by which the same call is known on another line."""
+        return self.source.partition(' #')[0].rstrip() or f'{self.path}:{self.line}'
+
+
+class Site(NamedTuple):
+    """A call stack without torch's frames, innermost first. ``via`` sums up those left out."""
+
+    frames: tuple[Frame, ...] = ()
+    via: str = ''
+
+
+# DDP's own traffic, and the guard's messages where a verdict shows them beside a collective.
+GRADIENTS = "DDP's gradient reduction"
+REBUILD = "DDP's rebuild of its buckets"
+BUFFERS = "DDP's broadcast of buffers or weights"
+MESSAGE = 'message'
+FRAMEWORK_OPERATIONS = (GRADIENTS, REBUILD, BUFFERS, MESSAGE)
+
+
+class Call(NamedTuple):
+    """A collective's arguments. ``size`` is the part of ``shapes`` that all ranks must share."""
+
+    operation: str
+    dtype: str = ''
+    size: tuple[int, ...] = ()
+    operator: str = ''
+    root: int | None = None
+    shapes: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        return self[:5]
+
+
+class Entry(NamedTuple):
+    """One collective. The calls with the same ``number`` in a lane pair up, meant to or not.
+
+    Attributes:
+        unwinding: launched while an exception was being handled.
+        background: launched by another thread than the one that trains.
+    """
+
+    lane: str
+    number: int
+    call: Call
+    site: Site = Site()
+    step: int = 0
+    phase: Phase = Phase.START
+    state: State = State.FINISHED
+    unwinding: bool = False
+    background: bool = False
+
+    @property
+    def moment(self) -> tuple[int, bool]:
+        """The step, and whether this came in the gap after it. Sorts by time."""
+        return self.step, self.phase is Phase.BETWEEN
+
+
+class Lane(NamedTuple):
+    """Calls that pair up by order: a group's, those from one rank to another, or messages.
+
+    Attributes:
+        calls: the number that this rank has made.
+        loose: the order on record may not be the true one, so it proves nothing.
+        timeout: seconds after which torch ends a wait.
+    """
+
+    members: tuple[int, ...]
+    calls: int = 0
+    loose: bool = False
+    timeout: float | None = None
+
+
+class Awaiting(NamedTuple):
+    """A wait for the guard's own messages. ``needs`` pairs a rank with its message's number."""
+
+    lane: str
+    goal: str
+    needs: tuple[tuple[int, int], ...]
+    site: Site = Site()
+
+
+class Batch(NamedTuple):
+    """``images`` pairs a path with whether it had ground truth, if that is known."""
+
+    step: int
+    detail: str = ''
+    images: tuple[tuple[str, bool | None], ...] = ()
+    ends_epoch: bool = False
+
+
+class Failure(NamedTuple):
+    """An exception. It is a ``follow_on`` if it only tells that communication broke down."""
+
+    headline: str
+    traceback: str = ''
+    site: Site = Site()
+    step: int = 0
+    follow_on: bool = False
+
+
+class Ending(NamedTuple):
+    """How a rank left. ``how`` is one of the constants below."""
+
+    how: str
+    site: Site = Site()
+    status: int | None = None
+
+
+CLOSED = 'closed'  # Guard.close(); the program may go on
+FINISHED = 'finished'  # the end of the program
+RAISED = 'raised'
+EXITED = 'exited'  # with a status other than 0
+INTERRUPTED = 'interrupted'  # Ctrl+C
+
+
+class Death(NamedTuple):
+    """The end of a rank's process. Without a ``signal`` or a ``status``, the cause is unknown."""
+
+    at: float
+    signal: str = ''
+    status: int | None = None
+    out_of_memory: bool = False
+
+
+class Observation(NamedTuple):
+    """What a monitor sees from outside. Durations leave out the time a job was suspended.
+
+    Attributes:
+        quiet: seconds since the journal last changed.
+        waited: the part of those in which the process was not stopped.
+        stage: seconds since the rank last entered or left a step.
+        idle: seconds for which it has used under 2% of a core and moved no data.
+        device_pending: seconds for which its GPU has failed to finish what was queued. Negative
+            once it has, and None if nobody asked.
+        severed: the ranks whose end of the guard's channel has closed.
+        signalled_at: when a signal asked it to end, by its node's clock.
+    """
+
+    quiet: float = 0.0
+    waited: float = 0.0
+    stage: float = 0.0
+    idle: float = 0.0
+    stopped: bool = False
+    holds_gil: bool = False
+    stack: Site = Site()
+    lock_file: str = ''
+    device_pending: float | None = None
+    severed: tuple[int, ...] = ()
+    signalled_at: float | None = None
+    death: Death | None = None
+
+
+@dataclass
+class Record:
+    """One rank's state, and its latest collectives in the order of launch.
+
+    Attributes:
+        steps_run: steps begun, whereas ``step`` is the number that messages show.
+        unordered: DDP's ``join()`` is in use, or the journal overflowed: no lane can be compared.
+        failure: the latest exception that was seen.
+        abandoned: the latest exception that ended a step.
+        objection: why the rank itself found that it disagrees with others.
+    """
+
+    rank: int
+    step: int = 0
+    steps_run: int = 0
+    phase: Phase = Phase.START
+    unordered: bool = False
+    lanes: dict[str, Lane] = field(default_factory=dict)
+    entries: list[Entry] = field(default_factory=list)
+    batches: tuple[Batch, ...] = ()
+    awaiting: Awaiting | None = None
+    failure: Failure | None = None
+    abandoned: Failure | None = None
+    objection: str = ''
+    ending: Ending | None = None
+    seen: Observation = field(default_factory=Observation)
+
+    @property
+    def has_left(self) -> bool:
+        return self.ending is not None or self.seen.death is not None
+
+    def batch_at(self, step: int) -> Batch:
+        return next((batch for batch in self.batches if batch.step == step), Batch(step))
+
+
+class Absence(NamedTuple):
+    """A rank whose monitor does not answer: its link has ``closed``, or is only silent."""
+
+    closed: bool
+    silent_for: float = 0.0
+
+
+class Job(NamedTuple):
+    """The facts of a run that do not change.
+
+    Attributes:
+        nodes: each rank's node, by name.
+        starting: no guard exists yet, so only ``transport`` stops the job.
+        timeout_setting: where users of this host set the process group's timeout.
+    """
+
+    nodes: Mapping[int, str]
+    warn_after: float = 60
+    stall_timeout: float = 600
+    starting: bool = False
+    timeout_setting: str = 'init_process_group(timeout=...)'
+
+
+Records = Mapping[int, Record]
+Absences = Mapping[int, Absence]

@@ -1,0 +1,254 @@
+"""Judges waits that nothing proves wrong: a slow rank, a stuck rank, or a dead link."""
+
+from __future__ import annotations
+
+from typing import Collection, Mapping, NamedTuple
+
+from mmddp_guard.diagnosis import places
+from mmddp_guard.diagnosis.crash import follow_on_error
+from mmddp_guard.diagnosis.records import Absences, Job, Record, Records, State
+from mmddp_guard.diagnosis.verdict import Finding
+from mmddp_guard.diagnosis.waits import Wait, awaited_by
+from mmddp_guard.diagnosis.wording import name_ranks
+
+_NEAR_TIMEOUT = 0.75
+_SILENT_AFTER = 3.0  # monitors report every second
+
+
+class Delay(NamedTuple):
+    """A wait that goes on.
+
+    Attributes:
+        finding: worded for what is known now.
+        fatal: it has lasted long enough, and is of the kind, to stop the job.
+        near_timeout: torch's own timeout is about to end it.
+    """
+
+    finding: Finding
+    waited: float
+    fatal: bool
+    near_timeout: bool = False
+
+
+def find_delay(
+    records: Records, absences: Absences, waits: Mapping[int, Wait], job: Job
+) -> Delay | None:
+    # A stopped rank waits for nobody. When all are stopped, the job is only suspended.
+    waits = {rank: wait for rank, wait in waits.items() if not records[rank].seen.stopped}
+    lacking = {rank: wait for rank, wait in waits.items() if wait.missing}
+    awaited = awaited_by(lacking, lacking)
+    silent = {
+        rank: absence.silent_for
+        for rank, absence in absences.items()
+        if not absence.closed and absence.silent_for >= min(_SILENT_AFTER, job.stall_timeout)
+    }
+    if silent and waits:
+        return _unreachable(records, silent, waits, job)
+    late = {rank for rank in awaited if rank in records and not _is_jammed(records, waits, rank)}
+    if late:
+        return _stall(records, late, lacking, job)
+    jammed = {rank: wait for rank, wait in waits.items() if _is_jammed(records, waits, rank)}
+    if jammed:
+        members = {m for rank, wait in jammed.items() for m in _members(records[rank], wait)}
+        stopped = {rank for rank in members if rank in records and records[rank].seen.stopped}
+        return _stall(records, stopped, jammed, job) if stopped else _jam(records, jammed, job)
+    if lacking:
+        return _stall(records, awaited, lacking, job)
+    return _standstill(records)
+
+
+def _members(record: Record, wait: Wait) -> tuple[int, ...]:
+    lane = record.lanes.get(wait.entry.lane)
+    return () if lane is None else lane.members
+
+
+def _is_jammed(records: Records, waits: Mapping[int, Wait], rank: int) -> bool:
+    """Whether the rank is held up in a collective at which all have arrived."""
+    if rank not in waits or waits[rank].missing:
+        return False
+    if waits[rank].entry.state is not State.QUEUED:
+        return True
+    # A GPU that is merely busy gets through its queue within seconds.
+    seen = records[rank].seen
+    return seen.device_pending is not None and seen.device_pending >= min(seen.waited / 3, 10)
+
+
+def _longest(records: Records, waits: Mapping[int, Wait]) -> tuple[Record, float]:
+    record = max((records[rank] for rank in sorted(waits)), key=lambda r: r.seen.waited)
+    return record, max(record.seen.waited, *(_gave_up_after(records[r], waits[r]) for r in waits))
+
+
+def _timeout(record: Record, wait: Wait) -> float | None:
+    lane = record.lanes.get(wait.entry.lane)
+    return None if lane is None else lane.timeout
+
+
+def _has_timed_out(record: Record) -> bool:
+    error = follow_on_error(record).lower()
+    return 'timed out' in error or 'timeout' in error
+
+
+def _gave_up_after(record: Record, wait: Wait) -> float:
+    return (_timeout(record, wait) or 0) if _has_timed_out(record) else 0
+
+
+def _waiting_lines(waits: Mapping[int, Wait]) -> dict[int, list[str]]:
+    return {rank: places.doing(wait.entry) for rank, wait in waits.items()}
+
+
+def _errors(records: Records, waits: Mapping[int, Wait]) -> list[str]:
+    """The first error with which torch itself gave up."""
+    errors = ((rank, follow_on_error(records[rank])) for rank in sorted(waits))
+    return [f'rank {rank} then got {error}' for rank, error in errors if error][:1]
+
+
+def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], job: Job) -> Delay:
+    waiter, waited = _longest(records, waits)
+    known = [records[rank] for rank in sorted(late) if rank in records]
+    stuck = [r for r in known if waited >= job.stall_timeout and _is_stuck(r, job.stall_timeout)]
+    blamed = stuck or known
+    culprits = tuple(record.rank for record in blamed) or tuple(sorted(late))
+    lines = _waiting_lines(waits)
+    lines.update({rank: ['has no monitor, so nothing is known of it'] for rank in culprits})
+    lines.update({record.rank: _activity(record, waited) for record in blamed})
+    first = blamed[0] if blamed else waiter
+    # With nobody to blame they wait in a circle, in calls whose order is not known for certain.
+    fatal = bool(stuck) or (
+        not late and min(records[rank].seen.waited for rank in waits) >= job.stall_timeout
+    )
+    timeout = _timeout(waiter, waits[waiter.rank])
+    near = timeout is not None and waited >= _NEAR_TIMEOUT * timeout
+    errors = _errors(records, waits)
+    fix = _fix(first) if blamed else 'make every rank call the same collectives, in the same order.'
+    if any(_has_timed_out(records[rank]) for rank in waits):
+        fix = f"torch's own timeout ended the wait. To allow more, raise {job.timeout_setting}."
+    elif near and not fatal:
+        fix = (
+            f"torch's own timeout ends this wait at {places.seconds(timeout or 0)}. "
+            f'If the wait is expected, raise {job.timeout_setting}.'
+        )
+    elif blamed and not fatal and not _is_stuck(first, min(waited, job.stall_timeout) / 2):
+        fix = ''
+    whom = name_ranks(culprits) if culprits else 'each other'
+    in_step = [record.rank for record in blamed if record.phase.in_step]
+    finding = Finding(
+        'stall',
+        culprits,
+        first.step if first.phase.in_step else waiter.step,
+        f'{name_ranks(waits)} waited {places.seconds(waited)} for {whom} '
+        + places.describe_now(first if first.phase.in_step else waiter),
+        [places.sides(lines), errors, places.describe_batches(records, in_step, first.step)],
+        fix,
+    )
+    return Delay(finding, waited, fatal or bool(errors), near)
+
+
+def _is_stuck(record: Record, limit: float) -> bool:
+    """A rank that works between steps is slow, not stuck."""
+    seen = record.seen
+    return (record.phase.in_step and seen.stage >= limit) or seen.idle >= limit
+
+
+def _activity(record: Record, waited: float) -> list[str]:
+    seen = record.seen
+    if record.has_left:
+        return ['has left the job']
+    where = f'in {record.phase.name.lower()}' if record.phase.in_step else 'outside a step'
+    if seen.stopped:
+        doing = 'is stopped, by SIGSTOP or a debugger,'
+    else:
+        doing = 'is idle' if seen.idle >= min(waited, seen.quiet) / 2 > 0 else 'is working'
+    notes = ', holding the GIL' * seen.holds_gil
+    if seen.lock_file:
+        notes += f', and waits for the lock file {seen.lock_file}'
+    return [f'{doing} {where}{notes}', *places.describe_site(seen.stack, callers=4)]
+
+
+def _fix(record: Record) -> str:
+    seen = record.seen
+    if seen.lock_file:
+        return f'a build that was killed left its lock behind. Delete {seen.lock_file}'
+    if seen.stopped:
+        return (
+            'find what stopped this process: a debugger, `kill -STOP`, or a read from the terminal.'
+        )
+    if seen.stack.via == 'DataLoader':
+        return (
+            'the data loader gave no batch. Check the storage, and run with num_workers=0 to see '
+            'the line at which the data set blocks.'
+        )
+    if record.phase.in_step:
+        return 'find what blocks this line. If a step may take this long, raise stall_timeout.'
+    return 'find what this line waits for. If such a wait is expected, raise stall_timeout.'
+
+
+def _jam(records: Records, waits: Mapping[int, Wait], job: Job) -> Delay:
+    waiter, _ = _longest(records, waits)
+    waited = min(max(records[r].seen.waited, _gave_up_after(records[r], waits[r])) for r in waits)
+    members = _members(waiter, waits[waiter.rank])
+    errors = _errors(records, waits)
+    queued = waits[waiter.rank].entry.state is State.QUEUED
+    note = ['The GPU has not finished this collective, or one launched before it.'] * queued
+    ending = 'it failed' if errors else f'it has not ended in {places.seconds(waited)}'
+    finding = Finding(
+        'transport',
+        (),
+        waiter.step,
+        f'{name_ranks(members or waits)} reached the same collective '
+        f'{places.describe_now(waiter)}, and {ending}',
+        [places.sides(_waiting_lines(waits)), [*note, *errors]],
+        _transport_fix(job),
+    )
+    return Delay(finding, waited, waited >= job.stall_timeout or bool(errors))
+
+
+def _transport_fix(job: Job) -> str:
+    if len(set(job.nodes.values())) > 1:
+        return (
+            'the code agrees, so the link between the ranks is at fault. Check the network and '
+            'NCCL_SOCKET_IFNAME, and rerun with NCCL_DEBUG=INFO.'
+        )
+    return (
+        'the code agrees, so the link between the ranks is at fault. On cards without NVLink, such '
+        'as the RTX 4090, try NCCL_P2P_DISABLE=1. Otherwise rerun with NCCL_DEBUG=INFO.'
+    )
+
+
+def _unreachable(
+    records: Records, silent: Mapping[int, float], waits: Mapping[int, Wait], job: Job
+) -> Delay | None:
+    held = {r: w for r, w in waits.items() if w.missing or _is_jammed(records, waits, r)}
+    if not held:
+        return None
+    waiter, waited = _longest(records, held)
+    errors = _errors(records, held)
+    waited = min(waited, *silent.values())
+    nodes = {job.nodes[rank] for rank in silent} - {job.nodes[rank] for rank in records}
+    ranks = [rank for rank in silent if job.nodes[rank] in nodes] or list(silent)
+    who = f'node {", ".join(sorted(nodes))} ({name_ranks(ranks)})' if nodes else name_ranks(ranks)
+    finding = Finding(
+        'transport',
+        (),
+        waiter.step,
+        f'{who} has not answered for {places.seconds(waited)}, {places.describe_now(waiter)}',
+        [places.sides(_waiting_lines(held)), errors],
+        'the link is cut, or the other side is down or frozen. Check that node, then the network.',
+    )
+    return Delay(finding, waited, waited >= job.stall_timeout or bool(errors))
+
+
+def _standstill(records: Records) -> Delay | None:
+    """Nobody waits for a rank, and nobody works. That may be meant, so it never stops the job."""
+    if not records or any(r.has_left or r.seen.stopped for r in records.values()):
+        return None
+    idle = min(min(record.seen.idle, record.seen.waited) for record in records.values())
+    first = records[min(records)]
+    finding = Finding(
+        'stall',
+        (),
+        first.step,
+        f'every rank has been idle for {places.seconds(idle)} {places.describe_now(first)}',
+        [places.sides({rank: _activity(record, idle) for rank, record in records.items()})],
+        _fix(first) if first.seen.lock_file or first.seen.stack.via == 'DataLoader' else '',
+    )
+    return Delay(finding, idle, False) if idle >= 1 else None

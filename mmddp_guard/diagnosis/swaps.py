@@ -1,0 +1,102 @@
+"""Tells calls that come in another order from calls that stand in for each other.
+
+``if n: reduce_mean(x) else: reduce_mean(zero)`` is correct code. In a loop it even gives two ranks
+the same two lines in opposite order. So a swap takes more than that.
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Hashable, Iterator, Sequence
+
+from mmddp_guard.diagnosis.places import own_frames
+from mmddp_guard.diagnosis.records import Frame, Site
+
+_TARGET = re.compile(r'([\w.]+(?:\[.*?\])?)\s*=(?!=)')
+_STAND_IN = re.compile(
+    r'zero|dummy|fake|unused|empty|placeholder|\b0\.(?![0-9]*[1-9])|\*\s*0\b|[(\[]0\b(?!\.)[,)]|^_\s*='
+)
+_DEEPEST = 4
+
+
+def swapped(ours: Sequence[Site], theirs: Sequence[Site]) -> list[int]:
+    """The positions at which two ranks made the same calls in another order, if there are any.
+
+    The sites are those of one step, and the calls at equal positions were paired up.
+    """
+    differing = [i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b]
+    if len(differing) < 2:
+        return []
+    # By source text, as the other order is usually written out on lines of its own.
+    for depth in range(_DEEPEST + 2):
+        edges = [(_label(ours[i], depth), _label(theirs[i], depth), i) for i in differing]
+        for positions in _cycles([edge for edge in edges if edge[0] != edge[1]]):
+            if _is_fault(positions, ours, theirs):
+                return sorted(positions)
+    return []
+
+
+def _label(site: Site, depth: int) -> Hashable:
+    if depth == 0:  # by the name that the result gets
+        return next(filter(None, map(_target, own_frames(site)[:1])), site)
+    if depth > _DEEPEST:
+        return site
+    return tuple(frame.code for frame in site.frames[:depth])
+
+
+def _cycles(edges: Sequence[tuple[Hashable, Hashable, int]]) -> Iterator[list[int]]:
+    """Cycles that share no edge, as the positions on their edges."""
+    onward: dict[Hashable, collections.deque[tuple[Hashable, int]]] = {}
+    for start, end, position in edges:
+        onward.setdefault(start, collections.deque()).append((end, position))
+    for start in onward:
+        nodes: list[Hashable] = [start]
+        positions: list[int] = []
+        while nodes:
+            if not onward.get(nodes[-1]):
+                del nodes[-1], positions[-1:]
+                continue
+            end, position = onward[nodes[-1]].popleft()
+            positions.append(position)
+            if end in nodes:
+                first = nodes.index(end)
+                yield positions[first:]
+                del nodes[first + 1 :], positions[first:]
+            else:
+                nodes.append(end)
+
+
+def _is_fault(positions: Sequence[int], ours: Sequence[Site], theirs: Sequence[Site]) -> bool:
+    in_a_loop = {ours[i] for i in positions} == {theirs[i] for i in positions}
+    for position in positions:
+        fork = _fork(ours[position], theirs[position])
+        if fork is None or any(_STAND_IN.search(frame.code) for frame in fork):
+            return False
+        targets = [_target(frame) for frame in fork]
+        if _same_function(*fork):
+            # Branches are alternatives, unless they plainly compute different things.
+            if (targets[0] and targets[0] == targets[1]) or (in_a_loop and not all(targets)):
+                return False
+        elif in_a_loop and max(ours.count(ours[position]), theirs.count(ours[position])) > 1:
+            return False
+    return True
+
+
+def _fork(a: Site, b: Site) -> tuple[Frame, Frame] | None:
+    """The two lines that show best where two stacks part."""
+    own = [frame for frame in a.frames if frame not in b.frames]
+    other = [frame for frame in b.frames if frame not in a.frames]
+    if not (own and other):
+        return None
+    branches = ((x, y) for x in own for y in other if _same_function(x, y))
+    return next(branches, (own[0], other[0]))
+
+
+def _same_function(a: Frame, b: Frame) -> bool:
+    return (a.path, a.function) == (b.path, b.function)
+
+
+def _target(frame: Frame) -> str:
+    match = _TARGET.match(frame.source)
+    return match.group(1) if match else ''

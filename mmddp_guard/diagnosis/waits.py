@@ -1,0 +1,128 @@
+"""Who waits for whom, and which of those waits can never end."""
+
+from __future__ import annotations
+
+from typing import Iterable, Iterator, Mapping, NamedTuple
+
+from mmddp_guard.diagnosis.records import MESSAGE, Call, Entry, Record, Records, State
+
+# The ranks are read one after another, and a broadcast may end before all have joined it.
+SETTLED_AFTER = 0.4
+# A launch returns at once, unless NCCL has to connect first. That waits for all members.
+_LAUNCH_BLOCKS_AFTER = 5.0
+
+
+class Wait(NamedTuple):
+    """A rank's wait. If nobody is ``missing``, all have arrived and it still has not ended.
+
+    Attributes:
+        entry: the collective, or a stand-in for one of the guard's messages.
+        binding: the rank can do nothing more until the missing ranks arrive.
+    """
+
+    rank: int
+    entry: Entry
+    missing: frozenset[int]
+    binding: bool
+
+
+def is_open(entry: Entry, record: Record) -> bool:
+    """Whether the rank, or its GPU, may be held up by this collective."""
+    if entry.background or len(record.lanes[entry.lane].members) < 2:
+        return False
+    if entry.state is State.QUEUED:
+        if record.ending is not None and record.failure is None:
+            return False
+        return record.seen.device_pending is None or record.seen.device_pending >= 0
+    if entry.state is State.FAILED:  # where a rank was when torch gave up
+        return record.has_left and entry is record.entries[-1]
+    return entry.state in (State.CALLING, State.WAITING)
+
+
+def may_be_waiting(record: Record) -> bool:
+    return record.awaiting is not None or any(is_open(e, record) for e in record.entries)
+
+
+def find_waits(records: Records) -> dict[int, Wait]:
+    """Each waiting rank's first wait that lacks a rank, or else its latest wait."""
+    arrivals = _Arrivals(records)
+    waits = {}
+    for rank, record in records.items():
+        for wait in _waits_of(record, arrivals):
+            waits[rank] = wait
+            if wait.missing:
+                break
+    return waits
+
+
+def _waits_of(record: Record, arrivals: _Arrivals) -> Iterator[Wait]:
+    seen = record.seen
+    settled = seen.waited >= SETTLED_AFTER and not seen.stopped and not arrivals.unordered
+    for entry in record.entries:
+        if is_open(entry, record):
+            binding = settled and entry.lane not in arrivals.loose
+            if entry.state is State.CALLING:
+                binding = binding and seen.waited >= _LAUNCH_BLOCKS_AFTER
+            missing = arrivals.missing(entry, record) - {record.rank}
+            yield Wait(record.rank, entry, missing, binding)
+    awaiting = record.awaiting
+    if awaiting is not None:
+        call = Call(MESSAGE, operator=awaiting.goal)
+        number = min((number for _, number in awaiting.needs), default=0)
+        entry = Entry(awaiting.lane, number, call, awaiting.site, record.step, record.phase)
+        missing = frozenset(
+            peer for peer, number in awaiting.needs if arrivals.made(peer, awaiting.lane) <= number
+        )
+        yield Wait(record.rank, entry._replace(state=State.WAITING), missing, settled)
+
+
+class _Arrivals:
+    def __init__(self, records: Records) -> None:
+        self.unordered = any(record.unordered for record in records.values())
+        self.loose = loose_lanes(records)
+        self._made = {rank: _calls_made(record) for rank, record in records.items()}
+        self._missing: dict[tuple[str, int], frozenset[int]] = {}
+
+    def made(self, rank: int, lane: str) -> int:
+        return self._made.get(rank, {}).get(lane, 0)
+
+    def missing(self, entry: Entry, record: Record) -> frozenset[int]:
+        key = (entry.lane, entry.number)
+        if key not in self._missing:
+            members = record.lanes[entry.lane].members
+            late = (rank for rank in members if self.made(rank, entry.lane) <= entry.number)
+            self._missing[key] = frozenset(late)
+        return self._missing[key]
+
+
+def _calls_made(record: Record) -> dict[str, int]:
+    made = {name: lane.calls for name, lane in record.lanes.items()}
+    for entry in record.entries:
+        if entry.state is State.FILLING:
+            made[entry.lane] = min(made[entry.lane], entry.number)
+    return made
+
+
+def loose_lanes(records: Records) -> set[str]:
+    return {name for r in records.values() for name, lane in r.lanes.items() if lane.loose}
+
+
+def deadlocked(waits: Mapping[int, Wait]) -> set[int]:
+    """The ranks that wait for each other in a circle, or for a rank that does."""
+    stuck = {rank for rank, wait in waits.items() if wait.binding}
+    while True:
+        free = {rank for rank in stuck if waits[rank].missing.isdisjoint(stuck)}
+        if not free:
+            return stuck
+        stuck -= free
+
+
+def awaited_by(waiters: Iterable[int], waits: Mapping[int, Wait]) -> set[int]:
+    """The ranks at the ends of the chains of waiting that start from these."""
+    reached: set[int] = set()
+    frontier = set(waiters)
+    while frontier:
+        reached |= frontier
+        distinct = {waits[rank].missing for rank in frontier if rank in waits}
+        frontier = set().union(*distinct) - reached
+    return {rank for rank in reached if rank not in waits or not waits[rank].missing}

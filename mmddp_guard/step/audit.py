@@ -1,0 +1,90 @@
+"""Catches collectives that completed although they did not belong together."""
+
+from __future__ import annotations
+
+import collections
+import json
+from typing import Mapping, Sequence
+
+from mmddp_guard.diagnosis import codec, tally
+from mmddp_guard.diagnosis.records import Site
+from mmddp_guard.diagnosis.tally import Tally
+from mmddp_guard.errors import DisagreementError
+from mmddp_guard.step.channel import Channel
+
+_TALLIES, _SITES = 'collectives', 'call sites'
+_FIX = 'Make every rank call the same collectives with the same arguments, in the same order.'
+_MOST_CLEARED = 1024
+
+
+class Audit:
+    """Compares the ranks' tallies once in a step, before the optimizer can use a wrong result."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._pending: tuple[Mapping[str, Tally], bytes, str] | None = None
+        self._cleared: set[int] = set()  # the same on all ranks, as they all see all tallies
+
+    def post(self, tallies: Mapping[str, Tally], whole_lane: str = '') -> None:
+        self.check()
+        data = tally.encode(tallies)
+        self._pending = tallies, data, whole_lane
+        self._channel.post(_TALLIES, data)
+
+    def check(self) -> None:
+        if self._pending is None:
+            return
+        (own, data, whole_lane), self._pending = self._pending, None
+        replies = self._channel.collect(_TALLIES, 'to finish backward')
+        if all(reply == data for reply in replies.values()):
+            return
+        tallies = {self._channel.rank: own, **{p: tally.decode(r) for p, r in replies.items()}}
+        if tally.calls_differ(tallies, whole_lane):
+            self._channel.fail(DisagreementError(f'their collectives did not fit. {_FIX}'))
+        pairs = [
+            pair for pair in tally.differing_orders(tallies) if hash(pair) not in self._cleared
+        ]
+        if not pairs:
+            return
+        legend = self._share_sites(
+            own, {site for pair in pairs for order in pair for site in order}
+        )
+        if any(tally.is_swap(pair, legend) for pair in pairs):
+            self._channel.fail(DisagreementError(f'their collectives were swapped. {_FIX}'))
+        if len(self._cleared) > _MOST_CLEARED:
+            self._cleared.clear()
+        self._cleared.update(map(hash, pairs))
+
+    def _share_sites(self, own: Mapping[str, Tally], wanted: set[int]) -> dict[int, Site]:
+        known = {d: site for t in own.values() for d, site in t.legend.items() if d in wanted}
+        data = json.dumps(codec.plain(known)).encode()
+        self._channel.post(_SITES, data)
+        parts = {self._channel.rank: data, **self._channel.collect(_SITES, 'to compare calls')}
+        return {
+            int(digest): codec.site(site)
+            for rank in sorted(parts)
+            for digest, site in json.loads(parts[rank]).items()
+        }
+
+
+class Lockstep:
+    """Compares each collective with the peers' before it is launched.
+
+    An asynchronous call is announced, and compared with the next one that waits. Waiting at its
+    launch could deadlock a correct program.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._unconfirmed: dict[str, collections.deque[bytes]] = {}
+
+    def __call__(self, lane: str, members: Sequence[int], digest: int | None, waits: bool) -> None:
+        channel, topic = self._channel, f'lockstep {lane}'
+        peers = [peer for peer in channel.peers if peer in members]
+        own = self._unconfirmed.setdefault(lane, collections.deque())
+        own.append(b'' if digest is None else str(digest).encode())
+        channel.post(topic, own[-1], peers)
+        while digest is not None and own and (waits or channel.has_arrived(topic, peers)):
+            replies = channel.collect(topic, 'to reach the same collective', peers)
+            if len({own.popleft(), *replies.values()} - {b''}) > 1:
+                channel.fail(DisagreementError(f'their next collectives do not fit. {_FIX}'))

@@ -1,0 +1,101 @@
+"""Reads a collective's arguments, and knows which of them all ranks must share."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+import zlib
+from typing import Any, Mapping, NamedTuple, Sequence, Tuple
+
+from torch import Tensor
+
+from mmddp_guard import torch_compat
+from mmddp_guard.diagnosis.records import Call
+from mmddp_guard.watch.journal import CALL_BYTES, encode
+
+Shape = Tuple[int, ...]
+
+_OPERATIONS = (
+    ('all_reduce', r'all_?reduce'),
+    ('all_gather', r'all_?gather'),
+    ('all_to_all', r'all_?to_?all'),
+    *((name, name) for name in ('reduce_scatter', 'monitored_barrier', 'recv_anysource')),
+    *((name, name) for name in 'broadcast reduce gather scatter barrier send recv'.split()),
+)
+_REDUCING = ('all_reduce', 'reduce', 'reduce_scatter')
+_ROOTED = ('broadcast', 'reduce', 'gather', 'scatter', 'send', 'recv')
+_OUTPUT_FIRST = ('all_gather', 'gather', 'reduce_scatter', 'all_to_all')
+
+
+class KnownCall(NamedTuple):
+    call: Call
+    encoded: bytes
+    digest: int
+
+
+@functools.lru_cache(maxsize=4096)
+def known(call: Call) -> KnownCall:
+    digest = zlib.crc32(repr(call.signature).encode())
+    call = call._replace(shapes=call.shapes[:4])
+    if len(encode(call)) > CALL_BYTES:
+        call = call._replace(size=(digest,), shapes=())
+    return KnownCall(call, encode(call), digest)
+
+
+def operation_of(method: str) -> str:
+    return next((name for name, pattern in _OPERATIONS if re.search(pattern, method)), method)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def read_call(
+    operation: str, args: Sequence[Any], kwargs: Mapping[str, Any], ranks: Sequence[int]
+) -> tuple[KnownCall, Tensor | None]:
+    """The call, and one of its tensors. ``ranks`` gives the global rank for each in the group."""
+    values = [*args, *kwargs.values()] if kwargs else args
+    count = 2 if operation in (*_OUTPUT_FIRST, 'scatter') else 1
+    groups = [_tensors(value) for value in values[:count]]
+    own = groups[-1 if operation in _OUTPUT_FIRST else 0] if groups else []
+    if not own:
+        return known(Call(operation)), None
+    settings = values[count:]
+    reducer = torch_compat.reduce_operator(settings) if operation in _REDUCING else ''
+    root = torch_compat.root_of(settings) if operation in _ROOTED else None
+    shapes = tuple([tensor.shape for tensor in own])
+    outputs = tuple([tensor.shape for tensor in groups[0]]) if operation == 'all_gather' else ()
+    if root is not None and 0 <= root < len(ranks):
+        root = ranks[root]
+    return _known_call(operation, own[0].dtype, shapes, outputs, reducer, root), own[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _known_call(
+    operation: str,
+    dtype: Any,
+    sizes: Sequence[Shape],
+    outputs: Sequence[Shape],
+    reducer: str,
+    root: int | None,
+) -> KnownCall:
+    shapes = tuple(tuple(map(int, size)) for size in sizes)
+    name = str(dtype).rpartition('.')[2]
+    return known(Call(operation, name, _shared(operation, shapes, outputs), reducer, root, shapes))
+
+
+def _shared(operation: str, shapes: Sequence[Shape], outputs: Sequence[Shape]) -> Shape:
+    if operation == 'all_to_all':  # each rank has splits of its own
+        return ()
+    if len(shapes) == 1 and len(set(outputs)) > 1:  # NCCL gathers uneven parts
+        return tuple(map(_elements, outputs))
+    if len(shapes) > 1 or operation in ('broadcast', 'reduce_scatter', 'send', 'recv'):
+        return (sum(map(_elements, shapes)),)  # may be received into a flat buffer
+    return tuple(length for length in shapes[0] if length != 1)  # a scalar pairs with [1]
+
+
+def _elements(shape: Shape) -> int:
+    return int(functools.reduce(operator.mul, shape, 1))

@@ -1,0 +1,79 @@
+"""Stacks that C code writes when a signal arrives, so they need neither the GIL nor a live rank."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import os
+import signal
+import tempfile
+from typing import Any
+
+from mmddp_guard.patching import Patches
+
+FATAL = 'fatal'  # a segfault, an abort and the like
+STACKS = 'stacks'  # asked for by the monitor
+REQUESTS = tuple(name for name in ('SIGTERM', 'SIGHUP', 'SIGINT') if hasattr(signal, name))
+
+
+class Dumps:
+    """Nameless ``files``, by what is written to them, which the rank shares with its monitor.
+
+    Attributes:
+        signal: asks for the stacks of all threads. None if no signal is free for that.
+    """
+
+    def __init__(self, with_endings: bool) -> None:
+        self._patches = Patches()
+        self.files = {name: _nameless_file() for name in (FATAL, STACKS, *REQUESTS)}
+        for descriptor in self.files.values():
+            self._patches.on_undo(functools.partial(os.close, descriptor))
+        self.signal = _free_signal()
+        if self.signal is not None:
+            faulthandler.register(self.signal, self.files[STACKS], all_threads=True)
+            # Ignored from then on, since one may be on its way, and would be fatal.
+            self._patches.on_undo(functools.partial(_unregister, self.signal, signal.SIG_IGN))
+        if with_endings:
+            self._watch_endings()
+
+    def _watch_endings(self) -> None:
+        """Each of these signals goes on to do what it would have done."""
+        was_enabled = faulthandler.is_enabled()
+        faulthandler.enable(self.files[FATAL])
+        self._patches.on_undo(
+            lambda: faulthandler.enable(2) if was_enabled else faulthandler.disable()
+        )
+        for name in REQUESTS:
+            number = getattr(signal, name)
+            handler = signal.getsignal(number)
+            if handler in (signal.SIG_DFL, signal.default_int_handler):
+                faulthandler.register(number, self.files[name], all_threads=False, chain=True)
+                self._patches.on_undo(functools.partial(_unregister, number, None))
+
+    def close(self) -> None:
+        self._patches.undo()
+
+
+def _unregister(number: int, instead: Any) -> None:
+    faulthandler.unregister(number)
+    # That put back the old handler, also over one that the program has set since.
+    handler = signal.getsignal(number) if instead is None else instead
+    if handler is not None:
+        with contextlib.suppress(ValueError):  # only the main thread may
+            signal.signal(number, handler)
+
+
+def _free_signal() -> int | None:
+    if not hasattr(signal, 'SIGRTMIN'):
+        return None
+    candidates = range(signal.SIGRTMIN + 9, signal.SIGRTMIN + 14)
+    unused = (signal.SIG_DFL, signal.SIG_IGN)
+    return next((number for number in candidates if signal.getsignal(number) in unused), None)
+
+
+def _nameless_file() -> int:
+    if hasattr(os, 'memfd_create'):
+        return os.memfd_create('mmddp_guard')
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,0 +1,249 @@
+"""A rank's live journal: memory that it shares with its monitor, and that outlives it.
+
+It is no file in the work folder. A full disk or a truncation there would kill the rank with
+SIGBUS, and a slow network mount would hold it up. The monitor makes the copy on disk.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import json
+import mmap
+import os
+import struct
+import tempfile
+import threading
+import zlib
+from typing import Any, Callable, Iterator
+
+from mmddp_guard.diagnosis import codec
+from mmddp_guard.diagnosis.records import Batch, Entry, Lane, Phase, Record, State
+
+KEPT_ENTRIES = 1024
+MOST_LANES = 512
+SITE_BYTES, CALL_BYTES = 1720, 300
+
+_SLOTS, _SLOT = 2 * KEPT_ENTRIES, 2048  # twice as many, so that reading needs no lock
+_LANE, _NOTE, _BATCH, _BATCHES = 1024, 65536, 8192, 4
+_ENTRY = struct.Struct('=BBBxHHHqq')  # state, phase, flags, lane, two sizes, number, step
+_TEXT = struct.Struct('=II')  # size, checksum
+UNWINDING, BACKGROUND = 1, 2
+
+
+class Note(enum.IntEnum):
+    """The fields of a ``Record`` that are written as a whole."""
+
+    AWAITING = 0
+    FAILURE = 1
+    ABANDONED = 2
+    OBJECTION = 3
+    ENDING = 4
+
+
+# The counters at the start, by index. Two for each lane follow: its calls, and if it is loose.
+_PROGRESS, _ENTRIES, _LANES, _STEP, _STEPS_RUN, _PHASE, _UNORDERED, _FIRST_LANE = range(8)
+_LANES_AT = 8 * (_FIRST_LANE + 2 * MOST_LANES)
+_NOTES_AT = _LANES_AT + MOST_LANES * _LANE
+_BATCHES_AT = _NOTES_AT + len(Note) * _NOTE
+_SLOTS_AT = _BATCHES_AT + _BATCHES * _BATCH
+_SIZE = _SLOTS_AT + _SLOTS * _SLOT
+
+
+def encode(value: Any) -> bytes:
+    return json.dumps(codec.plain(value), separators=(',', ':')).encode()
+
+
+def _nameless_file() -> int:
+    """Without a name, nothing can be left behind. Filled now, so no later write lacks room."""
+    if hasattr(os, 'memfd_create'):
+        descriptor = os.memfd_create('mmddp_guard')
+        os.ftruncate(descriptor, _SIZE)
+        return descriptor
+
+    def filled(folder: str | None) -> int:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_SIZE))
+            file.flush()
+            return os.dup(file.fileno())
+
+    try:
+        return filled('/dev/shm')
+    except OSError:
+        return filled(None)
+
+
+class JournalWriter:
+    """Any thread may write. ``descriptor`` is for the monitor, and its taker closes it."""
+
+    def __init__(self) -> None:
+        self.descriptor = _nameless_file()
+        self._memory = mmap.mmap(self.descriptor, _SIZE)
+        self._words = memoryview(self._memory)[:_LANES_AT].cast('q')
+        self._lock = threading.RLock()  # a signal handler may call a collective
+        self.step, self.phase = 0, Phase.START
+
+    @property
+    def progress(self) -> int:
+        return self._words[_PROGRESS]
+
+    def add_lane(self, name: str, members: tuple[int, ...], timeout: float | None) -> int | None:
+        """The lane's index. None if it does not fit, and then no order is vouched for."""
+        is_range = members == tuple(range(members[0], members[-1] + 1))
+        packed = {'from': members[0], 'to': members[-1]} if is_range else members
+        with self._lock:
+            index = self._words[_LANES]
+            at = _LANES_AT + index * _LANE
+            if index == MOST_LANES or not self._put(at, _LANE, encode([name, packed, timeout])):
+                self.give_up_order()
+                return None
+            self._words[_LANES] = index + 1
+            return index
+
+    def loosen(self, lane: int) -> None:
+        self._words[_FIRST_LANE + 2 * lane + 1] = 1
+
+    def give_up_order(self) -> None:
+        self._words[_UNORDERED] = 1
+
+    def count(self, lane: int, change: int = 1) -> None:
+        """Count a call that needs no entry, or take one back."""
+        with self._lock:
+            self._words[_FIRST_LANE + 2 * lane] += change
+            self._words[_PROGRESS] += 1
+
+    def append(self, lane: int, call: bytes, site: bytes, state: int, flags: int) -> int:
+        """Returns the entry's index, for ``set_state``."""
+        words, counter = self._words, _FIRST_LANE + 2 * lane
+        with self._lock:
+            index, number = words[_ENTRIES], words[counter]
+            head = _ENTRY.pack(
+                state, self.phase, flags, lane, len(call), len(site), number, self.step
+            )
+            entry, at = head + call + site, _SLOTS_AT + index % _SLOTS * _SLOT
+            self._memory[at : at + len(entry)] = entry
+            words[_ENTRIES], words[counter] = index + 1, number + 1
+            words[_PROGRESS] += not flags & BACKGROUND
+        return index
+
+    def set_state(self, index: int, state: int, background: bool = False) -> None:
+        if self._words[_ENTRIES] - index < _SLOTS:
+            self._memory[_SLOTS_AT + index % _SLOTS * _SLOT] = state
+        self._words[_PROGRESS] += not background
+
+    def enter(self, phase: Phase) -> None:
+        self.phase = self._words[_PHASE] = phase
+        self._words[_PROGRESS] += 1
+
+    def begin_step(self, step: int) -> None:
+        self.step = self._words[_STEP] = step
+        self._words[_STEPS_RUN] += 1
+        self.enter(Phase.FORWARD)
+
+    def write(self, note: Note, value: Any) -> None:
+        with self._lock:
+            self._put(_NOTES_AT + note * _NOTE, _NOTE, b'' if value is None else encode(value))
+            self._words[_PROGRESS] += 1
+
+    def write_batch(self, batch: Batch) -> None:
+        """Drops images from the end until it fits."""
+        at = _BATCHES_AT + batch.step % _BATCHES * _BATCH
+        while not self._put(at, _BATCH, encode(batch)) and batch.images:
+            batch = batch._replace(images=batch.images[: len(batch.images) // 2])
+
+    def _put(self, at: int, room: int, text: bytes) -> bool:
+        framed = _TEXT.pack(len(text), zlib.crc32(text)) + text
+        if len(framed) <= room:
+            self._memory[at : at + len(framed)] = framed
+        return len(framed) <= room
+
+
+class JournalReader:
+    """The monitor's end. The rank may be writing, so what is half-written counts as absent."""
+
+    def __init__(self, descriptor: int, rank: int) -> None:
+        self._memory = mmap.mmap(descriptor, _SIZE, access=mmap.ACCESS_READ)
+        self._words = memoryview(self._memory)[:_LANES_AT].cast('q')
+        self._rank = rank
+        self._lanes: list[tuple[str, tuple[int, ...], float | None]] = []
+
+    @property
+    def progress(self) -> int:
+        return self._words[_PROGRESS]
+
+    @property
+    def stage(self) -> tuple[int, bool]:
+        """Changes whenever the rank enters or leaves a step."""
+        return self._words[_STEPS_RUN], Phase(self._words[_PHASE]).in_step
+
+    @property
+    def calls_for_attention(self) -> bool:
+        notes = (Note.ENDING, Note.OBJECTION)
+        return any(self._get(_NOTES_AT + note * _NOTE, _NOTE, bool) for note in notes)
+
+    def read(self) -> Record:
+        words = self._words
+        count = words[_ENTRIES]
+        while len(self._lanes) < words[_LANES]:
+            name, members, timeout = self._get(_LANES_AT + len(self._lanes) * _LANE, _LANE, list)
+            if isinstance(members, dict):
+                members = range(members['from'], members['to'] + 1)
+            self._lanes.append((name, tuple(members), timeout))
+        lanes = {}
+        for index, (name, members, timeout) in enumerate(self._lanes):
+            calls, loose = words[_FIRST_LANE + 2 * index : _FIRST_LANE + 2 * index + 2]
+            lanes[name] = Lane(members, calls, bool(loose), timeout)
+
+        def note(which: Note, read: Callable[[Any], Any]) -> Any:
+            return self._get(_NOTES_AT + which * _NOTE, _NOTE, read)
+
+        slots = range(_BATCHES_AT, _SLOTS_AT, _BATCH)
+        return Record(
+            self._rank,
+            words[_STEP],
+            words[_STEPS_RUN],
+            Phase(words[_PHASE]),
+            bool(words[_UNORDERED]),
+            lanes,
+            list(self._entries(count, words[_STEP]))[::-1],
+            tuple(sorted(filter(None, (self._get(at, _BATCH, codec.batch) for at in slots)))),
+            note(Note.AWAITING, codec.awaiting),
+            note(Note.FAILURE, codec.failure),
+            note(Note.ABANDONED, codec.failure),
+            note(Note.OBJECTION, str) or '',
+            note(Note.ENDING, codec.ending),
+        )
+
+    def _entries(self, count: int, step: int) -> Iterator[Entry]:
+        """Newest first: the last three steps, and at least a few entries."""
+        for index in range(count - 1, max(count - KEPT_ENTRIES, 0) - 1, -1):
+            at = _SLOTS_AT + index % _SLOTS * _SLOT
+            slot = self._memory[at : at + _SLOT]
+            state, phase, flags, lane, call_size, site_size, number, its_step = _ENTRY.unpack_from(
+                slot
+            )
+            overwritten = self._words[_ENTRIES] - index >= _SLOTS
+            if overwritten or (its_step < step - 2 and count - index > 32):
+                return
+            middle = _ENTRY.size + call_size
+            yield Entry(
+                self._lanes[lane][0],
+                number,
+                _decoded(codec.call, slot[_ENTRY.size : middle]),
+                _decoded(codec.site, slot[middle : middle + site_size]),
+                its_step,
+                Phase(phase),
+                State(state),
+                bool(flags & UNWINDING),
+                bool(flags & BACKGROUND),
+            )
+
+    def _get(self, at: int, room: int, read: Callable[[Any], Any]) -> Any:
+        size, checksum = _TEXT.unpack_from(self._memory, at)
+        text = self._memory[at + _TEXT.size : at + min(_TEXT.size + size, room)]
+        return read(json.loads(text)) if text and zlib.crc32(text) == checksum else None
+
+
+@functools.lru_cache(maxsize=2 * KEPT_ENTRIES)
+def _decoded(read: Callable[[Any], Any], text: bytes) -> Any:
+    return read(json.loads(text))

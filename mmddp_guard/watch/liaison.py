@@ -1,0 +1,134 @@
+"""Starts a rank's monitor, and answers it from a thread of the rank."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from typing import Callable, Sequence
+
+from mmddp_guard.watch.wire import Message, Wire
+
+STOP_STATUS = 1
+_GRACE_SECONDS = 1.0
+_logger = logging.getLogger('mmddp_guard')
+_exit_at_once = os._exit
+
+# Isolated, and past the package's __init__, so that neither torch nor a user's module is loaded.
+_BOOT = """import sys, types
+package = sys.modules['mmddp_guard'] = types.ModuleType('mmddp_guard')
+package.__path__ = [sys.argv[1]]
+from mmddp_guard.watch.monitor.main import main
+main(int(sys.argv[2]))"""
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+class Liaison:
+    """The thread needs the GIL. If it cannot get it, the monitor signals it, or kills the rank.
+
+    Args:
+        brief: All that the monitor needs to know. It goes by socket, as it holds the job's token.
+        descriptors: Those that the brief names.
+        probe: Answers the monitor's questions.
+
+    Attributes:
+        stopping: a verdict is out.
+        will_raise: the training thread is about to raise, so it gets a moment to end by itself.
+    """
+
+    def __init__(
+        self, brief: Message, descriptors: Sequence[int], probe: Callable[[Message], Message]
+    ) -> None:
+        self.stopping = self.will_raise = False
+        self._rank, self._probe = brief['rank'], probe
+        self._answered = threading.Event()
+        self._may_go = self._quitting = False
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, '-I', '-S', '-c', _BOOT, _PACKAGE, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *descriptors],
+                start_new_session=True,  # launchers signal a rank's whole process group
+            )
+        self._wire, self._send_lock = Wire(ours), threading.RLock()
+        self._thread = threading.Thread(
+            target=self._serve, args=(brief,), name='mmddp_guard', daemon=True
+        )
+        self._thread.start()
+
+    def send(self, message: Message) -> None:
+        with self._send_lock:
+            self._wire.send(message)
+
+    def await_answer(self, seconds: float | None) -> None:
+        """Call the monitor's attention to the journal, and wait until it has judged."""
+        self.send({'type': 'attention'})
+        self._answered.wait(seconds)
+
+    def finish(self, quit_now: bool = False) -> None:
+        """The monitor stays only while other ranks need it, and may still stop this one."""
+        if quit_now:
+            self._quitting = True
+            self.send({'type': 'quit'})
+        if quit_now or self._may_go:
+            self._thread.join(_GRACE_SECONDS * 5)
+
+    def abandon_in_child(self) -> None:
+        """A forked worker must not keep the socket open: its end tells of the rank's death."""
+        self._wire.close()
+
+    def exit(self) -> None:
+        # Flushing takes locks that a stuck thread may hold. The monitor kills us if it must.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        _exit_at_once(STOP_STATUS)
+
+    def _serve(self, brief: Message) -> None:
+        self.send({**brief, 'liaison': _thread_id()})
+        wire, poller = self._wire, select.poll()
+        while not wire.ended:
+            poller.register(wire, select.POLLIN | select.POLLOUT * wire.has_backlog)
+            poller.poll()
+            with self._send_lock:
+                wire.flush()
+            for message in wire.receive():
+                self._obey(message)
+        status = self._process.wait()
+        wire.close()
+        if status and not self._quitting:
+            _logger.warning(
+                "mmddp_guard: rank %d's monitor has ended with status %d. Training goes on, but "
+                'a hang or a crash of this rank may get no verdict.',
+                self._rank,
+                status,
+            )
+        self._answered.set()
+
+    def _obey(self, message: Message) -> None:
+        if message['type'] == 'probe':
+            self.send({'type': 'probed', 'id': message['id'], **self._probe(message)})
+        elif message['type'] == 'release':
+            self._may_go = message['final']
+            self._answered.set()
+        elif message['type'] == 'stop':
+            self.stopping = True
+            if self.will_raise:
+                self._answered.set()
+                time.sleep(_GRACE_SECONDS)
+            self.exit()
+
+
+def _thread_id() -> int | None:
+    try:
+        return int(os.readlink('/proc/thread-self').rpartition('/')[2])
+    except OSError:
+        return None

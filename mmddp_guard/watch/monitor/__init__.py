@@ -1,0 +1,1 @@
+"""The process beside each rank, which outlives it. Standard library only."""

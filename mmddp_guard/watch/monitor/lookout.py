@@ -1,0 +1,195 @@
+"""Keeps the record of one rank up to date, from its journal and from outside."""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+import time
+
+from mmddp_guard.diagnosis import codec
+from mmddp_guard.diagnosis.records import Job, Observation, Record, Site
+from mmddp_guard.diagnosis.waits import SETTLED_AFTER, may_be_waiting
+from mmddp_guard.watch.dumps import FATAL, REQUESTS, STACKS
+from mmddp_guard.watch.journal import JournalReader
+from mmddp_guard.watch.monitor import proc
+from mmddp_guard.watch.monitor.idleness import Idleness
+from mmddp_guard.watch.monitor.process import RankProcess
+from mmddp_guard.watch.sites import parse_dump, site_of
+from mmddp_guard.watch.wire import Message, Wire
+
+# Enough to tell a stack to `explain` if the job is killed later.
+_FIRST_STACK_AFTER = 1.0
+_DUMP_SECONDS = 0.3
+
+
+class Lookout:
+    """Counts only the time that ``tick`` is given, so a suspended job does not age."""
+
+    def __init__(self, brief: Message, job: Job, rank: Wire) -> None:
+        self.process = RankProcess(brief['pid'], brief['dumps'])
+        self.seen = Observation()
+        self._journal = JournalReader(brief['journal'], brief['rank'])
+        self._rank, self._job = rank, job
+        self._trainer, self._liaison, self._signal = (
+            brief['thread'],
+            brief['liaison'],
+            brief['signal'],
+        )
+        self._record: Record | None = None
+        self.progress, self._stage = -1, self._journal.stage
+        self._idleness = Idleness()
+        self._next_sample = self._next_stack = 0.0
+        self._question: tuple[int, float] | None = None  # the progress and the quiet at asking
+
+    def tick(self, seconds: float) -> None:
+        self.process.check()
+        self._catch_up()
+        seen, death = self.seen, self.process.death
+        if death is not None:
+            if seen.death is None:
+                self.seen = seen._replace(death=death, stopped=False, stack=self._last_stack())
+            return
+        stopped = seen.quiet > 0.2 and proc.is_stopped(self.process.pid)
+        if seen.stopped and not stopped:  # resumed, and not to blame for the time before
+            self._idleness.clear()
+            seen = seen._replace(stage=0, idle=0)
+        self.seen = seen._replace(
+            quiet=seen.quiet + seconds,
+            waited=seen.waited + seconds * (not stopped),
+            stage=seen.stage + seconds,
+            stopped=stopped,
+        )
+        self._sample()
+
+    def _catch_up(self) -> None:
+        progress, stage = self._journal.progress, self._journal.stage
+        if progress == self.progress:
+            return
+        self.progress, self._record = progress, None
+        has_left = self._journal.calls_for_attention
+        kept = self.seen if has_left else Observation(death=self.seen.death)
+        self.seen = kept._replace(stage=self.seen.stage * (stage == self._stage))
+        self._stage = stage
+        self._idleness.clear()
+        self._next_sample, self._next_stack = 0.2, min(_FIRST_STACK_AFTER, self._patience / 4)
+
+    @property
+    def _patience(self) -> float:
+        return min(self._job.warn_after, self._job.stall_timeout)
+
+    def _sample(self) -> None:
+        quiet = self.seen.quiet
+        if quiet >= self._next_sample:
+            self._next_sample = quiet + min(max(self._patience / 16, 0.1), 2)
+            usage = proc.usage(self.process.pid, [self._liaison])
+            if usage is not None:
+                self._idleness.add(quiet, usage)
+                self.seen = self.seen._replace(idle=self._idleness.seconds())
+        if quiet >= max(self._next_stack, SETTLED_AFTER):
+            self._next_stack = 2 * quiet
+            self.ask(device=False)
+
+    def record(self) -> Record:
+        self.process.check()
+        self.tick(0)
+        if self._record is None:
+            self._record = self._journal.read()
+            if self._journal.progress != self.progress:  # it moved on while we read
+                return dataclasses.replace(self._record, seen=Observation(death=self.seen.death))
+        seen = self.seen._replace(signalled_at=self.process.signalled_at())
+        return dataclasses.replace(self._record, seen=seen)
+
+    def pulse(self) -> Message:
+        """Enough for the leader to know when to ask for the record."""
+        attention = self.seen.death is not None or self._journal.calls_for_attention
+        pulse: Message = {'type': 'pulse', 'in_step': self._stage[1] and not attention}
+        if attention or self.seen.quiet >= SETTLED_AFTER:
+            record = self.record()
+            pulse.update(
+                progress=self.progress,
+                attention=attention,
+                dead=self.seen.death is not None,
+                waiting=may_be_waiting(record) and not self.seen.stopped,
+                overdue=self.seen.waited >= self._patience / 2,
+            )
+        return pulse
+
+    @property
+    def awaits_answer(self) -> bool:
+        can_answer = self.seen.death is None and not self.seen.stopped and not self._rank.ended
+        return self._question is not None and can_answer and not self.seen.holds_gil
+
+    def ask(self, device: bool) -> None:
+        if self._question is None and not self._rank.ended:
+            self._question = self.progress, self.seen.waited
+            self._rank.send({'type': 'probe', 'id': self.progress, 'device': device})
+
+    def take_answer(self, answer: Message) -> None:
+        self._question = None
+        self._catch_up()
+        if answer['id'] == self.progress and self.seen.death is None:
+            self.seen = self.seen._replace(
+                stack=codec.site(answer['stack']),
+                lock_file=answer['lock_file'],
+                severed=tuple(answer['severed']),
+                device_pending=answer.get('device_pending', self.seen.device_pending),
+                holds_gil=False,
+            )
+
+    def insist(self, before_the_end: bool) -> None:
+        """Get the stack of a rank that does not answer, by a signal that C code handles.
+
+        That is safe only while its frames stand still. The signal goes to our own thread: in the
+        rank's it would cut a system call short, and so change the run.
+        """
+        if self._question is None or self._signal is None or self.seen.death is not None:
+            return
+        if self.seen.stopped:
+            if before_the_end:  # it cannot dump without being woken
+                self._dump(thread=None, wake=True)
+            return
+        progress, asked_at = self._question
+        unanswered = self.seen.waited - (asked_at if progress == self.progress else 0)
+        is_due = before_the_end or unanswered >= min(1, self._patience / 2)
+        if is_due and not self.seen.holds_gil and self._liaison is not None:
+            dump = self._dump(self._liaison, wake=False)
+            self.seen = self.seen._replace(holds_gil=bool(dump))
+            if self.seen.stack.via == 'synchronize' or ' in _device_pending' in dump:
+                self.seen = self.seen._replace(device_pending=float(2**20))
+
+    def _dump(self, thread: int | None, wake: bool) -> str:
+        process = self.process
+        start = size = process.dump_size(STACKS)
+        process.send(self._signal, thread)
+        if wake:
+            process.send(signal.SIGCONT)
+        deadline = time.monotonic() + _DUMP_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.01)
+            previous, size = size, process.dump_size(STACKS)
+            if start < previous == size:
+                break
+        dump = process.dump(STACKS, start)
+        self.seen = self.seen._replace(stack=self._site_in(dump) or self.seen.stack)
+        return dump
+
+    def _site_in(self, dump: str) -> Site | None:
+        stack = parse_dump(dump, self._trainer)
+        return site_of(stack, depth=8) if stack else None
+
+    def _last_stack(self) -> Site:
+        sites = (self._site_in(self.process.dump(name)) for name in (FATAL, *REQUESTS))
+        return next(filter(None, sites), self.seen.stack)
+
+    def ignores_ctrl_c(self) -> bool:
+        """Whether it is still on the line at which SIGINT reached it, blocked in compiled code."""
+        signalled_at = self.process.signalled_at('SIGINT')
+        if signalled_at is None or self.seen.stopped or self.seen.death is not None:
+            return False
+        age = time.time() - signalled_at
+        if age < 2 or self.seen.quiet < age - 0.5:
+            return False
+        same_line = self._site_in(self.process.dump('SIGINT')) == self.seen.stack
+        self.ask(device=False)
+        is_blocked = may_be_waiting(self.record()) or self.seen.idle >= age
+        return age >= 3 and same_line and is_blocked

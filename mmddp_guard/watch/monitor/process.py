@@ -1,0 +1,111 @@
+"""The rank's process as its monitor knows it: its dumps, its death, and what it leaves behind."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import glob
+import os
+import signal
+import time
+from typing import Mapping
+
+from mmddp_guard.diagnosis.records import Death
+from mmddp_guard.watch.dumps import FATAL, REQUESTS
+from mmddp_guard.watch.monitor import proc
+
+_FATAL_SIGNALS = {
+    'Segmentation fault': 'SIGSEGV',
+    'Aborted': 'SIGABRT',
+    'Bus error': 'SIGBUS',
+    'Illegal instruction': 'SIGILL',
+    'Floating': 'SIGFPE',
+}
+_LONGEST_DUMP = 2**18
+
+
+class RankProcess:
+    """Signals go only to the rank, and to workers that were seen to be its own."""
+
+    def __init__(self, pid: int, dumps: Mapping[str, int]) -> None:
+        self.pid, self._dumps = pid, dumps
+        self.death: Death | None = None
+        self._command = proc.command(pid)
+        self._workers: dict[int, str | None] = {}
+        self._oom_kills = collections.deque([proc.oom_kills()], maxlen=5)
+        self._status: int | None = None
+
+    def survey(self) -> None:
+        """Called every second. Once the rank is dead, its workers no longer show as its own."""
+        if self.death is None and os.getppid() == self.pid:
+            self._oom_kills.append(proc.oom_kills())
+            workers = {p: proc.birth(p) for p in proc.descendants(self.pid) if self._is_worker(p)}
+            known = {pid: born for pid, born in self._workers.items() if born == proc.birth(pid)}
+            self._workers = {**known, **workers}
+
+    def _is_worker(self, pid: int) -> bool:
+        """Not the helpers that remove shared memory after the rank, nor programs it has started."""
+        command = proc.command(pid)
+        spawned = 'multiprocessing.spawn' in command or 'multiprocessing.forkserver' in command
+        return spawned or (bool(command) and command == self._command)
+
+    def check(self, hung_up: bool = False) -> None:
+        """Its socket closes just before it dies, which is the moment to read its exit status."""
+        deadline = time.monotonic() + 0.05 * hung_up
+        while self.death is None:
+            is_gone = os.getppid() != self.pid
+            if is_gone or hung_up:
+                status = proc.wait_status(self.pid)
+                self._status = self._status if status is None else status
+            if is_gone or self._status:
+                self.death = self._death()
+            elif time.monotonic() >= deadline:
+                return
+            else:
+                time.sleep(0.001)
+
+    def _death(self) -> Death:
+        status, name = self._status, ''
+        if status is not None and not os.WIFSIGNALED(status):
+            return Death(time.time(), status=os.WEXITSTATUS(status))
+        if status is not None:
+            known = {member.value: member.name for member in signal.Signals}
+            name = known.get(os.WTERMSIG(status), f'signal {os.WTERMSIG(status)}')
+        else:  # its parent was quicker
+            fatal = self.dump(FATAL)
+            names = [name for text, name in _FATAL_SIGNALS.items() if f'error: {text}' in fatal]
+            name = next(iter([*names, *filter(self.dump, REQUESTS)]), '')
+        out_of_memory = name in ('', 'SIGKILL') and proc.oom_kills() > self._oom_kills[0]
+        return Death(time.time(), name, out_of_memory=out_of_memory)
+
+    def dump(self, name: str, start: int = 0) -> str:
+        start = max(start, self.dump_size(name) - _LONGEST_DUMP)
+        return os.pread(self._dumps[name], _LONGEST_DUMP, start).decode(errors='replace')
+
+    def dump_size(self, name: str) -> int:
+        return os.fstat(self._dumps[name]).st_size
+
+    def signalled_at(self, *names: str) -> float | None:
+        files = [os.fstat(self._dumps[name]) for name in names or REQUESTS]
+        return min((file.st_mtime for file in files if file.st_size), default=None)
+
+    def send(self, number: int, thread: int | None = None) -> None:
+        """Linux hands a signal that is sent to a thread's id to that very thread."""
+        self.check()
+        if self.death is None:
+            with contextlib.suppress(OSError):
+                os.kill(thread or self.pid, number)
+
+    def clear_away(self) -> None:
+        """For a rank that ended without the chance to stop its loader's workers."""
+        own = [pid for pid, born in self._workers.items() if born and born == proc.birth(pid)]
+        for pid in own:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        deadline = time.monotonic() + 0.5
+        while any(map(proc.birth, own)) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        for pid in (self.pid, *own):
+            for path in glob.glob(f'/dev/shm/torch_{pid}_*'):
+                with contextlib.suppress(OSError):
+                    os.unlink(path)

@@ -1,0 +1,260 @@
+"""Writes each collective to the journal before it is launched, and follows it to its end."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import sys
+import threading
+import weakref
+import zlib
+from typing import Any, Callable, NamedTuple, Optional, Sequence
+
+import torch.distributed as dist
+
+from mmddp_guard import torch_compat
+from mmddp_guard.diagnosis.records import BUFFERS, Call, Phase, State
+from mmddp_guard.diagnosis.tally import Tally
+from mmddp_guard.patching import Patches
+from mmddp_guard.watch import calls
+from mmddp_guard.watch.calls import KnownCall
+from mmddp_guard.watch.failures import Failures
+from mmddp_guard.watch.journal import BACKGROUND, UNWINDING, JournalWriter
+from mmddp_guard.watch.sites import KnownSite, Sites
+
+_PAIRWISE = ('send', 'recv')
+_TALLIED_SITES = 4096
+
+# Told of a collective before its launch: lane, members, digest, and whether the caller will wait.
+# The digest is None where the order is not known for certain.
+Gate = Callable[[str, Sequence[int], Optional[int], bool], None]
+
+
+class Track:
+    """This rank's side of a lane. ``sites`` are those since the last ``Recorder.tally``."""
+
+    def __init__(self, name: str, index: int, ranks: Sequence[int], is_group: bool) -> None:
+        self.name, self.index, self.ranks, self.is_group = name, index, ranks, is_group
+        self.loose = self.launching = False
+        self.calls = self.digest = 0
+        self.sites: collections.deque[tuple[int, KnownSite]] = collections.deque(
+            maxlen=_TALLIED_SITES
+        )
+
+
+class Ticket(NamedTuple):
+    """An entry whose state may still change. ``done`` is its state once the host has waited."""
+
+    index: int  # type: ignore[assignment]
+    done: State
+    background: bool
+
+
+class Recorder:
+    """Patches the process groups' methods, so it also sees names that were imported earlier.
+
+    Attributes:
+        trainer: the thread that trains. ``in_backward`` adds the autograd engine's threads.
+        device: the GPU of the latest collective that had one.
+    """
+
+    def __init__(self, journal: JournalWriter, failures: Failures, rank: int) -> None:
+        self.journal, self.sites, self.rank = journal, Sites(), rank
+        self.trainer = threading.get_ident()
+        self.active, self.in_backward, self.ordered = True, False, True
+        self.device: Any = None
+        self.gate: Gate | None = None
+        self.before_launch_in_backward: Callable[[], None] = lambda: None
+        self._failures = failures
+        self._tracks: dict[str, Track | None] = {}
+        self._groups: weakref.WeakKeyDictionary[Any, Track | None] = weakref.WeakKeyDictionary()
+        self._works: weakref.WeakKeyDictionary[Any, Ticket] = weakref.WeakKeyDictionary()
+
+    def install(self, patches: Patches) -> None:
+        for method in torch_compat.communication_methods(with_monitored=True):
+            launch = functools.partial(self._launch, calls.operation_of(method))
+            patches.wrap(dist.ProcessGroup, method, launch)
+        patches.wrap(torch_compat.work_type(), 'wait', self._wait)
+        patches.wrap(torch_compat.future_type(), 'wait', self._wait)
+        patches.wrap(torch_compat.work_type(), 'get_future', self._get_future)
+        torch_compat.intercept_ddp_broadcasts(patches, self._ddp_broadcast, self._ddp_check)
+
+    def track(
+        self, name: str, ranks: Sequence[int], timeout: float | None = None, is_group: bool = False
+    ) -> Track | None:
+        if name not in self._tracks:
+            index = self.journal.add_lane(name, tuple(sorted(ranks)), timeout)
+            self._tracks[name] = None if index is None else Track(name, index, ranks, is_group)
+            self.ordered = self.ordered and index is not None
+        return self._tracks[name]
+
+    def track_of(self, group: Any) -> Track | None:
+        """None for a group of one, and for one made behind torch's back."""
+        if group not in self._groups:
+            ranks, name = torch_compat.ranks_in_order(group), torch_compat.group_name(group)
+            timeout = torch_compat.longest_wait(group)
+            known = len(ranks) > 1
+            self._groups[group] = (
+                self.track(f'group {name}', ranks, timeout, True) if known else None
+            )
+        return self._groups[group]
+
+    def on_trainer(self) -> bool:
+        return threading.get_ident() == self.trainer
+
+    def give_up_order(self) -> None:
+        self.ordered = False
+        self.journal.give_up_order()
+
+    def loosen(self, track: Track) -> None:
+        track.loose = True
+        self.journal.loosen(track.index)
+
+    def enter(
+        self,
+        track: Track,
+        call: KnownCall,
+        state: State,
+        tensor: Any = None,
+        site: KnownSite | None = None,
+    ) -> Ticket:
+        site = site or self.sites.here()
+        flags = (
+            UNWINDING if sys.exc_info()[1] is not None and self._failures.note_in_flight() else 0
+        )
+        background = not (self.in_backward or self.on_trainer())
+        if background or track.launching:
+            self.loosen(track)  # two threads may record in one order and launch in the other
+        if site.site.via == 'join()':  # ranks that have joined pair Python's calls with C++'s
+            self.give_up_order()
+        queued = torch_compat.is_on_device(tensor)
+        if queued:
+            self.device = tensor.device
+        index = self.journal.append(
+            track.index, call.encoded, site.encoded, state, flags | BACKGROUND * background
+        )
+        track.calls += 1
+        track.digest = (track.digest * 1000003 + call.digest) % 2**61
+        track.sites.append((2 * self.journal.step + (self.journal.phase is Phase.BETWEEN), site))
+        return Ticket(index, State.QUEUED if queued else State.FINISHED, background)
+
+    def set_state(self, ticket: Ticket, state: State) -> None:
+        self.journal.set_state(ticket.index, state, ticket.background)
+
+    def take_back(self, track: Track, ticket: Ticket, digest_before: int) -> None:
+        """The latest entry was not launched after all."""
+        self.set_state(ticket, State.VOID)
+        self.journal.count(track.index, -1)
+        track.calls, track.digest = track.calls - 1, digest_before
+        if track.sites:
+            track.sites.pop()
+
+    def pass_gate(self, track: Track, call: KnownCall, waits: bool) -> None:
+        if self.gate is not None and track.is_group and self.ordered:
+            self.gate(track.name, track.ranks, None if track.loose else call.digest, waits)
+
+    def blocking(self, track: Track | None, call: Call, tensor: Any, run: Callable[[], Any]) -> Any:
+        """Record a call into C++ that launches collectives and waits for them."""
+        if track is None or not self.active:
+            return run()
+        ticket = self.enter(track, calls.known(call), State.WAITING, tensor)
+        self.pass_gate(track, calls.known(call), True)
+        return self.wait_in(ticket, run)
+
+    def wait_in(self, ticket: Ticket, run: Callable[[], Any]) -> Any:
+        try:
+            result = run()
+        except BaseException:
+            self.set_state(ticket, State.FAILED)
+            raise
+        self.set_state(ticket, ticket.done)
+        return result
+
+    def tally(self) -> dict[str, Tally]:
+        """What each group has carried so far, with the sites since the last call."""
+        tallies = {}
+        for track in list(filter(None, self._tracks.values())):
+            sites = list(track.sites)
+            track.sites.clear()
+            if track.is_group and self.ordered and not track.loose:
+                tallies[track.name] = Tally(
+                    track.calls,
+                    track.digest,
+                    tuple(window % 2**32 for window, _ in sites),
+                    tuple(known.digest for _, known in sites),
+                    {known.digest: known.site for _, known in sites},
+                )
+        return tallies
+
+    def _launch(self, operation: str, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        track = self.track_of(group) if self.active else None
+        if track is None:
+            return original(group, *args, **kwargs)
+        call, tensor = calls.read_call(operation, args, kwargs, track.ranks)
+        if operation == 'monitored_barrier':
+            return self.blocking(track, call.call, None, lambda: original(group, *args, **kwargs))
+        if operation.startswith(_PAIRWISE):
+            track = self._pair(track, call.call, tensor, torch_compat.tag_of(args, kwargs))
+            if track is None:
+                return original(group, *args, **kwargs)
+        elif self.in_backward:
+            self.before_launch_in_backward()
+
+        digest_before = track.digest
+        ticket = self.enter(track, call, State.CALLING, tensor)
+        if self.gate is not None:
+            self.pass_gate(track, call, not torch_compat.caller_asked_for_async())
+        track.launching = True
+        try:
+            work = original(group, *args, **kwargs)
+        except BaseException as error:
+            if self._failures.is_follow_on(error):
+                self.set_state(ticket, State.FAILED)
+            else:  # bad arguments, which some programs try on purpose
+                self.take_back(track, ticket, digest_before)
+            raise
+        finally:
+            track.launching = False
+        if work is None:
+            self.set_state(ticket, ticket.done)
+        else:
+            self._works[work] = ticket
+            self.set_state(ticket, State.LAUNCHED)
+        return work
+
+    def _pair(self, group: Track, call: Call, tensor: Any, tag: int) -> Track | None:
+        if call.root is None:  # from any source, so the senders' counts match nothing here
+            for peer in group.ranks:
+                track = self.track(f'{group.name} from {peer} to {self.rank}', (peer, self.rank))
+                if track is not None:
+                    self.loosen(track)
+            return None
+        ends = (self.rank, call.root) if call.operation == 'send' else (call.root, self.rank)
+        track = self.track(f'{group.name} from {ends[0]} to {ends[1]}', ends)
+        if track is not None and tag and not torch_compat.is_on_device(tensor):
+            self.loosen(track)  # on gloo, tags let messages overtake each other
+        return track
+
+    def _wait(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
+        ticket = self._works.pop(work, None)
+        if ticket is None or not self.active:
+            return original(work, *args, **kwargs)
+        if self.in_backward or self.on_trainer():
+            self.set_state(ticket, State.WAITING)
+        return self.wait_in(ticket, lambda: original(work, *args, **kwargs))
+
+    def _get_future(self, original: Any, work: Any) -> Any:
+        """A wait for the future is a wait for the collective."""
+        future = original(work)
+        ticket = self._works.get(work)
+        if ticket is not None and self.active:
+            self._works[future] = ticket
+        return future
+
+    def _ddp_broadcast(self, run: Callable[[], Any], group: Any, tensors: Sequence[Any]) -> Any:
+        size = zlib.crc32(repr([tensor.numel() for tensor in tensors]).encode())
+        track = self.track_of(group) if tensors else None
+        return self.blocking(track, Call(BUFFERS, size=(size,)), next(iter(tensors), None), run)
+
+    def _ddp_check(self, run: Callable[[], Any], group: Any) -> Any:
+        return self.blocking(self.track_of(group), Call('DistributedDataParallel'), None, run)

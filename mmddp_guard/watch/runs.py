@@ -1,0 +1,51 @@
+"""The records on disk: ``WORK_DIR/mmddp_guard/RUN/``, with the journals and the verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import re
+import tempfile
+
+FOLDER = 'mmddp_guard'
+VERDICT = 'verdict.json'
+RUN = re.compile(r'\d{8}-\d{6}\.\d{3}-[0-9a-f]{8}')
+JOURNAL = re.compile(r'rank\d+\.journal')
+
+
+def new_name() -> str:
+    """Sorts by the start in UTC, and differs between jobs that start together."""
+    now = datetime.datetime.now(datetime.timezone.utc)
+    return f'{now:%Y%m%d-%H%M%S}.{now.microsecond // 1000:03}-{os.urandom(4).hex()}'
+
+
+def journal_name(rank: int) -> str:
+    return f'rank{rank}.journal'
+
+
+def folder_of(work_dir: str, run: str) -> str:
+    return os.path.join(work_dir, FOLDER, run)
+
+
+def temporary_work_dir(run: str) -> str:
+    """The same for all monitors of a node, and private to their user."""
+    path = os.path.join(tempfile.gettempdir(), f'{FOLDER}-{run}')
+    os.makedirs(path, 0o700, exist_ok=True)
+    if os.lstat(path).st_uid != os.getuid():
+        raise PermissionError(f'{path} belongs to another user')
+    return path
+
+
+def write_whole(path: str, text: str) -> None:
+    """A reader sees the old content or the new. Nodes with a shared disk may write at once."""
+    os.makedirs(os.path.dirname(path) or '.', exist_ok=True)
+    unfinished = os.path.join(os.path.dirname(path), f'.{os.urandom(6).hex()}.tmp')
+    try:
+        with open(unfinished, 'w', encoding='utf-8') as file:
+            file.write(text)
+        os.replace(unfinished, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(unfinished)
+        raise

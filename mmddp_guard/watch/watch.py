@@ -1,0 +1,194 @@
+"""One rank under watch: its journal, its monitor, and how it leaves."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any, Sequence
+
+from mmddp_guard.diagnosis import codec
+from mmddp_guard.diagnosis.records import (
+    BUFFERS,
+    CLOSED,
+    FINISHED,
+    RAISED,
+    Batch,
+    Call,
+    Ending,
+    Job,
+    Phase,
+    State,
+)
+from mmddp_guard.errors import DisagreementError, GuardError
+from mmddp_guard.patching import Patches
+from mmddp_guard.watch.calls import known
+from mmddp_guard.watch.dumps import Dumps
+from mmddp_guard.watch.endings import Endings
+from mmddp_guard.watch.failures import Failures
+from mmddp_guard.watch.gradients import Backwards
+from mmddp_guard.watch.journal import JournalWriter, Note
+from mmddp_guard.watch.liaison import Liaison
+from mmddp_guard.watch.meeting import Meeting
+from mmddp_guard.watch.probe import Probe
+from mmddp_guard.watch.recorder import Recorder
+
+# Far beyond the second that a verdict takes. It only keeps a frozen monitor from holding a rank.
+_VERDICT_SECONDS = 20
+
+
+class Watch:
+    """Raises ``OSError`` if there is no memory for the journal, or no process for the monitor.
+
+    Args:
+        work_dir: None puts the records in a temporary folder, kept only if a message names it.
+        log_files: The host's, to which warnings and the verdict are added.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        job: Job,
+        meeting: Meeting,
+        work_dir: str | None = None,
+        log_files: Sequence[str] = (),
+    ) -> None:
+        self.journal = JournalWriter()
+        self._failures = Failures(self.journal)
+        self.recorder = Recorder(self.journal, self._failures, rank)
+        self.backwards = Backwards(self.recorder, sorted(job.nodes))
+        self.probe = Probe(self.recorder)
+        self.endings = Endings(self._failures, self.leave, lambda: self._liaison.stopping)
+        self.patches = Patches()
+        self._job, self._pid = job, os.getpid()
+        self._has_left = False
+        self._open_steps = 0
+        self._batch = Batch(0)
+
+        self._dumps = Dumps(with_endings=not job.starting)
+        brief = {
+            **meeting.invitation._asdict(),
+            'rank': rank,
+            'pid': self._pid,
+            'thread': threading.get_ident(),
+            'job': codec.plain(job),
+            'journal': self.journal.descriptor,
+            'dumps': self._dumps.files,
+            'signal': self._dumps.signal,
+            'link': None if meeting.link is None else meeting.link.fileno(),
+            'work_dir': work_dir,
+            'log_files': list(log_files),
+        }
+        descriptors = [self.journal.descriptor, *self._dumps.files.values()]
+        descriptors += [] if meeting.link is None else [meeting.link.fileno()]
+        try:
+            self._liaison = Liaison(brief, descriptors, self.probe)
+        except BaseException:
+            self._dumps.close()
+            raise
+        finally:
+            os.close(self.journal.descriptor)
+            if meeting.link is not None:
+                meeting.link.close()
+        _watches.append(self)
+        self.recorder.install(self.patches)
+        if not job.starting:
+            self.backwards.install(self.patches)
+            self.endings.install(self.patches)
+
+    def set_timeout_setting(self, name: str) -> None:
+        self._liaison.send({'type': 'job', 'timeout_setting': name})
+
+    def note_earlier_collectives(self, tensor: Any) -> None:
+        """Those from before this watch may still be on the GPU, and hang the first step."""
+        track = self.recorder.track('before the guard', sorted(self._job.nodes))
+        if track is not None:
+            ticket = self.recorder.enter(track, known(Call(BUFFERS)), State.WAITING, tensor)
+            self.recorder.set_state(ticket, ticket.done)
+
+    def begin_step(self, step: int, detail: str) -> None:
+        """The steps of several guards may nest. The outermost counts."""
+        self._open_steps += 1
+        if self._open_steps == 1:
+            self.recorder.trainer = threading.get_ident()
+            self._failures.begin_step()
+            self.endings.begin_step()
+            self._batch = Batch(step, str(detail)[:200])
+            self.journal.write_batch(self._batch)
+            self.journal.begin_step(step)
+
+    def describe_batch(self, images: Sequence[tuple[str, bool | None]], ends_epoch: bool) -> None:
+        self._batch = self._batch._replace(images=tuple(images), ends_epoch=ends_epoch)
+        self.journal.write_batch(self._batch)
+
+    def end_step(self, error: BaseException | None) -> None:
+        self._open_steps -= 1
+        if isinstance(error, Exception) and not self._has_left:
+            self._failures.note(error, ends_step=True)
+            for traffic in self.backwards.followed:
+                traffic.fail()
+        if not self._open_steps:
+            self.journal.enter(Phase.BETWEEN)
+
+    def report(self, error: GuardError) -> None:
+        """The ranks cannot go on together. Returns once the verdict is out."""
+        if isinstance(error, DisagreementError):
+            self.journal.write(Note.OBJECTION, error.reason)
+        else:
+            self._failures.note(error)
+        self._liaison.will_raise = True
+        if not self._has_left and not self._liaison.stopping:
+            if not isinstance(error, DisagreementError):
+                self._declare(Ending(RAISED))
+            self._liaison.await_answer(_VERDICT_SECONDS)
+        self._liaison.will_raise = False
+
+    def leave(self, ending: Ending) -> None:
+        """Stays until it is known that no rank misses this one. A verdict ends the process."""
+        if os.getpid() != self._pid:
+            return
+        if not self._has_left and not self._liaison.stopping:
+            self._declare(ending)
+            self._liaison.await_answer(_VERDICT_SECONDS)
+        if self._liaison.stopping and ending.how != CLOSED:
+            self._liaison.exit()
+        if not self._liaison.stopping:
+            self._dismantle()
+
+    def close(self) -> None:
+        if self._job.starting:
+            self._dismantle()
+        else:
+            self.endings.at_close()
+
+    def _declare(self, ending: Ending) -> None:
+        self._has_left, self.recorder.active = True, False
+        if ending.how == FINISHED and not self._open_steps:
+            self._failures.forget()
+        self.journal.write(Note.ENDING, ending)
+
+    def _dismantle(self) -> None:
+        if self not in _watches:
+            return
+        _watches.remove(self)
+        self.recorder.active = False
+        self.patches.undo()
+        self._liaison.finish(quit_now=self._job.starting)
+        self._dumps.close()
+
+    def _abandon_in_child(self) -> None:
+        self.recorder.active = False
+        self._liaison.abandon_in_child()
+        self._dumps.close()
+        self.patches.undo()
+
+
+_watches: list[Watch] = []
+
+
+def _abandon_in_child() -> None:
+    while _watches:
+        _watches.pop()._abandon_in_child()
+
+
+if hasattr(os, 'register_at_fork'):
+    os.register_at_fork(after_in_child=_abandon_in_child)
