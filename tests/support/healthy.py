@@ -1,0 +1,186 @@
+"""Jobs that look odd and are correct. Each runs inside a rank, and must never be stopped."""
+
+import contextlib
+import multiprocessing
+import os
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+
+from mmddp_guard import Guard
+from tests.support import launch, loop, toy
+from tests.support.faults import reduce_mean
+from tests.support.toy import HEALTHY, Setup
+
+STEPS = 4
+LONG = 3  # seconds; the tests' stall_timeout is shorter
+
+
+def ones(*shape):
+    return torch.ones(shape, device=launch.device())
+
+
+def compute():
+    deadline = time.monotonic() + LONG
+    while time.monotonic() < deadline:
+        pass
+
+
+def write_slowly():
+    with open('checkpoint', 'wb', buffering=0) as file:
+        for _ in range(5 * LONG):
+            file.write(b'weights')
+            time.sleep(0.2)
+
+
+def compute_in_a_child():
+    pid = os.fork()
+    if not pid:
+        compute()
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+
+def alone(work, barrier=True):
+    def between(step, rank, groups):
+        if step == 1:
+            if rank == 0:
+                work()
+            if barrier:
+                dist.barrier()
+
+    return {'between': between}
+
+
+def resume(step, rank, groups):
+    if step == 0 and rank == 1:
+        compute()
+
+
+def from_other_lines(step, rank, groups):
+    if rank == 0:
+        dist.broadcast(ones(2, 2), 0)
+    else:
+        dist.broadcast(ones(4), 0)
+    for level in range(3):
+        if (rank + level + step) % 2:
+            total = reduce_mean(ones(1) * level)
+        else:
+            total = reduce_mean(ones())
+    assert total > 0
+
+
+def in_subgroups(step, rank, groups):
+    for members, group in groups.items():
+        for _ in range(len(members) + members[0] if rank in members else 0):
+            dist.all_reduce(ones(1 + members[0]), group=group)
+
+
+def asynchronously(step, rank, groups):
+    """One rank launches and then sends; the other receives and only then launches."""
+    if rank == 1:
+        dist.recv(ones(3), 0)
+    work = dist.all_reduce(ones(2), async_op=True)
+    if rank == 0:
+        dist.send(ones(3), 1)
+    work.wait()
+
+
+def with_messages(step, rank, groups):
+    size = dist.get_world_size()
+    works = [dist.isend(ones(rank + 1), (rank + 1) % size)]
+    works.append(dist.irecv(ones((rank - 1) % size + 1), (rank - 1) % size))
+    for work in works:
+        work.wait()
+    if rank == 0:
+        for _ in range(size - 1):
+            dist.recv(ones(1), tag=5)
+    else:
+        dist.send(ones(1), 0, tag=5)
+
+
+def with_objects(step, rank, groups):
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, 'x' * 100 * rank)
+    dist.broadcast_object_list([list(range(step))] if rank == 1 else [None], 1)
+    dist.gather(ones(2), [ones(2) for _ in everyones] if rank == 2 else None, 2)
+    dist.scatter(ones(2), [ones(2) for _ in everyones] if rank == 1 else None, 1)
+    dist.reduce(ones(3), 1, dist.ReduceOp.MAX)
+    assert everyones[2] == 'x' * 200
+
+
+def after_a_refused_call(step, rank, groups):
+    if rank == 1:
+        with contextlib.suppress(RuntimeError, ValueError):
+            dist.broadcast(ones(1), 99)
+    try:
+        raise KeyError('handled')
+    except KeyError:
+        dist.barrier()
+
+
+def from_a_thread(step, rank, groups):
+    group = groups[0, 1, 2]
+    thread = threading.Thread(target=lambda: time.sleep(0.3 * rank) or dist.barrier(group))
+    thread.start()
+    dist.barrier()
+    thread.join()
+
+
+def with_a_pool(step, rank, groups):
+    """Its workers inherit our signal handlers, and are ended by SIGTERM."""
+    multiprocessing.current_process()._config['daemon'] = False
+    with multiprocessing.get_context('fork').Pool(1) as pool:
+        assert pool.apply(abs, [-1]) == 1
+
+
+def raise_everywhere(step, rank, groups):
+    if step == 2:
+        raise ZeroDivisionError
+
+
+SLOW = {
+    'rank 0 evaluates alone': alone(compute),
+    'rank 0 evaluates while the others start the next step': alone(compute, barrier=False),
+    'rank 0 saves slowly': alone(write_slowly),
+    "rank 0's child compiles": alone(compute_in_a_child),
+    'resuming skips batches': {'between': resume},
+}
+ODD = {
+    'the same collective from other lines': {'inside': from_other_lines},
+    'sub-groups': {'inside': in_subgroups, 'between': in_subgroups},
+    'asynchronous calls': {'inside': asynchronously},
+    'send and receive': {'inside': with_messages},
+    'objects and roots': {'between': with_objects},
+    'a refused call and a handled error': {'inside': after_a_refused_call},
+    'a second thread': {'between': from_a_thread},
+    'a pool of workers': {'between': with_a_pool},
+    'all ranks skip a batch': {'inside': raise_everywhere},
+    'SyncBN and accumulation': {'setup': Setup('torch', accumulate=2, no_sync=True)},
+}
+if toy.TORCH >= (1, 9):
+    ODD["a user's comm hook"] = {'setup': Setup(comm_hook=True)}
+if loop.HAS_CPU_SCALER:
+    ODD['AMP overflow'] = {'setup': Setup(scaler=True, dtype=torch.float32), 'overflow': True}
+
+
+def train(name, folder, **options):
+    odd, rank = {**SLOW, **ODD}.get(name, {}), dist.get_rank()
+    groups = {members: dist.new_group(members) for members in [(0, 1), (1, 2), (0, 1, 2)]}
+    job = loop.Job(odd.get('setup', Setup()), guarded=False)
+    job.guard = Guard(job.model, job.optimizer, folder, **options)
+    forward = job.forward
+    job.forward = lambda step, batch: (
+        odd.get('inside', lambda *_: None)(step, rank, groups) or forward(step, batch)
+    )
+    for step in range(STEPS):
+        odd.get('between', lambda *_: None)(step, rank, groups)
+        overflows = odd.get('overflow') and (step, rank) == (1, 1)
+        with contextlib.suppress(ZeroDivisionError):
+            job.step(step, HEALTHY, factor=1e38 if overflows else 1.0)
+    if odd.get('overflow'):
+        assert job.scaler.get_scale() < 1024
+    job.finish()
+    dist.barrier()

@@ -1,0 +1,96 @@
+"""Runs a job to its end, and reads what it left behind."""
+
+import atexit
+import contextlib
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support import launch
+
+QUICK = dict(warn_after=0.7, stall_timeout=2)
+
+
+class Stop(NamedTuple):
+    verdict: dict
+    output: str
+    statuses: list
+
+    @property
+    def text(self):
+        return self.verdict['text']
+
+
+def as_a_script(folder, function, *args, **kwargs):
+    """Ends as the interpreter would, which a child of multiprocessing does not."""
+    os.chdir(folder)
+    atexit._clear()
+    try:
+        function(*args, **kwargs)
+        status = 0
+    except SystemExit as error:
+        status = error.code or 0
+    except BaseException:
+        status, raised = 1, sys.exc_info()
+    if status == 1:
+        sys.excepthook(*raised)
+    atexit._run_exitfuncs()
+    os._exit(status)
+
+
+def processes_in(folder):
+    """All that a job starts has the job's working folder."""
+    found = []
+    for process in Path('/proc').glob('[0-9]*'):
+        with contextlib.suppress(OSError):
+            if Path(os.readlink(process / 'cwd')) == Path(folder):
+                found.append(int(process.name))
+    return found
+
+
+def monitors_in(folder):
+    commands = {pid: Path(f'/proc/{pid}/cmdline').read_bytes() for pid in processes_in(folder)}
+    return sorted(pid for pid, command in commands.items() if b'monitor.main' in command)
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + launch.DEADLINE
+    while not condition():
+        assert time.monotonic() < deadline, f'waited in vain until {what}'
+        time.sleep(0.02)
+
+
+def assert_nothing_is_left(folder):
+    wait_until(lambda: not processes_in(folder), 'every process of the job had ended')
+
+
+def stored_verdicts(folder):
+    return [json.loads(p.read_text()) for p in sorted(Path(folder).glob('**/verdict.json'))]
+
+
+def run(folder, size, function, *args, **kwargs):
+    outcomes = launch.attempt(size, as_a_script, folder, function, *args, **kwargs)
+    assert_nothing_is_left(folder)
+    return outcomes
+
+
+def stop(folder, size, function, *args, **kwargs):
+    """The verdict of a job that must stop cleanly: told once, and no rank exits with 0."""
+    outcomes = run(folder, size, function, *args, **kwargs)
+    output, verdicts = launch.report(outcomes), stored_verdicts(folder)
+    assert len(verdicts) == 1, output
+    assert output.count(verdicts[0]['text']) == 1, output
+    assert all(outcome.status for outcome in outcomes), output
+    return Stop(verdicts[0], output, [outcome.status for outcome in outcomes])
+
+
+def finish(folder, size, function, *args, **kwargs):
+    """The output of a job that must end well."""
+    outcomes = run(folder, size, function, *args, **kwargs)
+    output = launch.report(outcomes)
+    assert [outcome.status for outcome in outcomes] == [0] * size, output
+    assert stored_verdicts(folder) == [], output
+    return output

@@ -1,0 +1,96 @@
+"""The monitor's parts that need no rank: its door, its wire, and what counts as idle."""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmddp_guard.diagnosis.judge import judge
+from mmddp_guard.diagnosis.records import Job, Observation, Record
+from mmddp_guard.watch import meeting, wire
+from mmddp_guard.watch.dumps import Dumps
+from mmddp_guard.watch.monitor import proc
+from mmddp_guard.watch.monitor.door import Door
+from mmddp_guard.watch.monitor.idleness import Idleness
+from mmddp_guard.watch.monitor.process import RankProcess
+from tests.support.verdicts import wait_until
+
+
+def test_door_admits_only_the_jobs_ranks_and_then_closes():
+    invitation, listener = meeting.invite(0, '127.0.0.1', 2)
+    complaints, admitted = [], []
+    door = Door(listener, invitation.token, [1, 2], complaints.append)
+    address, token = (invitation.address, invitation.port), invitation.token.encode()
+    strangers = [socket.create_connection(address) for _ in range(4)]  # the last says nothing
+    greetings = [b'GET / HTTP/1.1\r\n' * 9, wire.HELLO.pack(b'0' * 32, 1), wire.HELLO.pack(token, 7)]
+    for stranger, greeting in zip(strangers, greetings):
+        stranger.sendall(greeting)
+    guests = [meeting.attend(rank, invitation).link for rank in (2, 1)]
+    wait_until(lambda: admitted.extend(door.admit(0)) or len(admitted) == 2, 'both were in')
+    assert sorted(rank for rank, _ in admitted) == [1, 2]
+    assert len(complaints) == 4
+    assert 'refused a connection from 127.0.0.1' in complaints[0]
+    assert listener.fileno() == -1
+    for connection in [*strangers, *guests, *(link for _, link in admitted)]:
+        connection.close()
+
+
+@pytest.mark.parametrize(
+    'rubbish', [pickle.dumps({}) + b'\n', b'[1]\n', b'[' * 10**5 + b'\n', b'x' * 3000], ids=len
+)
+def test_wire_ends_at_anything_but_a_message(rubbish, monkeypatch):
+    monkeypatch.setattr(wire, 'LONGEST_MESSAGE', 2000)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(b'{"type":"beat"}\n' + rubbish)
+        link, messages = wire.Wire(ours), []
+        wait_until(lambda: messages.extend(link.receive()) or link.ended, 'the wire had ended')
+    assert messages == [{'type': 'beat'}]
+
+
+def idle_after(rates):
+    """``rates`` gives the CPU seconds, bytes read and bytes written in each second."""
+    idleness, totals = Idleness(), (0, 0, 0)
+    idleness.add(0, proc.Usage(*totals))
+    for second, rate in enumerate(rates, 1):
+        totals = tuple(map(sum, zip(totals, rate)))
+        idleness.add(second, proc.Usage(*totals))
+    return idleness.seconds()
+
+
+calm = st.tuples(st.floats(0, 0.019), st.integers(0, 200), st.just(0))
+busy = st.sampled_from([(0.05, 0, 0), (0, 4096, 0), (0, 0, 1)])
+
+
+@given(st.lists(calm, min_size=1, max_size=30), st.lists(busy, min_size=1, max_size=30))
+def test_idle_is_little_cpu_and_no_data(rest, work):
+    assert idle_after(rest) == len(rest)
+    assert idle_after(work + rest) >= len(rest)
+    assert idle_after(work[:1] * len(work)) == 0
+
+
+def test_long_idleness_takes_bounded_memory():
+    assert idle_after([(0, 0, 0)] * 5000) == 5000
+
+
+@pytest.mark.parametrize('struck', [False, True])
+def test_out_of_memory_killer_is_named_when_the_kernel_counted_a_kill(struck, monkeypatch):
+    """A test cannot make the kernel run out of memory, so only its counter is a stand-in."""
+    dumps = Dumps(with_endings=False)
+    with subprocess.Popen([sys.executable, '-c', 'input()'], stdin=subprocess.PIPE) as child:
+        process, count = RankProcess(child.pid, dumps.files), proc.oom_kills()
+        monkeypatch.setattr(proc, 'oom_kills', lambda: count + struck)
+        child.send_signal(signal.SIGKILL)
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        process.check()
+    dumps.close()
+    records = {0: Record(0), 1: Record(1, seen=Observation(death=process.death))}
+    finding = judge(records, {}, Job({0: 'a', 1: 'a'})).verdict
+    assert finding.summary.startswith('rank 1 was killed by SIGKILL')
+    assert ('out-of-memory killer' in finding.summary) == struck
