@@ -12,7 +12,7 @@ nox.options.sessions = ['lint', 'latest', 'oldest', 'mmengine', 'mmcv1', 'mmrota
 
 INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
 CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
-TEST_TOOLS = ['pytest', 'hypothesis']
+TEST_TOOLS = ['pytest', 'pytest-xdist', 'hypothesis']
 PINNED_TORCH = 'torch==2.13.0'
 
 
@@ -32,7 +32,7 @@ STACKS = {
         ['pytorch=1.7.1=cpu*', 'numpy'],
         ['addict', 'opencv-python-headless<4.7', 'packaging', 'Pillow', 'pyyaml', 'yapf<0.33'],
         'mmcv.runner',
-        ['unit', 'ranks', 'mmcv1_host'],
+        ['unit', 'ranks', 'verdicts', 'mmcv1_host'],
         pip_without_dependencies=('mmcv==1.6.1', 'torchvision==0.8.2'),
     ),
     'mmengine': Stack(
@@ -74,21 +74,30 @@ def lint(session):
 def latest(session):
     """A current torch with MMEngine, from pip alone."""
     _install_latest(session)
-    _pytest(session, ['unit', 'ranks', 'mmengine_host', 'package'])
+    _pytest(session, ['unit', 'ranks', 'verdicts', 'mmengine_host', 'package'])
 
 
 @nox.session
 def newest(session):
     """The same on whichever torch is newest today. Not in CI: the download takes gigabytes."""
     _install_latest(session, torch='torch')
-    _pytest(session, ['unit', 'ranks', 'mmengine_host'])
+    _pytest(session, ['unit', 'ranks', 'verdicts', 'mmengine_host'])
 
 
 @nox.session
 def nccl(session):
     """The cases of the rank tests, on GPUs. Each is skipped, with the reason, if there is none."""
     _install_latest(session)
-    _pytest(session, ['ranks', 'mmengine_host'], '--nccl')
+    _pytest(session, ['ranks', 'verdicts', 'mmengine_host'], '--nccl', '-n0')
+
+
+@nox.session
+def benchmark(session):
+    """Runs one module of ``benchmarks/``, as in ``nox -s benchmark -- time_to_stop``."""
+    if not session.posargs:
+        session.error('name a module of benchmarks/ after --')
+    _install_latest(session)
+    session.run('python', '-m', f'benchmarks.{session.posargs[0]}', *session.posargs[1:])
 
 
 def _install_latest(session, torch=PINNED_TORCH):
@@ -98,13 +107,15 @@ def _install_latest(session, torch=PINNED_TORCH):
 
 
 def _pytest(session, folders, *options):
-    selection = session.posargs or [f'tests/{folder}' for folder in folders]
-    session.run('python', '-m', 'pytest', '-q', *options, *selection)
+    names_tests = any(argument.startswith('tests') for argument in session.posargs)
+    selection = [] if names_tests else [f'tests/{folder}' for folder in folders]
+    # Two at a time, because much of a test's time goes to waiting.
+    session.run('python', '-m', 'pytest', '-q', '-n2', *options, *selection, *session.posargs)
 
 
 def _build(session, name, stack):
     prefix = Path(session.virtualenv.location)
-    stamp, recipe = prefix / 'built-from', repr(stack._replace(tests=[]))
+    stamp, recipe = prefix / 'built-from', repr((stack._replace(tests=[]), TEST_TOOLS))
     if stamp.exists() and stamp.read_text() == recipe:
         return
     packages = ['--quiet', '--override-channels', f'python={stack.python}', *stack.conda]

@@ -114,12 +114,26 @@ def intercept_group_creation(patches: Patches, around: Callable[..., Any]) -> No
 
     def create(original: Any, *args: Any, **kwargs: Any) -> Any:
         size, rank, members, _, store = args[:5] if len(args) >= 5 else (0, 0, [0], None, None)
+        if not members and _meets_stale_keys():
+            prefix = f'restart {os.environ["TORCHELASTIC_RESTART_COUNT"]}'
+            store = vars(dist)['PrefixStore'](prefix, store)
+            args = (*args[:4], store, *args[5:])
         result = around(lambda: original(*args, **kwargs), store, rank, size, not members)
         with contextlib.suppress(TypeError, KeyError, AttributeError):
             _timeouts[result] = kwargs['timeout'].total_seconds()
         return result
 
     patches.wrap(dist.distributed_c10d, '_new_process_group_helper', create)
+
+
+def _meets_stale_keys() -> bool:
+    """Restarted ranks find their dead predecessors' addresses in recent torchrun's store, and hang.
+
+    Only on one node do all ranks count the same number of restarts.
+    """
+    variable = os.environ.get
+    is_restart = variable('TORCHELASTIC_RESTART_COUNT', '0') != '0'
+    return is_restart and variable('LOCAL_WORLD_SIZE') == variable('WORLD_SIZE')
 
 
 def work_type() -> Any:

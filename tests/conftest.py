@@ -6,6 +6,7 @@ import pytest
 pytest.register_assert_rewrite('tests.support')
 
 from tests.support import stack  # noqa: E402
+from tests.support.nodes import nodes  # noqa: E402, F401
 
 hypothesis.settings.register_profile('seeded', derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile('seeded')
@@ -29,6 +30,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line('markers', 'gloo_only: relies on how gloo behaves')
+    config.addinivalue_line('markers', 'slow: left out unless asked for with -m')
     os.environ['TEST_BACKEND'] = 'nccl' if config.getoption('--nccl') else 'gloo'
 
 

@@ -133,7 +133,7 @@ def _cause(record: Record) -> tuple[str, list[str], str]:
     place = places.describe_site(record.seen.stack) or _last_seen(record)
     if death is not None and death.out_of_memory:
         return (
-            f"was killed by {death.signal or 'SIGKILL'}, "
+            f'was killed by {death.signal or "SIGKILL"}, '
             "likely from the kernel's out-of-memory killer",
             place,
             'use less host memory (fewer loader workers, no cached data set), or ask for more.',

@@ -45,7 +45,7 @@ def describe_call(call: Call) -> str:
 
 
 def describe_entry(entry: Entry) -> str:
-    via = f' inside {entry.site.via}' if entry.site.via else ''
+    via = f' inside {entry.site.via}' if entry.site.via not in ('', entry.call.operation) else ''
     return describe_call(entry.call) + via
 
 

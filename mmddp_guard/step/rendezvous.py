@@ -7,12 +7,11 @@ import hashlib
 import hmac
 import json
 import logging
-import os
 import secrets
 import socket
 import struct
 import time
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from mmddp_guard import network, torch_compat
 from mmddp_guard.errors import GuardError
@@ -88,28 +87,59 @@ class Board:
     def __init__(self, store: Any, ranks: Sequence[int], patience: Patience) -> None:
         self.store, self._ranks, self._patience = store, ranks, patience
         _meetings[tuple(ranks)] += 1
-        attempt = os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')
         members = hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:16]
         self.name = f'guard {members[:6]}.{_meetings[tuple(ranks)]}'
-        self._prefix = f'mmddp_guard/{attempt}/{members}/{_meetings[tuple(ranks)]}'
+        self._prefix = f'mmddp_guard/{members}/{_meetings[tuple(ranks)]}'
+        self._prefix = f'mmddp_guard/{self._fresh_name()}'
+
+    def _fresh_name(self) -> str:
+        """torchrun's store outlives a restart, and its nodes may count restarts differently.
+
+        So the first rank answers each rank's latest random word, until that rank confirms.
+        """
+        store, first, word = self.store, self._ranks[0], secrets.token_hex(8)
+        if self._patience.rank != first:
+            self._put(f'{self._prefix}/word/{self._patience.rank}', word)
+            self._await([first], lambda _: self._has(f'{self._prefix}/answer/{word}'))
+            name = str(store.get(f'{self._prefix}/answer/{word}').decode())
+            store.add(f'{self._prefix}/{name}/{self._patience.rank}/ready', 1)
+            return name
+
+        def has_confirmed(rank: int) -> bool:
+            if self._has(f'{self._prefix}/word/{rank}'):
+                theirs = store.get(f'{self._prefix}/word/{rank}').decode()
+                self._put(f'{self._prefix}/answer/{theirs}', word)
+            return self._has(f'{self._prefix}/{word}/{rank}')
+
+        self._await(self._ranks[1:], has_confirmed)
+        return word
 
     def share(self, subject: str, value: Any) -> dict[int, Any]:
         """Publish a value, and return every rank's."""
         keys = {rank: f'{self._prefix}/{subject}/{rank}' for rank in self._ranks}
-        self.store.set(keys[self._patience.rank], json.dumps(value))
-        self.store.add(keys[self._patience.rank] + '/ready', 1)
-        absent = list(self._ranks)
+        self._put(keys[self._patience.rank], json.dumps(value))
+        self._await(self._ranks, lambda rank: self._has(keys[rank]))
+        return {rank: json.loads(self.store.get(key)) for rank, key in keys.items()}
+
+    def _put(self, key: str, value: str) -> None:
+        self.store.set(key, value)
+        self.store.add(f'{key}/ready', 1)
+
+    def _has(self, key: str) -> bool:
+        # add(key, 0) is the one read that blocks on no version of torch.
+        return bool(self.store.add(f'{key}/ready', 0))
+
+    def _await(self, ranks: Sequence[int], has_come: Callable[[int], bool]) -> None:
+        absent = list(ranks)
 
         def missing() -> list[int]:
-            # add(key, 0) is the one read that blocks on no version of torch.
-            absent[:] = [rank for rank in absent if not self.store.add(keys[rank] + '/ready', 0)]
+            absent[:] = [rank for rank in absent if not has_come(rank)]
             return absent
 
         pause = 0.001
         for seconds in self._patience.slices(missing, _GOAL):
             time.sleep(min(pause, seconds))
             pause = min(pause * 1.5, 0.2)
-        return {rank: json.loads(self.store.get(key)) for rank, key in keys.items()}
 
 
 def listening_address(rank: int, nodes: Mapping[int, Mapping[str, Any]]) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from mmddp_guard.step import host_copy
 from mmddp_guard.step.channel import Channel
-from tests.support import launch, loop, toy
+from tests.support import launch, loop, toy, verdicts
 from tests.support.checks import assert_matches_replay
 from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with
 
@@ -77,9 +78,9 @@ def count_messages(plan):
     return sizes
 
 
-def test_one_message_a_step_and_keys_only_when_they_change():
+def test_one_message_of_losses_a_step_and_keys_only_when_they_change():
     steady, changing = launch.run(2, count_messages, plan_with(BACKGROUND, 2))
-    assert steady.keys() == {'losses', 'votes'}
+    assert steady.keys() == {'losses', 'votes', 'collectives'}
     first, *later = steady['losses']
     assert later == [13 + 8 * (len(HEALTHY) + 1)] * 4
     assert first > later[0]
@@ -140,7 +141,7 @@ def return_a_string():
 def test_bad_value_is_named_and_the_peer_names_the_rank():
     peer, culprit = launch.attempt(2, return_a_string)
     assert "on rank 1 the loss 'loss_box' holds a value of type str" in culprit.output
-    assert 'rank 1 ended, left the loop or lost the connection' in peer.output
+    assert 'rank 1 raised TypeError at step 1' in peer.output
     assert (peer.status, culprit.status) == (1, 1)
 
 
@@ -162,23 +163,13 @@ def test_close_does_not_sit_on_an_exception():
 def wait_for_a_slow_rank():
     job = loop.Job(Setup(), warn_after=0.05)
     if loop.rank() == 1:
-        dist.barrier()  # rank 0 comes here only after it has warned
-    else:
-        record = job.messages.emit
-
-        def release_the_peer(entry):
-            record(entry)
-            if 'to parse its losses' in entry.getMessage():
-                job.messages.emit = record
-                dist.barrier()
-
-        job.messages.emit = release_the_peer
+        verdicts.wait_until(lambda: 'for rank 1' in Path('output0').read_text(), 'the warning')
     with job.guard.step():
         job.logs.append(dict(job.guard.parse_losses({'loss': loop.rank()})[1]))
     return job.finish()
 
 
 def test_a_long_wait_names_the_rank_and_goes_on():
-    waiting, _ = launch.run(2, wait_for_a_slow_rank)
-    assert any('for rank 1 to parse its losses' in line for line in waiting.messages)
-    assert waiting.logs == [{'loss': 0.5}]
+    waiting, _ = launch.attempt(2, wait_for_a_slow_rank)
+    assert 'waited for the others to parse their losses' in waiting.output
+    assert waiting.value.logs == [{'loss': 0.5}]

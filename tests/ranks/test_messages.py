@@ -63,7 +63,7 @@ def start_with(options):
 
 def test_option_without_effect_is_not_pretended():
     messages, _ = launch.run(2, start_with, {'on_bad_step': 'skip', 'lockstep': True})
-    assert 'accepts but does not act on on_bad_step, lockstep' in messages[1]
+    assert 'accepts but does not act on on_bad_step.' in messages[1]
 
 
 def unguardable(kind):

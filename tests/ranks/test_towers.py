@@ -190,7 +190,7 @@ def test_a_skipped_call_stops_the_job(differentiate, step):
     arguments = ('plain', True, [(step, 1)], differentiate)
     outcomes = launch.attempt(2, train_towers, *arguments, broadcast_buffers=False)
     assert [outcome.status for outcome in outcomes] == [1, 1]
-    assert re.search('are out of step|rank 1 ended, left the loop', launch.report(outcomes))
+    assert re.search('mmddp_guard: .* Stopping all 2 ranks', launch.report(outcomes))
 
 
 def train_a_chain(guards):

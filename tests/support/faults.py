@@ -118,6 +118,12 @@ def between_steps(fault, model, folder):
         dist.recv(torch.ones(1, device=launch.device()), 0)  # <receive>
     elif fault == 'sleep':
         time.sleep(FOREVER)  # <sleep>
+    elif fault == 'pause':
+        while not Path(folder, 'go on').exists():
+            time.sleep(0.02)
+    elif fault == 'work':
+        while True:
+            pass
     elif fault == 'GIL':
         ctypes.PyDLL(None).sleep(FOREVER)  # <gil>
     elif fault == 'build lock':
@@ -180,10 +186,13 @@ def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, 
         dist.barrier()  # <epoch end>
     if guard:
         guard.close()  # <close>
-    return sum(parameter.double().sum().item() for parameter in net.parameters())
+    total = sum(parameter.double().sum().item() for parameter in net.parameters())
+    Path(folder, f'sum{rank}').write_text(repr(total))
+    return total
 
 
 if __name__ == '__main__':
     dist.init_process_group('gloo')
     given = [argument for argument in sys.argv[1:] if not argument.startswith('--local')]
-    train(given[0], given[1], **json.loads(given[2] if given[2:] else '{}'))
+    is_restart = os.environ.get('TORCHELASTIC_RESTART_COUNT', '0') != '0'
+    train('' if is_restart else given[0], given[1], **json.loads(given[2] if given[2:] else '{}'))

@@ -65,7 +65,7 @@ def from_other_lines(step, rank, groups):
     else:
         dist.broadcast(ones(4), 0)
     for level in range(3):
-        if (rank + level + step) % 2:
+        if (rank + level + step) % 2:  # noqa: SIM108, as the two lines are the point
             total = reduce_mean(ones(1) * level)
         else:
             total = reduce_mean(ones())
@@ -111,10 +111,13 @@ def with_objects(step, rank, groups):
     assert everyones[2] == 'x' * 200
 
 
-def after_a_refused_call(step, rank, groups):
+def refused(step, rank, groups):
     if rank == 1:
         with contextlib.suppress(RuntimeError, ValueError):
             dist.broadcast(ones(1), 99)
+
+
+def while_handling_an_error(step, rank, groups):
     try:
         raise KeyError('handled')
     except KeyError:
@@ -154,7 +157,8 @@ ODD = {
     'asynchronous calls': {'inside': asynchronously},
     'send and receive': {'inside': with_messages},
     'objects and roots': {'between': with_objects},
-    'a refused call and a handled error': {'inside': after_a_refused_call},
+    'a call that torch refuses': {'inside': refused},
+    'a handled error': {'inside': while_handling_an_error},
     'a second thread': {'between': from_a_thread},
     'a pool of workers': {'between': with_a_pool},
     'all ranks skip a batch': {'inside': raise_everywhere},
@@ -164,6 +168,9 @@ if toy.TORCH >= (1, 9):
     ODD["a user's comm hook"] = {'setup': Setup(comm_hook=True)}
 if loop.HAS_CPU_SCALER:
     ODD['AMP overflow'] = {'setup': Setup(scaler=True, dtype=torch.float32), 'overflow': True}
+# Lockstep compares a call before torch has had the chance to refuse it.
+IN_LOCKSTEP = [name for name in ODD if name != 'a call that torch refuses']
+ODD_JOBS = [*((name, False) for name in ODD), *((name, True) for name in IN_LOCKSTEP)]
 
 
 def train(name, folder, **options):

@@ -131,5 +131,5 @@ def _join(rank, size, port, group_timeout):
         GLOO_SOCKET_IFNAME='lo',
         TORCH_FR_BUFFER_SIZE='4000',
     )
-    backend = os.environ['TEST_BACKEND']
+    backend = 'nccl' if on_gpu() else 'gloo'
     dist.init_process_group(backend, timeout=datetime.timedelta(seconds=group_timeout))

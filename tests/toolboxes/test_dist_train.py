@@ -19,14 +19,16 @@ MIDDLE, LAST = 3, 6  # rank 1's second batch, and rank 0's last
 VALIDATED = r'bbox_mAP|mAP: |mIoU'
 
 
-def dist_train(folder, model, backgrounds, guarded=True, **more):
+def dist_train(folder, recipe, backgrounds, guarded=True, **more):
     data.write(folder / 'data', backgrounds)
-    toolbox = stack.folder(model.toolbox[:-1]) / '.mim'
+    toolbox = stack.folder(recipe.toolbox[:-1]) / '.mim'
     config = {
-        '_base_': str(toolbox / 'configs' / model.base),
-        **model.overrides,
-        'custom_imports': dict(imports=['mmddp_guard', *model.imports], allow_failed_imports=False),
-        'custom_hooks': [*model.hooks, *[dict(type='DDPGuardHook')] * guarded],
+        '_base_': str(toolbox / 'configs' / recipe.base),
+        **recipe.overrides,
+        'custom_imports': dict(
+            imports=['mmddp_guard', *recipe.imports], allow_failed_imports=False
+        ),
+        'custom_hooks': [*recipe.hooks, *[dict(type='DDPGuardHook')] * guarded],
         **more,
     }
     (folder / 'config.py').write_text(''.join(f'{k} = {v!r}\n' for k, v in config.items()))

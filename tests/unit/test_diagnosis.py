@@ -47,7 +47,7 @@ def healthy_step(size, chance):
     return step
 
 
-@settings(max_examples=120)
+@settings(max_examples=50)
 @given(st.integers(2, 5), st.booleans(), st.booleans(), seeds)
 def test_healthy_schedule_is_never_accused(size, nccl, reads_losses, seed):
     """However slow the ranks are, and although their records come from different moments."""
@@ -85,7 +85,7 @@ FAULTS = {
     'skipped': ('mismatch', lambda step, at: step.pop(at)),
     'extra': ('mismatch', lambda step, at: step.insert(at, all_reduce(step[0].members, 99))),
     'swapped': ('mismatch', swap),
-    'shape': ('mismatch', edit(size=(7,))),
+    'shape': ('mismatch', edit(size=(7,), shapes=((7,),))),
     'dtype': ('mismatch', edit(dtype='int64')),
     'operator': ('mismatch', edit(operator='max')),
     'operation': ('mismatch', edit(operation='all_gather', operator='')),

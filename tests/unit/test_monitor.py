@@ -28,7 +28,11 @@ def test_door_admits_only_the_jobs_ranks_and_then_closes():
     door = Door(listener, invitation.token, [1, 2], complaints.append)
     address, token = (invitation.address, invitation.port), invitation.token.encode()
     strangers = [socket.create_connection(address) for _ in range(4)]  # the last says nothing
-    greetings = [b'GET / HTTP/1.1\r\n' * 9, wire.HELLO.pack(b'0' * 32, 1), wire.HELLO.pack(token, 7)]
+    greetings = [
+        b'GET / HTTP/1.1\r\n' * 9,
+        wire.HELLO.pack(b'0' * 32, 1),
+        wire.HELLO.pack(token, 7),
+    ]
     for stranger, greeting in zip(strangers, greetings):
         stranger.sendall(greeting)
     guests = [meeting.attend(rank, invitation).link for rank in (2, 1)]

@@ -43,7 +43,10 @@ def test_branches_written_out_for_each_level_are_no_swap():
 
 def test_the_other_order_on_lines_of_its_own():
     a, b = 'pos = reduce_mean(p)', 'box = reduce_mean(b)'
-    assert swapped(lines(a, b), lines(f'{b}  # first here', a, start=20, function='other')) == [0, 1]
+    assert swapped(lines(a, b), lines(f'{b}  # first here', a, start=20, function='other')) == [
+        0,
+        1,
+    ]
     assert swapped(lines('sync(a)', 'sync(b)'), lines('sync(b)', 'sync(a)', start=5)) == [0, 1]
 
 

@@ -1,11 +1,15 @@
 """Each kind of fault on three ranks: the right kind, rank, step and line."""
 
+import contextlib
 import re
+import subprocess
 from typing import NamedTuple
 
 import pytest
+import torch
+import torch.distributed as dist
 
-from tests.support import faults, verdicts
+from tests.support import faults, launch, launchers, verdicts
 from tests.support.faults import FAULT_STEP, line_of
 from tests.support.verdicts import QUICK
 
@@ -92,3 +96,94 @@ def test_verdict(fault, tmp_path):
         assert 'The job goes on waiting.' in stop.output
     if case.kind == 'crash':
         assert 'Connection' not in stop.output
+
+
+def test_stray_receive(tmp_path):
+    """Either the receive is too many or a send is missing, so both sides are shown."""
+    stop = verdicts.stop(tmp_path, 3, faults.train, 'stray receive', tmp_path)
+    assert stop.verdict['kind'] == 'mismatch'
+    assert line_of('receive') in stop.text
+    assert line_of('root') in stop.text
+
+
+@pytest.mark.parametrize('fault', ['swapped', 'shape', 'operator'])
+def test_two_ranks_that_merely_differ_are_both_shown(fault, tmp_path):
+    stop = stop_at(fault, tmp_path, 2, culprits=[1])
+    assert (stop.verdict['kind'], stop.verdict['culprits']) == ('mismatch', [])
+    for rank in (0, 1):
+        assert re.search(f'^  rank {rank} +(first )?called', stop.text, re.MULTILINE), stop.text
+        assert f'train/{rank}_{FAULT_STEP}.jpg' in stop.text
+
+
+@pytest.mark.parametrize(
+    ('fault', 'size', 'culprits', 'at'),
+    [
+        ('skipped', 2, [1], FAULT_STEP),
+        ('skipped', 3, [0, 2], FAULT_STEP),
+        ('skipped', 3, [1], 1),
+        ('swapped', 3, [0], 1),
+        ('skipped last', 3, [1], faults.STEPS),
+        ('exception', 3, [0, 1, 2], 2),
+    ],
+)
+def test_other_ranks_and_steps(fault, size, culprits, at, tmp_path):
+    stop = stop_at(fault, tmp_path, size, culprits=culprits, at=at)
+    assert (stop.verdict['culprits'], stop.verdict['step']) == (culprits, at), stop.output
+    assert line_of(CASES[fault].tag) in stop.text
+    assert f'had no ground truth: train/{culprits[0]}_{at}.jpg' in stop.text
+
+
+def train_and_note_launches(fault, folder):
+    launch = dist.ProcessGroup.allreduce
+
+    def noting(group, tensors, *args):
+        if tensors[0].dtype == torch.int64:
+            (folder / 'launched').touch()
+        return launch(group, tensors, *args)
+
+    dist.ProcessGroup.allreduce = noting
+    faults.train(fault, folder, lockstep=True)
+
+
+@pytest.mark.parametrize('fault', ['dtype', 'skipped', 'stray barrier'])
+def test_lockstep_stops_before_the_launch(fault, tmp_path):
+    stop = verdicts.stop(tmp_path, 3, train_and_note_launches, fault, tmp_path)
+    assert (stop.verdict['kind'], stop.verdict['culprits']) == ('mismatch', [2]), stop.output
+    assert line_of(CASES[fault].tag) in stop.text
+    assert not (tmp_path / 'launched').exists()
+
+
+def test_timeout_of_torch_is_foretold(tmp_path):
+    """The rank works, so the guard would wait for good."""
+    arguments = (faults.train, 'work', tmp_path)
+    script = (verdicts.as_a_script, tmp_path, *arguments)
+    output = launch.report(launch.attempt(3, *script, group_timeout=8))
+    assert "torch's own timeout ends this wait at 8 s" in output
+    (verdict,) = verdicts.stored_verdicts(tmp_path)
+    assert (verdict['kind'], verdict['culprits']) == ('stall', [2])
+    assert 'raise init_process_group(timeout=...)' in verdict['fix']
+
+
+def stock_outcome(fault, folder):
+    """The status is None for a job that hangs."""
+    culprits = [CASES[fault].culprit]
+    with launchers.Command(
+        [*launchers.launcher(), *launchers.fault_script(fault, culprits=culprits, guarded=False)],
+        folder,
+    ) as job:
+        verdicts.wait_until((folder / 'struck').exists, 'the fault')
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return job.process.wait(15), job.output
+        return None, job.output
+
+
+@pytest.mark.slow
+@pytest.mark.gloo_only
+@pytest.mark.parametrize('fault', CASES)
+def test_stock_fails(fault, tmp_path):
+    """It hangs or dies, or it ends well although the fault has changed the weights."""
+    status, output = stock_outcome(fault, tmp_path)
+    assert 'mmddp_guard:' not in output
+    if status == 0:
+        healthy = launch.run(3, faults.train, '', tmp_path, guarded=False)
+        assert [float((tmp_path / f'sum{rank}').read_text()) for rank in range(3)] != healthy

@@ -21,8 +21,7 @@ def test_slow_rank_is_named_and_left_alone(name, tmp_path):
 
 
 @pytest.mark.gloo_only
-@pytest.mark.parametrize('lockstep', [False, True])
-@pytest.mark.parametrize('name', healthy.ODD)
+@pytest.mark.parametrize(('name', 'lockstep'), healthy.ODD_JOBS)
 def test_odd_job_raises_no_alarm(name, lockstep, tmp_path, capsys):
     output = verdicts.finish(tmp_path, 3, healthy.train, name, tmp_path, lockstep=lockstep)
     assert 'The job goes on' not in output

@@ -72,7 +72,7 @@ class Monitor:
         self._lookout, self._outlets = Lookout(brief, job, rank), Outlets(brief, job)
         self._clock = self._surveyed_at = self._saved_at = 0.0
         self._saved: Any = None
-        self._has_verdict = self._is_done = self._told_death = False
+        self._has_verdict = self._is_done = self._told_death = self._told_disk = False
 
         link = None if brief['link'] is None else socket.socket(fileno=brief['link'])
         leads = self._number == self._first
@@ -150,8 +150,9 @@ class Monitor:
             lookout.process.survey()
             if lookout.ignores_ctrl_c():
                 self._end_rank()
-            if self._outlets.disk_error:
-                self._complain('disk', self._outlets.disk_error)
+        if self._outlets.disk_error and not self._told_disk:
+            self._told_disk = True
+            self._complain('disk', self._outlets.disk_error)
         # Sooner when the rank has just come to rest, which is how a hang begins.
         state = (lookout.progress, seen.death, seen.stack) if seen.quiet >= SETTLED_AFTER else None
         pause = _SAVE_EVERY / 4 if state != self._saved else _SAVE_EVERY
@@ -236,6 +237,8 @@ class Monitor:
             if message['final']:
                 self._outlets.save(lookout.record(), wait=True)
                 self._is_done = True
+                if self._outlets.disk_error and not self._told_disk:  # in a very short run
+                    self._outlets.warn(self._outlets.disk_error, self._number == self._first, None)
             self._rank.send(message)
 
     def _stop_rank(self) -> None:

@@ -101,6 +101,8 @@ class Outlets:
         if speaks:
             text = self._store(document)
             self._say(text)
+        elif self._work_dir is not None and not self.disk_error:
+            text = verdict.with_record(text, self._folder(), self._work_dir)
         # torchrun prints each failed rank's file, and takes the oldest for the root cause.
         node = self.job.nodes[self._rank]
         culprits = [rank for rank in document['culprits'] if self.job.nodes[rank] == node]

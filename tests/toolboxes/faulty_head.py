@@ -1,0 +1,45 @@
+"""An ATSS head, for either generation, that goes wrong on an image without ground truth."""
+
+import time
+
+import torch
+import torch.distributed as dist
+from mmdet.models import ATSSHead
+
+try:
+    from mmdet.registry import MODELS
+    from mmdet.utils import reduce_mean
+except ImportError:
+    from mmdet.core import reduce_mean
+    from mmdet.models import HEADS as MODELS
+
+
+@MODELS.register_module()
+class FaultyHead(ATSSHead):
+    def __init__(self, *args, fault, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.fault, self.steps = fault, 0
+        if fault == 'transport':
+            self.jam_from_the_second_step()
+
+    def jam_from_the_second_step(self):
+        """Before the guard exists, so that it sees an all-reduce that never ends."""
+        reduce, receive = dist.ProcessGroup.allreduce, dist.ProcessGroup.recv
+
+        def allreduce(group, *args):
+            if self.steps < 2:
+                return reduce(group, *args)
+            return receive(group, [torch.ones(1)], 1 - dist.get_rank(), 99)
+
+        dist.ProcessGroup.allreduce = allreduce
+
+    def get_targets(self, anchors, flags, truths, *args, **kwargs):
+        self.steps += 1
+        boxes = torch.tensor(float(sum(map(len, truths))))
+        if boxes or self.fault != 'mismatch':
+            boxes = reduce_mean(boxes)
+        if not sum(map(len, truths)) and self.fault == 'crash':
+            raise IndexError('no box to pick')
+        if not sum(map(len, truths)) and self.fault == 'stall':
+            time.sleep(10**6)
+        return super().get_targets(anchors, flags, truths, *args, **kwargs)

@@ -1,0 +1,88 @@
+"""How a job ends under a real launcher, and what it leaves behind."""
+
+import glob
+import json
+import os
+import signal
+
+import pytest
+
+from mmddp_guard.cli.main import main
+from tests.support import toy, verdicts
+from tests.support.faults import line_of
+from tests.support.launchers import Command, fault_script, launcher
+
+pytestmark = pytest.mark.gloo_only
+IS_ELASTIC = toy.TORCH >= (1, 9)
+
+
+def launched(folder, fault, *flags, **options):
+    return Command([*launcher(*flags), *fault_script(fault, **options)], folder)
+
+
+def assert_ends_cleanly(job, pids):
+    status = job.wait()
+    verdicts.assert_nothing_is_left(job.folder)
+    assert [path for pid in pids for path in glob.glob(f'/dev/shm/*_{pid}_*')] == []
+    return status
+
+
+def processes_at_the_fault(folder):
+    verdicts.wait_until((folder / 'struck').exists, 'the fault')
+    return verdicts.processes_in(folder)
+
+
+@pytest.mark.parametrize(('fault', 'culprit'), [('skipped', 2), ('SIGKILL', 1)])
+def test_verdict_ends_ranks_and_workers(fault, culprit, tmp_path):
+    logs = ['--log_dir=logs'] * IS_ELASTIC
+    with launched(tmp_path, fault, *logs, culprits=[culprit], workers=2) as job:
+        assert assert_ends_cleanly(job, processes_at_the_fault(tmp_path)) != 0
+    (verdict,) = verdicts.stored_verdicts(tmp_path)
+    assert verdict['culprits'] == [culprit]
+    assert job.output.count(verdict['text']) == 1
+    if IS_ELASTIC:
+        (path,) = tmp_path.glob(f'logs/**/{culprit}/error.json')
+        assert json.loads(path.read_text())['message']['message'] == verdict['text']
+        assert f'rank {culprit}' in job.output.partition('Root Cause')[2]
+
+
+def test_normal_end(tmp_path):
+    with launched(tmp_path, 'pause', workers=1) as job:
+        pids = processes_at_the_fault(tmp_path)
+        (tmp_path / 'go on').touch()
+        assert assert_ends_cleanly(job, pids) == 0
+    assert 'mmddp_guard:' not in job.output
+
+
+def test_ctrl_c(tmp_path):
+    with launched(tmp_path, 'sleep', workers=1) as job:
+        pids = processes_at_the_fault(tmp_path)
+        os.killpg(job.process.pid, signal.SIGINT)
+        assert assert_ends_cleanly(job, pids) != 0
+    assert verdicts.stored_verdicts(tmp_path) == []
+
+
+def test_explain_after_a_kill_from_outside(tmp_path, capsys):
+    def explained():
+        main(['explain', str(tmp_path)])
+        return capsys.readouterr().out
+
+    with launched(tmp_path, 'sleep') as job:
+        verdicts.wait_until(lambda: line_of('sleep') in explained(), 'the journals had the hang')
+        job.kill_all()
+    assert verdicts.stored_verdicts(tmp_path) == []
+    assert main(['explain', str(tmp_path), '--json']) == 0
+    verdict = json.loads(capsys.readouterr().out)
+    assert (verdict['kind'], verdict['culprits']) == ('stall', [2])
+    assert line_of('sleep') in verdict['text']
+
+
+@pytest.mark.skipif(not IS_ELASTIC, reason='this launcher does not restart')
+def test_restart_has_records_of_its_own(tmp_path, capsys):
+    with launched(tmp_path, 'exception', '--max_restarts=1') as job:
+        assert job.wait() == 0
+    assert len(list(tmp_path.glob('mmddp_guard/*'))) == 2
+    assert main(['explain', str(tmp_path)]) == 0
+    told = capsys.readouterr().out
+    assert 'ended normally after 6 steps' in told
+    assert 'An earlier run has one' in told

@@ -1,0 +1,62 @@
+"""Verdicts between two nodes that share no folder."""
+
+import contextlib
+
+import pytest
+
+from tests.support import verdicts
+from tests.support.faults import line_of
+from tests.support.launchers import Command, fault_script
+from tests.support.nodes import ADDRESSES, NODE_OF_RANK, ip, python_on, variables
+
+pytestmark = pytest.mark.gloo_only
+
+
+@contextlib.contextmanager
+def ranks_on(nodes, folder, fault, **options):
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank, node in enumerate(NODE_OF_RANK):
+            (folder / str(node)).mkdir(exist_ok=True)
+            command = [*python_on(nodes[node]), *fault_script(fault, **options)]
+            started = Command(command, folder / str(node), f'output{rank}', **variables(rank))
+            ranks.append(stack.enter_context(started))
+        yield ranks
+
+
+def verdict_of(ranks):
+    """These ranks are all of one node."""
+    assert all(rank.wait() for rank in ranks)
+    verdicts.assert_nothing_is_left(ranks[0].folder)
+    (verdict,) = verdicts.stored_verdicts(ranks[0].folder)
+    assert sum(rank.output.count(verdict['text']) for rank in ranks) == 1
+    return verdict
+
+
+def test_mismatch(nodes, tmp_path):
+    with ranks_on(nodes, tmp_path, 'skipped') as ranks:
+        for verdict in (verdict_of(ranks[:2]), verdict_of(ranks[2:])):
+            assert (verdict['kind'], verdict['culprits']) == ('mismatch', [2])
+            assert line_of('first') in verdict['text']
+
+
+@pytest.mark.parametrize('lost', [[2], [0, 1]])
+def test_killed_node(lost, nodes, tmp_path):
+    with ranks_on(nodes, tmp_path, 'pause', culprits=lost) as ranks:
+        verdicts.wait_until((ranks[lost[0]].folder / 'struck').exists, 'the job ran')
+        ranks[lost[0]].kill_all()
+        verdict = verdict_of([rank for number, rank in enumerate(ranks) if number not in lost])
+        assert (verdict['kind'], verdict['culprits']) == ('crash', lost)
+        assert 'was lost' in verdict['summary']
+        assert ADDRESSES[NODE_OF_RANK[lost[0]]] in verdict['summary']
+
+
+def test_cut_link(nodes, tmp_path):
+    with ranks_on(nodes, tmp_path, 'pause', warn_after=2, stall_timeout=5) as ranks:
+        verdicts.wait_until((ranks[2].folder / 'struck').exists, 'the job ran')
+        ip('-n', nodes[1], 'link', 'set', 'wire', 'down').check_returncode()
+        (ranks[2].folder / 'go on').touch()
+        for other, node in ((1, ranks[:2]), (0, ranks[2:])):
+            verdict = verdict_of(node)
+            assert verdict['kind'] == 'transport'
+            assert f'at {ADDRESSES[other]}' in verdict['summary']
