@@ -20,3 +20,7 @@ class DisagreementError(GuardError):
 
 class LostPeerError(GuardError):
     """A rank that was needed is gone or too late. The cause lies there."""
+
+
+class StepDropped(BaseException):
+    """Carries a rank to the end of ``guard.step()``, past any ``except Exception`` on the way."""

@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import weakref
+import zlib
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -17,10 +18,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis.repairs import Repair
-from mmddp_guard.errors import GuardError
+from mmddp_guard.errors import GuardError, StepDropped
 from mmddp_guard.options import Options
-from mmddp_guard.oversight import Oversight, start_watch
 from mmddp_guard.patching import Patches
+from mmddp_guard.protection.assembly import Protection
+from mmddp_guard.protection.oversight import Oversight, start_watch
+from mmddp_guard.protection.progress import Progress
+from mmddp_guard.protection.retreat import Retreat
 from mmddp_guard.step import loss_values
 from mmddp_guard.step.backward import GradientRepair
 from mmddp_guard.step.channel import Channel
@@ -29,7 +33,7 @@ from mmddp_guard.step.losses import LossExchange
 from mmddp_guard.step.patience import Patience
 from mmddp_guard.step.rendezvous import gather, open_channel
 from mmddp_guard.step.repair_log import RepairLog
-from mmddp_guard.step.support import obstacle_to_repair
+from mmddp_guard.step.support import is_sharded, obstacle_to_repair
 from mmddp_guard.watch import startup
 from mmddp_guard.watch.collectives import CollectiveWatch
 
@@ -56,13 +60,12 @@ class Guard:
     Args:
         model: A ``DistributedDataParallel``, or any module in a single process.
         optimizer: The optimizer that updates it.
-        work_dir: The job's output folder. Journals and verdicts go in its ``mmddp_guard``.
+        work_dir: The job's output folder. An emergency checkpoint goes there, and journals and
+            verdicts in its ``mmddp_guard``.
         logger: Where repairs are reported. Its files get the verdict too.
         **options: See :class:`mmddp_guard.options.Options`.
 
     Attributes:
-        steps: The number of the latest step, counted from 1. A host sets it after resuming.
-        steps_run: The number of steps begun under this guard.
         collectives: Sees this rank's collectives. None in a single process.
     """
 
@@ -78,9 +81,7 @@ class Guard:
         self.options = Options.checked(options)
         _check_arguments(model, optimizer, work_dir)
         self.model, self.optimizer, self.work_dir = model, optimizer, work_dir
-        self.steps = 0
-        self.steps_run = 0
-        self._label: str | None = None  # set while a step is open
+        self._progress = Progress()
         self._closed = False
         self._patches = Patches()
 
@@ -94,12 +95,12 @@ class Guard:
         self._log = RepairLog(logger, self.rank == ranks[0])
         timeout = torch_compat.group_timeout(group, self.device)
         self._patience = Patience(self.rank, self.options.warn_after, timeout)
-        self._channel, self.oversight = self._connect(ranks, logger)
+        self._obstacle = obstacle_to_repair(model) if is_ddp or len(ranks) > 1 else None
+        self._channel, self.oversight, alarms = self._connect(ranks, logger)
         self._losses = LossExchange(self._channel, self._note_repairs)
 
         self.collectives = None if group is None else CollectiveWatch(self._patches)
         self._gradients: GradientRepair | None = None
-        self._obstacle = obstacle_to_repair(model) if is_ddp or len(ranks) > 1 else None
         if is_ddp and self.collectives is not None and self._obstacle is None:
             self._gradients = GradientRepair(
                 self._wrapper,
@@ -112,26 +113,65 @@ class Guard:
             self.oversight.follow(self._wrapper, lambda: self.steps_run)
             self.collectives.listeners.append(self._gradients.note_collective)
         torch_compat.let_scaler_step_without_gradients(self._patches, optimizer)
+        self.protection = self._protect(alarms)
         self._announce(len(ranks))
         _guarded_models.add(model)
         atexit.register(self._release, at_exit=True)
 
-    def _connect(self, ranks: Sequence[int], logger: logging.Logger) -> tuple[Channel, Oversight]:
+    def _connect(
+        self, ranks: Sequence[int], logger: logging.Logger
+    ) -> tuple[Channel, Oversight, Channel | None]:
+        """The second channel carries the alarms of failed steps, if those can be dropped."""
+        skips = self.options.on_bad_step == 'skip' and self._obstacle is None
         if len(ranks) == 1:
             startup.end()
             channel = Channel({}, self._patience)
-            return channel, Oversight(None, channel, '')
+            return channel, Oversight(None, channel, ''), channel if skips else None
         gathering = gather(ranks, self._patience)
         watch = start_watch(self.rank, gathering, self.options, self.work_dir, logger)
         # A rank without a watch sees no collective, and the others would wait for it.
-        in_lockstep = gathering.board.share('lockstep', self.options.lockstep and bool(watch))
+        wishes = [self.options.lockstep and bool(watch), skips and bool(watch)]
+        in_lockstep, skips = map(all, zip(*gathering.board.share('wishes', wishes).values()))
+        alarms = open_channel(gathering, self._patience, 'alarms') if skips else None
         channel = open_channel(gathering, self._patience)
         oversight = Oversight(watch, channel, gathering.board.name)
         if watch is not None:
             watch.note_earlier_collectives(torch.empty(0, device=self.device))
-        if all(in_lockstep.values()):
+        if in_lockstep:
             oversight.use_lockstep()
-        return channel, oversight
+        return channel, oversight, alarms
+
+    def _protect(self, alarms: Channel | None) -> Protection:
+        watch, gradients = self.oversight.watch, self._gradients
+        protection = Protection(
+            self._wrapper,
+            is_sharded(self._wrapper),
+            self.options,
+            alarms is not None,
+            None if self.work_dir is None else os.path.abspath(self.work_dir),
+            self._progress,
+            self._channel,
+            watch,
+            self._log,
+            self._patches,
+            lambda: self._losses.finish(),
+        )
+        protection.updates.follow(self.optimizer)
+        protection.bad_steps.has_scaler = self._obstacle == 'DeepSpeed'
+        if gradients is not None:
+            protection.follow(gradients, lambda: self._obstacle is None)
+        if gradients is not None and alarms is not None and watch is not None:
+            channels = self._channel, alarms
+            protection.bad_steps.retreat = Retreat(
+                self._wrapper,
+                gradients,
+                self._losses,
+                self.oversight,
+                watch,
+                channels,
+                self._patches,
+            )
+        return protection
 
     @property
     def device(self) -> torch.device:
@@ -140,12 +180,33 @@ class Guard:
         return torch.device('cpu') if parameter is None else parameter.device
 
     @property
+    def steps(self) -> int:
+        """The number of the latest step, counted from 1. Set it after resuming."""
+        return self._progress.steps
+
+    @steps.setter
+    def steps(self, number: int) -> None:
+        self._progress.steps = number
+
+    @property
+    def steps_run(self) -> int:
+        """The number of steps begun under this guard."""
+        return self._progress.steps_run
+
+    @property
     def in_step(self) -> bool:
-        return self._label is not None
+        return self._progress.in_step
+
+    @property
+    def dropped(self) -> bool:
+        """Whether the latest step was dropped, by itself or with its accumulation window."""
+        return self.protection.bad_steps.is_void
 
     @contextlib.contextmanager
     def step(self, detail: str = '') -> Iterator[None]:
         """Enclose one batch's forward, backward and update, also under ``no_sync()``.
+
+        With ``on_bad_step='skip'``, the block of a bad step ends early and quietly on every rank.
 
         Args:
             detail: Added to the step's number in messages, such as "epoch 3, iteration 412".
@@ -153,21 +214,24 @@ class Guard:
         self._require_open()
         if self.in_step:
             raise GuardError('guard.step() was entered inside another step. Use one per batch.')
-        self.steps += 1
-        self.steps_run += 1
-        self._label = f'step {self.steps} ({detail})' if detail else f'step {self.steps}'
-        gradients, watch = self._gradients, self.oversight.watch
+        progress, gradients, watch = self._progress, self._gradients, self.oversight.watch
+        progress.begin_step(detail)
         error = None
         if watch is not None:
-            watch.begin_step(self.steps, detail)
+            watch.begin_step(progress.batch)
         try:
             if gradients is not None:
                 gradients.begin_step()
-            yield
-            if gradients is not None:
-                gradients.require_reduced()
-            self._losses.finish()
-            self.oversight.audit.check()
+            self.protection.bad_steps.begin_step()
+            try:
+                yield
+                self._conclude_step()
+            except (Exception, StepDropped) as raised:
+                if not self.protection.bad_steps.recover(raised):
+                    raise
+                self._log.forget_step()
+            else:
+                self.protection.checkups.end_step()
         except Exception as raised:
             error = raised
             raise
@@ -177,10 +241,25 @@ class Guard:
             del error  # it would keep the step's tensors, through this frame
             if gradients is not None:
                 gradients.end_step()
-            label, self._label = self._label, None
-            self._log.end_step(label, exact=self._obstacle is None)
+            progress.in_step = False
+            self._log.end_step(progress.label, exact=self._obstacle is None)
         if self.steps_run == _NEVER_USED_AFTER:
             self._warn_never_used()
+
+    def _conclude_step(self) -> None:
+        if self._gradients is not None:
+            self._gradients.require_reduced()
+        self._losses.finish()
+        self.oversight.audit.check()
+        self.protection.bad_steps.settle()
+
+    def check_weights(self) -> None:
+        """Stop the job unless the weights are finite, and equal on all ranks.
+
+        Every rank must call it, best before a checkpoint is saved. The hooks do this for you.
+        """
+        self._require_open()
+        self.protection.checkups.compare()
 
     def note_images(
         self,
@@ -205,9 +284,10 @@ class Guard:
             raise ValueError(
                 f'mmddp_guard: {len(names)} paths, but {len(truths)} of has_ground_truth.'
             )
+        images = tuple((n, None if t is None else bool(t)) for n, t in zip(names, truths))
+        self._progress.batch = self._progress.batch._replace(images=images, ends_epoch=last)
         if self.oversight.watch is not None:
-            images = [(n, None if t is None else bool(t)) for n, t in zip(names, truths)]
-            self.oversight.watch.describe_batch(images, last)
+            self.oversight.watch.describe_batch(self._progress.batch)
 
     def parse_losses(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, float]]:
         """Return this rank's total loss, and the values to log. Every rank must call it.
@@ -226,24 +306,42 @@ class Guard:
         means.pop(TOTAL, None)
         lacks_graph = torch.is_grad_enabled() and not getattr(total, 'requires_grad', False)
         log_vars = self.average({**means, TOTAL: total}, lacks_graph)
-        return self.adopt_total(total), log_vars
+        return self._adopt(total), log_vars
 
     # The hosts use the next three where a user's own code does part of the parsing.
 
     def average(self, values: Mapping[str, Value], lacks_graph: bool = False) -> dict[str, float]:
         """The mean of each scalar over the ranks that have it. Every rank must call it."""
+        paths = [path for path, _ in self._progress.batch.images] * self.in_step
+        return self._exchange(
+            values,
+            lacks_graph and self._obstacle is None,
+            zlib.crc32(ascii(paths).encode()).to_bytes(4, 'big') if paths else b'',
+            self.protection.numerics.expect_losses(self.in_step),
+        )
+
+    def _exchange(self, values: Mapping[str, Value], *more: Any) -> dict[str, float]:
         self._require_open()
         if self._obstacle is not None and self.in_step:
             self.oversight.audit_without_reduction()
-        return self._losses.start(values, self._place(), lacks_graph and self._obstacle is None)
+        return self._losses.start(values, self._place(), *more)
 
     def gather_keys(self, keys: Sequence[str]) -> dict[int, tuple[str, ...]]:
         """Every rank's keys. Every rank must call it."""
-        self.average(dict.fromkeys(keys, 0.0))
+        self._exchange(dict.fromkeys(keys, 0.0))
         return self._losses.keys_by_rank()
 
-    def adopt_total(self, total: Value) -> Tensor:
-        """Make this the step's loss: its ``backward()`` works and completes the reduction."""
+    def adopt_total(self, total: Value, parts: Mapping[str, Value] | None = None) -> Tensor:
+        """Make this the step's loss: its ``backward()`` works and completes the reduction.
+
+        Args:
+            parts: By key, for a verdict to name the one that is not finite.
+        """
+        if self.in_step:
+            self.protection.numerics.note_own({**(parts or {}), TOTAL: total})
+        return self._adopt(total)
+
+    def _adopt(self, total: Value) -> Tensor:
         tensor = loss_values.differentiable(total, self.device)
         if self._obstacle is None:
             if self._gradients is not None:
@@ -260,6 +358,8 @@ class Guard:
                 # Whoever still holds unread log_vars gets this error when reading them.
                 with contextlib.suppress(GuardError):
                     self._losses.finish()
+                if self._progress.updates:
+                    self.protection.checkups.require_finite()
         finally:
             self._release()
 
@@ -275,9 +375,11 @@ class Guard:
         try:
             self._warn_never_used()
             self._log.end_run(self.steps_run)
+            self.protection.drop_log.end_run(self.steps_run)
             # Before the channel closes: the monitors must learn why, ahead of the peers.
             self.oversight.close(at_exit)
         finally:
+            self.protection.close()
             self._channel.close()
 
     def _require_open(self) -> None:
@@ -287,6 +389,7 @@ class Guard:
         if self._obstacle is None and self._gradients is not None:
             self._obstacle = torch_compat.reducer_mode(self._wrapper)
             if self._obstacle is not None:
+                self.protection.bad_steps.stop_skipping()
                 self._announce_obstacle()
         if self._channel.peers and torch_compat.is_joining(self._wrapper):
             self._losses.finish()
@@ -295,6 +398,7 @@ class Guard:
             self._channel.close()
             self._channel = Channel({}, self._patience)
             self._losses = LossExchange(self._channel, self._note_repairs)
+            self.protection.go_alone(self._channel)
 
     def _place(self, reduces_again: bool = False) -> int:
         """A number that is equal on ranks which are at the same point of training."""
@@ -325,20 +429,23 @@ class Guard:
             self._log.say(
                 logging.INFO, f'mmddp_guard: guarding losses and gradients, {size} ranks.'
             )
-        idle_options = self.options.set_without_effect()
-        if idle_options:
+        if self.options.on_bad_step == 'skip' and not (
+            self.protection.bad_steps.skips or self._obstacle
+        ):
             self._log.say(
                 logging.WARNING,
-                f'mmddp_guard: this version accepts but does not act on {", ".join(idle_options)}.',
+                'mmddp_guard: a bad step will stop the job, since not every rank has a monitor '
+                "and on_bad_step='skip'.",
             )
 
     def _announce_obstacle(self) -> None:
         joining = torch_compat.is_joining(self._wrapper)
         logs = 'Each rank logs its own losses' if joining else 'Loss keys are still synchronised'
+        skip = ' A bad step cannot be dropped, and stops the job.'
         self._log.say(
             logging.WARNING,
             f'mmddp_guard: gradient repair is OFF with {self._obstacle}: unused parameters fail '
-            f'or hang as they do unguarded. {logs}.',
+            f'or hang as they do unguarded. {logs}.{skip * (self.options.on_bad_step == "skip")}',
         )
 
     def _refuse_empty_backward(self, _: Tensor) -> None:

@@ -35,9 +35,8 @@ class Options:
             raise TypeError(self._complaint('lockstep', 'True or False'))
 
     def set_without_effect(self) -> list[str]:
-        """The options changed from their defaults whose protection does not exist yet."""
-        names = ('on_bad_step', 'drift_interval')
-        return [name for name in names if getattr(self, name) != getattr(Options, name)]
+        """The options changed from their defaults that are not acted on. There is none."""
+        return []
 
     def _require_positive(self, name: str, kind: type, wanted: str) -> None:
         value: Any = getattr(self, name)

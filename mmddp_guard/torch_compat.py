@@ -96,6 +96,11 @@ def group_name(group: Any) -> str:
     return str(dist.distributed_c10d._pg_names.get(group))
 
 
+def group_named(name: str) -> Any:
+    names = dist.distributed_c10d._pg_names
+    return next((group for group in list(names) if str(names[group]) == name), None)
+
+
 # Old versions of torch do not tell a group's timeout, so it is noted when the group is made.
 _timeouts: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 
@@ -388,6 +393,34 @@ def rebuild_buckets(ddp: DistributedDataParallel) -> None:
     ddp.reducer._rebuild_buckets()
 
 
+def skip_rebuilds(patches: Patches, ddp: DistributedDataParallel, when: Callable[[], bool]) -> None:
+    """That call is also where DDP refuses to go on after a reduction that never ended."""
+
+    def rebuild(original: Any, reducer: Any) -> Any:
+        return False if reducer is ddp.reducer and when() else original(reducer)
+
+    patches.wrap(type(ddp.reducer), '_rebuild_buckets', rebuild)
+
+
+def synced_buffers(ddp: DistributedDataParallel) -> list[Tensor]:
+    ignored = getattr(ddp, 'parameters_to_ignore', ())
+    buffers = [buffer for name, buffer in ddp.module.named_buffers() if name not in ignored]
+    if hasattr(ddp, '_assign_modules_buffers'):
+        return buffers
+    known: Any = ddp.modules_buffers  # listed once, at the wrap, and at first for each replica
+    return list(known[0] if known and isinstance(known[0], list) else known)
+
+
+def sync_buffers(ddp: Any) -> None:
+    """Do what DDP's forward does first. A collective."""
+    (ddp._sync_buffers if hasattr(ddp, '_sync_buffers') else ddp._sync_params)()
+
+
+def sync_buffers_next_time(ddp: DistributedDataParallel) -> None:
+    """A forward that fails leaves this as it was, and one under ``no_sync`` turns it off."""
+    ddp.require_forward_param_sync = True
+
+
 def is_joining(model: nn.Module) -> bool:
     """Whether ``join()`` lets ranks leave the loop while others train on."""
     attributes = vars(model)
@@ -460,5 +493,65 @@ def let_scaler_step_without_gradients(patches: Patches, optimizer: Any) -> None:
             return {found_inf.device: found_inf}
         return checks
 
-    scaler_type = getattr(getattr(torch, 'amp', None), 'GradScaler', torch.cuda.amp.GradScaler)
-    patches.wrap(scaler_type, '_unscale_grads_', unscale)
+    patches.wrap(scaler_types()[0], '_unscale_grads_', unscale)
+
+
+def scaler_types() -> list[type]:
+    """Subclasses, such as FSDP's, override some of the methods."""
+    kinds = [getattr(getattr(torch, 'amp', None), 'GradScaler', torch.cuda.amp.GradScaler)]
+    for kind in kinds:
+        kinds += [sub for sub in kind.__subclasses__() if sub not in kinds]
+    return kinds
+
+
+def overflow_of(scaler: Any, optimizers: Sequence[Any]) -> Tensor | None:
+    """Before ``update()``: 1 if the scaler found these optimizers' gradients not finite, else 0."""
+    states = getattr(scaler, '_per_optimizer_states', {})
+    found = [
+        flag
+        for optimizer in optimizers
+        for flag in states.get(id(optimizer), {}).get('found_inf_per_device', {}).values()
+    ]
+    return (sum(flag.to(found[0].device).sum() for flag in found) > 0).float() if found else None  # type: ignore[union-attr]
+
+
+# --- Tensors and streams ---
+
+
+def has_own_data(tensor: Any) -> bool:
+    """False for None, a lazy layer's placeholder, a meta tensor, and a shard or other wrapper."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter)
+    return is_plain and not getattr(tensor, 'is_meta', False) and not tensor.is_quantized
+
+
+def are_finite(batch: Sequence[Tensor]) -> Tensor:
+    """For tensors of one device and dtype. Does not wait for the device."""
+    if batch[0].is_cuda and tuple(map(int, torch.__version__.split('.')[:2])) >= (2, 3):
+        largest: Sequence[Tensor] = torch._foreach_norm(list(batch), float('inf'))  # one kernel
+    else:
+        widens = not batch[0].is_cuda and batch[0].element_size() < 4  # old torch lacks these
+        largest = [(tensor.float() if widens else tensor).abs().max() for tensor in batch]
+    return torch.isfinite(torch.stack(list(largest))).all()
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def mark_stream() -> Any:
+    """An event that finishes with all that this thread has queued on its GPU, if it has one."""
+    if not torch.cuda.is_initialized():
+        return None
+    event = torch.cuda.Event()
+    event.record()
+    return event
+
+
+@contextlib.contextmanager
+def fresh_stream(device: torch.device) -> Iterator[None]:
+    """Copies on it do not queue up behind a collective that is stuck."""
+    with contextlib.ExitStack() as stack:
+        if device.type == 'cuda':
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))
+        yield

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mmddp_guard.diagnosis import codec, hindsight, verdict
+from mmddp_guard.diagnosis.records import Finding
 from mmddp_guard.diagnosis.wording import name_ranks, printable
 from mmddp_guard.watch import runs
 
@@ -35,6 +36,9 @@ def run(work_dir: str, as_json: bool) -> int:
         print(json.dumps(document, indent=1))
     else:
         _print(document['text'], sys.stdout)
+        checkpoint = document.get('checkpoint')
+        if isinstance(checkpoint, dict):
+            _print(f'\n{checkpoint.get("text")}', sys.stdout)
     return 0
 
 
@@ -114,7 +118,7 @@ def _derived(found: list[Path]) -> dict[str, Any] | None:
     else:
         summary = f'no verdict: the latest run {hindsight.outcome(journals, now)}'
         finding, action = (
-            verdict.Finding('', (), max(j.record.step for j in journals.values()), summary),
+            Finding('', (), max(j.record.step for j in journals.values()), summary),
             '',
         )
         earlier = [run for run in found[:-1] if (run / runs.VERDICT).exists()]

@@ -15,6 +15,7 @@ from mmddp_guard.diagnosis.records import (
     Ending,
     Entry,
     Failure,
+    Finding,
     Frame,
     Job,
     Lane,
@@ -24,6 +25,7 @@ from mmddp_guard.diagnosis.records import (
     Site,
     State,
 )
+from mmddp_guard.diagnosis.salvage import Offer, Outcome
 
 JOURNAL_FORMAT = 1
 MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError)
@@ -50,9 +52,9 @@ def plain(value: Any) -> Any:
     return value
 
 
-def _fields(kind: Callable[..., _T], **readers: _Reader) -> Callable[[Any], _T]:
+def _fields(make: Callable[..., _T], **readers: _Reader) -> Callable[[Any], _T]:
     """Converts every field, so that a damaged file fails here and not in the diagnosis."""
-    return lambda data: kind(**{name: readers[name](part) for name, part in data.items()})
+    return lambda data: make(**{name: readers[name](part) for name, part in data.items()})
 
 
 def _each(read: _Reader) -> _Reader:
@@ -88,6 +90,18 @@ awaiting = _fields(Awaiting, lane=str, goal=str, needs=_pairs(int, int), site=si
 batch = _fields(Batch, step=int, detail=str, images=_pairs(str, _optional(bool)), ends_epoch=bool)
 failure = _fields(Failure, headline=str, traceback=str, site=site, step=int, follow_on=bool)
 ending = _fields(Ending, how=str, site=site, status=_optional(int))
+finding = _fields(
+    Finding,
+    kind=str,
+    culprits=_ints,
+    step=int,
+    summary=str,
+    paragraphs=_each(_each(str)),
+    fix=str,
+    provisional=bool,
+)
+offer = _fields(Offer, step=int, fingerprint=int, obstacle=str, last_good=str, resume=str)
+outcome = _fields(Outcome, path=str, resume=str, step=int, rank=int, obstacle=str)
 _death = _fields(Death, at=float, signal=str, status=_optional(int), out_of_memory=bool)
 observation = _fields(
     Observation,
@@ -128,6 +142,9 @@ _record = _fields(
     objection=str,
     ending=_optional(ending),
     seen=observation,
+    finding=_optional(finding),
+    dropped=int,
+    recovering=bool,
 )
 
 

@@ -10,11 +10,11 @@ from mmddp_guard.diagnosis.records import (
     INTERRUPTED,
     RAISED,
     Absences,
+    Finding,
     Job,
     Record,
     Records,
 )
-from mmddp_guard.diagnosis.verdict import Finding
 from mmddp_guard.diagnosis.waits import Wait, may_be_waiting
 from mmddp_guard.diagnosis.wording import name_ranks
 
@@ -126,6 +126,8 @@ def _cause(record: Record) -> tuple[str, list[str], str]:
         fix = 'mend the error at this line. The other ranks cannot go on without this one.'
         if 'out of memory' in failure.headline.lower():
             fix = 'lower the batch or image size, or turn on AMP or activation checkpointing.'
+        if record.abandoned and record.abandoned.step == failure.step and not record.dropped:
+            fix += " To drop such steps and train on, set on_bad_step='skip'."
         return f'raised {failure.headline}', places.describe_site(failure.site), fix
     if ending is not None and ending.how == EXITED:
         fix = "look for the reason in this rank's output."

@@ -7,8 +7,7 @@ from typing import Mapping
 from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.codec import Journal
 from mmddp_guard.diagnosis.judge import judge
-from mmddp_guard.diagnosis.records import CLOSED, FINISHED, Records
-from mmddp_guard.diagnosis.verdict import Finding
+from mmddp_guard.diagnosis.records import CLOSED, FINISHED, Finding, Records
 from mmddp_guard.diagnosis.waits import SETTLED_AFTER
 from mmddp_guard.diagnosis.wording import counted
 

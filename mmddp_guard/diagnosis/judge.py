@@ -5,9 +5,17 @@ from __future__ import annotations
 from typing import Mapping, NamedTuple
 
 from mmddp_guard.diagnosis import crash, divergence, mismatch, places
-from mmddp_guard.diagnosis.records import CLOSED, FINISHED, MESSAGE, Absences, Job, Record, Records
+from mmddp_guard.diagnosis.records import (
+    CLOSED,
+    FINISHED,
+    MESSAGE,
+    Absences,
+    Finding,
+    Job,
+    Record,
+    Records,
+)
 from mmddp_guard.diagnosis.stall import Delay, find_delay
-from mmddp_guard.diagnosis.verdict import Finding
 from mmddp_guard.diagnosis.waits import Wait, find_waits
 
 
@@ -26,8 +34,11 @@ class Judgement(NamedTuple):
 
 
 def judge(records: Records, absences: Absences, job: Job) -> Judgement:
+    found = [record.finding for _, record in sorted(records.items()) if record.finding]
+    if found:
+        return Judgement(with_batches(found[0], records))
     waits = find_waits(records)
-    proven = _proof(records, absences, waits, job)
+    proven = _with_earlier_drop(_proof(records, absences, waits, job), records)
     if job.starting and proven is not None:
         waited = max((records[rank].seen.waited for rank in waits), default=0)
         return Judgement(delay=Delay(proven, waited, False))
@@ -54,6 +65,25 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
     if broken and not job.starting:
         return Judgement(_broken_link(records, broken[0]))
     return Judgement(delay=delay)
+
+
+def with_batches(finding: Finding, records: Records) -> Finding:
+    """A rank that finds a fault knows only its own images."""
+    if finding.kind == 'drift':
+        return finding
+    batches = places.describe_batches(records, finding.culprits, finding.step)
+    return finding._replace(paragraphs=[*finding.paragraphs, batches])
+
+
+def _with_earlier_drop(finding: Finding | None, records: Records) -> Finding | None:
+    dropped = max((record.dropped for record in records.values()), default=0)
+    if finding is None or finding.kind != 'mismatch' or not dropped:
+        return finding
+    note = (
+        f"Step {dropped} was dropped. A model's Python state, such as a counter of iterations, is "
+        'not rolled back, and may differ between the ranks since then.'
+    )
+    return finding._replace(paragraphs=[*finding.paragraphs, [note]])
 
 
 def _is_cancelled(record: Record) -> bool:

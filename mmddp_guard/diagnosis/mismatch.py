@@ -15,11 +15,11 @@ from mmddp_guard.diagnosis.records import (
     REBUILD,
     Call,
     Entry,
+    Finding,
     Record,
     Records,
     Site,
 )
-from mmddp_guard.diagnosis.verdict import Finding
 from mmddp_guard.diagnosis.waits import Wait
 from mmddp_guard.diagnosis.wording import counted, name_ranks
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 
 class Phase(enum.IntEnum):
@@ -195,6 +195,24 @@ class Observation(NamedTuple):
     death: Death | None = None
 
 
+class Finding(NamedTuple):
+    """What is wrong with a job. It becomes a verdict if it stops the job, or else a warning.
+
+    Attributes:
+        kind: one of those in docs/verdicts.md.
+        paragraphs: the evidence, as lines.
+        provisional: ranks are still on their way, and may show who the odd one is.
+    """
+
+    kind: str
+    culprits: tuple[int, ...]
+    step: int
+    summary: str
+    paragraphs: Sequence[Sequence[str]] = ()
+    fix: str = ''
+    provisional: bool = False
+
+
 @dataclass
 class Record:
     """One rank's state, and its latest collectives in the order of launch.
@@ -205,6 +223,9 @@ class Record:
         failure: the latest exception that was seen.
         abandoned: the latest exception that ended a step.
         objection: why the rank itself found that it disagrees with others.
+        finding: a verdict that the rank itself has reached.
+        dropped: the latest step that it dropped, or 0.
+        recovering: it is still leaving that step, so a circle of waits may yet open.
     """
 
     rank: int
@@ -221,6 +242,9 @@ class Record:
     objection: str = ''
     ending: Ending | None = None
     seen: Observation = field(default_factory=Observation)
+    finding: Finding | None = None
+    dropped: int = 0
+    recovering: bool = False
 
     @property
     def has_left(self) -> bool:

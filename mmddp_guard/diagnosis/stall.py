@@ -6,8 +6,7 @@ from typing import Collection, Mapping, NamedTuple
 
 from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.crash import follow_on_error
-from mmddp_guard.diagnosis.records import Absences, Job, Record, Records, State
-from mmddp_guard.diagnosis.verdict import Finding
+from mmddp_guard.diagnosis.records import Absences, Finding, Job, Record, Records, State
 from mmddp_guard.diagnosis.waits import Wait, awaited_by
 from mmddp_guard.diagnosis.wording import name_ranks
 

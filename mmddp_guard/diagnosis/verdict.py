@@ -3,31 +3,13 @@
 from __future__ import annotations
 
 import shlex
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, Sequence
 
 from mmddp_guard.diagnosis import codec
-from mmddp_guard.diagnosis.records import Job, Record, Records
+from mmddp_guard.diagnosis.records import Finding, Job, Record, Records
 from mmddp_guard.diagnosis.wording import counted, printable
 
 VERDICT_FORMAT = 1
-
-
-class Finding(NamedTuple):
-    """What is wrong with a job. It becomes a verdict if it stops the job, or else a warning.
-
-    Attributes:
-        kind: ``mismatch``, ``crash``, ``stall`` or ``transport``.
-        paragraphs: the evidence, as lines.
-        provisional: ranks are still on their way, and may show who the odd one is.
-    """
-
-    kind: str
-    culprits: tuple[int, ...]
-    step: int
-    summary: str
-    paragraphs: Sequence[Sequence[str]] = ()
-    fix: str = ''
-    provisional: bool = False
 
 
 def render(finding: Finding, action: str = '', closing: Sequence[str] = ()) -> str:
@@ -58,6 +40,7 @@ def as_json(finding: Finding, text: str, job: Job, records: Records) -> dict[str
         'summary': finding.summary,
         'fix': finding.fix,
         'text': text,
+        'checkpoint': None,
         'ranks': [_rank(rank, job.nodes, records.get(rank), finding) for rank in sorted(job.nodes)],
     }
 

@@ -57,7 +57,7 @@ def find_waits(records: Records) -> dict[int, Wait]:
 
 def _waits_of(record: Record, arrivals: _Arrivals) -> Iterator[Wait]:
     seen = record.seen
-    settled = seen.waited >= SETTLED_AFTER and not seen.stopped and not arrivals.unordered
+    settled = seen.waited >= SETTLED_AFTER and not seen.stopped and arrivals.are_final
     for entry in record.entries:
         if is_open(entry, record):
             binding = settled and entry.lane not in arrivals.loose
@@ -78,7 +78,7 @@ def _waits_of(record: Record, arrivals: _Arrivals) -> Iterator[Wait]:
 
 class _Arrivals:
     def __init__(self, records: Records) -> None:
-        self.unordered = any(record.unordered for record in records.values())
+        self.are_final = not any(r.unordered or r.recovering for r in records.values())
         self.loose = loose_lanes(records)
         self._made = {rank: _calls_made(record) for rank, record in records.items()}
         self._missing: dict[tuple[str, int], frozenset[int]] = {}

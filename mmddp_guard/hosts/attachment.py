@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
-from typing import Any, Mapping, TypeVar
+import sys
+from typing import Any, Callable, Iterable, Mapping, TypeVar
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -14,9 +15,11 @@ from mmddp_guard import torch_compat
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.batches import images_of
 from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.hosts.runner_checkpoints import RunnerCheckpoints
 from mmddp_guard.options import OPTION_NAMES, Options, merge_options, refuse_unknown
 from mmddp_guard.patching import Patches
 
+_OUT_OF_REACH = "the loop runs the model or backward past the runner's usual calls"
 _Self = TypeVar('_Self', bound='Attachment')
 
 # Not an attribute of the model, which must stay free to be copied and pickled.
@@ -27,6 +30,7 @@ class Attachment:
     """A guard and its parser on one model, with steps that separate calls open and close."""
 
     parser_type: type[LossParser]
+    checkpoints_type: type[RunnerCheckpoints]
     timeout_setting: str
 
     def __init__(
@@ -45,6 +49,8 @@ class Attachment:
         self.patches = Patches()
         self.open_step = contextlib.ExitStack()
         self.has_hook = False
+        self.checkpoints: RunnerCheckpoints | None = None
+        self.bad_steps = self.guard.protection.bad_steps
         compiled = torch_compat.is_compiled(vars(model).get('train_step'))
         self.parser.install(_unwrapped(model), self.patches, compiled)
         _attachments.append(self)
@@ -57,6 +63,61 @@ class Attachment:
         self.end_step()
         self.open_step.enter_context(self.guard.step(detail))
         self.guard.note_images(*images_of(batch), last=last)
+        self.bad_steps.obstacle = _OUT_OF_REACH
+
+    def attempt(self, part: Callable[[], Any], instead: Callable[[], Any]) -> Any:
+        """Run a part of the open step. Only inside such a part can the step be dropped."""
+        self.bad_steps.obstacle = ''
+        try:
+            return part()
+        except BaseException:
+            if not self.open_step.__exit__(*sys.exc_info()):
+                raise
+        finally:
+            self.bad_steps.obstacle = _OUT_OF_REACH
+        return instead()
+
+    def join(self, runner: Any) -> None:
+        """Learn what only the runner knows."""
+        self.has_hook = True
+        self.guard.steps = runner.iter
+        self.checkpoints = self.checkpoints_type(runner, self.patches)
+        self.guard.protection.rescue.host = self.checkpoints
+        for hook in runner.hooks if self.bad_steps.skips else ():
+            if any(word in type(hook).__name__ for word in ('EMA', 'MeanTeacher')):
+                self.patches.wrap(hook, 'after_train_iter', self.unless_dropped)
+
+    def unless_dropped(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return None if self.guard.dropped else run(*args, **kwargs)
+
+    def follow(self, optimizers: Iterable[Any], scalers: Iterable[Any]) -> None:
+        for optimizer in optimizers:
+            self.guard.protection.updates.follow(optimizer)
+        for scaler in filter(None, scalers):
+            self.bad_steps.has_scaler |= getattr(scaler, 'is_enabled', lambda: True)()
+
+    def compare_before_saving(self, hooks: Iterable[Any], stock: type) -> None:
+        """Only for hooks that every rank is known to run. Else a rank would wait in vain."""
+        calls = ('after_train_iter', 'after_train_epoch', 'after_val_epoch')
+        usual = [
+            hook
+            for hook in hooks
+            if isinstance(hook, stock)
+            and all(getattr(type(hook), name) is getattr(stock, name) for name in calls)
+        ]
+        plans = [[getattr(hook, key, None) for key in ('interval', 'by_epoch')] for hook in usual]
+        if not (self.guard.protection.checkups.are_equal('savers', repr(plans)) and usual):
+            return
+        for hook in usual:
+            self.patches.wrap(hook, '_save_checkpoint', self._after_comparing)
+            if getattr(hook, 'save_best', None):
+                self.patches.wrap(hook, '_save_best_checkpoint', self._after_comparing)
+        if self.checkpoints is not None:
+            self.checkpoints.is_compared = True
+
+    def _after_comparing(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.guard.check_weights()
+        return run(*args, **kwargs)
 
     def end_step(self) -> None:
         self.open_step.close()
@@ -93,8 +154,7 @@ class GuardHook:
         self._attachment = self.attachment_type(
             runner.model, optimizer, runner.work_dir, runner.logger, options
         )
-        self._attachment.has_hook = True
-        self._attachment.guard.steps = runner.iter
+        self._attachment.join(runner)
 
     def begin_step(
         self, epoch: int | None, index: int, batch: Any = None, loader: Any = None
@@ -104,6 +164,8 @@ class GuardHook:
             detail = '' if epoch is None else f'epoch {epoch + 1}, iteration {index + 1}'
             last = epoch is not None and index + 1 == _length(loader)
             self._attachment.begin_step(detail, batch, last)
+            if last and epoch is not None and self._attachment.checkpoints is not None:
+                self._attachment.checkpoints.epoch_end = self._attachment.guard.steps, epoch
 
     def end_step(self) -> None:
         if self._attachment is not None:

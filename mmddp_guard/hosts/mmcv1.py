@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
 
+import torch
 from mmcv.cnn import MODELS
 from mmcv.parallel import MODULE_WRAPPERS, MMDistributedDataParallel
-from mmcv.runner import HOOKS, EpochBasedRunner, Hook, OptimizerHook
+from mmcv.runner import HOOKS, CheckpointHook, EpochBasedRunner, Hook, OptimizerHook
 from mmcv.utils import get_logger
 from torch import Tensor, nn
 
 from mmddp_guard.diagnosis.records import Phase
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_arguments
+from mmddp_guard.hosts.mmcv1_checkpoints import MMCV1Checkpoints
 from mmddp_guard.hosts.parser import LossParser
 
 
@@ -36,6 +39,7 @@ class GuardedLossParser(LossParser):
 
 class _Attachment(Attachment):
     parser_type = GuardedLossParser
+    checkpoints_type = MMCV1Checkpoints
     timeout_setting = 'dist_params.timeout (a timedelta) in the config'
 
     def __init__(self, *args: Any) -> None:
@@ -43,6 +47,54 @@ class _Attachment(Attachment):
         # The step stays open through other hooks, in which rank 0 may evaluate or save for long.
         if self.guard.oversight.watch is not None:
             self.guard.oversight.watch.backwards.after = Phase.BETWEEN
+
+    def join(self, runner: Any) -> None:
+        super().join(runner)
+        given = runner.optimizer
+        steppers = list(filter(_is_optimizer_hook, runner.hooks))
+        scalers = (getattr(hook, 'loss_scaler', None) for hook in steppers)
+        self.follow(given.values() if isinstance(given, dict) else [given], scalers)
+        self.compare_before_saving(runner.hooks, CheckpointHook)
+        if self.bad_steps.skips:
+            self.patches.wrap(type(self.model), 'train_step', self._forward)
+            for hook in steppers:
+                self.patches.wrap(hook, 'after_train_iter', self._update)
+
+    def _forward(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, model, *args, **kwargs)
+        if model is not self.model or not self.guard.in_step or self.checkpoints is None:
+            return run()
+        runner = self.checkpoints.runner
+        size = max(getattr(hook, 'cumulative_iters', 1) for hook in runner.hooks)
+        count = runner.iter + 1
+        self.bad_steps.ends_window = count % size == 0 or count == runner.max_iters
+        return self.attempt(run, self._no_outputs)
+
+    def _no_outputs(self) -> dict[str, Any]:
+        loss = torch.zeros((), device=self.guard.device)
+        return {'loss': loss, 'log_vars': {}, 'num_samples': 0}
+
+    def _update(self, original: Any, runner: Any) -> None:
+        def backward_and_update() -> None:
+            original(runner)
+            self.bad_steps.settle()  # ahead of the loggers, also in a step without an update
+
+        if self.guard.in_step:
+            self.attempt(backward_and_update, lambda: None)
+        elif not self.guard.dropped:
+            original(runner)
+        if self.guard.dropped:
+            _take_back(runner.log_buffer, runner.outputs.get('log_vars', ()))
+            runner.outputs = self._no_outputs()
+
+
+def _take_back(log_buffer: Any, keys: Iterable[str]) -> None:
+    """The runner logs a step's losses before its backward."""
+    for key in keys:
+        for history in (log_buffer.val_history, log_buffer.n_history):
+            del history.get(key, [])[-1:]
+            if not history.get(key):
+                history.pop(key, None)
 
 
 @MODULE_WRAPPERS.register_module(force=True)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections import OrderedDict
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Dict, Mapping
 
 import torch
-from mmengine.hooks import Hook
+from mmengine.hooks import CheckpointHook, Hook
 from mmengine.logging import MMLogger
 from mmengine.model import BaseModel, MMDistributedDataParallel
 from mmengine.registry import HOOKS, MODEL_WRAPPERS, MODELS
@@ -15,6 +15,7 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 from torch import Tensor, nn
 
 from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_arguments
+from mmddp_guard.hosts.mmengine_checkpoints import MMEngineCheckpoints
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.patching import Patches, unpatched
 from mmddp_guard.step.loss_values import TOTAL, is_number
@@ -67,7 +68,19 @@ def _logged_tensor(value: float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64, device='cpu')
 
 
+class _NoLogs(Dict[str, Tensor]):
+    """A dropped step's. Loggers find no key, and a hook that asks for the loss finds a zero."""
+
+    def __missing__(self, key: str) -> Tensor:
+        return _logged_tensor(0)
+
+
+def _parts(optim_wrapper: Any) -> list[Any]:
+    return list(getattr(optim_wrapper, 'optim_wrappers', {0: optim_wrapper}).values())
+
+
 class _Attachment(Attachment):
+    checkpoints_type = MMEngineCheckpoints
     parser_type = GuardedLossParser
     parser: GuardedLossParser
     timeout_setting = 'env_cfg.dist_cfg.timeout (seconds) in the config'
@@ -88,8 +101,30 @@ class _Attachment(Attachment):
             return original(*args, **kwargs)
         if not self.guard.in_step:
             self.begin_step(batch=next((arg for arg in args if isinstance(arg, Mapping)), None))
-        with self.open_step:
-            return self.parser.run_train_step(lambda: original(*args, **kwargs))
+        given = (value for value in (*args, *kwargs.values()) if hasattr(value, 'update_params'))
+        counters = [part for part in _parts(next(given, None)) if hasattr(part, '_inner_count')]
+        counts = [part._inner_count + 1 for part in counters]
+        if len(counters) == 1:
+            size, total = counters[0]._accumulative_counts, counters[0]._max_counts
+            self.bad_steps.ends_window = counts[0] % size == 0 or counts[0] == total
+
+        def whole_step() -> Any:
+            logs = self.parser.run_train_step(lambda: original(*args, **kwargs))
+            self.end_step()
+            return logs
+
+        logs = self.attempt(whole_step, _NoLogs)
+        if not self.guard.dropped:
+            return logs
+        for part, count in zip(counters, counts):
+            part._inner_count = count  # the windows stay where they were planned
+        return _NoLogs()
+
+    def join(self, runner: Any) -> None:
+        super().join(runner)
+        parts = _parts(runner.optim_wrapper)
+        self.follow(map(_optimizer_of, parts), (vars(part).get('loss_scaler') for part in parts))
+        self.compare_before_saving(runner.hooks, CheckpointHook)
 
     def _run_forward_of_class(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         # A model may parse some losses inside its forward, and go on computing with them.

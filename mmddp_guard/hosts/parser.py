@@ -56,7 +56,7 @@ class LossParser:
             device = next(tensors, torch.empty(0)).device
             loss = loss_values.differentiable(total, device)
         else:
-            device, loss = guard.device, self._adopt(guard, total)
+            device, loss = guard.device, self._adopt(guard, total, means)
         log_vars = OrderedDict({TOTAL: loss})
         for key, mean in means.items():
             log_vars.setdefault(key, loss_values.as_tensor(mean, device))
@@ -81,10 +81,11 @@ class LossParser:
     def _logs_of_override(self, guard: Guard, log_vars: dict[str, Any]) -> dict[str, Any]:
         return log_vars
 
-    def _adopt(self, guard: Guard, total: Any) -> Tensor:
+    def _adopt(self, guard: Guard, total: Any, parts: Mapping[str, Any]) -> Tensor:
         if torch.is_grad_enabled() and not getattr(total, 'requires_grad', False):
             self._lacked_graph = True
-        return guard.adopt_total(total)
+        scalars = {k: v for k, v in parts.items() if isinstance(k, str) and _is_scalar(v)}
+        return guard.adopt_total(total, scalars)
 
     def _replace_stock(self, _: Any, *args: Any, **kwargs: Any) -> Any:
         # A static method in mmseg, an instance method elsewhere.
@@ -115,7 +116,7 @@ class LossParser:
             self._in_override = False
         if not is_parsed(result):
             return result
-        return self._adopt(guard, result[0]), self._logs_of_override(guard, result[1])
+        return self._adopt(guard, *result), self._logs_of_override(guard, result[1])
 
 
 def _is_scalar(value: Any) -> bool:

@@ -55,6 +55,9 @@ class Audit:
             self._cleared.clear()
         self._cleared.update(map(hash, pairs))
 
+    def forget(self) -> None:
+        self._pending = None
+
     def _share_sites(self, own: Mapping[str, Tally], wanted: set[int]) -> dict[int, Site]:
         known = {d: site for t in own.values() for d, site in t.legend.items() if d in wanted}
         data = json.dumps(codec.plain(known)).encode()
@@ -77,6 +80,9 @@ class Lockstep:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._unconfirmed: dict[str, collections.deque[bytes]] = {}
+
+    def forget(self) -> None:
+        self._unconfirmed.clear()
 
     def __call__(self, lane: str, members: Sequence[int], digest: int | None, waits: bool) -> None:
         channel, topic = self._channel, f'lockstep {lane}'

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+import contextlib
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -30,6 +31,9 @@ class GradientRepair:
 
     Args:
         require_same_backward: Raises unless all ranks are about to reduce a second time.
+
+    Attributes:
+        after_reduction: may raise, which keeps the step from the optimizer.
     """
 
     def __init__(
@@ -50,6 +54,7 @@ class GradientRepair:
         self._total_ran = False
         self._launches = 0
         self._comm_hook_launches = False
+        self.after_reduction: Callable[[], None] = lambda: None
         torch_compat.intercept_backward(patches, self._intercept)
         # Another model's buckets are collectives in backward too, and Python never sees them.
         torch_compat.watch_other_models(patches, ddp, self.reduction.hold_from_now_on)
@@ -78,6 +83,25 @@ class GradientRepair:
         self.reduction.conclude()
         self._branches.forget()
         self._totals.clear()
+
+    @contextlib.contextmanager
+    def standing_by(self) -> Iterator[None]:
+        """For the backward by which a failed step's buckets are flushed."""
+        self._in_backward, self._branches.recording = True, False
+        try:
+            yield
+        finally:
+            self._in_backward = False
+
+    def reset(self, must_hold: bool) -> None:
+        self.reduction.reset(must_hold)
+        self._branches.restart()
+
+    def reset_alone(self) -> None:
+        if self.reduction.has_begun:
+            with self.standing_by():
+                self.reduction.flush()
+        self.reset(self.reduction.must_hold)
 
     def require_reduced(self) -> None:
         """Stop if the step ends with gradients that DDP was due to reduce, and did not."""
@@ -133,6 +157,7 @@ class GradientRepair:
         self._branches.met_new_function = False
         if not self._in_step:
             self.reduction.conclude()
+        self.after_reduction()
 
     def _continues_repaired_backward(self, ready: Sequence[int]) -> bool:
         """Whether this backward brings gradients for which an earlier one was topped up."""

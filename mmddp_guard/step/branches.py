@@ -64,6 +64,10 @@ class SyncedBranches:
     def forget(self) -> None:
         self._calls.clear()
 
+    def restart(self) -> None:
+        """After a failed step, in which the ranks counted different calls."""
+        self._clocks.clear()
+
     def note_collective(self, group: Any) -> None:
         if group not in self._members:
             self._members[group] = torch_compat.group_ranks(group)

@@ -15,10 +15,10 @@ import socket
 import struct
 import threading
 import weakref
-from typing import TYPE_CHECKING, Callable, Mapping, NoReturn, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping, NoReturn, Sequence
 
 from mmddp_guard.diagnosis.wording import name_ranks
-from mmddp_guard.errors import GuardError, LostPeerError
+from mmddp_guard.errors import GuardError, LostPeerError, StepDropped
 from mmddp_guard.step.patience import Patience
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ _HEADER = struct.Struct('!HI')  # the lengths of the topic and of the payload
 _FLUSH_SECONDS = 10
 _UNREMARKABLE_WAIT = 0.05
 MAX_PAYLOAD = 16 * 2**20
+GAVE_UP = 'gave up'  # a rank's last message of a step that failed
 
 # poll() needs no set-up calls, which matters for a selector that is used once.
 _Selector = getattr(selectors, 'PollSelector', selectors.SelectSelector)
@@ -56,6 +57,7 @@ class _Link:
         self.connection = connection
         self.inbox: dict[str, collections.deque[bytes]] = collections.defaultdict(collections.deque)
         self.arrived: collections.Counter[str] = collections.Counter()
+        self.arrived_by_giving_up: collections.deque[dict[str, int]] = collections.deque()
         self.ended = False
         self._received = bytearray()
         self._unsent = bytearray()
@@ -110,7 +112,15 @@ class _Link:
             topic = received[_HEADER.size : start].decode()
             self.inbox[topic].append(bytes(received[start : start + payload_size]))
             self.arrived[topic] += 1
+            if topic == GAVE_UP:
+                self.arrived_by_giving_up.append(dict(self.arrived))
             del received[: start + payload_size]
+
+    def take_of_this_step(self, topic: str) -> list[bytes]:
+        """The messages that have come, up to the peer's giving up."""
+        inbox, cuts = self.inbox[topic], self.arrived_by_giving_up
+        later = self.arrived[topic] - cuts[0].get(topic, 0) if cuts else 0
+        return [inbox.popleft() for _ in range(len(inbox) - later)]
 
     def close(self) -> None:
         flusher = self._flusher
@@ -129,6 +139,7 @@ class Channel:
         self.witness: Witness | None = None
         self.patience = patience
         self._receive_lock = threading.Lock()
+        self._is_closed = False
         _channels.add(self)
 
     def post(self, topic: str, payload: bytes, peers: Sequence[int] | None = None) -> None:
@@ -154,34 +165,85 @@ class Channel:
             for link in links.values():
                 if not link.inbox[topic]:
                     link.receive()
-            try:
-                self._await(topic, goal, links)
-            except LostPeerError as error:
-                self.fail(error)
+
+            def missing() -> list[int]:
+                absent = [peer for peer, link in links.items() if not link.inbox[topic]]
+                if any(links[peer].inbox[GAVE_UP] for peer in absent):
+                    raise StepDropped
+                return absent
+
+            self._await(topic, goal, missing)
             return {peer: link.inbox[topic].popleft() for peer, link in links.items()}
 
-    def _await(self, topic: str, goal: str, links: Mapping[int, _Link]) -> None:
-        def missing() -> list[int]:
-            return [peer for peer, link in links.items() if not link.inbox[topic]]
+    def take_any(self, topics: Sequence[str], peers: Sequence[int]) -> list[tuple[int, str, bytes]]:
+        """Wait for some peer's message of a failed step, and return all there are, by topic."""
+        taken: list[tuple[int, str, bytes]] = []
 
-        witness, told = self.witness, False
-        for seconds in self.patience.slices(missing, goal, warns=witness is None):
-            gone = [peer for peer in missing() if links[peer].ended]
-            with _Selector() as selector:
-                for peer in missing():
-                    selector.register(links[peer].connection, selectors.EVENT_READ, peer)
-                ready = selector.select(seconds if told else min(seconds, _UNREMARKABLE_WAIT))
-            if witness is not None and not told and (gone or not ready):
-                witness.waiting(topic, goal, {p: links[p].arrived[topic] for p in missing()})
-            told = told or bool(gone) or not ready
-            if gone:
-                raise LostPeerError(
-                    f'{name_ranks(gone)} ended, left the loop or lost the connection while '
-                    f'rank {self.rank} waited for it {goal}. Look for an error in the output '
-                    f'of {name_ranks(gone)}, and check that all ranks have as many batches.'
-                )
-            for key, _ in ready:
-                links[key.data].receive()
+        def missing() -> list[int]:
+            for peer in peers:
+                link = self._links[peer]
+                for topic in topics:
+                    taken.extend((peer, topic, data) for data in link.take_of_this_step(topic))
+            return [] if taken else list(peers)
+
+        with self._receive_lock:
+            self._await(GAVE_UP, 'to leave the failed step', missing)
+        return taken
+
+    def forget_failed_step(self) -> None:
+        """Once every peer has given up. What they have sent since belongs to the next step."""
+        with self._receive_lock:
+            for link in self._links.values():
+                for topic in list(link.inbox):
+                    link.take_of_this_step(topic)
+                link.arrived_by_giving_up.popleft()
+
+    def listen(self, topic: str) -> Iterator[bytes]:
+        """Each message as it comes, for a thread that has this channel to itself."""
+        while not self._is_closed and not all(link.ended for link in self._links.values()):
+            with contextlib.suppress(OSError, ValueError):  # closed meanwhile
+                self._receive([p for p, link in self._links.items() if not link.ended], 60)
+            for link in self._links.values():
+                while link.inbox[topic]:
+                    yield link.inbox[topic].popleft()
+
+    def stop_listening(self) -> None:
+        """Closing alone would not wake the thread."""
+        for link in self._links.values():
+            with contextlib.suppress(OSError):
+                link.connection.shutdown(socket.SHUT_RD)
+
+    def _receive(self, peers: Sequence[int], seconds: float) -> bool:
+        with _Selector() as selector:
+            for peer in peers:
+                selector.register(self._links[peer].connection, selectors.EVENT_READ, peer)
+            ready = selector.select(seconds)
+        for key, _ in ready:
+            self._links[key.data].receive()
+        return bool(ready)
+
+    def _await(self, topic: str, goal: str, missing: Callable[[], list[int]]) -> None:
+        links, witness, told = self._links, self.witness, False
+        try:
+            for seconds in self.patience.slices(missing, goal, warns=witness is None):
+                absent = missing()
+                gone = [peer for peer in absent if links[peer].ended]
+                ready = self._receive(absent, seconds if told else min(seconds, _UNREMARKABLE_WAIT))
+                if witness is not None and not told and (gone or not ready):
+                    witness.waiting(topic, goal, {p: links[p].arrived[topic] for p in absent})
+                told = told or bool(gone) or not ready
+                if gone:
+                    raise LostPeerError(
+                        f'{name_ranks(gone)} ended, left the loop or lost the connection while '
+                        f'rank {self.rank} waited for it {goal}. Look for an error in the output '
+                        f'of {name_ranks(gone)}, and check that all ranks have as many batches.'
+                    )
+        except LostPeerError as error:
+            self.fail(error)
+        except StepDropped:
+            if witness is not None:
+                witness.waited()
+            raise
         if witness is not None and told:
             witness.waited()
 
@@ -217,6 +279,7 @@ class Channel:
                     inbox.popleft()
 
     def close(self) -> None:
+        self._is_closed = True
         for link in self._links.values():
             link.close()
 

@@ -16,6 +16,7 @@ from mmddp_guard.step.loss_values import TOTAL, Value
 from mmddp_guard.step.messages import Losses, mean_over_ranks
 
 _TOPIC = 'losses'
+_Reader = Callable[[Mapping[int, Losses]], None]
 
 
 class LossExchange:
@@ -29,19 +30,30 @@ class LossExchange:
         self._channel, self._report = channel, report
         self._copier = HostCopier()
         self._keys: dict[int, tuple[str, ...]] = dict.fromkeys([channel.rank, *channel.peers], ())
-        self._pending: tuple[Future[Losses], LogVars] | None = None
+        self._pending: tuple[Future[Losses], LogVars, _Reader] | None = None
         self._failure: GuardError | None = None
         self._lock = threading.RLock()  # a logging thread may be the one that reads
+        self._send_lock, self._attempt = threading.Lock(), 0
 
-    def start(self, values: Mapping[str, Value], place: int, lacks_graph: bool = False) -> LogVars:
-        keys = tuple(values)
+    def start(
+        self,
+        values: Mapping[str, Value],
+        place: int,
+        lacks_graph: bool = False,
+        batch: bytes = b'',
+        then: _Reader = lambda _: None,
+    ) -> LogVars:
+        """``then`` is given every rank's values, once they have come."""
+        keys, attempt = tuple(values), self._attempt
         with self._lock:
             self.finish()
             previous_keys = self._keys[self._channel.rank]
 
             def send(floats: list[float]) -> Losses:
-                own = Losses(place, lacks_graph, keys, tuple(floats))
-                self._channel.post(_TOPIC, own.encode(previous_keys))
+                own = Losses(place, lacks_graph, keys, tuple(floats), batch)
+                with self._send_lock:
+                    if attempt == self._attempt:
+                        self._channel.post(_TOPIC, own.encode(previous_keys))
                 return own
 
             sent = self._copier.read(list(values.values()), send)
@@ -49,7 +61,7 @@ class LossExchange:
                 sent.result()  # raise now, before peers wait for a message that never left
             self._keys[self._channel.rank] = keys
             log_vars = LogVars.pending(self.finish)
-            self._pending = sent, log_vars
+            self._pending = sent, log_vars, then
             return log_vars
 
     def finish(self) -> None:
@@ -59,7 +71,7 @@ class LossExchange:
                 raise self._failure
             if self._pending is None:
                 return
-            sent, log_vars = self._pending
+            sent, log_vars, then = self._pending
             try:
                 losses = self._gather(sent.result())
             except GuardError as error:
@@ -74,6 +86,16 @@ class LossExchange:
             if len(set(self._keys.values())) > 1:
                 repairs += key_repairs(self._keys)
             self._report(repairs)
+            then(losses)
+
+    def abandon(self) -> None:
+        """The step has failed. What has not been sent yet never will be."""
+        with self._lock, self._send_lock:
+            self._attempt += 1
+            if self._pending is not None:
+                self._pending[1].fill({})
+            self._pending = None
+            self._keys = dict.fromkeys(self._keys, ())
 
     def keys_by_rank(self) -> dict[int, tuple[str, ...]]:
         """The keys in every rank's latest message."""

@@ -10,25 +10,30 @@ _LOSSES_HEADER = struct.Struct('!Q?I')  # place, lacks_graph, size of the keys
 
 
 class Losses(NamedTuple):
-    """One rank's logged values. ``place`` tells which calls on two ranks belong together."""
+    """One rank's logged values. ``place`` tells which calls on two ranks belong together.
+
+    ``batch`` is a digest of the images' paths, if those are known.
+    """
 
     place: int
     lacks_graph: bool
     keys: tuple[str, ...]
     values: tuple[float, ...]
+    batch: bytes = b''
 
     def encode(self, previous_keys: Sequence[str]) -> bytes:
         """Keys travel only when they differ from those in the sender's previous message."""
         keys = b'' if self.keys == previous_keys else json.dumps(self.keys).encode()
         header = _LOSSES_HEADER.pack(self.place, self.lacks_graph, len(keys))
-        return header + keys + struct.pack(f'!{len(self.values)}d', *self.values)
+        return header + keys + struct.pack(f'!{len(self.values)}d', *self.values) + self.batch
 
     @classmethod
     def decode(cls, data: bytes, previous_keys: tuple[str, ...]) -> Losses:
         place, lacks_graph, keys_size = _LOSSES_HEADER.unpack_from(data)
         end = _LOSSES_HEADER.size + keys_size
         keys = tuple(json.loads(data[_LOSSES_HEADER.size : end])) if keys_size else previous_keys
-        return cls(place, lacks_graph, keys, struct.unpack_from(f'!{len(keys)}d', data, end))
+        values = struct.unpack_from(f'!{len(keys)}d', data, end)
+        return cls(place, lacks_graph, keys, values, data[end + 8 * len(keys) :])
 
 
 def mean_over_ranks(losses: Mapping[int, Losses]) -> dict[str, float]:

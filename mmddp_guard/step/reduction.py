@@ -51,6 +51,7 @@ class Reduction:
     Attributes:
         count: the reductions completed so far.
         must_hold: no overlap, because all ranks agreed so or this is the first reduction.
+        on_local_gradients: called when they are complete, and not yet averaged.
         never_reached: the parameters that no rank has reached so far.
     """
 
@@ -78,7 +79,10 @@ class Reduction:
         self._outputs: list[Tensor] = []
         self._still_idle = self._everything
         self._votes: dict[int, Vote] = {}
+        self._is_unfinished = self._has_voted = False
+        self.on_local_gradients: Callable[[], None] = lambda: None
         self._arm_reducer = torch_compat.intercept_arming(patches, ddp, self._defer_arming)
+        torch_compat.skip_rebuilds(patches, ddp, lambda: self._is_unfinished)
 
     def _defer_arming(self, outputs: list[Tensor]) -> bool:
         self.conclude()
@@ -98,6 +102,7 @@ class Reduction:
         if self.armed:
             self._observer.first_ready()
             if len(self.parameters.ready) == len(self._everything):
+                self.on_local_gradients()
                 self._observer.all_ready()
 
     @property
@@ -147,7 +152,9 @@ class Reduction:
         ready = list(dict.fromkeys(self.parameters.ready))
         if len(ready) < len(self.parameters.ready):
             self.hold_from_now_on()  # an armed reducer refuses a parameter that is ready twice
+        self.on_local_gradients()
         vote = self._cast_vote()
+        self._has_voted = True
         self._observer.before_vote()
         self._channel.post(_TOPIC, vote.encode())
         saved = self._save_gradients(vote.unreached)
@@ -164,11 +171,43 @@ class Reduction:
         if to_touch:
             self._observer.all_ready()
             self.parameters.touch(to_touch, in_order=self.count == 0)
+        self._is_unfinished = False
+        self._note_reduced()
+        self._commit(votes or self._collect_votes(vote), saved)
+
+    def _note_reduced(self) -> None:
         self.parameters.forget()
-        self.owed = self.armed = False
+        self.owed = self.armed = self._has_voted = False
         self._observer.reduced()
         self.count += 1
-        self._commit(votes or self._collect_votes(vote), saved)
+
+    @property
+    def has_begun(self) -> bool:
+        """There is no way back: a reducer cannot be disarmed, and a vote is on record."""
+        return self.armed or self._has_voted
+
+    @property
+    def has_lost_its_end(self) -> bool:
+        """A backward that fails after the last gradient drops DDP's wait for its buckets."""
+        return self.armed and self._everything.issubset(self.parameters.ready)
+
+    def flush(self) -> None:
+        """Launch the buckets that have not left, for a step that will be thrown away."""
+        self._is_unfinished = self.has_lost_its_end
+        if not self.armed:
+            self.parameters.forget()
+            self.arm()
+        to_touch = sorted(self._everything.difference(self.parameters.ready), reverse=True)
+        if to_touch:
+            self.parameters.touch(to_touch, in_order=self.count == 0)
+        self._note_reduced()
+
+    def reset(self, must_hold: bool) -> None:
+        """Forget a failed step, and the accumulation window with it."""
+        self.parameters.forget()
+        self.owed, self.must_hold = False, must_hold
+        self._accumulated, self._anchored, self._anchors = set(), set(), 0
+        self._votes, self._outputs = {}, []
 
     def _collect_votes(self, own: Vote) -> dict[int, Vote]:
         replies = self._channel.collect(_TOPIC, 'to finish backward')

@@ -62,14 +62,14 @@ def _node_names(nodes: Mapping[int, Mapping[str, Any]]) -> dict[int, str]:
     return {rank: names[node['id']] for rank, node in nodes.items()}
 
 
-def open_channel(gathering: Gathering, patience: Patience) -> Channel:
+def open_channel(gathering: Gathering, patience: Patience, name: str = 'door') -> Channel:
     """The last use of the board: once this returns on rank 0, its store may go."""
     board, address, ranks = gathering.board, gathering.address, sorted(gathering.nodes)
     token = secrets.token_hex(16)
     with socket.socket(socket.AF_INET6 if ':' in address else socket.AF_INET) as listener:
         listener.bind((address, 0))
         listener.listen(len(ranks) + 16)
-        doors = board.share('door', [address, listener.getsockname()[1], token])
+        doors = board.share(name, [address, listener.getsockname()[1], token])
         # Higher ranks call lower ones, so rank 0 keeps its store up until all have read it.
         lower = [peer for peer in ranks if peer < patience.rank]
         connections = {peer: _call(patience.rank, peer, *doors[peer]) for peer in lower}

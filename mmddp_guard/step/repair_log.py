@@ -14,18 +14,21 @@ class RepairLog:
     """Every rank knows of every repair, so only one of them ``speaks``."""
 
     def __init__(self, logger: logging.Logger, speaks: bool) -> None:
-        self._logger, self._speaks = logger, speaks
+        self.logger, self.speaks = logger, speaks
         self._this_step: list[Repair] = []
         self._counts: collections.Counter[Kind] = collections.Counter()
         self._repaired_steps = 0
         self._told_never_used = False
 
     def say(self, level: int, text: str) -> None:
-        if self._speaks:
-            self._logger.log(level, text)
+        if self.speaks:
+            self.logger.log(level, text)
 
     def note(self, repairs: Sequence[Repair]) -> None:
         self._this_step += repairs
+
+    def forget_step(self) -> None:
+        self._this_step = []
 
     def end_step(self, label: str, exact: bool) -> None:
         repairs, self._this_step = self._this_step, []

@@ -17,14 +17,25 @@ _WRAPPERS = {
 }
 
 
+def _parts(model: nn.Module) -> list[nn.Module]:
+    return list(model.modules()) if isinstance(model, nn.Module) else [model]
+
+
+def _other_wrapper(model: nn.Module) -> str | None:
+    bases = (base for kind in dict.fromkeys(map(type, _parts(model))) for base in kind.__mro__)
+    return next((_WRAPPERS[base.__name__] for base in bases if base.__name__ in _WRAPPERS), None)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return _other_wrapper(model) in ('FSDP', 'DeepSpeed')
+
+
 def obstacle_to_repair(model: nn.Module) -> str | None:
     """What keeps gradient repair from working on this distributed model, if anything."""
-    parts = list(model.modules()) if isinstance(model, nn.Module) else [model]
-    for kind in dict.fromkeys(map(type, parts)):
-        for base in kind.__mro__:
-            if base.__name__ in _WRAPPERS:
-                return _WRAPPERS[base.__name__]
-    if any(map(torch_compat.is_compiled, [*parts, vars(model).get('train_step')])):
+    wrapper = _other_wrapper(model)
+    if wrapper is not None:
+        return wrapper
+    if any(map(torch_compat.is_compiled, [*_parts(model), vars(model).get('train_step')])):
         return 'torch.compile'
     if not (isinstance(model, DistributedDataParallel) and hasattr(model, 'reducer')):
         return f'{type(model).__name__}, which is not a DistributedDataParallel'

@@ -11,7 +11,7 @@ from typing import Any, Mapping, NamedTuple, Sequence, Tuple
 from torch import Tensor
 
 from mmddp_guard import torch_compat
-from mmddp_guard.diagnosis.records import Call
+from mmddp_guard.diagnosis.records import BUFFERS, Call
 from mmddp_guard.watch.journal import CALL_BYTES, encode
 
 Shape = Tuple[int, ...]
@@ -41,6 +41,10 @@ def known(call: Call) -> KnownCall:
     if len(encode(call)) > CALL_BYTES:
         call = call._replace(size=(digest,), shapes=())
     return KnownCall(call, encode(call), digest)
+
+
+def buffer_broadcast(tensors: Sequence[Tensor]) -> Call:
+    return Call(BUFFERS, size=(zlib.crc32(repr([t.numel() for t in tensors]).encode()),))
 
 
 def operation_of(method: str) -> str:
@@ -84,10 +88,12 @@ def _known_call(
 ) -> KnownCall:
     shapes = tuple(tuple(map(int, size)) for size in sizes)
     name = str(dtype).rpartition('.')[2]
-    return known(Call(operation, name, _shared(operation, shapes, outputs), reducer, root, shapes))
+    return known(
+        Call(operation, name, shared_size(operation, shapes, outputs), reducer, root, shapes)
+    )
 
 
-def _shared(operation: str, shapes: Sequence[Shape], outputs: Sequence[Shape]) -> Shape:
+def shared_size(operation: str, shapes: Sequence[Shape], outputs: Sequence[Shape] = ()) -> Shape:
     if operation == 'all_to_all':  # each rank has splits of its own
         return ()
     if len(shapes) == 1 and len(set(outputs)) > 1:  # NCCL gathers uneven parts

@@ -8,6 +8,7 @@ import functools
 import os
 import signal
 import tempfile
+import threading
 from typing import Any
 
 from mmddp_guard.patching import Patches
@@ -22,9 +23,13 @@ class Dumps:
 
     Attributes:
         signal: asks for the stacks of all threads. None if no signal is free for that.
+        defers_sigterm: it only writes its dump, and the monitor says when it takes effect.
     """
 
-    def __init__(self, with_endings: bool) -> None:
+    def __init__(self, with_endings: bool, may_save: bool = False) -> None:
+        self.defers_sigterm = False
+        self._may_defer = may_save and 'TORCHELASTIC_RUN_ID' in os.environ
+        self._pid, self._lock = os.getpid(), threading.RLock()
         self._patches = Patches()
         self.files = {name: _nameless_file() for name in (FATAL, STACKS, *REQUESTS)}
         for descriptor in self.files.values():
@@ -48,10 +53,26 @@ class Dumps:
             number = getattr(signal, name)
             handler = signal.getsignal(number)
             if handler in (signal.SIG_DFL, signal.default_int_handler):
-                faulthandler.register(number, self.files[name], all_threads=False, chain=True)
+                defers = name == 'SIGTERM' and self._may_defer
+                self.defers_sigterm |= defers
+                faulthandler.register(number, self.files[name], all_threads=False, chain=not defers)
                 self._patches.on_undo(functools.partial(_unregister, number, None))
 
+    def allow_sigterm(self) -> None:
+        """From now on, and for one that has come already. Any thread may call this."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if self.defers_sigterm and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                file = self.files['SIGTERM']
+                faulthandler.unregister(signal.SIGTERM)
+                if os.fstat(file).st_size:
+                    os.kill(self._pid, signal.SIGTERM)
+                faulthandler.register(signal.SIGTERM, file, all_threads=False, chain=True)
+            self.defers_sigterm = False
+
     def close(self) -> None:
+        self.allow_sigterm()
         self._patches.undo()
 
 

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from mmddp_guard.diagnosis.records import CLOSED, EXITED, FINISHED, INTERRUPTED, RAISED, Ending
 from mmddp_guard.patching import Patches
-from mmddp_guard.watch.failures import Failures
+from mmddp_guard.watch.failures import Failures, is_follow_on
 from mmddp_guard.watch.sites import outwards, site_of
 
 
@@ -58,7 +58,7 @@ class Endings:
             self._leave(Ending(INTERRUPTED))
             return
         self._failures.note(error)
-        noise = self._is_stopping() or self._failures.is_follow_on(error)
+        noise = self._is_stopping() or is_follow_on(error)
         if not noise:
             original(kind, error, trace)
         self._leave(Ending(RAISED))

@@ -54,39 +54,41 @@ class Failures:
         return True
 
     def note(self, error: BaseException, ends_step: bool = False) -> None:
-        failure = self._describe(error)
+        failure = describe(error, self._journal.step)
         self._noted = id(error)
         self._journal.write(Note.FAILURE, failure)
         if ends_step:
             self._journal.write(Note.ABANDONED, failure)
 
-    def is_follow_on(self, error: BaseException) -> bool:
-        *_, first = _chain(error)
-        return isinstance(first, LostPeerError) or (
-            isinstance(first, RuntimeError) and bool(_BROKEN_LINK.search(str(first)))
-        )
 
-    def _describe(self, error: BaseException) -> Failure:
-        follow_on = self.is_follow_on(error)
-        # A barrier in a `finally` block may fail in turn. The error before it is the news.
-        while not follow_on and error.__context__ and _BROKEN_LINK.search(_message(error)):
-            error = error.__context__
-        walked = list(traceback.walk_tb(error.__traceback__))
-        stack = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in reversed(walked)]
-        stack += outwards(walked[0][0].f_back) if walked else []
-        text = ''.join(traceback.format_exception(type(error), error, error.__traceback__))
-        text = _TRACEBACK_ENTRY.sub(_unless_torchs, text)
-        lines = _message(error).strip().splitlines()
-        # A loader's worker sends its traceback as the message, with the cause at the end.
-        gist = lines[-1 if 'Original Traceback' in _message(error) else 0] if lines else ''
-        headline = f'{type(error).__name__}: {gist}' if gist else type(error).__name__
-        return Failure(
-            headline[:_HEADLINE_CHARACTERS],
-            _cut(text),
-            site_of(stack),
-            self._journal.step,
-            follow_on,
-        )
+def is_follow_on(error: BaseException) -> bool:
+    *_, first = _chain(error)
+    return isinstance(first, LostPeerError) or (
+        isinstance(first, RuntimeError) and bool(_BROKEN_LINK.search(str(first)))
+    )
+
+
+def describe(error: BaseException, step: int) -> Failure:
+    follow_on = is_follow_on(error)
+    # A barrier in a `finally` block may fail in turn. The error before it is the news.
+    while not follow_on and error.__context__ and _BROKEN_LINK.search(_message(error)):
+        error = error.__context__
+    walked = list(traceback.walk_tb(error.__traceback__))
+    stack = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in reversed(walked)]
+    stack += outwards(walked[0][0].f_back) if walked else []
+    text = ''.join(traceback.format_exception(type(error), error, error.__traceback__))
+    text = _TRACEBACK_ENTRY.sub(_unless_torchs, text)
+    lines = _message(error).strip().splitlines()
+    # A loader's worker sends its traceback as the message, with the cause at the end.
+    gist = lines[-1 if 'Original Traceback' in _message(error) else 0] if lines else ''
+    headline = f'{type(error).__name__}: {gist}' if gist else type(error).__name__
+    return Failure(
+        headline[:_HEADLINE_CHARACTERS],
+        _cut(text),
+        site_of(stack),
+        step,
+        follow_on,
+    )
 
 
 def _cut(text: str) -> str:

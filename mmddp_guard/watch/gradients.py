@@ -53,7 +53,7 @@ class ReducerTraffic:
             site = self._backwards.site
             self._ticket = recorder.enter(self._track, call, State.FILLING, self._tensor, site)
             self._tallies = recorder.tally()
-            recorder.pass_gate(self._track, call, False)
+            recorder.announce(self._ticket, call, False)
         return self._tallies
 
     def all_ready(self) -> None:
@@ -78,12 +78,11 @@ class ReducerTraffic:
         if not (self._rebuild_due and track is not None and recorder.active):
             return run()
         self._rebuild_due = False
-        digest_before = track.digest
         ticket = recorder.enter(track, calls.known(Call(REBUILD)), State.WAITING)
-        recorder.pass_gate(track, calls.known(Call(REBUILD)), False)
+        recorder.announce(ticket, calls.known(Call(REBUILD)), False)
         rebuilt = recorder.wait_in(ticket, run)
         if not rebuilt:
-            recorder.take_back(track, ticket, digest_before)
+            recorder.take_back(ticket)
         return rebuilt
 
 

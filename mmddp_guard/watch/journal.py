@@ -39,10 +39,12 @@ class Note(enum.IntEnum):
     ABANDONED = 2
     OBJECTION = 3
     ENDING = 4
+    FINDING = 5
 
 
 # The counters at the start, by index. Two for each lane follow: its calls, and if it is loose.
-_PROGRESS, _ENTRIES, _LANES, _STEP, _STEPS_RUN, _PHASE, _UNORDERED, _FIRST_LANE = range(8)
+_PROGRESS, _ENTRIES, _LANES, _STEP, _STEPS_RUN, _PHASE, _UNORDERED = range(7)
+_DROPPED, _RECOVERING, _FIRST_LANE = range(7, 10)
 _LANES_AT = 8 * (_FIRST_LANE + 2 * MOST_LANES)
 _NOTES_AT = _LANES_AT + MOST_LANES * _LANE
 _BATCHES_AT = _NOTES_AT + len(Note) * _NOTE
@@ -105,6 +107,10 @@ class JournalWriter:
 
     def give_up_order(self) -> None:
         self._words[_UNORDERED] = 1
+
+    def set_recovering(self, step: int, recovering: bool) -> None:
+        self._words[_DROPPED], self._words[_RECOVERING] = step, recovering
+        self._words[_PROGRESS] += 1
 
     def count(self, lane: int, change: int = 1) -> None:
         """Count a call that needs no entry, or take one back."""
@@ -178,7 +184,7 @@ class JournalReader:
 
     @property
     def calls_for_attention(self) -> bool:
-        notes = (Note.ENDING, Note.OBJECTION)
+        notes = (Note.ENDING, Note.OBJECTION, Note.FINDING)
         return any(self._get(_NOTES_AT + note * _NOTE, _NOTE, bool) for note in notes)
 
     def read(self) -> Record:
@@ -212,6 +218,9 @@ class JournalReader:
             note(Note.ABANDONED, codec.failure),
             note(Note.OBJECTION, str) or '',
             note(Note.ENDING, codec.ending),
+            finding=note(Note.FINDING, codec.finding),
+            dropped=words[_DROPPED],
+            recovering=bool(words[_RECOVERING]),
         )
 
     def _entries(self, count: int, step: int) -> Iterator[Entry]:

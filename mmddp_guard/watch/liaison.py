@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import queue
 import select
 import socket
 import subprocess
@@ -36,6 +37,8 @@ class Liaison:
         brief: All that the monitor needs to know. It goes by socket, as it holds the job's token.
         descriptors: Those that the brief names.
         probe: Answers the monitor's questions.
+        rescue: Answers those about an emergency checkpoint, which may take long.
+        allow_sigterm: Lets a SIGTERM that was put off take its course.
 
     Attributes:
         stopping: a verdict is out.
@@ -43,10 +46,17 @@ class Liaison:
     """
 
     def __init__(
-        self, brief: Message, descriptors: Sequence[int], probe: Callable[[Message], Message]
+        self,
+        brief: Message,
+        descriptors: Sequence[int],
+        probe: Callable[[Message], Message],
+        rescue: Callable[[Message], Message],
+        allow_sigterm: Callable[[], None],
     ) -> None:
         self.stopping = self.will_raise = False
         self._rank, self._probe = brief['rank'], probe
+        self._rescue, self._allow_sigterm = rescue, allow_sigterm
+        self._questions: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._answered = threading.Event()
         self._may_go = self._quitting = False
         ours, theirs = socket.socketpair()
@@ -71,7 +81,8 @@ class Liaison:
     def await_answer(self, seconds: float | None) -> None:
         """Call the monitor's attention to the journal, and wait until it has judged."""
         self.send({'type': 'attention'})
-        self._answered.wait(seconds)
+        if not self._answered.wait(seconds) and self.stopping:
+            self._answered.wait(seconds)  # the emergency checkpoint has a deadline of its own
 
     def finish(self, quit_now: bool = False) -> None:
         """The monitor stays only while other ranks need it, and may still stop this one."""
@@ -104,6 +115,7 @@ class Liaison:
                 self._obey(message)
         status = self._process.wait()
         wire.close()
+        self._allow_sigterm()
         if status and not self._quitting:
             _logger.warning(
                 "mmddp_guard: rank %d's monitor has ended with status %d. Training goes on, but "
@@ -119,12 +131,30 @@ class Liaison:
         elif message['type'] == 'release':
             self._may_go = message['final']
             self._answered.set()
+        elif message['type'] == 'terminate':
+            self._allow_sigterm()
+        elif message['type'] in ('offer', 'save'):
+            if not self.stopping:
+                self.stopping = True
+                self._answered.clear()
+                self._start_rescuer()
+            self._questions.put(message)
         elif message['type'] == 'stop':
             self.stopping = True
             if self.will_raise:
                 self._answered.set()
                 time.sleep(_GRACE_SECONDS)
             self.exit()
+
+    def _start_rescuer(self) -> None:
+        def answer() -> None:
+            while True:
+                self.send(self._rescue(self._questions.get()))
+
+        try:
+            threading.Thread(target=answer, name='mmddp_guard', daemon=True).start()
+        except RuntimeError:  # the interpreter is shutting down
+            self.send({'type': 'offered', 'offer': None})
 
 
 def _thread_id() -> int | None:

@@ -7,18 +7,18 @@ import functools
 import sys
 import threading
 import weakref
-import zlib
 from typing import Any, Callable, NamedTuple, Optional, Sequence
 
 import torch.distributed as dist
 
 from mmddp_guard import torch_compat
-from mmddp_guard.diagnosis.records import BUFFERS, Call, Phase, State
+from mmddp_guard.diagnosis.records import Call, Phase, Site, State
 from mmddp_guard.diagnosis.tally import Tally
+from mmddp_guard.errors import StepDropped
 from mmddp_guard.patching import Patches
 from mmddp_guard.watch import calls
 from mmddp_guard.watch.calls import KnownCall
-from mmddp_guard.watch.failures import Failures
+from mmddp_guard.watch.failures import Failures, is_follow_on
 from mmddp_guard.watch.journal import BACKGROUND, UNWINDING, JournalWriter
 from mmddp_guard.watch.sites import KnownSite, Sites
 
@@ -36,10 +36,21 @@ class Track:
     def __init__(self, name: str, index: int, ranks: Sequence[int], is_group: bool) -> None:
         self.name, self.index, self.ranks, self.is_group = name, index, ranks, is_group
         self.loose = self.launching = False
-        self.calls = self.digest = 0
+        self.calls = self.digest = self.digest_before = 0
         self.sites: collections.deque[tuple[int, KnownSite]] = collections.deque(
             maxlen=_TALLIED_SITES
         )
+
+
+class Launch(NamedTuple):
+    """Enough for another rank to join a collective."""
+
+    track: Track
+    number: int
+    call: Call
+    site: Site
+    on_device: bool
+    method: str = ''
 
 
 class Ticket(NamedTuple):
@@ -48,6 +59,7 @@ class Ticket(NamedTuple):
     index: int  # type: ignore[assignment]
     done: State
     background: bool
+    launch: Launch
 
 
 class Recorder:
@@ -55,6 +67,7 @@ class Recorder:
 
     Attributes:
         trainer: the thread that trains. ``in_backward`` adds the autograd engine's threads.
+        listeners: told of each collective that is certain to be launched.
         device: the GPU of the latest collective that had one.
     """
 
@@ -65,6 +78,7 @@ class Recorder:
         self.device: Any = None
         self.gate: Gate | None = None
         self.before_launch_in_backward: Callable[[], None] = lambda: None
+        self.listeners: list[Callable[[Launch], None]] = []
         self._failures = failures
         self._tracks: dict[str, Track | None] = {}
         self._groups: weakref.WeakKeyDictionary[Any, Track | None] = weakref.WeakKeyDictionary()
@@ -72,7 +86,7 @@ class Recorder:
 
     def install(self, patches: Patches) -> None:
         for method in torch_compat.communication_methods(with_monitored=True):
-            launch = functools.partial(self._launch, calls.operation_of(method))
+            launch = functools.partial(self._launch, calls.operation_of(method), method)
             patches.wrap(dist.ProcessGroup, method, launch)
         patches.wrap(torch_compat.work_type(), 'wait', self._wait)
         patches.wrap(torch_compat.future_type(), 'wait', self._wait)
@@ -133,32 +147,42 @@ class Recorder:
         index = self.journal.append(
             track.index, call.encoded, site.encoded, state, flags | BACKGROUND * background
         )
-        track.calls += 1
+        track.calls, track.digest_before = track.calls + 1, track.digest
         track.digest = (track.digest * 1000003 + call.digest) % 2**61
         track.sites.append((2 * self.journal.step + (self.journal.phase is Phase.BETWEEN), site))
-        return Ticket(index, State.QUEUED if queued else State.FINISHED, background)
+        launch = Launch(track, track.calls - 1, call.call, site.site, queued)
+        return Ticket(index, State.QUEUED if queued else State.FINISHED, background, launch)
 
     def set_state(self, ticket: Ticket, state: State) -> None:
         self.journal.set_state(ticket.index, state, ticket.background)
 
-    def take_back(self, track: Track, ticket: Ticket, digest_before: int) -> None:
+    def take_back(self, ticket: Ticket) -> None:
         """The latest entry was not launched after all."""
+        track = ticket.launch.track
         self.set_state(ticket, State.VOID)
         self.journal.count(track.index, -1)
-        track.calls, track.digest = track.calls - 1, digest_before
+        track.calls, track.digest = track.calls - 1, track.digest_before
         if track.sites:
             track.sites.pop()
 
-    def pass_gate(self, track: Track, call: KnownCall, waits: bool) -> None:
+    def announce(self, ticket: Ticket, call: KnownCall, waits: bool, method: str = '') -> None:
+        """Between the entry and the launch. In lockstep the step may be dropped here."""
+        track = ticket.launch.track
         if self.gate is not None and track.is_group and self.ordered:
-            self.gate(track.name, track.ranks, None if track.loose else call.digest, waits)
+            try:
+                self.gate(track.name, track.ranks, None if track.loose else call.digest, waits)
+            except StepDropped:
+                self.take_back(ticket)
+                raise
+        for listener in self.listeners:
+            listener(ticket.launch._replace(method=method))
 
     def blocking(self, track: Track | None, call: Call, tensor: Any, run: Callable[[], Any]) -> Any:
         """Record a call into C++ that launches collectives and waits for them."""
         if track is None or not self.active:
             return run()
         ticket = self.enter(track, calls.known(call), State.WAITING, tensor)
-        self.pass_gate(track, calls.known(call), True)
+        self.announce(ticket, calls.known(call), True)
         return self.wait_in(ticket, run)
 
     def wait_in(self, ticket: Ticket, run: Callable[[], Any]) -> Any:
@@ -186,7 +210,9 @@ class Recorder:
                 )
         return tallies
 
-    def _launch(self, operation: str, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    def _launch(
+        self, operation: str, method: str, original: Any, group: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         track = self.track_of(group) if self.active else None
         if track is None:
             return original(group, *args, **kwargs)
@@ -200,18 +226,17 @@ class Recorder:
         elif self.in_backward:
             self.before_launch_in_backward()
 
-        digest_before = track.digest
         ticket = self.enter(track, call, State.CALLING, tensor)
-        if self.gate is not None:
-            self.pass_gate(track, call, not torch_compat.caller_asked_for_async())
+        waits = self.gate is not None and not torch_compat.caller_asked_for_async()
+        self.announce(ticket, call, waits, method)
         track.launching = True
         try:
             work = original(group, *args, **kwargs)
         except BaseException as error:
-            if self._failures.is_follow_on(error):
+            if is_follow_on(error):
                 self.set_state(ticket, State.FAILED)
             else:  # bad arguments, which some programs try on purpose
-                self.take_back(track, ticket, digest_before)
+                self.take_back(ticket)
             raise
         finally:
             track.launching = False
@@ -252,9 +277,8 @@ class Recorder:
         return future
 
     def _ddp_broadcast(self, run: Callable[[], Any], group: Any, tensors: Sequence[Any]) -> Any:
-        size = zlib.crc32(repr([tensor.numel() for tensor in tensors]).encode())
         track = self.track_of(group) if tensors else None
-        return self.blocking(track, Call(BUFFERS, size=(size,)), next(iter(tensors), None), run)
+        return self.blocking(track, calls.buffer_broadcast(tensors), next(iter(tensors), None), run)
 
     def _ddp_check(self, run: Callable[[], Any], group: Any) -> Any:
         return self.blocking(self.track_of(group), Call('DistributedDataParallel'), None, run)

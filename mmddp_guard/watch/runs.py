@@ -10,6 +10,7 @@ import tempfile
 
 FOLDER = 'mmddp_guard'
 VERDICT = 'verdict.json'
+DROPS = 'dropped_steps.jsonl'
 RUN = re.compile(r'\d{8}-\d{6}\.\d{3}-[0-9a-f]{8}')
 JOURNAL = re.compile(r'rank\d+\.journal')
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from mmddp_guard.diagnosis import codec
 from mmddp_guard.diagnosis.records import (
@@ -15,6 +15,7 @@ from mmddp_guard.diagnosis.records import (
     Batch,
     Call,
     Ending,
+    Finding,
     Job,
     Phase,
     State,
@@ -31,6 +32,7 @@ from mmddp_guard.watch.liaison import Liaison
 from mmddp_guard.watch.meeting import Meeting
 from mmddp_guard.watch.probe import Probe
 from mmddp_guard.watch.recorder import Recorder
+from mmddp_guard.watch.wire import Message
 
 # Far beyond the second that a verdict takes. It only keeps a frozen monitor from holding a rank.
 _VERDICT_SECONDS = 20
@@ -62,9 +64,10 @@ class Watch:
         self._job, self._pid = job, os.getpid()
         self._has_left = False
         self._open_steps = 0
-        self._batch = Batch(0)
+        self.run = meeting.invitation.run
+        self.rescuers: list[Callable[[Message], Message]] = []
 
-        self._dumps = Dumps(with_endings=not job.starting)
+        self._dumps = Dumps(with_endings=not job.starting, may_save=work_dir is not None)
         brief = {
             **meeting.invitation._asdict(),
             'rank': rank,
@@ -74,6 +77,7 @@ class Watch:
             'journal': self.journal.descriptor,
             'dumps': self._dumps.files,
             'signal': self._dumps.signal,
+            'defers_sigterm': self._dumps.defers_sigterm,
             'link': None if meeting.link is None else meeting.link.fileno(),
             'work_dir': work_dir,
             'log_files': list(log_files),
@@ -81,7 +85,9 @@ class Watch:
         descriptors = [self.journal.descriptor, *self._dumps.files.values()]
         descriptors += [] if meeting.link is None else [meeting.link.fileno()]
         try:
-            self._liaison = Liaison(brief, descriptors, self.probe)
+            self._liaison = Liaison(
+                brief, descriptors, self.probe, self._rescue, self._dumps.allow_sigterm
+            )
         except BaseException:
             self._dumps.close()
             raise
@@ -105,20 +111,18 @@ class Watch:
             ticket = self.recorder.enter(track, known(Call(BUFFERS)), State.WAITING, tensor)
             self.recorder.set_state(ticket, ticket.done)
 
-    def begin_step(self, step: int, detail: str) -> None:
+    def begin_step(self, batch: Batch) -> None:
         """The steps of several guards may nest. The outermost counts."""
         self._open_steps += 1
         if self._open_steps == 1:
             self.recorder.trainer = threading.get_ident()
             self._failures.begin_step()
             self.endings.begin_step()
-            self._batch = Batch(step, str(detail)[:200])
-            self.journal.write_batch(self._batch)
-            self.journal.begin_step(step)
+            self.journal.write_batch(batch)
+            self.journal.begin_step(batch.step)
 
-    def describe_batch(self, images: Sequence[tuple[str, bool | None]], ends_epoch: bool) -> None:
-        self._batch = self._batch._replace(images=tuple(images), ends_epoch=ends_epoch)
-        self.journal.write_batch(self._batch)
+    def describe_batch(self, batch: Batch) -> None:
+        self.journal.write_batch(batch._replace(step=self.journal.step))
 
     def end_step(self, error: BaseException | None) -> None:
         self._open_steps -= 1
@@ -142,6 +146,23 @@ class Watch:
             self._liaison.await_answer(_VERDICT_SECONDS)
         self._liaison.will_raise = False
 
+    def submit(self, finding: Finding) -> bool:
+        """Have the monitors publish this rank's own verdict. Returns whether they did."""
+        if self._has_left:
+            return False
+        paragraphs = [[line[:300] for line in lines[:40]] for lines in finding.paragraphs]
+        self.journal.write(Note.FINDING, finding._replace(paragraphs=paragraphs))
+        self._liaison.will_raise = True
+        self._liaison.await_answer(_VERDICT_SECONDS)
+        self._liaison.will_raise = False
+        return self._liaison.stopping
+
+    def _rescue(self, question: Message) -> Message:
+        """Of several guards' models, one alone would not resume the run."""
+        if len(self.rescuers) == 1:
+            return self.rescuers[0](question)
+        return {'type': 'offered', 'offer': None}
+
     def leave(self, ending: Ending) -> None:
         """Stays until it is known that no rank misses this one. A verdict ends the process."""
         if os.getpid() != self._pid:
@@ -149,6 +170,8 @@ class Watch:
         if not self._has_left and not self._liaison.stopping:
             self._declare(ending)
             self._liaison.await_answer(_VERDICT_SECONDS)
+        if self._liaison.stopping:
+            self._liaison.await_answer(_VERDICT_SECONDS)  # this rank may be the one that saves
         if self._liaison.stopping and ending.how != CLOSED:
             self._liaison.exit()
         if not self._liaison.stopping:

@@ -57,15 +57,6 @@ def test_parameter_that_no_rank_ever_uses(length, warned_at):
     assert warning.splitlines()[1:] == ['      heads.loss_mask: weight, bias']
 
 
-def start_with(options):
-    return loop.Job(Setup(), **options).finish().messages
-
-
-def test_option_without_effect_is_not_pretended():
-    messages, _ = launch.run(2, start_with, {'on_bad_step': 'skip', 'lockstep': True})
-    assert 'accepts but does not act on on_bad_step.' in messages[1]
-
-
 def unguardable(kind):
     net = toy.Net(Setup()).to(launch.device())
     if kind == 'static_graph':

@@ -85,7 +85,7 @@ class Job:
             (self.scaler.scale(loss) if self.scaler else loss).backward()
             if updates:
                 self.update()
-        self.logs.append(log_vars)
+            self.logs.append(log_vars)
 
     def update(self):
         if self.scaler:

@@ -206,7 +206,7 @@ def plain_total(means):
     return sum(value for key, value in means.items() if 'loss' in key)
 
 
-def replay(setup, plan, total_of=plain_total, skipped=(), before_step=None):
+def replay(setup, plan, total_of=plain_total, skipped=(), before_step=None, omitted=()):
     """The weights and logs of one process that sees all ranks' batches at once."""
     net = Net(setup, synced=False)
     optimizer = torch.optim.SGD(net.parameters(), **SGD)
@@ -214,6 +214,8 @@ def replay(setup, plan, total_of=plain_total, skipped=(), before_step=None):
     for step, batches in enumerate(plan):
         if before_step:
             before_step(step, net)
+        if step in omitted:
+            continue
         x = torch.cat([inputs(step, rank, setup.dtype) for rank in range(len(batches))])
         shared, kernel = (features.split(ROWS) for features in net.features(x))
         means = [means_of(net.losses(*parts)) for parts in zip(shared, kernel, batches)]

@@ -6,12 +6,12 @@ import dataclasses
 import math
 from typing import Any
 
-from mmddp_guard.diagnosis import codec, verdict
+from mmddp_guard.diagnosis import codec, salvage, verdict
 from mmddp_guard.diagnosis.judge import Judgement, judge
-from mmddp_guard.diagnosis.records import INTERRUPTED, Absence, Absences, Job, Record
+from mmddp_guard.diagnosis.records import INTERRUPTED, Absence, Absences, Finding, Job, Record
 from mmddp_guard.diagnosis.stall import Delay
-from mmddp_guard.diagnosis.verdict import Finding
 from mmddp_guard.diagnosis.wording import name_ranks
+from mmddp_guard.watch.monitor.salvage import Salvage
 from mmddp_guard.watch.wire import Message, Wire
 
 PLAIN, PROBING, FINAL = range(3)  # how deep a look goes
@@ -52,18 +52,20 @@ class Leader:
         self._suspected_at = self._stranded_at = self._published_at = math.inf
         self._next_warning, self._waited, self._told_timeout = job.warn_after, 0.0, False
         self._complaints: set[str] = set()
-        self._is_over = False
+        self._is_over = self._told_death = False
+        self._finding: Finding | None = None  # published, and no checkpoint has been asked for
+        self._salvage: Salvage | None = None
 
     def admit(self, rank: int, wire: Wire) -> None:
         self.members[rank] = _Member(wire, self._clock)
 
     def tick(self, seconds: float) -> None:
         self._clock += seconds
-        for member in self.members.values():
+        for rank, member in self.members.items():
             member.wire.flush()
             for message in member.wire.receive():
                 try:
-                    self._hear(member, message)
+                    self._hear(rank, member, message)
                 except codec.MALFORMED:
                     member.wire.ended = True
         if self._is_over:
@@ -71,17 +73,24 @@ class Leader:
         if self._clock - self._beaten_at >= 1:
             self._beaten_at = self._clock
             self._tell_all({'type': 'beat'})
-        if self._published_at < math.inf:
+        if self._salvage is not None:
+            self._follow_salvage(self._salvage, seconds)
+        elif self._published_at < math.inf:
             self._stop_once_published()
         elif self._depth >= 0:
             self._conclude_look()
         elif self._is_look_due():
             self._open_look(PROBING if self._needs_probing() else PLAIN)
 
-    def _hear(self, member: _Member, message: Message) -> None:
+    def _hear(self, rank: int, member: _Member, message: Message) -> None:
         member.heard_at = self._clock
         if message['type'] == 'pulse':
             member.pulse = message
+            if message.get('dead') and not self._told_death:
+                self._told_death = True
+                self._tell_all({'type': 'peer died'})
+        elif message['type'] in ('offered', 'saved') and self._salvage is not None:
+            self._salvage.hear(rank, message)
         elif message['type'] == 'report':
             if 'rows' in message:
                 member.record = codec.record_from_rows(message['rows'])
@@ -219,7 +228,7 @@ class Leader:
     def _publish(self, finding: Finding, records: dict[int, Record]) -> None:
         text = verdict.render(finding, verdict.stopping(self.job))
         document = verdict.as_json(finding, text, self.job, records)
-        self._published_at = self._clock
+        self._published_at, self._finding = self._clock, None if self.job.starting else finding
         # One monitor on each node speaks. The others get the little that they need.
         speakers: dict[str, int] = {}
         for rank in sorted(self._reachable()):
@@ -232,9 +241,28 @@ class Leader:
     def _stop_once_published(self) -> None:
         """No rank exits before, since its launcher would end the others and report in our place."""
         is_done = all(member.published for member in self._reachable().values())
-        if is_done or self._clock - self._published_at >= _PUBLISH_SECONDS:
+        if not is_done and self._clock - self._published_at < _PUBLISH_SECONDS:
+            return
+        finding, self._finding = self._finding, None
+        if finding is None:
             self._is_over = True
             self._tell_all({'type': 'stop'})
+        else:
+            self._salvage = Salvage(
+                finding, self._reachable(), lambda rank, it: self.members[rank].wire.send(it)
+            )
+
+    def _follow_salvage(self, attempt: Salvage, seconds: float) -> None:
+        if not attempt.is_over(seconds, self._reachable()):
+            return
+        self._salvage, outcome, nodes = None, attempt.outcome, self.job.nodes
+        if outcome is not None:
+            node = nodes.get(-1 if outcome.rank is None else outcome.rank, '')
+            account = salvage.as_json(outcome, node if len(set(nodes.values())) > 1 else '')
+            self._published_at = self._clock
+            for member in self.members.values():
+                member.published = False
+            self._tell_all({'type': 'checkpoint', 'checkpoint': account})
 
 
 def _time_to_settle(finding: Finding) -> float:

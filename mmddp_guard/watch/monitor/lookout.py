@@ -7,7 +7,15 @@ import signal
 import time
 
 from mmddp_guard.diagnosis import codec
-from mmddp_guard.diagnosis.records import Job, Observation, Record, Site
+from mmddp_guard.diagnosis.records import (
+    INTERRUPTED,
+    RAISED,
+    Ending,
+    Job,
+    Observation,
+    Record,
+    Site,
+)
 from mmddp_guard.diagnosis.waits import SETTLED_AFTER, may_be_waiting
 from mmddp_guard.watch.dumps import FATAL, REQUESTS, STACKS
 from mmddp_guard.watch.journal import JournalReader
@@ -37,6 +45,7 @@ class Lookout:
         )
         self._record: Record | None = None
         self.progress, self._stage = -1, self._journal.stage
+        self._raised_after_sigterm: bool | None = None
         self._idleness = Idleness()
         self._next_sample = self._next_stack = 0.0
         self._question: tuple[int, float] | None = None  # the progress and the quiet at asking
@@ -97,7 +106,14 @@ class Lookout:
             if self._journal.progress != self.progress:  # it moved on while we read
                 return dataclasses.replace(self._record, seen=Observation(death=self.seen.death))
         seen = self.seen._replace(signalled_at=self.process.signalled_at())
-        return dataclasses.replace(self._record, seen=seen)
+        ending = self._record.ending
+        # It has outlived a SIGTERM, and so saw its loader's workers or its peers end.
+        if ending is not None and ending.how == RAISED and self.process.signalled_at('SIGTERM'):
+            self._raised_after_sigterm = self._raised_after_sigterm is not False
+        elif ending is not None and ending.how == RAISED:
+            self._raised_after_sigterm = False
+        ending = Ending(INTERRUPTED) if self._raised_after_sigterm else ending
+        return dataclasses.replace(self._record, seen=seen, ending=ending)
 
     def pulse(self) -> Message:
         """Enough for the leader to know when to ask for the record."""

@@ -17,6 +17,7 @@ from mmddp_guard.watch.monitor.door import Door
 from mmddp_guard.watch.monitor.leader import FINAL, PLAIN, Leader
 from mmddp_guard.watch.monitor.lookout import Lookout
 from mmddp_guard.watch.monitor.outlets import Outlets, write_error_file
+from mmddp_guard.watch.monitor.reprieve import Reprieve
 from mmddp_guard.watch.wire import Message, Wire
 
 _TICK = 0.1
@@ -73,6 +74,9 @@ class Monitor:
         self._clock = self._surveyed_at = self._saved_at = 0.0
         self._saved: Any = None
         self._has_verdict = self._is_done = self._told_death = self._told_disk = False
+        self._reprieve = Reprieve() if brief['defers_sigterm'] else None
+        self._asker: _Uplink | None = None  # whom the rank owes an answer about a checkpoint
+        self._may_save = True
 
         link = None if brief['link'] is None else socket.socket(fileno=brief['link'])
         leads = self._number == self._first
@@ -108,7 +112,8 @@ class Monitor:
                 sources += [self._own.wire, *(m.wire for m in self._leader.members.values())]
                 sources += self._door.sockets() if self._door else []
             if not self._is_done:
-                _await(sources, _TICK / 4 if self._own.pulse.get('attention') else _TICK)
+                is_urgent = self._has_verdict or self._own.pulse.get('attention')
+                _await(sources, _TICK / 4 if is_urgent else _TICK)
         self._flush()
 
     def _leads(self) -> bool:
@@ -136,13 +141,34 @@ class Monitor:
             elif message['type'] == 'job':
                 self._job = self._job._replace(timeout_setting=message['timeout_setting'])
                 self._leader.job = self._outlets.job = self._job
+            elif message['type'] in ('offered', 'saved'):
+                self._answer(message)
             elif message['type'] == 'quit':
                 self._is_done = True
         if was_open and self._rank.ended:
             self._lookout.process.check(hung_up=True)
 
+    def _answer(self, message: Message) -> None:
+        asker, self._asker = self._asker, None
+        if asker is not None:
+            asker.wire.send(message)
+
+    def _mind_sigterm(self, reprieve: Reprieve) -> None:
+        process, now = self._lookout.process, time.time()
+        signalled_at = process.signalled_at('SIGTERM')
+        if signalled_at is not None and reprieve.is_ignored(signalled_at, now):
+            process.kill_for_sigterm()
+        elif signalled_at is not None and reprieve.is_over(signalled_at, now):
+            self._rank.send({'type': 'terminate'})
+
     def _keep_house(self) -> None:
         lookout, seen = self._lookout, self._lookout.seen
+        if self._reprieve is not None and not self._has_verdict and seen.death is None:
+            self._mind_sigterm(self._reprieve)
+        cannot_answer = seen.death is not None or seen.stopped or seen.holds_gil
+        if self._asker is not None and (cannot_answer or not self._may_save):
+            failure = {'obstacle': f'rank {self._number} ended while it was saving'}
+            self._answer({'type': 'saved', 'outcome': failure})
         if seen.death is not None and not self._told_death:
             self._on_death()
         if self._clock - self._surveyed_at >= 1:
@@ -225,9 +251,19 @@ class Monitor:
         elif kind == 'verdict' and not self._has_verdict:
             self._has_verdict = True
             speaks = self._outlets.claim() if is_alone else message['speaks']
+            self._may_save = speaks or not is_alone
             lookout.process.survey()
             self._outlets.publish(message['verdict'], speaks, lookout.record())
             uplink.wire.send({'type': 'published'})
+        elif kind in ('offer', 'save'):
+            self._asker = uplink
+            if self._may_save:
+                self._rank.send(message)
+        elif kind == 'checkpoint':
+            self._outlets.add_checkpoint(message['checkpoint'])
+            uplink.wire.send({'type': 'published'})
+        elif kind == 'peer died' and self._reprieve is not None:
+            self._reprieve.peer_died_at = min(self._reprieve.peer_died_at, time.time())
         elif kind == 'stop':
             self._flush()
             self._stop_rank()
@@ -249,7 +285,7 @@ class Monitor:
         process, record = self._lookout.process, self._lookout.record()
         process.survey()
         self._rank.send({'type': 'stop'})
-        will_raise = bool(record.objection) or record.ending is not None
+        will_raise = bool(record.objection or record.finding) or record.ending is not None
         deadline = time.monotonic() + (_RAISING_EXIT_SECONDS if will_raise else _EXIT_SECONDS)
         while process.death is None and time.monotonic() < deadline and not record.seen.stopped:
             time.sleep(0.005)

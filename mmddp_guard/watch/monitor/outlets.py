@@ -43,6 +43,8 @@ class Outlets:
         self._log_files = brief['log_files']
         self._work_dir: str | None = brief['work_dir']
         self._writer: threading.Thread | None = None
+        self._spoken: Message | None = None
+        self._root_cause = ''
 
     def _folder(self) -> str:
         if self._work_dir is None:
@@ -99,7 +101,7 @@ class Outlets:
     def publish(self, document: Message, speaks: bool, record: Record) -> None:
         text = document['text']
         if speaks:
-            text = self._store(document)
+            text, self._spoken = self._store(document), document
             self._say(text)
         elif self._work_dir is not None and not self.disk_error:
             text = verdict.with_record(text, self._folder(), self._work_dir)
@@ -107,12 +109,20 @@ class Outlets:
         node = self.job.nodes[self._rank]
         culprits = [rank for rank in document['culprits'] if self.job.nodes[rank] == node]
         if self._rank == culprits[0] if culprits else speaks:
+            self._root_cause = text
             write_error_file(text, age=60)
         else:
             write_error_file(printable(f'Stopped by mmddp_guard: {document["summary"]}.'))
         with contextlib.suppress(OSError):
             self._folder()
             self.save(record, wait=True)
+
+    def add_checkpoint(self, account: Message) -> None:
+        if self._spoken is not None:
+            self._store({**self._spoken, 'checkpoint': account})
+            self._say(account['text'])
+        if self._root_cause:
+            write_error_file(f'{self._root_cause}\n\n{account["text"]}', age=60)
 
     def _store(self, document: Message) -> str:
         """The text, with the place of the record if one could be written."""

@@ -117,3 +117,16 @@ def _usage(folder: str, with_reaped: bool) -> Usage | None:
     read = int(io['rchar']) + int(io.get('read_bytes', 0))
     written = int(io['wchar']) + int(io.get('write_bytes', 0))
     return Usage(ticks / _TICKS, read, written)
+
+
+def arguments(pid: int) -> list[str]:
+    try:
+        with open(f'/proc/{pid}/cmdline', 'rb') as file:
+            return [os.fsdecode(word) for word in file.read().split(b'\0')[:-1]]
+    except OSError:
+        return []
+
+
+def parent(pid: int) -> int:
+    stat = _stat(f'/proc/{pid}')
+    return int(stat[4]) if stat else 0

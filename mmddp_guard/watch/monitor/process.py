@@ -34,6 +34,7 @@ class RankProcess:
         self._workers: dict[int, str | None] = {}
         self._oom_kills = collections.deque([proc.oom_kills()], maxlen=5)
         self._status: int | None = None
+        self._was_terminated = False
 
     def survey(self) -> None:
         """Called every second. Once the rank is dead, its workers no longer show as its own."""
@@ -66,6 +67,8 @@ class RankProcess:
 
     def _death(self) -> Death:
         status, name = self._status, ''
+        if self._was_terminated:
+            return Death(time.time(), 'SIGTERM')
         if status is not None and not os.WIFSIGNALED(status):
             return Death(time.time(), status=os.WEXITSTATUS(status))
         if status is not None:
@@ -95,6 +98,10 @@ class RankProcess:
         if self.death is None:
             with contextlib.suppress(OSError):
                 os.kill(thread or self.pid, number)
+
+    def kill_for_sigterm(self) -> None:
+        self._was_terminated = True
+        self.send(signal.SIGKILL)
 
     def clear_away(self) -> None:
         """For a rank that ended without the chance to stop its loader's workers."""

@@ -132,6 +132,22 @@ class Oversight:
         """Where no vote follows backward, the tallies travel with the losses."""
         self.audit.post({} if self.watch is None else self.watch.recorder.tally())
 
+    @contextlib.contextmanager
+    def recovering(self, step: int) -> Iterator[None]:
+        """The calls that bring a failed step to its end are on record, but not compared."""
+        if self.watch is None:
+            raise RuntimeError('a rank without a watch cannot drop a step')
+        recorder, journal = self.watch.recorder, self.watch.journal
+        journal.set_recovering(step, True)
+        gate, recorder.gate = recorder.gate, None
+        self.audit.forget()
+        yield
+        recorder.tally()
+        if self._lockstep is not None:
+            self._lockstep.forget()
+        recorder.gate = gate
+        journal.set_recovering(step, False)
+
     def go_alone(self) -> None:
         """Under ``join()`` the ranks exchange nothing."""
         self.audit = Audit(Channel({}, self._channel.patience))

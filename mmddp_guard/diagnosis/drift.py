@@ -1,0 +1,103 @@
+"""Compares the ranks' weights by their fingerprints, and looks for the reason that they differ."""
+
+from __future__ import annotations
+
+import math
+from typing import Mapping, NamedTuple, Sequence
+
+from mmddp_guard.diagnosis import places
+from mmddp_guard.diagnosis.records import Finding
+from mmddp_guard.diagnosis.wording import by_module, counted, name_ranks
+
+REDUCED, UNREDUCED, FROZEN = 'reduced', 'unreduced', 'frozen'
+_ROUNDING = 1e-5
+
+
+class Weights(NamedTuple):
+    """One rank's account of its parameters.
+
+    Attributes:
+        parameters: by name, the checksum of its bytes, the sum of its magnitudes, and its role.
+        hardware: ranks on which this differs may round an update differently.
+        settings: the optimizer's, such as the learning rate.
+        local_updates: updates that no reduction of gradients came before.
+    """
+
+    parameters: Mapping[str, tuple[int, float, str]]
+    hardware: str = ''
+    settings: Sequence[str] = ()
+    updates: int = 0
+    local_updates: int = 0
+
+
+def differing(ranks: Mapping[int, Weights]) -> list[str]:
+    names = dict.fromkeys(name for own in ranks.values() for name in own.parameters)
+    return [
+        name
+        for name in names
+        if len({tuple(own.parameters.get(name, ())[:1]) for own in ranks.values()}) > 1
+    ]
+
+
+def excuse(ranks: Mapping[int, Weights], names: Sequence[str]) -> str:
+    """Why these differences may be harmless, if they may."""
+    rows = [[own.parameters.get(name) for own in ranks.values()] for name in names]
+    trained = [row for row in rows if any(part and part[2] != FROZEN for part in row)]
+    if not trained:
+        return 'They are frozen, so this may be meant.'
+    sums = [[part[1] if part else math.nan for part in row] for row in trained]
+    is_close = all(math.isclose(one, row[0], rel_tol=_ROUNDING) for row in sums for one in row)
+    if is_close and len({own.hardware for own in ranks.values()}) > 1:
+        return 'They differ only by rounding, and the ranks run on different hardware.'
+    return ''
+
+
+def describe(names: Sequence[str]) -> list[str]:
+    return [f'{counted(len(names), "parameter")}, the first of them in:', *by_module(names, 6)]
+
+
+def explain(
+    ranks: Mapping[int, Weights], names: Sequence[str], step: int, when: str, last_equal: int | None
+) -> Finding:
+    groups = places.grouped(
+        ranks, lambda own: tuple(own.parameters.get(name, (None,))[0] for name in names)
+    )
+    has_majority = 2 * len(groups[-1]) > len(ranks)
+    culprits = tuple(sorted(rank for group in groups[:-1] for rank in group)) * has_majority
+    if culprits:
+        who = f'{name_ranks(culprits)} drifted from {name_ranks(groups[-1])}'
+    else:
+        who = "the ranks' weights have drifted apart"
+    since = [] if last_equal is None else [f'They were last seen equal after step {last_equal}.']
+    cause, fix = _likely_cause(ranks, names)
+    return Finding('drift', culprits, step, f'{who} {when}', [describe(names), since, cause], fix)
+
+
+def _likely_cause(ranks: Mapping[int, Weights], names: Sequence[str]) -> tuple[list[str], str]:
+    first = ranks[min(ranks)]
+    if any(name not in own.parameters for name in names for own in ranks.values()):
+        return ['Some ranks lack these parameters.'], 'build the same model on every rank.'
+    if any(first.parameters[name][2] == UNREDUCED for name in names):
+        return ['DDP does not average their gradients: they were frozen or absent at the wrap.'], (
+            'create or unfreeze them before the DDP wrap, or wrap the model again afterwards.'
+        )
+    if len({own.updates for own in ranks.values()}) > 1:
+        lines = {rank: [f'made {counted(own.updates, "update")}'] for rank, own in ranks.items()}
+        return places.sides(lines), 'call optimizer.step() on every rank or on none.'
+    common = set(first.settings).intersection(*(own.settings for own in ranks.values()))
+    odd = {rank: [s for s in own.settings if s not in common][:3] for rank, own in ranks.items()}
+    if any(odd.values()):
+        lines = {rank: [f'has {", ".join(own) or "no such setting"}'] for rank, own in odd.items()}
+        return places.sides(lines), (
+            'give the optimizer the same settings on every rank: step the scheduler everywhere, '
+            'and with the same metric.'
+        )
+    if any(own.local_updates for own in ranks.values()):
+        return ['The optimizer stepped on gradients that DDP had not averaged.'], (
+            'run the forward through the DDP wrapper, not through model.module, and leave '
+            'no_sync() before the last backward of an update.'
+        )
+    return [], (
+        'look for code that changes weights or gradients on some ranks only, or by local data: '
+        'loading or initialising after the DDP wrap, clipping by a local value, a hook on rank 0.'
+    )

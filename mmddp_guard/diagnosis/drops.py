@@ -1,0 +1,143 @@
+"""Why a step was dropped, how that is told, and how often it may happen."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Any, Mapping, NamedTuple
+
+from mmddp_guard.diagnosis import codec, places
+from mmddp_guard.diagnosis.records import Batch, Failure, Finding, Record
+from mmddp_guard.diagnosis.wording import at_most, name_ranks, printable
+
+DROPS_FORMAT = 1
+MOST_IN_A_ROW = 10
+MOST_RECENT, RECENT_STEPS = 20, 200
+
+LOSS, GRADIENT, MEMORY, EXCEPTION = 'nonfinite loss', 'nonfinite gradient', 'memory', 'exception'
+_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", re.I)
+_BROKEN_DEVICE = re.compile(
+    r'CUDA (runtime )?error|device-side assert|illegal (memory access|instruction)'
+    r'|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR)',
+    re.I,
+)
+
+
+class Cause(NamedTuple):
+    """What one rank met. ``what`` ends a sentence that starts with the rank."""
+
+    kind: str
+    what: str
+    failure: Failure | None = None
+
+
+def cause_of(failure: Failure) -> Cause:
+    kind = MEMORY if _OUT_OF_MEMORY.search(failure.headline) else EXCEPTION
+    return Cause(kind, f'raised {failure.headline}', failure)
+
+
+def breaks_the_device(failure: Failure) -> bool:
+    return cause_of(failure).kind != MEMORY and bool(_BROKEN_DEVICE.search(failure.headline))
+
+
+class Drop(NamedTuple):
+    """``batches`` has every rank's, and ``causes`` only the guilty ranks'."""
+
+    step: int
+    causes: Mapping[int, Cause]
+    batches: Mapping[int, Batch]
+
+    @property
+    def kinds(self) -> set[tuple[str, str]]:
+        """An exception of another type, or from another line, is another kind."""
+        return {
+            (cause.kind, f'{cause.what.partition(":")[0]} {cause.failure.site.frames[:1]}')
+            if cause.failure
+            else (cause.kind, '')
+            for cause in self.causes.values()
+        }
+
+    def describe(self, label: str, in_full: bool) -> str:
+        failures = [cause.failure for cause in self.causes.values() if cause.failure]
+        records = {rank: Record(rank, batches=(batch,)) for rank, batch in self.batches.items()}
+        lines = [
+            f'mmddp_guard: dropped {label} on every rank. Training goes on.',
+            *places.sides({rank: [cause.what] for rank, cause in self.causes.items()}),
+            *places.describe_batches(records, self.causes, self.step),
+        ]
+        for traceback in list(dict.fromkeys(f.traceback for f in failures))[: 2 * in_full]:
+            lines += traceback.rstrip().split('\n')
+        return '\n  '.join(map(printable, lines))
+
+    def rows(self) -> list[dict[str, Any]]:
+        """For the file of dropped steps."""
+        return [
+            {
+                'format': DROPS_FORMAT,
+                'step': self.step,
+                'detail': self.batches[rank].detail,
+                'rank': rank,
+                'kind': cause.kind,
+                'cause': cause.what,
+                'stack': codec.plain(cause.failure.site.frames) if cause.failure else [],
+                'images': [
+                    {'path': path, 'ground_truth': truth}
+                    for path, truth in self.batches[rank].images
+                ],
+            }
+            for rank, cause in sorted(self.causes.items())
+        ]
+
+
+class Budget:
+    """Steps that fail often mean a fault in the run, and dropping them would only hide it."""
+
+    def __init__(self) -> None:
+        self._recent: collections.deque[int] = collections.deque(maxlen=MOST_RECENT)
+
+    def spend(self, steps_run: int) -> str:
+        """Count a bad step. Returns what is exceeded, if anything."""
+        recent = self._recent
+        recent.append(steps_run)
+        if len(recent) >= MOST_IN_A_ROW and steps_run - recent[-MOST_IN_A_ROW] < MOST_IN_A_ROW:
+            return f'{MOST_IN_A_ROW} steps in a row were bad'
+        if len(recent) == MOST_RECENT and steps_run - recent[0] < RECENT_STEPS:
+            return f'{MOST_RECENT} of the last {steps_run - recent[0] + 1} steps were bad'
+        return ''
+
+
+def _evidence(causes: Mapping[int, Cause]) -> list[list[str]]:
+    failures = [cause.failure for _, cause in sorted(causes.items()) if cause.failure]
+    lines = {
+        rank: [cause.what, *(places.describe_site(cause.failure.site) if cause.failure else [])]
+        for rank, cause in causes.items()
+    }
+    return [places.sides(lines), *(f.traceback.rstrip().split('\n')[-24:] for f in failures[:1])]
+
+
+def _kind(causes: Mapping[int, Cause]) -> str:
+    return 'crash' if any(cause.failure for cause in causes.values()) else 'nonfinite'
+
+
+def over_budget(drop: Drop, label: str, exceeded: str, path: str) -> Finding:
+    where = f' The dropped steps are listed in {path}' if path else ''
+    return Finding(
+        _kind(drop.causes),
+        tuple(sorted(drop.causes)),
+        drop.step,
+        f'{exceeded}, the last at {label}, which is too many to drop',
+        _evidence(drop.causes),
+        f'so many bad steps point to the model, the learning rate or the data set.{where}',
+    )
+
+
+def cannot_drop(step: int, label: str, causes: Mapping[int, Cause], reason: str) -> Finding:
+    what = at_most([cause.what.partition(': ')[0] for cause in causes.values()], 1, 'faults')[0]
+    return Finding(
+        _kind(causes),
+        tuple(sorted(causes)),
+        step,
+        f'{name_ranks(causes)} {what} at {label}, and the step cannot be dropped',
+        [*_evidence(causes), [f'Dropping it is not safe: {reason}.']],
+        'mend the cause above, and resume.',
+    )

@@ -1,0 +1,237 @@
+"""Decides what becomes of a step: all ranks commit it, drop it, or stop."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any, Callable, Mapping, NoReturn
+
+from mmddp_guard.diagnosis import codec, drops, nonfinite
+from mmddp_guard.diagnosis.drops import Budget, Cause, Drop
+from mmddp_guard.diagnosis.windows import Window
+from mmddp_guard.diagnosis.wording import name_ranks, printable
+from mmddp_guard.errors import GuardError, StepDropped
+from mmddp_guard.protection.checkups import Checkups
+from mmddp_guard.protection.drop_log import DropLog
+from mmddp_guard.protection.numerics import Numerics
+from mmddp_guard.protection.progress import Progress
+from mmddp_guard.protection.retreat import Retreat
+from mmddp_guard.protection.stopper import Stopper
+from mmddp_guard.step.rollback import Rollback
+from mmddp_guard.step.updates import Updates
+from mmddp_guard.watch import failures
+from mmddp_guard.watch.mirror import CannotMirror
+
+
+class BadSteps:
+    """A drop travels as ``StepDropped``, so that every rank leaves the step's code alike.
+
+    Args:
+        rollback: Given only if bad steps are to be dropped.
+
+    Attributes:
+        retreat: set with ``rollback`` where there are several ranks.
+        reset_alone: stands in for it where DDP has a single rank.
+        obstacle: why the open step could not be dropped, if so. A host may set it.
+        ends_window: whether the open step has an update. A host sets it, since it knows.
+        has_scaler: a host sets it for a scaler that is not torch's.
+        is_void: the latest step was dropped, or lies in the window of one that was.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        progress: Progress,
+        numerics: Numerics,
+        updates: Updates,
+        checkups: Checkups,
+        stopper: Stopper,
+        log: DropLog,
+        rollback: Rollback | None,
+        finish_losses: Callable[[], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.retreat: Retreat | None = None
+        self.reset_alone: Callable[[], None] = lambda: None
+        self.obstacle = ''
+        self.ends_window: bool | None = None
+        self.has_scaler = self.is_void = False
+        self._rank, self._progress, self._numerics = rank, progress, numerics
+        self._updates, self._checkups, self._stopper = updates, checkups, stopper
+        self._log, self._rollback = log, rollback
+        self._finish_losses, self._warn = finish_losses, warn
+        self._window, self._budget = Window(), Budget()
+        self._is_settled = self._is_updating = self._ends_spoilt_window = False
+        self._causes: dict[int, Cause] = {}
+        self._streak = self._streak_at = self._overflows = 0
+        updates.may_update = self._may_update
+        updates.on_endless_overflow = lambda: self._stop_scaling({})
+
+    @property
+    def skips(self) -> bool:
+        return self._rollback is not None
+
+    def stop_skipping(self) -> None:
+        self._rollback = self.retreat = None
+
+    def begin_step(self) -> None:
+        self._numerics.begin_step()
+        self._updates.begin_step()
+        self.obstacle, self.ends_window, self._causes = '', None, {}
+        self._is_settled = self._is_updating = self._ends_spoilt_window = False
+        if self._rollback is not None and (
+            self._window.is_pristine or not self._updates.optimizers
+        ):
+            self._rollback.snapshot()
+        self._window.begin_step()
+        self.is_void = self._window.is_surely_spoilt
+        if self.retreat is not None:
+            self.retreat.begin_step()
+
+    def after_reduction(self) -> None:
+        if self._progress.in_step:
+            self._is_settled = False
+            self.settle(may_ask=True)
+            if self.ends_window and self._window.is_surely_spoilt:
+                self._may_update()  # ahead of the clipping, whose norm the hosts log
+
+    def settle(self, may_ask: bool = False) -> None:
+        """Raises unless every rank's step is sound so far."""
+        if self._is_settled or not self._progress.in_step:
+            return
+        self._finish_losses()
+        is_scaled = self.has_scaler or self._updates.scaler is not None
+        self._numerics.checks_gradients = self.skips and not is_scaled
+        causes = self._numerics.causes(may_ask, gradients_matter=not is_scaled)
+        if causes:
+            self._checkups.require_finite()
+            self._causes = causes
+            if self.skips:
+                reason = self._why_not()
+                if reason:
+                    self._refuse(reason)
+                raise StepDropped
+            if not is_scaled:
+                progress, size = self._progress, len(self._numerics.channel.peers) + 1
+                self._stopper.stop(nonfinite.in_step(progress.steps, progress.label, causes, size))
+            self._bear(causes)
+        self._is_settled = True
+
+    def _bear(self, causes: Mapping[int, Cause]) -> None:
+        """The scaler skips the update. Warnings come at growing intervals."""
+        steps = self._progress.steps_run
+        self._streak = self._streak + 1 if self._streak_at == steps - 1 else 1
+        self._streak_at, self._overflows = steps, self._overflows + 1
+        if self._streak >= nonfinite.MOST_OVERFLOWS:
+            self._stop_scaling(causes)
+        if self._overflows & (self._overflows - 1) == 0:
+            rank = min(causes)
+            images = [path for path, _ in self._progress.batch.images] * (rank == self._rank)
+            self._warn(
+                printable(
+                    f'mmddp_guard: {name_ranks([rank])} {causes[rank].what} at '
+                    f'{self._progress.label}{"".join(f", {path}" for path in images[:4])}. The '
+                    f'loss scaler skips such steps. So far: {self._overflows}.'
+                )
+            )
+
+    def _stop_scaling(self, causes: Mapping[int, Cause]) -> None:
+        progress = self._progress
+        causes = causes or self._causes
+        self._stopper.stop(nonfinite.no_recovery(progress.steps, progress.label, causes))
+
+    def _may_update(self) -> bool:
+        self.settle(may_ask=True)
+        if self._window.close():
+            self._is_updating = True
+            return True
+        self.is_void = self._ends_spoilt_window = True
+        if self._progress.in_step and not self.obstacle:
+            raise StepDropped
+        self._roll_back()
+        return False
+
+    def _why_not(self) -> str:
+        if self._is_updating:
+            return "the optimizer's update had begun"
+        if self.retreat is not None and self.retreat.meets_other_model:
+            return 'a second DDP model takes part'
+        return self.obstacle
+
+    def _refuse(self, reason: str) -> NoReturn:
+        progress = self._progress
+        causes = self._causes or {self._rank: Cause(drops.EXCEPTION, 'had to give up')}
+        self._stopper.stop(drops.cannot_drop(progress.steps, progress.label, causes, reason))
+
+    def recover(self, error: BaseException) -> bool:
+        """Whether the step was dropped. If not, the error stands."""
+        is_own = not isinstance(error, StepDropped)
+        if not self.skips or (is_own and not self._admit(error)):
+            return False
+        if not self._ends_spoilt_window:
+            # Else the traceback keeps the step's activations, and memory stays short.
+            traceback.clear_frames(error.__traceback__)
+            self._leave_together()
+        self._roll_back()
+        self.is_void = True
+        return True
+
+    def _admit(self, error: BaseException) -> bool:
+        is_control_flow = not isinstance(error, Exception) or isinstance(error, StopIteration)
+        if is_control_flow or isinstance(error, GuardError) or failures.is_follow_on(error):
+            return False
+        failure = failures.describe(error, self._progress.steps)
+        self._causes = {self._rank: drops.cause_of(failure)}
+        reason = self._why_not()
+        if drops.breaks_the_device(failure):
+            reason = 'the CUDA context is broken'
+        elif self._is_settled and self.retreat is not None:
+            reason = reason or 'the other ranks had gone on to their update'
+        if reason and self.retreat is None:
+            self._warn(f'mmddp_guard: {self._progress.label} cannot be dropped: {reason}.')
+        elif reason:
+            self._refuse(reason)
+        return not reason
+
+    def _leave_together(self) -> None:
+        progress, retreat = self._progress, self.retreat
+        own = {
+            'causes': codec.plain(self._causes),
+            'batch': codec.plain(progress.batch._replace(images=progress.batch.images[:256])),
+            'accumulates': retreat and retreat.accumulates,
+        }
+        reports: dict[int, Any] = {self._rank: own}
+        reason = ''
+        if retreat is None:
+            self.reset_alone()
+        else:
+            try:
+                retreat.run(progress.steps, own, reports)
+            except CannotMirror as error:
+                reason = str(error)
+        self._causes = _causes_in(reports)
+        if reason:
+            self._refuse(reason)
+        batches = {rank: codec.batch(report['batch']) for rank, report in reports.items()}
+        drop = Drop(progress.steps, self._causes, batches)
+        exceeded = self._budget.spend(progress.steps_run)
+        if exceeded:
+            self._log.record(drop)
+            self._stopper.stop(drops.over_budget(drop, progress.label, exceeded, self._log.path))
+        self._log.note(drop, progress.label)
+        local = {report['accumulates'] for report in reports.values()} - {None}
+        closes = True not in local if local else None
+        self._window.drop(closes if self.ends_window is None else self.ends_window)
+
+    def _roll_back(self) -> None:
+        self._numerics.forget()
+        if self._rollback is not None:
+            self._rollback.restore()
+
+
+def _causes_in(reports: Mapping[int, Any]) -> dict[int, Cause]:
+    causes = {}
+    for _, report in sorted(reports.items()):
+        for rank, cause in report['causes'].items():
+            failure = cause.get('failure') and codec.failure(cause['failure'])
+            causes[int(rank)] = Cause(cause['kind'], cause['what'], failure)
+    return dict(sorted(causes.items()))

@@ -1,0 +1,131 @@
+"""Checks the weights now and then, and before they are saved: are they finite, and equal?"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import threading
+from typing import Any, Callable
+
+import torch
+from torch import nn
+
+from mmddp_guard.diagnosis import drift, nonfinite
+from mmddp_guard.diagnosis.wording import by_module
+from mmddp_guard.patching import Patches
+from mmddp_guard.protection.progress import Progress
+from mmddp_guard.protection.rescue import Rescue
+from mmddp_guard.protection.stopper import Stopper
+from mmddp_guard.step import tensors
+from mmddp_guard.step.channel import Channel
+from mmddp_guard.step.weights import Weights
+
+_GOAL = 'to compare its weights'
+_logger = logging.getLogger('mmddp_guard')
+
+
+class Checkups:
+    """``channel`` is replaced if the ranks stop exchanging messages."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        channel: Channel,
+        progress: Progress,
+        stopper: Stopper,
+        rescue: Rescue,
+        warn: Callable[[str], None],
+        interval: int,
+    ) -> None:
+        self.channel = channel
+        self._weights, self._progress, self._warn = weights, progress, warn
+        self._stopper, self._rescue = stopper, rescue
+        self._interval = self._due_at = interval
+        self._equal_at: int | None = None
+        self._told: set[str] = set()
+        self._owner = os.getpid(), threading.get_ident()
+
+    def watch_saving(self, patches: Patches) -> None:
+        patches.wrap(torch, 'save', self._save)
+
+    def end_step(self) -> None:
+        steps = self._progress.steps_run
+        if steps >= self._due_at:
+            self._due_at = (steps // self._interval + 1) * self._interval
+            self.compare()
+
+    def require_finite(self) -> None:
+        """Needs no other rank."""
+        progress = self._progress
+        names = self._weights.nonfinite_parameters()
+        if names:
+            self._stopper.stop(nonfinite.in_weights(progress.steps, progress.when, names))
+
+    def compare(self) -> None:
+        """Every rank must call it."""
+        self.require_finite()
+        self._mention_buffers()
+        weights, progress = self._weights, self._progress
+        if not (self.channel.peers and weights.are_replicated):
+            return
+        if not self.are_equal('weights', weights.fingerprint(with_frozen=True)):
+            own = weights.account(progress.updates, progress.local_updates)
+            ranks = {r: drift.Weights(*parts) for r, parts in self._share('drift', own).items()}
+            names = drift.differing(ranks)
+            excuse = drift.excuse(ranks, names)
+            if not excuse:
+                when, since = progress.when, self._equal_at
+                self._stopper.stop(drift.explain(ranks, names, progress.steps, when, since))
+            if excuse not in self._told:
+                self._told.add(excuse)
+                first, *rest = drift.describe(names)
+                self._warn(
+                    '\n  '.join([f'mmddp_guard: the ranks differ in {first}', *rest, excuse])
+                )
+        self._equal_at = progress.steps
+        self._rescue.host.note_equal()
+
+    def are_equal(self, topic: str, value: Any) -> bool:
+        """Whether all ranks give the same value. Every rank must call it."""
+        return all(theirs == value for theirs in self._share(topic, value).values())
+
+    def _share(self, topic: str, value: Any) -> dict[int, Any]:
+        data = json.dumps(value).encode()
+        self.channel.post(topic, data)
+        replies = {self.channel.rank: data, **self.channel.collect(topic, _GOAL)}
+        return {rank: json.loads(replies[rank]) for rank in sorted(replies)}
+
+    def _mention_buffers(self) -> None:
+        """No reason to stop: under a scaler, a loss that is not finite only warns."""
+        names = [] if 'buffers' in self._told else self._weights.nonfinite_buffers()
+        if names:
+            self._told.add('buffers')
+            _logger.warning(
+                'mmddp_guard: rank %d has buffers that are no longer finite, which spoils '
+                "evaluation. on_bad_step='skip' prevents that.\n  %s",
+                self.channel.rank,
+                '\n  '.join(by_module(names, 6)),
+            )
+
+    def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        content, target = (*args, *(kwargs.get(name) for name in ('obj', 'f')[len(args) :]))[:2]
+        is_users = (
+            self._owner == (os.getpid(), threading.get_ident()) and not self._rescue.is_saving
+        )
+        if not (is_users and self._progress.steps_run and self._holds_the_model(content)):
+            return original(*args, **kwargs)
+        self.require_finite()
+        result = original(*args, **kwargs)
+        if isinstance(target, (str, os.PathLike)):
+            was_compared = self._equal_at == self._progress.steps
+            self._rescue.host.note_saved(os.path.abspath(target), was_compared)
+        return result
+
+    def _holds_the_model(self, content: Any) -> bool:
+        name = next((name for name, _ in self._weights.module.named_parameters()), None)
+        if isinstance(content, nn.Module):
+            return any(part is self._weights.module for part in content.modules())
+        return isinstance(content, dict) and any(
+            key.endswith(f'.{name}') for key, _ in tensors.tensors_in(content)
+        )

@@ -1,0 +1,146 @@
+"""Saves the last completed step after a verdict, if this rank's state is known to be sound."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import time
+from typing import Any
+
+import torch
+
+from mmddp_guard import torch_compat
+from mmddp_guard.diagnosis import codec, salvage
+from mmddp_guard.diagnosis.salvage import Offer, Outcome
+from mmddp_guard.protection.checkpoints import Checkpoints
+from mmddp_guard.protection.progress import Progress
+from mmddp_guard.step import tensors
+from mmddp_guard.step.updates import Updates
+from mmddp_guard.step.weights import Weights
+from mmddp_guard.watch.wire import Message
+
+_UPDATE_SECONDS = 2.0
+
+
+class Rescue:
+    """Runs on a thread of its own, while the one that trains is blocked or still computing.
+
+    Attributes:
+        host: knows the format. A host replaces it.
+        is_saving: so that the guard does not take our ``torch.save`` for the user's.
+    """
+
+    def __init__(
+        self, weights: Weights, updates: Updates, progress: Progress, work_dir: str | None
+    ) -> None:
+        self.host = Checkpoints(weights.module, updates.optimizers)
+        self.is_saving = False
+        self._weights, self._updates, self._progress = weights, updates, progress
+        self._work_dir = work_dir
+        self._holds_fence = False
+
+    def answer(self, question: Message) -> Message:
+        if question['type'] == 'save':
+            return {'type': 'saved', 'outcome': codec.plain(self._save())}
+        return {'type': 'offered', 'offer': codec.plain(self._offer(question['kind']))}
+
+    def alone(self, kind: str) -> Outcome | None:
+        """For a process without a monitor, which may catch the error and go on."""
+        try:
+            offer = self._offer(kind)
+            if offer is None:
+                return None
+            outcome = Outcome(obstacle=offer.obstacle) if offer.obstacle else self._save()
+            return salvage.fallback({0: offer}, outcome.obstacle) if outcome.obstacle else outcome
+        finally:
+            if self._holds_fence:
+                self._holds_fence = False
+                self._updates.fence.release()
+
+    def _offer(self, kind: str) -> Offer | None:
+        if self._work_dir is None:
+            return None
+        try:
+            offer = Offer(0, 0, '', *self.host.last_good(kind == 'drift'))
+        except (OSError, ValueError):
+            offer = Offer()
+        if kind == 'drift':
+            return offer._replace(obstacle="the ranks' weights differ")
+        try:
+            with self._off_the_stream():
+                obstacle = self._freeze() or self._damage()
+                fingerprint = 0 if obstacle else self._weights.fingerprint()
+        except Exception as error:
+            obstacle, fingerprint = f'reading the weights failed with {error!r}', 0
+        return offer._replace(
+            step=self._progress.updated_at, fingerprint=fingerprint, obstacle=obstacle
+        )
+
+    def _freeze(self) -> str:
+        """The fence is kept, so no update can start from now on."""
+        updates, progress = self._updates, self._progress
+        if not updates.optimizers:
+            return 'the guard was given no optimizer'
+        if self._weights.is_sharded:
+            return 'no rank has the whole model'
+        self._holds_fence = updates.fence.acquire(timeout=_UPDATE_SECONDS)
+        is_between = len(updates.optimizers) > 1 and progress.updated_at == progress.steps
+        if not (self._holds_fence and updates.is_whole) or (is_between and progress.in_step):
+            return 'an update was under way'
+        if not progress.updates:
+            return 'no step had been completed'
+        if progress.is_local:
+            return 'the last update had gradients that were not averaged'
+        deadline = time.monotonic() + _UPDATE_SECONDS
+        while updates.event is not None and not updates.event.query():
+            if time.monotonic() > deadline:
+                return 'the GPU has not finished the last update'
+            time.sleep(0.01)
+        return self.host.obstacle()
+
+    def _damage(self) -> str:
+        states = [list(getattr(own, 'state', {}).values()) for own in self._updates.optimizers]
+        names = [
+            *self._weights.nonfinite_parameters(on_host=True),
+            *self._weights.nonfinite_buffers(on_host=True),
+            *["the optimizer's state"]
+            * bool(tensors.nonfinite_names(tensors.tensors_in(states), on_host=True)),
+        ]
+        return f'{names[0]} is not finite' if names else ''
+
+    def _off_the_stream(self) -> Any:
+        return torch_compat.fresh_stream(self._weights.device)
+
+    def _save(self) -> Outcome:
+        step, folder = self._progress.updated_at, self._work_dir or ''
+        unfinished = os.path.join(folder, f'.emergency-{os.urandom(4).hex()}.tmp')
+        self.is_saving, self.host.scaler = True, self._updates.scaler
+        try:
+            os.makedirs(folder, exist_ok=True)
+            with self._off_the_stream(), torch.no_grad():
+                self.host.write(unfinished, step)
+                damage = self._damage()  # a forward may have run on meanwhile
+            if damage:
+                return Outcome(obstacle=damage)
+            path = _put_in_place(unfinished, f'{self.host.unit}_{step}.pth')
+            with contextlib.suppress(OSError):  # the command names the file anyway
+                self.host.make_latest(path)
+            return Outcome(path, self.host.resume_command(path), step)
+        except Exception as error:
+            return Outcome(obstacle=f'saving failed with {error!r}'[:300])
+        finally:
+            self.is_saving = False
+            with contextlib.suppress(OSError):
+                os.unlink(unfinished)
+
+
+def _put_in_place(unfinished: str, suffix: str) -> str:
+    """Under a name that no file has. The number comes last, where MMCV 1.x's tools look for it."""
+    with open(unfinished, 'rb') as file:
+        os.fsync(file.fileno())
+    names = (f'emergency{n if n > 1 else ""}_{suffix}' for n in itertools.count(1))
+    paths = (os.path.join(os.path.dirname(unfinished), name) for name in names)
+    path = next(path for path in paths if not os.path.lexists(path))
+    os.rename(unfinished, path)
+    return path

@@ -1,0 +1,58 @@
+"""Looks at many tensors at once: whether they are finite, and their checksums."""
+
+from __future__ import annotations
+
+import ctypes
+import zlib
+from typing import Any, Iterable, Iterator, Mapping
+
+from torch import Tensor
+
+from mmddp_guard import torch_compat
+
+Named = Iterable['tuple[str, Tensor]']
+
+
+def _floats(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    dense = (t.coalesce().values() if t.is_sparse else t for t in tensors if t is not None)
+    return [t.detach() for t in dense if t.is_floating_point() and t.numel()]
+
+
+def start_finite_check(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    """Flags for ``all(map(bool, ...))``. Only reading them waits for the device."""
+    batches: dict[Any, list[Tensor]] = {}
+    for tensor in _floats(tensors):
+        batches.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return [torch_compat.are_finite(batch) for batch in batches.values()]
+
+
+def are_finite(tensors: Iterable[Tensor | None]) -> bool:
+    return all(map(bool, start_finite_check(tensors)))
+
+
+def nonfinite_names(named: Named, on_host: bool = False) -> list[str]:
+    """``on_host`` launches no kernel, for a GPU that may be stuck."""
+    pairs = [(name, tensor) for name, tensor in named if torch_compat.has_own_data(tensor)]
+    if not on_host and are_finite(tensor for _, tensor in pairs):
+        return []
+    return [name for name, tensor in pairs if not are_finite([tensor.cpu() if on_host else tensor])]
+
+
+def tensors_in(value: Any, name: str = '') -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(part, f'{name}.{key}' if isinstance(key, (str, int)) else name)
+
+
+def checksum(tensor: Tensor) -> int:
+    """Of the very bytes. A sum on the device would round differently on other hardware."""
+    host = tensor.detach().cpu()
+    host = (host.to_dense() if host.is_sparse else host).contiguous()
+    size = host.numel() * host.element_size()
+    return zlib.crc32((ctypes.c_char * size).from_address(host.data_ptr())) if size else 0
+
+
+def fingerprint(named: Named) -> int:
+    return zlib.crc32(repr([(name, checksum(tensor)) for name, tensor in named]).encode())

@@ -1,0 +1,125 @@
+"""Stands between the gradients and the weights: at the optimizer's and the scaler's doors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import types
+from typing import Any, Callable, Iterator
+
+import torch
+
+from mmddp_guard import torch_compat
+from mmddp_guard.diagnosis.nonfinite import MOST_OVERFLOWS
+from mmddp_guard.patching import Patches
+
+_READ_OVERFLOWS_EVERY = 10  # reading waits for the device
+
+
+class Updates:
+    """Asks before each update, and knows whether the weights are between two of them.
+
+    Attributes:
+        may_update: asked before gradients are used. It may raise, or return False to mute.
+        on_done: called after each update.
+        on_endless_overflow: called when the scaler no longer recovers.
+        fence: held during an update. Whoever else holds it keeps the weights still.
+        is_whole: no update is under way, and none has failed half-way.
+        event: finishes when the GPU has finished the latest update.
+    """
+
+    def __init__(self, patches: Patches) -> None:
+        self.optimizers: list[Any] = []
+        self.may_update: Callable[[], bool] = lambda: True
+        self.on_done: Callable[[], None] = lambda: None
+        self.on_endless_overflow: Callable[[], None] = lambda: None
+        self.fence = threading.RLock()
+        self.is_whole = True
+        self.scaler: Any = None
+        self.event: Any = None
+        self._patches, self._active = patches, True
+        self._depth = self._scalings = 0
+        self._overflows: Any = 0
+        self._is_muted = False
+        patches.on_undo(lambda: setattr(self, '_active', False))
+        for kind in torch_compat.scaler_types():
+            for name in {'scale', 'unscale_', 'step', 'update'}.intersection(vars(kind)):
+                patches.wrap(kind, name, getattr(self, f'_scaler_{name.rstrip("_")}'))
+
+    def follow(self, optimizer: Any) -> None:
+        """On the instance, since a scheduler may have bound the class's method already."""
+        if not (hasattr(optimizer, 'step') and hasattr(optimizer, '__dict__')) or self._follows(
+            optimizer
+        ):
+            return
+        self.optimizers.append(optimizer)
+        original = optimizer.step
+
+        @functools.wraps(original)
+        def step(_: Any, *args: Any, **kwargs: Any) -> Any:
+            return self._update(lambda: original(*args, **kwargs))
+
+        # Schedulers need a real method, and scalers read its signature.
+        vars(step)['__wrapped__'] = getattr(type(optimizer), 'step', original)
+        self._patches.set(optimizer, 'step', types.MethodType(step, optimizer))
+
+    def begin_step(self) -> None:
+        self._is_muted = False
+
+    def _follows(self, optimizer: Any) -> bool:
+        return any(optimizer is own for own in self.optimizers)
+
+    def _is_allowed(self) -> bool:
+        self._is_muted = self._is_muted or not self.may_update()
+        return not self._is_muted
+
+    def _update(self, run: Callable[[], Any]) -> Any:
+        if self._depth or not self._active:
+            return run()
+        if not self._is_allowed():
+            return None
+        with self._updating():
+            return run()
+
+    @contextlib.contextmanager
+    def _updating(self) -> Iterator[None]:
+        with self.fence:
+            was_whole, self.is_whole = self.is_whole, False
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+            self.event = torch_compat.mark_stream()
+            self.is_whole = was_whole
+            self.on_done()
+
+    def _scaler_scale(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        if scaler.is_enabled():
+            self.scaler = scaler
+        return original(scaler, *args, **kwargs)
+
+    def _scaler_unscale(self, original: Any, scaler: Any, optimizer: Any) -> Any:
+        if self._depth or not self._follows(optimizer) or self._is_allowed():
+            original(scaler, optimizer)
+
+    def _scaler_step(
+        self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        run = functools.partial(original, scaler, optimizer, *args, **kwargs)
+        return self._update(run) if self._follows(optimizer) else run()
+
+    def _scaler_update(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_muted:
+            return None
+        found = torch_compat.overflow_of(scaler, self.optimizers)
+        result = original(scaler, *args, **kwargs)
+        if found is not None:
+            self._scalings += 1
+            with torch.no_grad():
+                self._overflows = (self._overflows + 1) * found
+            is_due = self._scalings % _READ_OVERFLOWS_EVERY == 0
+            if is_due and self._overflows.item() >= MOST_OVERFLOWS:
+                self.on_endless_overflow()
+        return result

@@ -1,0 +1,112 @@
+"""The emergency checkpoint of a plain loop."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+from mmddp_guard.cli.main import main
+from tests.support import faults, launch, mishaps, toy, verdicts
+from tests.support.checks import assert_close
+from tests.support.faults import FAULT_STEP
+from tests.support.launchers import Command, fault_script, launcher
+from tests.support.mishaps import Mishap
+from tests.support.toy import HEALTHY, Setup
+from tests.support.verdicts import QUICK
+
+
+def crash(setup=Setup('torch'), mishap=Mishap(3, 0)):  # noqa: B008
+    mishaps.train(setup, [mishap], on_bad_step='stop')
+
+
+def resume(command):
+    job = mishaps.Job(Setup('torch'), [])
+    exec(command, {'torch': torch, 'model': job.net, 'optimizer': job.optimizer})
+    return job.run([[HEALTHY] * 3] * 6, start=3).finish().weights
+
+
+def test_resumed_run_ends_as_if_nothing_had_happened(tmp_path, capsys):
+    (tmp_path / 'out').mkdir()
+    (tmp_path / 'out' / 'emergency_step_3.pth').write_text("the user's own")
+    stop = verdicts.stop(tmp_path, 3, crash)
+    checkpoint = stop.verdict['checkpoint']
+    assert checkpoint['path'] == str(tmp_path / 'out' / 'emergency2_step_3.pth')
+    assert (tmp_path / 'out' / 'emergency_step_3.pth').read_text() == "the user's own"
+    assert stop.output.index(stop.text) < stop.output.index(checkpoint['text'])
+    main(['explain', str(tmp_path / 'out')])
+    assert checkpoint['resume'] in capsys.readouterr().out
+    weights = launch.run(3, resume, checkpoint['resume'])[0]
+    assert_close(weights, toy.replay(Setup('torch'), [[HEALTHY] * 3] * 6)[0])
+
+
+@pytest.mark.parametrize(
+    ('mishap', 'obstacle'),
+    [(Mishap(0, 1), 'no step had been completed'), (Mishap(3, 1, 'nan'), 'is not finite')],
+)
+def test_no_sound_state(mishap, obstacle, tmp_path):
+    """SyncBN carries the NaN into every rank's statistics."""
+    stop = verdicts.stop(tmp_path, 2, crash, mishap=mishap)
+    assert obstacle in stop.verdict['checkpoint']['text']
+    assert not list(tmp_path.glob('**/*.pth'))
+
+
+@pytest.mark.parametrize('fault', ['SIGKILL', 'GIL', 'SIGSTOP', 'swapped', 'no backward'])
+def test_another_rank_saves_for_rank_0(fault, tmp_path):
+    stop = verdicts.stop(tmp_path, 3, faults.train, fault, tmp_path, [0], **QUICK)
+    checkpoint = stop.verdict['checkpoint']
+    assert (checkpoint['rank'], checkpoint['step']) == (1, FAULT_STEP - 1), stop.output
+    assert torch.load(checkpoint['path'], map_location='cpu')['step'] == FAULT_STEP - 1
+
+
+def crash_and_save(how):
+    def save(content, path):
+        with open(path, 'wb') as file:
+            file.write(b'half a checkpoint')
+        if how == 'killed':
+            os.kill(os.getpid(), signal.SIGKILL)
+        if how == 'disk full':
+            raise OSError(28, 'No space left on device')
+        time.sleep(10**6)
+
+    torch.save = save
+    crash()
+
+
+@pytest.mark.parametrize(
+    ('how', 'words'),
+    [
+        ('killed', 'ended while it was saving'),
+        ('disk full', 'No space left'),
+        pytest.param('stuck', 'did not finish saving within 20 s', marks=pytest.mark.slow),
+    ],
+)
+def test_failed_save_leaves_earlier_files_whole(how, words, tmp_path):
+    (tmp_path / 'out').mkdir()
+    (tmp_path / 'out' / 'emergency_step_1.pth').write_text('earlier')
+    stop = verdicts.stop(tmp_path, 3, crash_and_save, how)
+    assert words in stop.verdict['checkpoint']['text']
+    assert [path.read_text() for path in tmp_path.glob('**/*.pth')] == ['earlier']
+
+
+def train_under_torchrun(fault, folder):
+    os.environ['TORCHELASTIC_RUN_ID'] = 'none'
+    faults.train(fault, folder, [0, 1, 2])
+
+
+def test_sigterm_still_ends_a_rank_that_puts_it_off(tmp_path):
+    outcomes = verdicts.run(tmp_path, 3, train_under_torchrun, 'SIGTERM', tmp_path)
+    assert [outcome.status for outcome in outcomes] == [-signal.SIGTERM] * 3
+    assert verdicts.stored_verdicts(tmp_path) == []
+
+
+@pytest.mark.gloo_only
+@pytest.mark.skipif(toy.TORCH < (1, 9), reason='this launcher sends no signal')
+def test_survivors_save_although_torchrun_ends_them(tmp_path):
+    script = fault_script('SIGKILL', culprits=[0], workers=1)
+    with Command([*launcher('--monitor_interval=0.01', size=2), *script], tmp_path) as job:
+        assert job.wait() != 0
+    assert 'closing signal SIGTERM' in job.output
+    (verdict,) = verdicts.stored_verdicts(tmp_path)
+    assert (verdict['culprits'], verdict['checkpoint']['step']) == ([0], FAULT_STEP - 1)
