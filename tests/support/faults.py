@@ -111,7 +111,7 @@ def between_steps(fault, model, folder):
     if fault == 'stray barrier':
         dist.barrier()  # <barrier>
     elif fault == 'stray object':
-        dist.broadcast_object_list([{'best': 1}])  # <object>
+        dist.broadcast_object_list([{'best': 1}], 0)  # <object>
     elif fault == 'forward alone':
         model(torch.ones(4, 8, device=launch.device()), '')  # <alone>
     elif fault == 'stray receive':
@@ -144,6 +144,7 @@ def between_steps(fault, model, folder):
 
 def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, **options):
     rank = dist.get_rank()
+    Path(folder, f'pid{rank}').write_text(str(os.getpid()))
     net = Detector(norm='SyncBN' in fault or fault == 'forward alone')
     model = loop.wrap(net)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import faults, launch, launchers, verdicts
+from tests.support import faults, launch, launchers, toy, verdicts
 from tests.support.faults import FAULT_STEP, line_of
 from tests.support.verdicts import QUICK
 
@@ -158,7 +158,8 @@ def test_timeout_of_torch_is_foretold(tmp_path):
     arguments = (faults.train, 'work', tmp_path)
     script = (verdicts.as_a_script, tmp_path, *arguments)
     output = launch.report(launch.attempt(3, *script, group_timeout=8))
-    assert "torch's own timeout ends this wait at 8 s" in output
+    if toy.TORCH >= (1, 13):  # before, it is known only for a group made after the import
+        assert "torch's own timeout ends this wait at 8 s" in output
     (verdict,) = verdicts.stored_verdicts(tmp_path)
     assert (verdict['kind'], verdict['culprits']) == ('stall', [2])
     assert 'raise init_process_group(timeout=...)' in verdict['fix']

@@ -20,23 +20,25 @@ def launched(folder, fault, *flags, **options):
     return Command([*launcher(*flags), *fault_script(fault, **options)], folder)
 
 
-def assert_ends_cleanly(job, pids):
+def assert_ends_cleanly(job, patterns):
     status = job.wait()
     verdicts.assert_nothing_is_left(job.folder)
-    assert [path for pid in pids for path in glob.glob(f'/dev/shm/*_{pid}_*')] == []
+    assert [path for pattern in patterns for path in glob.glob(f'/dev/shm/{pattern}')] == []
     return status
 
 
-def processes_at_the_fault(folder):
+def shared_memory_at_the_fault(folder):
+    """OpenMP's own file is asked for the ranks only: a forked worker always leaves it."""
     verdicts.wait_until((folder / 'struck').exists, 'the fault')
-    return verdicts.processes_in(folder)
+    ranks = [f'*_{path.read_text()}_*' for path in folder.glob('pid*')]
+    return [*ranks, *(f'torch_{pid}_*' for pid in verdicts.processes_in(folder))]
 
 
 @pytest.mark.parametrize(('fault', 'culprit'), [('skipped', 2), ('SIGKILL', 1)])
 def test_verdict_ends_ranks_and_workers(fault, culprit, tmp_path):
     logs = ['--log_dir=logs'] * IS_ELASTIC
     with launched(tmp_path, fault, *logs, culprits=[culprit], workers=2) as job:
-        assert assert_ends_cleanly(job, processes_at_the_fault(tmp_path)) != 0
+        assert assert_ends_cleanly(job, shared_memory_at_the_fault(tmp_path)) != 0
     (verdict,) = verdicts.stored_verdicts(tmp_path)
     assert verdict['culprits'] == [culprit]
     assert job.output.count(verdict['text']) == 1
@@ -48,17 +50,17 @@ def test_verdict_ends_ranks_and_workers(fault, culprit, tmp_path):
 
 def test_normal_end(tmp_path):
     with launched(tmp_path, 'pause', workers=1) as job:
-        pids = processes_at_the_fault(tmp_path)
+        patterns = shared_memory_at_the_fault(tmp_path)
         (tmp_path / 'go on').touch()
-        assert assert_ends_cleanly(job, pids) == 0
+        assert assert_ends_cleanly(job, patterns) == 0
     assert 'mmddp_guard:' not in job.output
 
 
 def test_ctrl_c(tmp_path):
     with launched(tmp_path, 'sleep', workers=1) as job:
-        pids = processes_at_the_fault(tmp_path)
+        patterns = shared_memory_at_the_fault(tmp_path)
         os.killpg(job.process.pid, signal.SIGINT)
-        assert assert_ends_cleanly(job, pids) != 0
+        assert assert_ends_cleanly(job, patterns) != 0
     assert verdicts.stored_verdicts(tmp_path) == []
 
 

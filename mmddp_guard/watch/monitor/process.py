@@ -22,6 +22,7 @@ _FATAL_SIGNALS = {
     'Floating': 'SIGFPE',
 }
 _LONGEST_DUMP = 2**18
+_SHARED_MEMORY = ('torch', '__KMP_REGISTERED_LIB')  # OpenMP removes its file at a normal exit only
 
 
 class RankProcess:
@@ -105,7 +106,8 @@ class RankProcess:
         deadline = time.monotonic() + 0.5
         while any(map(proc.birth, own)) and time.monotonic() < deadline:
             time.sleep(0.005)
-        for pid in (self.pid, *own):
-            for path in glob.glob(f'/dev/shm/torch_{pid}_*'):
-                with contextlib.suppress(OSError):
-                    os.unlink(path)
+        for pid in (self.pid, *(pid for pid in self._workers if not proc.birth(pid))):
+            for owner in _SHARED_MEMORY:
+                for path in glob.glob(f'/dev/shm/{owner}_{pid}_*'):
+                    with contextlib.suppress(OSError):
+                        os.unlink(path)
