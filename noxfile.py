@@ -32,7 +32,7 @@ STACKS = {
         ['pytorch=1.7.1=cpu*', 'numpy'],
         ['addict', 'opencv-python-headless<4.7', 'packaging', 'Pillow', 'pyyaml', 'yapf<0.33'],
         'mmcv.runner',
-        ['unit', 'ranks', 'verdicts', 'mmcv1_host'],
+        ['unit', 'ranks', 'verdicts', 'bad_steps', 'mmcv1_host'],
         pip_without_dependencies=('mmcv==1.6.1', 'torchvision==0.8.2'),
     ),
     'mmengine': Stack(
@@ -74,21 +74,21 @@ def lint(session):
 def latest(session):
     """A current torch with MMEngine, from pip alone."""
     _install_latest(session)
-    _pytest(session, ['unit', 'ranks', 'verdicts', 'mmengine_host', 'package'])
+    _pytest(session, ['unit', 'ranks', 'verdicts', 'bad_steps', 'mmengine_host', 'package'])
 
 
 @nox.session
 def newest(session):
     """The same on whichever torch is newest today. Not in CI: the download takes gigabytes."""
     _install_latest(session, torch='torch')
-    _pytest(session, ['unit', 'ranks', 'verdicts', 'mmengine_host'])
+    _pytest(session, ['unit', 'ranks', 'verdicts', 'bad_steps', 'mmengine_host'])
 
 
 @nox.session
 def nccl(session):
     """The cases of the rank tests, on GPUs. Each is skipped, with the reason, if there is none."""
     _install_latest(session)
-    _pytest(session, ['ranks', 'verdicts', 'mmengine_host'], '--nccl', '-n0')
+    _pytest(session, ['ranks', 'verdicts', 'bad_steps', 'mmengine_host'], '--nccl', '-n0')
 
 
 @nox.session

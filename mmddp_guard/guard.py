@@ -157,6 +157,7 @@ class Guard:
             lambda: self._losses.finish(),
         )
         protection.updates.follow(self.optimizer)
+        protection.bad_steps.before_update = self.oversight.before_update
         protection.bad_steps.has_scaler = self._obstacle == 'DeepSpeed'
         if gradients is not None:
             protection.follow(gradients, lambda: self._obstacle is None)
@@ -232,7 +233,7 @@ class Guard:
                 self._log.forget_step()
             else:
                 self.protection.checkups.end_step()
-        except Exception as raised:
+        except (Exception, SystemExit) as raised:
             error = raised
             raise
         finally:
@@ -306,6 +307,7 @@ class Guard:
         means.pop(TOTAL, None)
         lacks_graph = torch.is_grad_enabled() and not getattr(total, 'requires_grad', False)
         log_vars = self.average({**means, TOTAL: total}, lacks_graph)
+        self.protection.numerics.drop_own()
         return self._adopt(total), log_vars
 
     # The hosts use the next three where a user's own code does part of the parsing.

@@ -50,9 +50,17 @@ def is_aborted(record: Record) -> bool:
     return record.seen.death is not None and record.seen.death.signal == 'SIGABRT'
 
 
-def find_crashed(records: Records, job: Job) -> list[int]:
+def find_crashed(records: Records, waits: Mapping[int, Wait], job: Job) -> list[int]:
     """The ranks that failed by themselves, rather than because of a peer or with the whole job."""
-    raised = [rank for rank, record in records.items() if _has_raised(record)]
+    # An exit may be meant, whatever its status. It is a fault once it leaves others waiting.
+    missed = {rank for wait in waits.values() if wait.binding for rank in wait.missing}
+    if any(map(has_follow_on_error, records.values())):
+        missed = set(records)
+    raised = [
+        rank
+        for rank, record in records.items()
+        if _has_ended(record, RAISED) or (_has_ended(record, EXITED) and rank in missed)
+    ]
     dead = [
         rank
         for rank, record in records.items()
@@ -65,9 +73,8 @@ def find_crashed(records: Records, job: Job) -> list[int]:
     return sorted([*raised, *killed] or singled_out)
 
 
-def _has_raised(record: Record) -> bool:
-    failed = record.ending is not None and record.ending.how in (RAISED, EXITED)
-    return failed and not has_follow_on_error(record)
+def _has_ended(record: Record, how: str) -> bool:
+    return getattr(record.ending, 'how', '') == how and not has_follow_on_error(record)
 
 
 def _looks_cancelled(record: Record) -> bool:

@@ -90,12 +90,16 @@ def find_swap(records: Records) -> list[Divergence]:
         and next(iter(points.values())).call.operation not in ('send', 'recv')
     ]
 
-    def window(row: tuple[str, dict[int, Entry]]) -> tuple[str, tuple[int, bool]]:
-        return row[0], row[1][min(row[1])].moment
-
-    for (lane, moment), group in itertools.groupby(rows, window):
-        first = min(next(group)[1])
-        numbers = {e.number for e in in_lane(records[first], lane) if e.moment == moment}
+    windows = {}
+    for lane, points in rows:
+        first = min(points)
+        windows[lane, points[first].moment, points[first].call.signature] = first
+    for (lane, moment, signature), first in windows.items():
+        numbers = {
+            entry.number
+            for entry in in_lane(records[first], lane)
+            if (entry.moment, entry.call.signature) == (moment, signature)
+        }
         columns = {
             rank: [entry for entry in in_lane(record, lane) if entry.number in numbers]
             for rank, record in records.items()
@@ -128,5 +132,12 @@ def at_waits(records: Records, circle: Mapping[int, Wait], waits: Mapping[int, W
         key=lambda entry: (entry.call.operation == MESSAGE, entry.step, entry.phase),
     )
     places = {(wait.entry.lane, wait.entry.number) for wait in circle.values()}
-    points = {r: w.entry for r, w in waits.items() if (w.entry.lane, w.entry.number) in places}
+    lane = next(records[r].lanes.get(first.lane) for r, w in circle.items() if w.entry is first)
+    members = set(records if lane is None else lane.members)
+    concerned = members if len(members.intersection(circle)) > 1 else {*circle, *members}
+    points = {
+        rank: wait.entry
+        for rank, wait in waits.items()
+        if rank in concerned and (wait.entry.lane, wait.entry.number) in places
+    }
     return _divergence(records, first.lane, points)

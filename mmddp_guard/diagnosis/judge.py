@@ -10,6 +10,7 @@ from mmddp_guard.diagnosis.records import (
     FINISHED,
     MESSAGE,
     Absences,
+    Entry,
     Finding,
     Job,
     Record,
@@ -98,7 +99,7 @@ def _proof(
     if conflict is not None:
         # A barrier in a `finally` block or an exit handler is part of the crash.
         points = conflict.points
-        unwinding = [r for r in points if points[r].unwinding and records[r].failure]
+        unwinding = [rank for rank in points if _is_on_the_way_out(records[rank], points[rank])]
         if not unwinding:
             return mismatch.explain(records, conflict)
         if not interrupted:
@@ -110,7 +111,7 @@ def _proof(
         if swap:
             return mismatch.swap(records, swap)
 
-    crashed = crash.find_crashed(records, job)
+    crashed = crash.find_crashed(records, waits, job)
     missed = _missed_after_leaving(records, waits)
     if missed is not None and all(crash.is_aborted(records[rank]) for rank in crashed):
         return missed
@@ -125,6 +126,12 @@ def _proof(
     if deadlock is not None:
         return mismatch.explain(records, deadlock)
     return mismatch.objected(records, waits) if objection else None
+
+
+def _is_on_the_way_out(record: Record, entry: Entry) -> bool:
+    """Not so in an ``except`` block that earlier steps have been through as well."""
+    is_usual = any(e.site == entry.site and e.step < entry.step for e in record.entries)
+    return entry.unwinding and record.failure is not None and not is_usual
 
 
 def _missed_after_leaving(records: Records, waits: Mapping[int, Wait]) -> Finding | None:

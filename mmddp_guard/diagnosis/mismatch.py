@@ -155,7 +155,9 @@ def left(records: Records, gone: Collection[int], waits: Mapping[int, Wait]) -> 
         'while the others needed it '
         + places.describe_step(waiter, entry.step, entry.phase.in_step),
         [places.sides(lines)],
-        f'{_EVEN_BATCHES}.' if short else 'make this call on every rank, or on none.',
+        (f'{_EVEN_BATCHES}.' if short else 'make this call on every rank, or on none.')
+        + ' If it raised SystemExit, its output says why.'
+        * (first.ending is not None and not first.ending.site.frames),
     )
 
 

@@ -14,8 +14,10 @@ from mmddp_guard.diagnosis.places import own_frames
 from mmddp_guard.diagnosis.records import Frame, Site
 
 _TARGET = re.compile(r'([\w.]+(?:\[.*?\])?)\s*=(?!=)')
+_ZERO = r'0(\.0*)?(?![\w.])'
 _STAND_IN = re.compile(
-    r'zero|dummy|fake|unused|empty|placeholder|\b0\.(?![0-9]*[1-9])|\*\s*0\b|[(\[]0\b(?!\.)[,)]|^_\s*='
+    r'(?<!non)(?<!non_)(zero|empty)|dummy|fake|unused|ignored|discard|placeholder|^_\s*='
+    rf'|\*\s*{_ZERO}|(?<![\w.]){_ZERO}\s*\*|([Tt]ensor\(\[?|full\w*\(.*, ){_ZERO}'
 )
 _DEEPEST = 4
 
@@ -23,7 +25,8 @@ _DEEPEST = 4
 def swapped(ours: Sequence[Site], theirs: Sequence[Site]) -> list[int]:
     """The positions at which two ranks made the same calls in another order, if there are any.
 
-    The sites are those of one step, and the calls at equal positions were paired up.
+    The sites are those of one step, with equal arguments, and the calls at equal positions were
+    paired up.
     """
     differing = [i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b]
     if len(differing) < 2:
@@ -34,7 +37,17 @@ def swapped(ours: Sequence[Site], theirs: Sequence[Site]) -> list[int]:
         for positions in _cycles([edge for edge in edges if edge[0] != edge[1]]):
             if _is_fault(positions, ours, theirs):
                 return sorted(positions)
-    return []
+    slips = (pair for pair in _slips(ours, theirs) if _is_fault(pair, ours, theirs))
+    return sorted(next(slips, ()))
+
+
+def _slips(ours: Sequence[Site], theirs: Sequence[Site]) -> Iterator[tuple[int, int]]:
+    """A line that each rank ran once, at different places: one call less, and one more later."""
+    counts = collections.Counter(ours), collections.Counter(theirs)
+    place = {site: position for position, site in enumerate(theirs)}
+    for position, site in enumerate(ours):
+        if counts[0][site] == counts[1][site] == 1 and place[site] != position:
+            yield position, place[site]
 
 
 def _label(site: Site, depth: int) -> Hashable:
@@ -76,7 +89,10 @@ def _is_fault(positions: Sequence[int], ours: Sequence[Site], theirs: Sequence[S
         targets = [_target(frame) for frame in fork]
         if _same_function(*fork):
             # Branches are alternatives, unless they plainly compute different things.
-            if (targets[0] and targets[0] == targets[1]) or (in_a_loop and not all(targets)):
+            if targets[0] and targets[0] == targets[1]:
+                return False
+            calls = {frame.code.partition('=')[2].strip() for frame in fork}
+            if in_a_loop and (not all(targets) or len(calls) == 1):
                 return False
         elif in_a_loop and max(ours.count(ours[position]), theirs.count(ours[position])) > 1:
             return False

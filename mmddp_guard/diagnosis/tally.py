@@ -17,7 +17,8 @@ class Tally(NamedTuple):
 
     Attributes:
         digest: of all calls' arguments, in order.
-        windows: for each of the latest calls, a number for the step or the gap it was made in.
+        windows: for each of the latest calls, a digest of its arguments and of the step or the gap
+            it was made in. Only calls that share it can trade places unnoticed.
         sites: for the same calls, a digest of the stack. Only their own rank has the ``legend``.
     """
 
@@ -75,8 +76,11 @@ def differing_orders(tallies: Tallies) -> list[tuple[tuple[int, ...], tuple[int,
         for a, b in itertools.combinations(list(distinct.values())[:16], 2):
             if (a.calls, len(a.sites)) != (b.calls, len(b.sites)):
                 continue
-            for _, rows in itertools.groupby(zip(a.windows, a.sites, b.sites), lambda row: row[0]):
-                _, ours, theirs = zip(*rows)
+            windows: dict[int, list[tuple[int, int]]] = {}
+            for window, *sites in zip(a.windows, a.sites, b.sites):
+                windows.setdefault(window, []).append((sites[0], sites[1]))
+            for rows in windows.values():
+                ours, theirs = zip(*rows)
                 if sum(x != y for x, y in zip(ours, theirs)) > 1:
                     pairs.append((ours, theirs))
     return list(dict.fromkeys(pairs))

@@ -58,7 +58,7 @@ class _Attachment(Attachment):
         if self.bad_steps.skips:
             self.patches.wrap(type(self.model), 'train_step', self._forward)
             for hook in steppers:
-                self.patches.wrap(hook, 'after_train_iter', self._update)
+                self.patches.wrap(hook, 'after_train_iter', functools.partial(self._update, hook))
 
     def _forward(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, model, *args, **kwargs)
@@ -74,7 +74,7 @@ class _Attachment(Attachment):
         loss = torch.zeros((), device=self.guard.device)
         return {'loss': loss, 'log_vars': {}, 'num_samples': 0}
 
-    def _update(self, original: Any, runner: Any) -> None:
+    def _update(self, hook: Any, original: Any, runner: Any) -> None:
         def backward_and_update() -> None:
             original(runner)
             self.bad_steps.settle()  # ahead of the loggers, also in a step without an update
@@ -83,6 +83,8 @@ class _Attachment(Attachment):
             self.attempt(backward_and_update, lambda: None)
         elif not self.guard.dropped:
             original(runner)
+        elif not getattr(hook, 'initialized', True):
+            hook._init(runner)  # it plans its windows from the first iteration that it sees
         if self.guard.dropped:
             _take_back(runner.log_buffer, runner.outputs.get('log_vars', ()))
             runner.outputs = self._no_outputs()

@@ -31,6 +31,7 @@ class BadSteps:
     Attributes:
         retreat: set with ``rollback`` where there are several ranks.
         reset_alone: stands in for it where DDP has a single rank.
+        before_update: may raise, which keeps the step from the optimizer.
         obstacle: why the open step could not be dropped, if so. A host may set it.
         ends_window: whether the open step has an update. A host sets it, since it knows.
         has_scaler: a host sets it for a scaler that is not torch's.
@@ -52,6 +53,7 @@ class BadSteps:
     ) -> None:
         self.retreat: Retreat | None = None
         self.reset_alone: Callable[[], None] = lambda: None
+        self.before_update: Callable[[], None] = lambda: None
         self.obstacle = ''
         self.ends_window: bool | None = None
         self.has_scaler = self.is_void = False
@@ -141,6 +143,7 @@ class BadSteps:
 
     def _may_update(self) -> bool:
         self.settle(may_ask=True)
+        self.before_update()
         if self._window.close():
             self._is_updating = True
             return True
@@ -160,6 +163,8 @@ class BadSteps:
     def _refuse(self, reason: str) -> NoReturn:
         progress = self._progress
         causes = self._causes or {self._rank: Cause(drops.EXCEPTION, 'had to give up')}
+        if not self._is_updating:
+            self._roll_back()  # for the emergency checkpoint
         self._stopper.stop(drops.cannot_drop(progress.steps, progress.label, causes, reason))
 
     def recover(self, error: BaseException) -> bool:
@@ -216,6 +221,7 @@ class BadSteps:
         exceeded = self._budget.spend(progress.steps_run)
         if exceeded:
             self._log.record(drop)
+            self._roll_back()
             self._stopper.stop(drops.over_budget(drop, progress.label, exceeded, self._log.path))
         self._log.note(drop, progress.label)
         local = {report['accumulates'] for report in reports.values()} - {None}

@@ -73,6 +73,10 @@ class Numerics:
                 for key, value in values.items()
             }
 
+    def drop_own(self) -> None:
+        """It was only a part of a total that a message carries."""
+        self._own_parsed = None
+
     def note_backward(self) -> None:
         self._used += self._parsed
         self._own_used += [] if self._own_parsed is None else [self._own_parsed]
@@ -88,12 +92,15 @@ class Numerics:
         used, self._used = self._used, []
         self._flags = self._flags if gradients_matter else None
         causes = {rank: cause for exchange in used for rank, cause in exchange.causes.items()}
-        if any(exchange.has_total for exchange in used):
-            self._own_used.clear()
-        elif may_ask and not self._always_asks:
-            return self._ask(None)
+        has_total = any(exchange.has_total for exchange in used)
+        # What a user's parser logs may be a mean already, or not be the total at all.
+        known = {} if self._own_used else causes
         if self._always_asks:
-            return self._ask(self._gradient_cause() if gradients_matter else None, causes)
+            return self._ask(self._gradient_cause() if gradients_matter else None, known)
+        if causes != known or (may_ask and not has_total):
+            return self._ask(None, known)
+        if has_total:
+            self._own_used.clear()
         missing = {rank: keys for exchange in used for rank, keys in exchange.missing.items()}
         is_suspect = missing and may_ask and gradients_matter and not causes
         if is_suspect and not tensors.are_finite(self._gradients()):
@@ -116,9 +123,7 @@ class Numerics:
             return None
         return Cause(drops.GRADIENT, 'had gradients that are not finite, from a finite loss')
 
-    def _ask(
-        self, of_gradients: Cause | None, known: Mapping[int, Cause] | None = None
-    ) -> dict[int, Cause]:
+    def _ask(self, of_gradients: Cause | None, known: Mapping[int, Cause]) -> dict[int, Cause]:
         used = list(self._own_used)
         self._own_used.clear()
         floats = ({key: float(value) for key, value in values.items()} for values in used)
@@ -127,7 +132,7 @@ class Numerics:
         replies = self.channel.collect(_TOPIC, 'to finish backward')
         causes = {peer: Cause(*json.loads(reply)) for peer, reply in replies.items() if reply}
         causes.update({} if own is None else {self.channel.rank: own})
-        causes.update(known or {})
+        causes.update(known)
         # One rank's NaN loss may have reached the others' gradients.
         of_losses = {rank: cause for rank, cause in causes.items() if cause.kind == drops.LOSS}
         return dict(sorted((of_losses or causes).items()))

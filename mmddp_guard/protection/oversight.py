@@ -10,7 +10,7 @@ from typing import Any, Iterator
 from mmddp_guard.diagnosis.records import Job
 from mmddp_guard.diagnosis.wording import printable
 from mmddp_guard.options import Options
-from mmddp_guard.step.audit import Audit, Lockstep
+from mmddp_guard.step.audit import Audit, LateAudit, Lockstep
 from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.rendezvous import Gathering
 from mmddp_guard.watch import meeting, startup
@@ -84,7 +84,8 @@ class Oversight:
     def __init__(self, watch: Watch | None, channel: Channel, name: str) -> None:
         self.watch = watch
         self.audit = Audit(channel)
-        self._channel = channel
+        self._channel, self._late_audit = channel, LateAudit(channel)
+        self._calls_at_reduction: int | None = None
         self._traffic: ReducerTraffic | None = None
         self._lockstep: Lockstep | None = None
         if watch is not None:
@@ -127,6 +128,16 @@ class Oversight:
     def reduced(self) -> None:
         if self._traffic is not None:
             self._traffic.end()
+            self._calls_at_reduction = self._traffic.calls
+
+    def before_update(self) -> None:
+        traffic, earlier = self._traffic, self._calls_at_reduction
+        self._calls_at_reduction = None
+        if self.watch is None or traffic is None or earlier in (None, traffic.calls):
+            return
+        tally = self.watch.recorder.tally(keep=True).get(traffic.lane)
+        if tally is not None:
+            self._late_audit.check(tally)
 
     def audit_without_reduction(self) -> None:
         """Where no vote follows backward, the tallies travel with the losses."""
@@ -145,7 +156,7 @@ class Oversight:
         recorder.tally()
         if self._lockstep is not None:
             self._lockstep.forget()
-        recorder.gate = gate
+        recorder.gate, self._calls_at_reduction = gate, None
         journal.set_recovering(step, False)
 
     def go_alone(self) -> None:

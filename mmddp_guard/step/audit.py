@@ -8,11 +8,13 @@ from typing import Mapping, Sequence
 
 from mmddp_guard.diagnosis import codec, tally
 from mmddp_guard.diagnosis.records import Site
+from mmddp_guard.diagnosis.swaps import swapped
 from mmddp_guard.diagnosis.tally import Tally
 from mmddp_guard.errors import DisagreementError
 from mmddp_guard.step.channel import Channel
 
-_TALLIES, _SITES = 'collectives', 'call sites'
+_TALLIES, _SITES, _LATE = 'collectives', 'call sites', 'late collectives'
+_LATE_SECONDS, _MOST_MISSED = 2.0, 3
 _FIX = 'Make every rank call the same collectives with the same arguments, in the same order.'
 _MOST_CLEARED = 1024
 
@@ -68,6 +70,41 @@ class Audit:
             for rank in sorted(parts)
             for digest, site in json.loads(parts[rank]).items()
         }
+
+
+class LateAudit:
+    """The same for collectives between backward and the update, such as a norm's all-reduce.
+
+    Only a step that has some pays for it. A correct peer may make its call after its own update,
+    and then sends nothing. So the wait is limited, and proves nothing when it runs out.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._missed = 0
+
+    def check(self, own: Tally) -> None:
+        if self._missed >= _MOST_MISSED:
+            return
+        channel = self._channel
+        sites = codec.plain([own.legend[digest] for digest in own.sites])
+        channel.post(_LATE, json.dumps([own.calls, own.digest, own.windows, sites]).encode())
+        replies = channel.collect_within(
+            _LATE_SECONDS, _LATE, lambda data: json.loads(data)[0] < own.calls
+        )
+        self._missed = 0 if len(replies) == len(channel.peers) else self._missed + 1
+        for calls, digest, windows, theirs in map(json.loads, set(replies.values())):
+            if calls == own.calls and digest != own.digest:
+                channel.fail(DisagreementError(f'their collectives did not fit. {_FIX}'))
+            for window in (
+                set(windows) if (calls, windows) == (own.calls, list(own.windows)) else ()
+            ):
+                pair = (
+                    [codec.site(site) for site, its in zip(order, windows) if its == window]
+                    for order in (sites, theirs)
+                )
+                if sites != theirs and swapped(*pair):
+                    channel.fail(DisagreementError(f'their collectives were swapped. {_FIX}'))
 
 
 class Lockstep:

@@ -14,6 +14,7 @@ import selectors
 import socket
 import struct
 import threading
+import time
 import weakref
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping, NoReturn, Sequence
 
@@ -174,6 +175,26 @@ class Channel:
 
             self._await(topic, goal, missing)
             return {peer: link.inbox[topic].popleft() for peer, link in links.items()}
+
+    def collect_within(
+        self, seconds: float, topic: str, is_stale: Callable[[bytes], bool]
+    ) -> dict[int, bytes]:
+        """The next message that is not stale, from each peer that sends one in time."""
+        deadline = time.monotonic() + seconds
+        while True:
+            self.discard(topic, is_stale)
+            with self._receive_lock:
+                links = self._links
+                absent = [
+                    peer
+                    for peer, link in links.items()
+                    if not (link.inbox[topic] or link.ended or link.inbox[GAVE_UP])
+                ]
+                if not absent or time.monotonic() >= deadline:
+                    return {
+                        p: it.inbox[topic].popleft() for p, it in links.items() if it.inbox[topic]
+                    }
+                self._receive(absent, deadline - time.monotonic())
 
     def take_any(self, topics: Sequence[str], peers: Sequence[int]) -> list[tuple[int, str, bytes]]:
         """Wait for some peer's message of a failed step, and return all there are, by topic."""

@@ -39,6 +39,10 @@ class ReducerTraffic:
     def lane(self) -> str:
         return '' if self._track is None else self._track.name
 
+    @property
+    def calls(self) -> int:
+        return 0 if self._track is None else self._track.calls
+
     def owns(self, reducer: Any) -> bool:
         return reducer is self._ddp.reducer
 

@@ -149,7 +149,8 @@ class Recorder:
         )
         track.calls, track.digest_before = track.calls + 1, track.digest
         track.digest = (track.digest * 1000003 + call.digest) % 2**61
-        track.sites.append((2 * self.journal.step + (self.journal.phase is Phase.BETWEEN), site))
+        moment = 2 * self.journal.step + (self.journal.phase is Phase.BETWEEN)
+        track.sites.append((moment + call.digest, site))
         launch = Launch(track, track.calls - 1, call.call, site.site, queued)
         return Ticket(index, State.QUEUED if queued else State.FINISHED, background, launch)
 
@@ -194,12 +195,13 @@ class Recorder:
         self.set_state(ticket, ticket.done)
         return result
 
-    def tally(self) -> dict[str, Tally]:
-        """What each group has carried so far, with the sites since the last call."""
+    def tally(self, keep: bool = False) -> dict[str, Tally]:
+        """What each group has carried so far, with the sites that no earlier tally has taken."""
         tallies = {}
         for track in list(filter(None, self._tracks.values())):
             sites = list(track.sites)
-            track.sites.clear()
+            if not keep:
+                track.sites.clear()
             if track.is_group and self.ordered and not track.loose:
                 tallies[track.name] = Tally(
                     track.calls,

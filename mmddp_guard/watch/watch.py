@@ -130,6 +130,8 @@ class Watch:
             self._failures.note(error, ends_step=True)
             for traffic in self.backwards.followed:
                 traffic.fail()
+        elif isinstance(error, SystemExit):
+            self.endings.note_exit_from_step(error)
         if not self._open_steps:
             self.journal.enter(Phase.BETWEEN)
 

@@ -76,5 +76,5 @@ def test_check_before_saving(tmp_path):
 )
 def test_what_is_no_drift(fault, warning, tmp_path):
     output = verdicts.finish(tmp_path, 3, train, fault, steps=13)
-    assert output.count('mmddp_guard:') == bool(warning)
+    assert output.count('mmddp_guard: ') == bool(warning)
     assert warning in output

@@ -60,6 +60,8 @@ class Detector(nn.Module):
         scale = self.statistics(x, fault)
         if fault.startswith('exception'):
             raise BadBatch('corrupt annotation')  # <raise>
+        if fault == 'SystemExit':
+            raise SystemExit('bad annotation')  # <system exit>
         if fault == 'stuck in forward':
             while True:  # <spin>
                 pass  # <spin body>
@@ -138,13 +140,41 @@ def between_steps(fault, model, folder):
         raise BadBatch('no such file')  # <error>
     elif fault == 'exit':
         sys.exit(3)  # <exit>
+    elif fault == 'built-in exit':
+        exit(3)  # <built-in exit>
     elif fault == 'quiet exit':
         sys.exit()  # <quiet exit>
+
+
+def rarely(fault, active, value, group):
+    """Calls between backward and the update, which only these faults' jobs make."""
+    if fault == 'late operator':
+        reduce_mean(value, dist.ReduceOp.MAX if active else dist.ReduceOp.SUM)  # <late>
+    elif fault == 'late swap':
+        for part in (total_of, largest_of)[:: -1 if active else 1]:
+            part(value)
+    elif fault == 'skipped in a handler':
+        try:
+            raise KeyError('as on every step')
+        except KeyError:
+            if not active:
+                reduce_mean(value)  # <handler>
+    elif fault == 'skipped in a sub-group' and dist.get_rank() and not active:
+        dist.all_reduce(value, group=group)  # <sub-group>
+
+
+def total_of(value):
+    return reduce_mean(value)  # <total>
+
+
+def largest_of(value):
+    return reduce_mean(value.abs())
 
 
 def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, **options):
     rank = dist.get_rank()
     Path(folder, f'pid{rank}').write_text(str(os.getpid()))
+    group = dist.new_group([1, 2]) if 'sub-group' in fault else None
     net = Detector(norm='SyncBN' in fault or fault == 'forward alone')
     model = loop.wrap(net)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
@@ -181,6 +211,7 @@ def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, 
                 optimizer.zero_grad()
                 if active != 'no backward':
                     loss.backward()  # <backward>
+                rarely(fault, active, x.sum().to(launch.device()), group)
                 optimizer.step()
                 Path(folder, f'updated{rank}').write_text(str(step))
     if fault == 'fewer batches, then a barrier':

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import sys
 import threading
 import time
 
@@ -70,6 +71,24 @@ def from_other_lines(step, rank, groups):
         else:
             total = reduce_mean(ones())
     assert total > 0
+
+
+def taking_turns(step, rank, groups):
+    for source in range(dist.get_world_size()):
+        if rank == source:
+            mine = dist.broadcast(ones(4) * rank, source)
+        else:
+            theirs = dist.broadcast(ones(4), source)
+    assert mine is theirs is None
+
+
+def with_a_caught_exit(step, rank, groups):
+    """As argparse does with a bad value."""
+    with contextlib.suppress(SystemExit):
+        try:
+            int('x' * (rank == 1) or 1)
+        except ValueError:
+            sys.exit(2)
 
 
 def in_subgroups(step, rank, groups):
@@ -153,6 +172,8 @@ SLOW = {
 }
 ODD = {
     'the same collective from other lines': {'inside': from_other_lines},
+    'each rank broadcasts in turn': {'inside': taking_turns},
+    'an exit that is caught': {'between': with_a_caught_exit},
     'sub-groups': {'inside': in_subgroups, 'between': in_subgroups},
     'asynchronous calls': {'inside': asynchronously},
     'send and receive': {'inside': with_messages},

@@ -2,9 +2,10 @@
 
 import torch
 
-from tests.support import loop, toy
+from tests.support import loop, mishaps, toy
 
 WEIGHTS = {'loss_box': 3.0}
+MISHAPS = []  # a test fills this, inside its ranks
 
 
 class PlanData(torch.utils.data.Dataset):
@@ -27,7 +28,8 @@ def loader(plan):
 def losses_of(net, setup, plan, step):
     device = next(net.parameters()).device
     x = toy.inputs(step, loop.rank(), setup.dtype).to(device)
-    return net(x, plan[step][loop.rank()]) or None
+    batch, mishap = plan[step][loop.rank()], mishaps.find(MISHAPS, step)
+    return mishaps.losses_with(mishap, net, lambda x: net(x, batch), x) or None
 
 
 def reweigh_in_place(losses):

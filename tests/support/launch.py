@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from tests.support import stack
 
-DEADLINE = 120  # only there to catch hangs
+DEADLINE = int(os.environ.get('TEST_DEADLINE', 120))  # only there to catch hangs
 
 # Ranks are forked from a server that has done the slow imports, and nothing else.
 os.environ.update(stack.environment())

@@ -1,11 +1,14 @@
 """Two nodes, each a network namespace of its own."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 
 import pytest
+
+from tests.support.launchers import Command
 
 ADDRESSES = ['10.77.0.1', '10.77.0.2']  # exist only inside the namespaces
 NODE_OF_RANK = [0, 0, 1]
@@ -49,3 +52,15 @@ def variables(rank, master=ADDRESSES[0]):
         RANK=str(rank),
         WORLD_SIZE=str(len(NODE_OF_RANK)),
     )
+
+
+@contextlib.contextmanager
+def ranks_on(nodes, folder, arguments):
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank, node in enumerate(NODE_OF_RANK):
+            (folder / str(node)).mkdir(exist_ok=True)
+            command = [*python_on(nodes[node]), *arguments]
+            started = Command(command, folder / str(node), f'output{rank}', **variables(rank))
+            ranks.append(stack.enter_context(started))
+        yield ranks

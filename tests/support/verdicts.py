@@ -30,12 +30,12 @@ def as_a_script(folder, function, *args, **kwargs):
     atexit._clear()
     try:
         function(*args, **kwargs)
-        status = 0
+        status, raised = 0, None
     except SystemExit as error:
-        status = error.code or 0
+        status, raised = 1 if isinstance(error.code, str) else error.code or 0, None
     except BaseException:
         status, raised = 1, sys.exc_info()
-    if status == 1:
+    if raised:
         sys.excepthook(*raised)
     atexit._run_exitfuncs()
     os._exit(status)

@@ -1,6 +1,9 @@
 """An ATSS head, for either generation, that goes wrong on an image without ground truth."""
 
+import os
+import signal
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,7 +21,7 @@ except ImportError:
 class FaultyHead(ATSSHead):
     def __init__(self, *args, fault, **kwargs):
         super().__init__(*args, **kwargs)
-        self.fault, self.steps = fault, 0
+        self.fault, self.steps = '' if Path('mended').exists() else fault, 0
         if fault == 'transport':
             self.jam_from_the_second_step()
 
@@ -42,4 +45,7 @@ class FaultyHead(ATSSHead):
             raise IndexError('no box to pick')
         if not sum(map(len, truths)) and self.fault == 'stall':
             time.sleep(10**6)
+        if not sum(map(len, truths)) and self.fault == 'killed':
+            Path('mended').touch()
+            os.kill(os.getpid(), signal.SIGKILL)
         return super().get_targets(anchors, flags, truths, *args, **kwargs)

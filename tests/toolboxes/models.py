@@ -175,6 +175,13 @@ _ALL = {
     ),
 }
 
+# It passes an integer to reduce_mean on a background image, and so raises.
+CENTERNET = Model(
+    'mmdet3',
+    'centernet/centernet-update_r50-caffe_fpn_ms-1x_coco.py',
+    dict(recipes.mmdet3(), model=_one_stage(num_classes=2)),
+)
+
 # mmrotate 1.x brings an older mmdet along, whose models the main MMEngine stack covers.
 TOOLBOXES = ['mmrotate1'] if 'mmrotate1' in stack.TOOLBOXES else stack.TOOLBOXES
 MODELS = {name: model for name, model in _ALL.items() if model.toolbox in TOOLBOXES}

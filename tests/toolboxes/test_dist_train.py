@@ -1,66 +1,20 @@
 """Real models on two CPU ranks, through their toolbox's unmodified ``dist_train.sh``."""
 
-import os
 import re
-import signal
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from tests.support import launch, stack
-from tests.toolboxes import data, recipes
+from tests.support import stack
+from tests.toolboxes import recipes
 from tests.toolboxes.models import MODELS
+from tests.toolboxes.running import LAST, MIDDLE, dist_train, log_file
 
 pytestmark = pytest.mark.gloo_only
 
-MIDDLE, LAST = 3, 6  # rank 1's second batch, and rank 0's last
 VALIDATED = r'bbox_mAP|mAP: |mIoU'
-
-
-def dist_train(folder, recipe, backgrounds, guarded=True, **more):
-    data.write(folder / 'data', backgrounds)
-    toolbox = stack.folder(recipe.toolbox[:-1]) / '.mim'
-    config = {
-        '_base_': str(toolbox / 'configs' / recipe.base),
-        **recipe.overrides,
-        'custom_imports': dict(
-            imports=['mmddp_guard', *recipe.imports], allow_failed_imports=False
-        ),
-        'custom_hooks': [*recipe.hooks, *[dict(type='DDPGuardHook')] * guarded],
-        **more,
-    }
-    (folder / 'config.py').write_text(''.join(f'{k} = {v!r}\n' for k, v in config.items()))
-    environment = stack.environment(
-        MMDDP_GUARD_CPU='1',
-        PORT=str(launch.free_port()),
-        GLOO_SOCKET_IFNAME='lo',
-        PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ['PATH']]),
-    )
-    command = ['bash', toolbox / 'tools' / 'dist_train.sh', 'config.py', '2', '--work-dir', 'work']
-    output = folder / 'output'
-    with output.open('w') as stream:
-        job = subprocess.Popen(
-            command,
-            cwd=folder,
-            env=environment,
-            stdout=stream,
-            stderr=stream,
-            start_new_session=True,
-        )
-    try:
-        job.wait(2 * launch.DEADLINE)
-    except BaseException:
-        os.killpg(job.pid, signal.SIGTERM)  # the launcher passes this on to its ranks
-        print(output.read_text())
-        raise
-    return job.returncode, output.read_text()
-
-
-def log_file(folder):
-    (log,) = folder.glob('work/**/*.log')
-    return log.read_text()
 
 
 @pytest.mark.parametrize('name', MODELS)

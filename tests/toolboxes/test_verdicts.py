@@ -5,7 +5,7 @@ import pytest
 from mmddp_guard.cli.main import main
 from tests.support import verdicts
 from tests.toolboxes.models import MODELS
-from tests.toolboxes.test_dist_train import MIDDLE, dist_train, log_file
+from tests.toolboxes.running import MIDDLE, dist_train, log_file, with_faulty_head
 
 pytestmark = pytest.mark.gloo_only
 LINES = {
@@ -19,13 +19,10 @@ LINES = {
 @pytest.mark.parametrize('kind', LINES)
 @pytest.mark.parametrize('name', [name for name in MODELS if name.endswith('ATSS')])
 def test_verdict(name, kind, tmp_path, capsys):
-    model = MODELS[name]._replace(imports=('tests.toolboxes.faulty_head',))
-    parts = model.overrides['model']
-    parts = {**parts, 'bbox_head': dict(parts['bbox_head'], type='FaultyHead', fault=kind)}
+    model = with_faulty_head(MODELS[name], kind)
     patience = dict(stall_timeout=5) if kind in ('stall', 'transport') else {}
     hooks = [dict(type='DDPGuardHook', **patience)]
-    status, output = dist_train(tmp_path, model, [MIDDLE], model=parts, custom_hooks=hooks)
-    verdicts.assert_nothing_is_left(tmp_path)
+    status, output = dist_train(tmp_path, model, [MIDDLE], custom_hooks=hooks)
     assert status != 0
     assert main(['explain', str(tmp_path / 'work')]) == 0, output[-6000:]
     (verdict,) = verdicts.stored_verdicts(tmp_path)
@@ -37,4 +34,4 @@ def test_verdict(name, kind, tmp_path, capsys):
     if kind != 'transport':
         assert f"rank 1's batch had no ground truth: data/train/images/{MIDDLE}.png" in text
     assert output.count(text) == log_file(tmp_path).count(text) == 1
-    assert capsys.readouterr().out == f'{text}\n'
+    assert capsys.readouterr().out == f'{text}\n\n{verdict["checkpoint"]["text"]}\n'

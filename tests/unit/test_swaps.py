@@ -24,6 +24,8 @@ def test_any_other_order_of_distinct_calls_is_a_swap(order):
         ('n = reduce_mean(n)', 'n = reduce_mean(torch.tensor(1e-6))'),
         ('reduce_mean(a)', 'reduce_mean(b)'),
         ('return reduce_mean(a)', 'return reduce_mean(b)'),
+        ('factor = reduce_mean(n)', 'other = reduce_mean(n)'),
+        ('n = reduce_mean(n)', 'm = reduce_mean(x.sum() * 0)'),
         ('n = reduce_mean(n)', '_ = reduce_mean(other)'),
         ('n = reduce_mean(n)', 'ignored = reduce_mean(n.new_zeros(1))'),
         ('n = reduce_mean(n)', 'reduce_mean(n.new_tensor(0.))'),
@@ -53,3 +55,14 @@ def test_the_other_order_on_lines_of_its_own():
 def test_two_functions_called_in_another_order():
     calls = [site(1, 'return reduce_mean(a)', 'count'), site(5, 'return reduce_mean(b)', 'area')]
     assert swapped(calls, calls[::-1]) == [0, 1]
+
+
+@pytest.mark.parametrize('value', ['.sum(0)', '.size(0)', '.nonzero()', '.clamp(min=0.)', ' * 0.5'])
+def test_a_zero_in_the_line_is_no_excuse(value):
+    calls = lines(f'pos = reduce_mean(a{value})', f'neg = reduce_mean(b{value})')
+    assert swapped(calls, calls[::-1]) == [0, 1]
+
+
+def test_one_call_less_and_one_more_later():
+    first, shared, last = lines('pos = reduce_mean(a)', 'n = reduce_mean(b)', 'bg = reduce_mean(c)')
+    assert swapped([first, shared], [shared, last]) == [0, 1]

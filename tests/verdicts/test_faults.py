@@ -38,6 +38,10 @@ CASES = {
     'stray barrier': Case('mismatch', 'barrier', 'alone called barrier()', 0, BEFORE),
     'stray object': Case('mismatch', 'object', 'inside broadcast_object_list', 0, BEFORE),
     'forward alone': Case('mismatch', 'alone', 'model.module', 0, BEFORE),
+    'late operator': Case('mismatch', 'late', 'op=max'),
+    'late swap': Case('mismatch', 'total', 'in another order'),
+    'skipped in a handler': Case('mismatch', 'handler', 'rank 1 skipped all_reduce', 1),
+    'skipped in a sub-group': Case('mismatch', 'sub-group', 'rank 1 skipped all_reduce', 1),
     'no backward': Case('mismatch', 'backward', 'backward()'),
     'fewer batches': Case('mismatch', 'close', 'ran out of batches'),
     'fewer batches, then a barrier': Case('mismatch', 'epoch end', 'number of batches', 2, BEFORE),
@@ -50,6 +54,8 @@ CASES = {
     'exception, close in finally': Case('crash', 'raise', 'BadBatch', 0),
     'error': Case('crash', 'error', 'no such file', 1, BEFORE),
     'exit': Case('crash', 'exit', 'status 3', 1, BEFORE),
+    'built-in exit': Case('crash', 'built-in exit', 'status 3', 1, BEFORE),
+    'SystemExit': Case('crash', 'system exit', 'bad annotation'),
     'SIGKILL': Case('crash', '', 'SIGKILL', 0, BEFORE),
     'SIGTERM': Case('crash', 'signal', 'SIGTERM', 2, BEFORE),
     'segfault': Case('crash', 'segfault', 'SIGSEGV', 2, BEFORE),
@@ -90,7 +96,7 @@ def test_verdict(fault, tmp_path):
     # The other kinds must not need a timeout: with the defaults, the deadline would catch them.
     stop = stop_at(fault, tmp_path, **(QUICK if case.kind == 'stall' else {}))
     check(stop, case)
-    if fault != 'no backward':
+    if fault != 'no backward' and not fault.startswith('skipped in'):  # these update, rightly
         assert last_updates(tmp_path) == {BEFORE}
     if case.kind == 'stall':
         assert 'The job goes on waiting.' in stop.output

@@ -1,14 +1,18 @@
 """A guard that stops a healthy job is worse than none."""
 
+import atexit
 import os
 import signal
+import sys
 import threading
 import time
 
 import pytest
+import torch.distributed as dist
 
 from mmddp_guard.cli.main import main
-from tests.support import faults, healthy, launch, verdicts
+from tests.support import faults, healthy, launch, loop, verdicts
+from tests.support.toy import HEALTHY, Setup
 
 
 @pytest.mark.parametrize('name', healthy.SLOW)
@@ -65,3 +69,28 @@ def test_lockstep_changes_no_weight(tmp_path):
         for options in ({'guarded': False}, {}, {'lockstep': True})
     ]
     assert sums[0] == sums[1] == sums[2]
+
+
+def end_with_a_status(how, folder):
+    def save_and_exit(*_):
+        if dist.get_rank() == 0:
+            healthy.write_slowly()
+        sys.exit(143)
+
+    signal.signal(signal.SIGTERM, save_and_exit)
+    atexit.register((folder / f'handler{dist.get_rank()}').touch)
+    job = loop.Job(Setup()).run([[HEALTHY] * 3] * 2)
+    if how == 'requeue':
+        save_and_exit()
+    with job.guard.step():
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(launch.DEADLINE)
+
+
+@pytest.mark.parametrize('how', ['pre-empted', 'requeue'])
+def test_exit_that_all_ranks_mean_keeps_its_status(how, tmp_path):
+    outcomes = verdicts.run(tmp_path, 3, end_with_a_status, how, tmp_path)
+    assert [outcome.status for outcome in outcomes] == [143] * 3, launch.report(outcomes)
+    assert (tmp_path / 'checkpoint').read_bytes() == b'weights' * 5 * healthy.LONG
+    assert len(list(tmp_path.glob('handler*'))) == 3
+    assert verdicts.stored_verdicts(tmp_path) == []

@@ -44,7 +44,7 @@ def test_verdict_ends_ranks_and_workers(fault, culprit, tmp_path):
     assert job.output.count(verdict['text']) == 1
     if IS_ELASTIC:
         (path,) = tmp_path.glob(f'logs/**/{culprit}/error.json')
-        assert json.loads(path.read_text())['message']['message'] == verdict['text']
+        assert json.loads(path.read_text())['message']['message'].startswith(verdict['text'])
         assert f'rank {culprit}' in job.output.partition('Root Cause')[2]
 
 

@@ -1,27 +1,13 @@
 """Verdicts between two nodes that share no folder."""
 
-import contextlib
-
 import pytest
 
 from tests.support import verdicts
 from tests.support.faults import line_of
-from tests.support.launchers import Command, fault_script
-from tests.support.nodes import ADDRESSES, NODE_OF_RANK, ip, python_on, variables
+from tests.support.launchers import fault_script
+from tests.support.nodes import ADDRESSES, NODE_OF_RANK, ip, ranks_on
 
 pytestmark = pytest.mark.gloo_only
-
-
-@contextlib.contextmanager
-def ranks_on(nodes, folder, fault, **options):
-    with contextlib.ExitStack() as stack:
-        ranks = []
-        for rank, node in enumerate(NODE_OF_RANK):
-            (folder / str(node)).mkdir(exist_ok=True)
-            command = [*python_on(nodes[node]), *fault_script(fault, **options)]
-            started = Command(command, folder / str(node), f'output{rank}', **variables(rank))
-            ranks.append(stack.enter_context(started))
-        yield ranks
 
 
 def verdict_of(ranks):
@@ -34,7 +20,7 @@ def verdict_of(ranks):
 
 
 def test_mismatch(nodes, tmp_path):
-    with ranks_on(nodes, tmp_path, 'skipped') as ranks:
+    with ranks_on(nodes, tmp_path, fault_script('skipped')) as ranks:
         for verdict in (verdict_of(ranks[:2]), verdict_of(ranks[2:])):
             assert (verdict['kind'], verdict['culprits']) == ('mismatch', [2])
             assert line_of('first') in verdict['text']
@@ -42,7 +28,7 @@ def test_mismatch(nodes, tmp_path):
 
 @pytest.mark.parametrize('lost', [[2], [0, 1]])
 def test_killed_node(lost, nodes, tmp_path):
-    with ranks_on(nodes, tmp_path, 'pause', culprits=lost) as ranks:
+    with ranks_on(nodes, tmp_path, fault_script('pause', culprits=lost)) as ranks:
         verdicts.wait_until((ranks[lost[0]].folder / 'struck').exists, 'the job ran')
         ranks[lost[0]].kill_all()
         verdict = verdict_of([rank for number, rank in enumerate(ranks) if number not in lost])
@@ -52,7 +38,7 @@ def test_killed_node(lost, nodes, tmp_path):
 
 
 def test_cut_link(nodes, tmp_path):
-    with ranks_on(nodes, tmp_path, 'pause', warn_after=2, stall_timeout=5) as ranks:
+    with ranks_on(nodes, tmp_path, fault_script('pause', warn_after=2, stall_timeout=5)) as ranks:
         verdicts.wait_until((ranks[2].folder / 'struck').exists, 'the job ran')
         ip('-n', nodes[1], 'link', 'set', 'wire', 'down').check_returncode()
         (ranks[2].folder / 'go on').touch()
