@@ -1,4 +1,4 @@
-"""A long run on four ranks, with faults on 2% of its steps. It must match its replay, and stay flat."""
+"""Four ranks, with faults on 2% of the steps. The run must match its replay, and stay flat."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import statistics
 import sys
 from pathlib import Path
 
+from mmddp_guard.watch.monitor import proc
 from tests.support import launch, mishaps
 from tests.support.checks import assert_identical
 from tests.support.mishaps import KINDS, PLACES, Mishap
@@ -30,8 +31,7 @@ def make_plan(steps):
 
 def usage():
     """Of this rank and its monitor. The list of dropped steps is meant to grow, and is left out."""
-    children = Path(f'/proc/self/task/{os.getpid()}/children')
-    processes = [Path('/proc', pid) for pid in ['self', *children.read_text().split()]]
+    processes = [Path('/proc', str(pid)) for pid in [os.getpid(), *proc.descendants(os.getpid())]]
     return {
         'memory': sum(int((it / 'statm').read_text().split()[1]) for it in processes),
         'descriptors': sum(len(os.listdir(it / 'fd')) for it in processes),

@@ -100,7 +100,7 @@ def train_with_a_schedule(planned, folder, **config):
     os.chdir(folder)
     by_iterations = {'by_epoch': False, 'max_iters': len(PLAN)}
     runner = job.build(
-        Setup('torch'), PLAN, {**job.HOOK, **config}, hooks=[EMAHook()], train_cfg=by_iterations
+        Setup(), PLAN, {**job.HOOK, **config}, hooks=[EMAHook()], train_cfg=by_iterations
     )
     runner.param_schedulers = [{'type': 'ExponentialLR', 'gamma': 0.9, 'by_epoch': False}]
     return job.finish(runner, lambda it: what_is_left(it)[:2]).extra

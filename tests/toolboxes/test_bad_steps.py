@@ -54,8 +54,9 @@ def test_stock_model_stops_at_its_line(name, tmp_path):
 
 
 def assert_resumes(status, output):
+    """MMCV 1.x doubles the iteration when the ranks are halved."""
     assert status == 0, output[-6000:]
-    assert re.search('resumed epoch:? 0, iter:? 1', output), output[-6000:]
+    assert re.search('resumed epoch:? 0, iter:? [12]', output), output[-6000:]
     assert 'bbox_mAP' in output
 
 
