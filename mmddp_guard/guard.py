@@ -158,7 +158,8 @@ class Guard:
         )
         protection.updates.follow(self.optimizer)
         protection.bad_steps.before_update = self.oversight.before_update
-        protection.bad_steps.has_scaler = self._obstacle == 'DeepSpeed'
+        uses_apex = hasattr(self.optimizer, '_amp_stash')
+        protection.bad_steps.has_scaler = uses_apex or self._obstacle == 'DeepSpeed'
         if gradients is not None:
             protection.follow(gradients, lambda: self._obstacle is None)
         if gradients is not None and alarms is not None and watch is not None:

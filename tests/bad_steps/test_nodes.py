@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import mishaps
+from tests.support.marks import slow_on_new_torch
 from tests.support.mishaps import Mishap
 from tests.support.nodes import NODE_OF_RANK, ranks_on
 from tests.support.toy import Setup
@@ -13,6 +14,7 @@ PLANNED = [Mishap(1, 2, 'memory'), Mishap(3, 0, 'exception', 'backward'), Mishap
 
 
 @pytest.mark.gloo_only
+@slow_on_new_torch
 def test_drops_across_nodes(nodes, tmp_path):
     with ranks_on(nodes, tmp_path, ['-m', __name__]) as ranks:
         assert [rank.wait() for rank in ranks] == [0, 0, 0]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support import launch, loop, toy
 from tests.support.checks import assert_matches_replay
+from tests.support.marks import slow
 from tests.support.toy import HEALTHY, Setup, plan_with, without
 
 UNUSED = {**HEALTHY, 'loss_box': 'constant'}
@@ -87,10 +88,14 @@ def train_each(jobs):
     return [loop.train(setup, plan) for setup, plan in jobs]
 
 
-@pytest.mark.parametrize('size', [2, 3])
-@settings(max_examples=15, phases=[Phase.generate])  # shrinking would start thousands of ranks
-@given(data=st.data())
-def test_random_divergence_matches_one_process(size, data):
+@pytest.mark.parametrize(('size', 'examples'), [(3, 5), slow(2, 15), slow(3, 15)])
+def test_random_divergence_matches_one_process(size, examples):
+    # Shrinking would start thousands of ranks.
+    limits = settings(max_examples=examples, phases=[Phase.generate])
+    limits(given(st.just(size), st.data())(check_random_divergence))()
+
+
+def check_random_divergence(size, data):
     plans = st.lists(st.lists(batches, min_size=size, max_size=size), min_size=6, max_size=6)
     jobs = data.draw(st.lists(st.tuples(setups, plans), min_size=3, max_size=3))
     for (setup, plan), results in zip(jobs, zip(*launch.run(size, train_each, jobs))):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from tests.support import launch, loop, stack
 from tests.support.checks import assert_matches_replay
+from tests.support.marks import slow_on_new_torch
 from tests.support.nodes import ADDRESSES, NODE_OF_RANK, python_on, variables
 from tests.support.toy import ROUGH, Setup
 
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.gloo_only
 
 
 @pytest.mark.parametrize('first_node_sees', [ADDRESSES[0], '127.0.1.1'])
+@slow_on_new_torch
 def test_repairs_across_nodes(nodes, first_node_sees, tmp_path):
     """Debian maps a machine's own name to 127.0.1.1, which is of no use to its peers."""
     ranks = []

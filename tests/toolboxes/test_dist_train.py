@@ -32,6 +32,7 @@ def test_trains_and_validates_through_background_images(name, tmp_path):
 
 
 @pytest.mark.parametrize('name', [name for name in MODELS if MODELS[name].stock_fails_with])
+@pytest.mark.slow
 def test_stock_fails(name, tmp_path):
     status, output = dist_train(tmp_path, MODELS[name], [MIDDLE], guarded=False)
     assert status != 0
@@ -39,6 +40,7 @@ def test_stock_fails(name, tmp_path):
 
 
 @pytest.mark.parametrize('name', sorted({'mmdet3 FoveaBox'}.intersection(MODELS)))
+@pytest.mark.slow
 def test_stock_hangs_in_the_last_batch(name, tmp_path):
     patience = dict(dist_cfg=dict(timeout=10))
     status, output = dist_train(tmp_path, MODELS[name], [LAST], guarded=False, env_cfg=patience)

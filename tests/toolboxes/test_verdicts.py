@@ -4,6 +4,7 @@ import pytest
 
 from mmddp_guard.cli.main import main
 from tests.support import verdicts
+from tests.support.marks import slow
 from tests.toolboxes.models import MODELS
 from tests.toolboxes.running import MIDDLE, dist_train, log_file, with_faulty_head
 
@@ -16,7 +17,7 @@ LINES = {
 }
 
 
-@pytest.mark.parametrize('kind', LINES)
+@pytest.mark.parametrize('kind', ['mismatch', 'stall', slow('crash'), slow('transport')])
 @pytest.mark.parametrize('name', [name for name in MODELS if name.endswith('ATSS')])
 def test_verdict(name, kind, tmp_path, capsys):
     model = with_faulty_head(MODELS[name], kind)

@@ -11,6 +11,7 @@ from mmddp_guard.cli.main import main
 from tests.support import toy, verdicts
 from tests.support.faults import line_of
 from tests.support.launchers import Command, fault_script, launcher
+from tests.support.marks import slow_on_new_torch
 
 pytestmark = pytest.mark.gloo_only
 IS_ELASTIC = toy.TORCH >= (1, 9)
@@ -48,6 +49,7 @@ def test_verdict_ends_ranks_and_workers(fault, culprit, tmp_path):
         assert f'rank {culprit}' in job.output.partition('Root Cause')[2]
 
 
+@slow_on_new_torch
 def test_normal_end(tmp_path):
     with launched(tmp_path, 'pause', workers=1) as job:
         patterns = shared_memory_at_the_fault(tmp_path)
@@ -56,6 +58,7 @@ def test_normal_end(tmp_path):
     assert 'mmddp_guard:' not in job.output
 
 
+@slow_on_new_torch
 def test_ctrl_c(tmp_path):
     with launched(tmp_path, 'sleep', workers=1) as job:
         patterns = shared_memory_at_the_fault(tmp_path)
@@ -64,6 +67,7 @@ def test_ctrl_c(tmp_path):
     assert verdicts.stored_verdicts(tmp_path) == []
 
 
+@slow_on_new_torch
 def test_explain_after_a_kill_from_outside(tmp_path, capsys):
     def explained():
         main(['explain', str(tmp_path)])

@@ -5,6 +5,7 @@ import pytest
 from tests.support import verdicts
 from tests.support.faults import line_of
 from tests.support.launchers import fault_script
+from tests.support.marks import slow_on_new_torch
 from tests.support.nodes import ADDRESSES, NODE_OF_RANK, ip, ranks_on
 
 pytestmark = pytest.mark.gloo_only
@@ -19,6 +20,7 @@ def verdict_of(ranks):
     return verdict
 
 
+@slow_on_new_torch
 def test_mismatch(nodes, tmp_path):
     with ranks_on(nodes, tmp_path, fault_script('skipped')) as ranks:
         for verdict in (verdict_of(ranks[:2]), verdict_of(ranks[2:])):
@@ -27,6 +29,7 @@ def test_mismatch(nodes, tmp_path):
 
 
 @pytest.mark.parametrize('lost', [[2], [0, 1]])
+@slow_on_new_torch
 def test_killed_node(lost, nodes, tmp_path):
     with ranks_on(nodes, tmp_path, fault_script('pause', culprits=lost)) as ranks:
         verdicts.wait_until((ranks[lost[0]].folder / 'struck').exists, 'the job ran')
@@ -37,6 +40,7 @@ def test_killed_node(lost, nodes, tmp_path):
         assert ADDRESSES[NODE_OF_RANK[lost[0]]] in verdict['summary']
 
 
+@slow_on_new_torch
 def test_cut_link(nodes, tmp_path):
     with ranks_on(nodes, tmp_path, fault_script('pause', warn_after=2, stall_timeout=5)) as ranks:
         verdicts.wait_until((ranks[2].folder / 'struck').exists, 'the job ran')

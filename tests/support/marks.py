@@ -1,0 +1,14 @@
+"""Keeps CI within its time. What is marked slow runs with ``-m slow``."""
+
+import pytest
+
+from tests.support import toy
+
+
+def slow_on_new_torch(test):
+    """For jobs that start fresh interpreters, which takes torch 2 three times as long."""
+    return pytest.mark.slow(test) if toy.TORCH >= (2, 0) else test
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
