@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support import faults, launch, verdicts
+from tests.support import faults, launch, processes, verdicts
 from tests.verdicts.test_faults import CASES
 
 TARGET, REPEATS = 2.0, 3
@@ -18,7 +18,7 @@ def seconds_to_stop(fault, case):
         script = (verdicts.as_a_script, folder, faults.train, fault, folder, [case.culprit])
         outcomes = launch.attempt(3, *script)
         ended = time.time()
-        verdicts.assert_nothing_is_left(folder)
+        processes.assert_nothing_is_left(folder)
         (verdict,) = verdicts.stored_verdicts(folder)
         assert verdict['kind'] == case.kind, launch.report(outcomes)
         return ended - float((folder / 'struck').read_text())

@@ -9,6 +9,7 @@ import sysconfig
 import pytest
 
 from tests.support import stack
+from tests.support.marks import slow
 
 pytestmark = pytest.mark.gloo_only
 
@@ -33,7 +34,7 @@ def repository(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize('source', ['wheel', 'git'])
+@pytest.mark.parametrize('source', ['wheel', slow('git')])
 def test_install_and_demo(source, repository, tmp_path):
     elsewhere = tmp_path / '我的 folder'
     elsewhere.mkdir()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from mmddp_guard.step import host_copy
 from mmddp_guard.step.channel import Channel
-from tests.support import launch, loop, toy, verdicts
+from tests.support import launch, loop, processes, toy
 from tests.support.checks import assert_matches_replay
 from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with
 
@@ -163,7 +163,7 @@ def test_close_does_not_sit_on_an_exception():
 def wait_for_a_slow_rank():
     job = loop.Job(Setup(), warn_after=0.05)
     if loop.rank() == 1:
-        verdicts.wait_until(lambda: 'for rank 1' in Path('output0').read_text(), 'the warning')
+        processes.wait_until(lambda: 'for rank 1' in Path('output0').read_text(), 'the warning')
     with job.guard.step():
         job.logs.append(dict(job.guard.parse_losses({'loss': loop.rank()})[1]))
     return job.finish()

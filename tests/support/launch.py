@@ -16,8 +16,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import stack
-
-DEADLINE = int(os.environ.get('TEST_DEADLINE', 120))  # only there to catch hangs
+from tests.support.processes import DEADLINE, assert_nothing_is_left
 
 # Ranks are forked from a server that has done the slow imports, and nothing else.
 os.environ.update(stack.environment())
@@ -75,6 +74,8 @@ def attempt(size, function, *args, group_timeout=2 * DEADLINE, **kwargs):
             for process in ranks:
                 process.kill()
                 process.join()
+        if not hung:
+            assert_nothing_is_left(folder)  # a monitor may still be writing there
         outcomes = [_outcome(folder, rank, p.exitcode) for rank, p in enumerate(ranks)]
     assert not hung, f'the ranks hung\n{report(outcomes)}'
     return outcomes

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 
-from tests.support import launch, stack, verdicts
+from tests.support import launch, processes, stack
 
 
 class Command:
@@ -43,11 +43,11 @@ class Command:
         return self.process.wait(2 * launch.DEADLINE)
 
     def wait_for(self, text):
-        verdicts.wait_until(lambda: text in self.output, f'the job said {text!r}')
+        processes.wait_until(lambda: text in self.output, f'the job said {text!r}')
 
     def kill_all(self):
         """All at once: frozen first, so that none sees another die."""
-        pids = verdicts.processes_in(self.folder)
+        pids = processes.processes_in(self.folder)
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for pid in pids:
                 with contextlib.suppress(ProcessLookupError):

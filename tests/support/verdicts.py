@@ -1,15 +1,14 @@
 """Runs a job to its end, and reads what it left behind."""
 
 import atexit
-import contextlib
 import json
 import os
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 from tests.support import launch
+from tests.support.processes import assert_nothing_is_left
 
 QUICK = dict(warn_after=0.7, stall_timeout=2)
 
@@ -39,32 +38,6 @@ def as_a_script(folder, function, *args, **kwargs):
         sys.excepthook(*raised)
     atexit._run_exitfuncs()
     os._exit(status)
-
-
-def processes_in(folder):
-    """All that a job starts has the job's working folder."""
-    found = []
-    for process in Path('/proc').glob('[0-9]*'):
-        with contextlib.suppress(OSError):
-            if Path(os.readlink(process / 'cwd')) == Path(folder):
-                found.append(int(process.name))
-    return found
-
-
-def monitors_in(folder):
-    commands = {pid: Path(f'/proc/{pid}/cmdline').read_bytes() for pid in processes_in(folder)}
-    return sorted(pid for pid, command in commands.items() if b'monitor.main' in command)
-
-
-def wait_until(condition, what):
-    deadline = time.monotonic() + launch.DEADLINE
-    while not condition():
-        assert time.monotonic() < deadline, f'waited in vain until {what}'
-        time.sleep(0.02)
-
-
-def assert_nothing_is_left(folder):
-    wait_until(lambda: not processes_in(folder), 'every process of the job had ended')
 
 
 def stored_verdicts(folder):

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from tests.support import launch, stack, verdicts
+from tests.support import launch, processes, stack
 from tests.support.launchers import Command
 from tests.toolboxes import data
 
@@ -31,7 +31,7 @@ def run(folder, command, **environment):
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ['PATH']])
     with Command(command, folder, PORT=str(launch.free_port()), PATH=path, **environment) as job:
         status = job.wait()
-        verdicts.assert_nothing_is_left(folder)
+        processes.assert_nothing_is_left(folder)
     return status, job.output
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import faults, launch, launchers, toy, verdicts
+from tests.support import faults, launch, launchers, processes, toy, verdicts
 from tests.support.faults import FAULT_STEP, line_of
 from tests.support.verdicts import QUICK
 
@@ -178,7 +178,7 @@ def stock_outcome(fault, folder):
         [*launchers.launcher(), *launchers.fault_script(fault, culprits=culprits, guarded=False)],
         folder,
     ) as job:
-        verdicts.wait_until((folder / 'struck').exists, 'the fault')
+        processes.wait_until((folder / 'struck').exists, 'the fault')
         with contextlib.suppress(subprocess.TimeoutExpired):
             return job.process.wait(15), job.output
         return None, job.output

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from mmddp_guard.cli.main import main
-from tests.support import faults, healthy, launch, loop, verdicts
+from tests.support import faults, healthy, launch, loop, processes, verdicts
 from tests.support.toy import HEALTHY, Setup
 
 
@@ -46,10 +46,10 @@ def train_until_resumed(folder):
 @pytest.mark.parametrize('with_monitors', [False, True])
 def test_whole_job_is_suspended_and_resumed(with_monitors, tmp_path):
     def suspend():
-        verdicts.wait_until((tmp_path / 'ready').exists, 'the job was running')
+        processes.wait_until((tmp_path / 'ready').exists, 'the job was running')
         time.sleep(0.6)
-        left_running = [] if with_monitors else verdicts.monitors_in(tmp_path)
-        pids = set(verdicts.processes_in(tmp_path)).difference(left_running)
+        left_running = [] if with_monitors else processes.monitors_in(tmp_path)
+        pids = set(processes.processes_in(tmp_path)).difference(left_running)
         for number, seconds in ((signal.SIGSTOP, 4), (signal.SIGCONT, 0.5)):
             for pid in pids:
                 os.kill(pid, number)

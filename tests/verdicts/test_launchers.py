@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from mmddp_guard.cli.main import main
-from tests.support import toy, verdicts
+from tests.support import processes, toy, verdicts
 from tests.support.faults import line_of
 from tests.support.launchers import Command, fault_script, launcher
 from tests.support.marks import slow_on_new_torch
@@ -23,16 +23,16 @@ def launched(folder, fault, *flags, **options):
 
 def assert_ends_cleanly(job, patterns):
     status = job.wait()
-    verdicts.assert_nothing_is_left(job.folder)
+    processes.assert_nothing_is_left(job.folder)
     assert [path for pattern in patterns for path in glob.glob(f'/dev/shm/{pattern}')] == []
     return status
 
 
 def shared_memory_at_the_fault(folder):
     """OpenMP's own file is asked for the ranks only: a forked worker always leaves it."""
-    verdicts.wait_until((folder / 'struck').exists, 'the fault')
+    processes.wait_until((folder / 'struck').exists, 'the fault')
     ranks = [f'*_{path.read_text()}_*' for path in folder.glob('pid*')]
-    return [*ranks, *(f'torch_{pid}_*' for pid in verdicts.processes_in(folder))]
+    return [*ranks, *(f'torch_{pid}_*' for pid in processes.processes_in(folder))]
 
 
 @pytest.mark.parametrize(('fault', 'culprit'), [('skipped', 2), ('SIGKILL', 1)])
@@ -74,7 +74,7 @@ def test_explain_after_a_kill_from_outside(tmp_path, capsys):
         return capsys.readouterr().out
 
     with launched(tmp_path, 'sleep') as job:
-        verdicts.wait_until(lambda: line_of('sleep') in explained(), 'the journals had the hang')
+        processes.wait_until(lambda: line_of('sleep') in explained(), 'the journals had the hang')
         job.kill_all()
     assert verdicts.stored_verdicts(tmp_path) == []
     assert main(['explain', str(tmp_path), '--json']) == 0

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from mmddp_guard import Guard
 from mmddp_guard.watch import meeting
-from tests.support import faults, launch, verdicts
+from tests.support import faults, launch, processes, verdicts
 from tests.support.faults import line_of
 
 
@@ -89,8 +89,8 @@ def test_stray_connection(tmp_path):
 
 def train_without_monitor(rank, folder):
     def kill_it():
-        verdicts.wait_until((folder / 'struck').exists, 'the pause')
-        for pid in verdicts.monitors_in(folder):
+        processes.wait_until((folder / 'struck').exists, 'the pause')
+        for pid in processes.monitors_in(folder):
             if f'PPid:\t{os.getpid()}\n' in Path(f'/proc/{pid}/status').read_text():
                 os.kill(pid, signal.SIGKILL)
         threading.Timer(1, (folder / 'go on').touch).start()
@@ -113,7 +113,7 @@ def test_two_jobs_in_one_work_folder(tmp_path):
     job = (launch.run, 3, train_with_records_in, tmp_path / 'work', 'pause', folders[0])
     with ThreadPoolExecutor() as pool:
         healthy = pool.submit(*job)
-        verdicts.wait_until((folders[0] / 'struck').exists, 'the first job ran')
+        processes.wait_until((folders[0] / 'struck').exists, 'the first job ran')
         try:
             verdicts.run(
                 folders[1], 3, train_with_records_in, tmp_path / 'work', 'dtype', folders[1]

@@ -1,0 +1,34 @@
+"""Finds the processes of a job, and waits for things with a deadline."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+DEADLINE = int(os.environ.get('TEST_DEADLINE', 120))  # only there to catch hangs
+
+
+def processes_in(folder):
+    """All that a job starts has the job's working folder."""
+    found = []
+    for process in Path('/proc').glob('[0-9]*'):
+        with contextlib.suppress(OSError):
+            if Path(os.readlink(process / 'cwd')) == Path(folder):
+                found.append(int(process.name))
+    return found
+
+
+def monitors_in(folder):
+    commands = {pid: Path(f'/proc/{pid}/cmdline').read_bytes() for pid in processes_in(folder)}
+    return sorted(pid for pid, command in commands.items() if b'monitor.main' in command)
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert time.monotonic() < deadline, f'waited in vain until {what}'
+        time.sleep(0.02)
+
+
+def assert_nothing_is_left(folder):
+    wait_until(lambda: not processes_in(folder), 'every process of the job had ended')
