@@ -164,14 +164,16 @@ class Guard:
             protection.follow(gradients, lambda: self._obstacle is None)
         if gradients is not None and alarms is not None and watch is not None:
             channels = self._channel, alarms
-            protection.bad_steps.retreat = Retreat(
-                self._wrapper,
-                gradients,
-                self._losses,
-                self.oversight,
-                watch,
-                channels,
-                self._patches,
+            protection.bad_steps.use(
+                Retreat(
+                    self._wrapper,
+                    gradients,
+                    self._losses,
+                    self.oversight,
+                    watch,
+                    channels,
+                    self._patches,
+                )
             )
         return protection
 

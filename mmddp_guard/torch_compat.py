@@ -9,7 +9,7 @@ import re
 import sys
 import types
 import weakref
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -534,16 +534,24 @@ def are_finite(batch: Sequence[Tensor]) -> Tensor:
     return torch.isfinite(torch.stack(list(largest))).all()
 
 
+def edit_marks(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """Each changes when its tensor is edited, unless that is done in place through ``.data``."""
+    return [
+        (t._version, t.data_ptr()) if has_own_data(t) and not t.is_sparse else (0, 0)
+        for t in tensors
+    ]
+
+
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def mark_stream() -> Any:
-    """An event that finishes with all that this thread has queued on its GPU, if it has one."""
-    if not torch.cuda.is_initialized():
+def mark_stream(device: torch.device) -> Any:
+    """An event that finishes with all that this thread has queued on a GPU. None for the CPU."""
+    if device.type != 'cuda':
         return None
     event = torch.cuda.Event()
-    event.record()
+    event.record(torch.cuda.current_stream(device))
     return event
 
 

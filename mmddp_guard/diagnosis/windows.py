@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import collections
+
 
 class Window:
     """Counts the steps between two updates.
 
     A plain loop does not say whether the dropped step would have ended its window. That is then
-    worked out at the next update, from the length of the windows so far.
+    worked out at the next update, from the usual length of the windows so far.
     """
 
     def __init__(self) -> None:
-        self._steps = self._usual_size = 0
+        self._steps = 0
+        self._sizes: collections.Counter[int] = collections.Counter()
         self._dropped_at: int | None = None
         self._drop_closed_it: bool | None = None
 
@@ -29,6 +32,15 @@ class Window:
             self._open()
         self._steps += 1
 
+    def leave_out_step(self) -> None:
+        """It had no backward, as in a validation."""
+        self._steps = max(self._steps - 1, 0)
+
+    def restart(self) -> None:
+        """The open step has turned out to be the first of a window."""
+        self._open()
+        self._steps = 1
+
     def drop(self, closes: bool | None) -> None:
         self._dropped_at, self._drop_closed_it = self._steps, closes
 
@@ -37,14 +49,15 @@ class Window:
         steps, dropped_at, closed_it = self._steps, self._dropped_at, self._drop_closed_it
         self._open()
         if dropped_at is None:
-            self._usual_size = max(self._usual_size, steps)
+            self._sizes[steps] += bool(steps)
             return True
         since = steps - dropped_at
         if not since or closed_it is not None:
             return False
-        if not self._usual_size:
+        usual = max(+self._sizes, key=lambda size: (self._sizes[size], size), default=0)
+        if not usual:
             return dropped_at % since == 0
-        return since >= self._usual_size or dropped_at % self._usual_size == 0
+        return since >= usual or dropped_at % usual == 0
 
     def _open(self) -> None:
         self._steps, self._dropped_at, self._drop_closed_it = 0, None, None

@@ -65,6 +65,14 @@ class Attachment:
         self.guard.note_images(*images_of(batch), last=last)
         self.bad_steps.obstacle = _OUT_OF_REACH
 
+    def note_position(self, epoch: int | None, index: int, last: bool) -> None:
+        checkpoints, steps = self.checkpoints, self.guard.steps
+        if checkpoints is not None:
+            follows_update = self.guard.protection.progress.updated_at == steps - 1
+            checkpoints.note_step(follows_update, index == 0, self.bad_steps.skips)
+            if last and epoch is not None:
+                checkpoints.epoch_end = steps, epoch
+
     def attempt(self, part: Callable[[], Any], instead: Callable[[], Any]) -> Any:
         """Run a part of the open step. Only inside such a part can the step be dropped."""
         self.bad_steps.obstacle = ''
@@ -117,6 +125,8 @@ class Attachment:
 
     def _after_comparing(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.guard.check_weights()
+        if self.checkpoints is not None:
+            self.checkpoints.is_spoilt = not self.guard.protection.checkups.has_finite_buffers
         return run(*args, **kwargs)
 
     def end_step(self) -> None:
@@ -164,8 +174,7 @@ class GuardHook:
             detail = '' if epoch is None else f'epoch {epoch + 1}, iteration {index + 1}'
             last = epoch is not None and index + 1 == _length(loader)
             self._attachment.begin_step(detail, batch, last)
-            if last and epoch is not None and self._attachment.checkpoints is not None:
-                self._attachment.checkpoints.epoch_end = self._attachment.guard.steps, epoch
+            self._attachment.note_position(epoch, index, last)
 
     def end_step(self) -> None:
         if self._attachment is not None:

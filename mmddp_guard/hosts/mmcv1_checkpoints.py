@@ -64,7 +64,16 @@ class MMCV1Checkpoints(RunnerCheckpoints):
             os.replace(unfinished, self._pointer)
 
     def resume_command(self, path: str) -> str:
-        return self.command.for_mmcv1(path)
+        return self.command.for_mmcv1(path, [f'{key}={path}' for key in self._ema_keys()])
+
+    def _ema_keys(self) -> list[str]:
+        """An EMA hook makes its buffers after the runner has resumed, so it loads them itself."""
+        text = (self.runner.meta or {}).get('config')
+        if not (isinstance(text, str) and 'EMAHook' in text):
+            return []
+        hooks = mmcv.Config.fromstring(text, '.py').get('custom_hooks') or ()
+        found = (n for n, hook in enumerate(hooks) if str(hook.get('type')).endswith('EMAHook'))
+        return [f'custom_hooks.{number}.resume_from' for number in found]
 
 
 def _ends_with_the_run(hook: Any) -> bool:

@@ -31,23 +31,31 @@ class JobCommand:
         except (OSError, IndexError, ValueError):
             self._resume_takes_a_path = False
 
-    def for_mmcv1(self, path: str) -> str:
-        return self._line([*without_resuming(self._words), '--resume-from', path])
+    def for_mmcv1(self, path: str, settings: Sequence[str]) -> str:
+        words = _with_settings(without_resuming(self._words), settings)
+        return self._line([*words, '--resume-from', path])
 
     def for_mmengine(self, path: str) -> str:
         """mmdet's ``--resume`` takes a path. That of mmseg and mmrotate takes none."""
         words = without_resuming(self._words)
         if self._resume_takes_a_path:
             return self._line([*words, '--resume', path])
-        words = [word for word in words if not word.startswith('load_from=')]
-        if '--cfg-options' not in words:
-            words.append('--cfg-options')
-        words.insert(words.index('--cfg-options') + 1, f'load_from={path}')
-        return self._line([*words, '--resume'])
+        return self._line([*_with_settings(words, [f'load_from={path}']), '--resume'])
 
     def _line(self, words: Sequence[str]) -> str:
         command = ' '.join([*self._variables, *map(shlex.quote, words)])
         return f'cd {shlex.quote(self._folder)} && {command}'
+
+
+def _with_settings(words: list[str], settings: Sequence[str]) -> list[str]:
+    """A second ``--cfg-options`` would replace the first."""
+    keys = tuple(setting.partition('=')[0] + '=' for setting in settings)
+    words = [word for word in words if not word.startswith(keys)]
+    if not settings:
+        return words
+    words += ['--cfg-options'] * ('--cfg-options' not in words)
+    at = words.index('--cfg-options') + 1
+    return [*words[:at], *settings, *words[at:]]
 
 
 def without_resuming(words: Sequence[str]) -> list[str]:

@@ -20,6 +20,7 @@ class RunnerCheckpoints(Checkpoints):
         epoch_end: the latest step that was its epoch's last, and that epoch's index.
         swapped: the EMA hooks that have swapped the weights an odd number of times.
         is_compared: the ranks compare their weights before the runner saves.
+        is_spoilt: the buffers were not finite when it last saved.
     """
 
     unit = 'iter'
@@ -28,7 +29,7 @@ class RunnerCheckpoints(Checkpoints):
         self.runner, self.command = runner, JobCommand()
         self.epoch_end = (-1, 0)
         self.swapped: list[Any] = []
-        self.is_compared = False
+        self.is_compared = self.is_spoilt = False
         for hook in runner.hooks:
             if hasattr(hook, '_swap_ema_parameters'):
                 patches.wrap(hook, '_swap_ema_parameters', lambda run, it=hook: self._swap(run, it))
@@ -43,14 +44,20 @@ class RunnerCheckpoints(Checkpoints):
         raise NotImplementedError
 
     def last_good(self, has_drifted: bool) -> tuple[str, str]:
-        path = self.latest() if self.is_compared or not has_drifted else ''
+        path = self.latest() if (self.is_compared or not has_drifted) and not self.is_spoilt else ''
         return (path, self.resume_command(path)) if os.path.isfile(path) else ('', '')
 
     def note_saved(self, path: str, was_compared: bool) -> None:
         """The host keeps track itself."""
 
+    def note_spoilt(self, path: str) -> None:
+        """See ``is_spoilt``."""
+
     def note_equal(self) -> None:
         """The host keeps track itself."""
+
+    def note_step(self, follows_update: bool, starts_epoch: bool, may_drop: bool) -> None:
+        """A step begins. A host whose schedules have a state remembers it here."""
 
     def await_hooks(self, step: int) -> None:
         """The schedulers and the EMA follow the update a moment later."""

@@ -64,8 +64,9 @@ class Protection:
             finish_losses,
             warn,
         )
-        self._progress, self._watch = progress, watch
-        self.updates.on_done = lambda: progress.note_update(None)
+        self.progress, self._watch = progress, watch
+        self._reductions: Callable[[], int | None] = lambda: None
+        self.updates.on_done = self._note_update
         self.checkups.watch_saving(patches)
         torch_compat.intercept_backward(patches, self._backward)
         if watch is not None:
@@ -76,9 +77,11 @@ class Protection:
         gradients.after_reduction = self.bad_steps.after_reduction
         self.bad_steps.reset_alone = gradients.reset_alone
         reduction.on_local_gradients = self.numerics.note_local_gradients
-        self.updates.on_done = lambda: self._progress.note_update(
-            reduction.count if is_repairing() else None
-        )
+        self._reductions = lambda: reduction.count if is_repairing() else None
+
+    def _note_update(self) -> None:
+        self.progress.note_update(self._reductions())
+        self.rescue.note_update()
 
     def go_alone(self, channel: Channel) -> None:
         self.numerics.channel = self.checkups.channel = channel

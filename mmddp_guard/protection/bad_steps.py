@@ -29,7 +29,7 @@ class BadSteps:
         rollback: Given only if bad steps are to be dropped.
 
     Attributes:
-        retreat: set with ``rollback`` where there are several ranks.
+        retreat: comes with ``rollback`` where there are several ranks.
         reset_alone: stands in for it where DDP has a single rank.
         before_update: may raise, which keeps the step from the optimizer.
         obstacle: why the open step could not be dropped, if so. A host may set it.
@@ -63,6 +63,7 @@ class BadSteps:
         self._finish_losses, self._warn = finish_losses, warn
         self._window, self._budget = Window(), Budget()
         self._is_settled = self._is_updating = self._ends_spoilt_window = False
+        self._was_dropped = False
         self._causes: dict[int, Cause] = {}
         self._streak = self._streak_at = self._overflows = 0
         updates.may_update = self._may_update
@@ -72,18 +73,28 @@ class BadSteps:
     def skips(self) -> bool:
         return self._rollback is not None
 
+    def use(self, retreat: Retreat) -> None:
+        self.retreat, retreat.on_forward = retreat, self._reopen
+
+    def _reopen(self) -> None:
+        """Another pass in the same step: the peers will wait for this rank again."""
+        self._is_settled &= self._is_updating
+
     def stop_skipping(self) -> None:
         self._rollback = self.retreat = None
 
     def begin_step(self) -> None:
+        if not (self._numerics.has_seen_backward or self._was_dropped):
+            self._window.leave_out_step()
         self._numerics.begin_step()
         self._updates.begin_step()
         self.obstacle, self.ends_window, self._causes = '', None, {}
-        self._is_settled = self._is_updating = self._ends_spoilt_window = False
-        if self._rollback is not None and (
-            self._window.is_pristine or not self._updates.optimizers
-        ):
-            self._rollback.snapshot()
+        self._is_settled = self._is_updating = self._ends_spoilt_window = self._was_dropped = False
+        if self._rollback is not None:
+            if self._rollback.begin_step() and not self._window.is_pristine:
+                self._window.close()  # an optimizer that the guard was not given has stepped
+            if self._window.is_pristine or not self._updates.optimizers:
+                self._rollback.snapshot()
         self._window.begin_step()
         self.is_void = self._window.is_surely_spoilt
         if self.retreat is not None:
@@ -144,6 +155,8 @@ class BadSteps:
     def _may_update(self) -> bool:
         self.settle(may_ask=True)
         self.before_update()
+        if self._progress.in_step and self.retreat is not None and self.retreat.entered_no_sync:
+            self._window.restart()  # the step has its micro-batches inside
         if self._window.close():
             self._is_updating = True
             return True
@@ -177,7 +190,7 @@ class BadSteps:
             traceback.clear_frames(error.__traceback__)
             self._leave_together()
         self._roll_back()
-        self.is_void = True
+        self.is_void = self._was_dropped = True
         return True
 
     def _admit(self, error: BaseException) -> bool:
@@ -203,6 +216,7 @@ class BadSteps:
             'causes': codec.plain(self._causes),
             'batch': codec.plain(progress.batch._replace(images=progress.batch.images[:256])),
             'accumulates': retreat and retreat.accumulates,
+            'edited': self._rollback and self._rollback.edited_parameter(),
         }
         reports: dict[int, Any] = {self._rank: own}
         reason = ''
@@ -214,8 +228,9 @@ class BadSteps:
             except CannotMirror as error:
                 reason = str(error)
         self._causes = _causes_in(reports)
-        if reason:
-            self._refuse(reason)
+        edited = next(filter(None, (reports[rank]['edited'] for rank in sorted(reports))), '')
+        if reason or edited:
+            self._refuse(reason or f'{edited} was changed inside the step, ahead of the update')
         batches = {rank: codec.batch(report['batch']) for rank, report in reports.items()}
         drop = Drop(progress.steps, self._causes, batches)
         exceeded = self._budget.spend(progress.steps_run)
@@ -224,7 +239,9 @@ class BadSteps:
             self._roll_back()
             self._stopper.stop(drops.over_budget(drop, progress.label, exceeded, self._log.path))
         self._log.note(drop, progress.label)
-        local = {report['accumulates'] for report in reports.values()} - {None}
+        # A rank that raised may not have come as far as the others.
+        further = [r for r in reports if r not in self._causes or not self._causes[r].failure]
+        local = {reports[rank]['accumulates'] for rank in further or reports} - {None}
         closes = True not in local if local else None
         self._window.drop(closes if self.ends_window is None else self.ends_window)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, Sequence
 
 import torch
@@ -51,12 +52,18 @@ class Checkpoints:
 
     def last_good(self, has_drifted: bool) -> tuple[str, str]:
         """The path and its resume command. What a user's own file holds is not known."""
-        return self._compared if has_drifted else self._latest, ''
+        path = self._compared if has_drifted else self._latest
+        return path * os.path.isfile(path), ''
 
     def note_saved(self, path: str, was_compared: bool) -> None:
         if was_compared or path == self._compared:
             self._compared = path * was_compared
         self._latest = path
+
+    def note_spoilt(self, path: str) -> None:
+        """This file's buffers are not finite."""
+        self._latest *= path != self._latest
+        self._compared *= path != self._compared
 
     def note_equal(self) -> None:
         """The ranks' weights are equal, so they were at the last save too."""

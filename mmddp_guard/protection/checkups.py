@@ -17,10 +17,10 @@ from mmddp_guard.patching import Patches
 from mmddp_guard.protection.progress import Progress
 from mmddp_guard.protection.rescue import Rescue
 from mmddp_guard.protection.stopper import Stopper
-from mmddp_guard.step import tensors
 from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.weights import Weights
 
+_DEEPEST = 4
 _GOAL = 'to compare its weights'
 _logger = logging.getLogger('mmddp_guard')
 
@@ -86,6 +86,10 @@ class Checkups:
         self._equal_at = progress.steps
         self._rescue.host.note_equal()
 
+    @property
+    def has_finite_buffers(self) -> bool:
+        return not self._weights.nonfinite_buffers()
+
     def are_equal(self, topic: str, value: Any) -> bool:
         """Whether all ranks give the same value. Every rank must call it."""
         return all(theirs == value for theirs in self._share(topic, value).values())
@@ -117,15 +121,29 @@ class Checkups:
             return original(*args, **kwargs)
         self.require_finite()
         result = original(*args, **kwargs)
-        if isinstance(target, (str, os.PathLike)):
+        if isinstance(target, (str, os.PathLike)) and not self.has_finite_buffers:
+            self._rescue.host.note_spoilt(os.path.abspath(target))
+        elif isinstance(target, (str, os.PathLike)):
             was_compared = self._equal_at == self._progress.steps
             self._rescue.host.note_saved(os.path.abspath(target), was_compared)
         return result
 
     def _holds_the_model(self, content: Any) -> bool:
-        name = next((name for name, _ in self._weights.module.named_parameters()), None)
-        if isinstance(content, nn.Module):
-            return any(part is self._weights.module for part in content.modules())
-        return isinstance(content, dict) and any(
-            key.endswith(f'.{name}') for key, _ in tensors.tensors_in(content)
+        module = self._weights.module
+        name = next((name for name, _ in module.named_parameters()), None)
+        return name is not None and _holds(content, module, name, _DEEPEST)
+
+
+def _holds(content: Any, module: nn.Module, name: str, depth: int) -> bool:
+    """Runs none of the content's own code, which may raise."""
+    if issubclass(type(content), nn.Module):
+        return any(part is module for part in content.modules())
+    return (
+        depth > 0
+        and issubclass(type(content), dict)
+        and any(
+            (isinstance(key, str) and f'.{key}'.endswith(f'.{name}'))
+            or _holds(part, module, name, depth - 1)
+            for key, part in dict.items(content)
         )
+    )

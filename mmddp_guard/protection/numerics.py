@@ -37,6 +37,7 @@ class Numerics:
 
     Attributes:
         checks_gradients: on every step, and on each rank before they are averaged.
+        has_seen_backward: in the latest step.
     """
 
     def __init__(
@@ -51,9 +52,11 @@ class Numerics:
         self._flags: list[Tensor] | None = None
         self._told: set[str] = set()
         self._twins = Twins()
+        self.has_seen_backward = False
 
     def begin_step(self) -> None:
         self._parsed, self._used, self._own_parsed, self._flags = [], [], None, None
+        self.has_seen_backward = False
 
     def forget(self) -> None:
         self.begin_step()
@@ -78,6 +81,7 @@ class Numerics:
         self._own_parsed = None
 
     def note_backward(self) -> None:
+        self.has_seen_backward = True
         self._used += self._parsed
         self._own_used += [] if self._own_parsed is None else [self._own_parsed]
         self._parsed, self._own_parsed = [], None

@@ -39,6 +39,13 @@ class Rescue:
         self._weights, self._updates, self._progress = weights, updates, progress
         self._work_dir = work_dir
         self._holds_fence = False
+        self._parameters = list(weights.module.parameters())
+        self._marks: list[Any] = []
+        self._event: Any = None
+
+    def note_update(self) -> None:
+        self._marks = torch_compat.edit_marks(self._parameters)
+        self._event = torch_compat.mark_stream(self._weights.device)
 
     def answer(self, question: Message) -> Message:
         if question['type'] == 'save':
@@ -63,7 +70,7 @@ class Rescue:
             return None
         try:
             offer = Offer(0, 0, '', *self.host.last_good(kind == 'drift'))
-        except (OSError, ValueError):
+        except Exception:  # it must not cost the save
             offer = Offer()
         if kind == 'drift':
             return offer._replace(obstacle="the ranks' weights differ")
@@ -82,8 +89,9 @@ class Rescue:
         updates, progress = self._updates, self._progress
         if not updates.optimizers:
             return 'the guard was given no optimizer'
-        if self._weights.is_sharded:
-            return 'no rank has the whole model'
+        has_shards = any(hasattr(own, 'consolidate_state_dict') for own in updates.optimizers)
+        if self._weights.is_sharded or has_shards:
+            return 'no rank has the whole model and optimizer'
         self._holds_fence = updates.fence.acquire(timeout=_UPDATE_SECONDS)
         is_between = len(updates.optimizers) > 1 and progress.updated_at == progress.steps
         if not (self._holds_fence and updates.is_whole) or (is_between and progress.in_step):
@@ -92,8 +100,12 @@ class Rescue:
             return 'no step had been completed'
         if progress.is_local:
             return 'the last update had gradients that were not averaged'
+        if tensors.most_differ(
+            self._marks, torch_compat.edit_marks(self._parameters), self._parameters
+        ):
+            return 'the weights have been replaced since the last update, as by an EMA'
         deadline = time.monotonic() + _UPDATE_SECONDS
-        while updates.event is not None and not updates.event.query():
+        while self._event is not None and not self._event.query():
             if time.monotonic() > deadline:
                 return 'the GPU has not finished the last update'
             time.sleep(0.01)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Callable
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
@@ -25,7 +26,8 @@ class Retreat:
 
     Attributes:
         meets_other_model: another DDP model trains too, and its reducer cannot be reached.
-        accumulates: the open step ran under ``no_sync``. None if no step ever has.
+        entered_no_sync: the open step has.
+        on_forward: called as each forward begins that may have a backward.
     """
 
     def __init__(
@@ -38,8 +40,8 @@ class Retreat:
         channels: tuple[Channel, Channel],
         patches: Patches,
     ) -> None:
-        self.meets_other_model = False
-        self.accumulates: bool | None = None
+        self.meets_other_model = self.entered_no_sync = self._has_seen_no_sync = False
+        self.on_forward: Callable[[], None] = lambda: None
         self._ddp, self._gradients, self._losses = ddp, gradients, losses
         self._oversight, self._watch, self._channel = oversight, watch, channels[0]
         own_parts: dict[str, Callable[[], None]] = {
@@ -53,18 +55,29 @@ class Retreat:
         patches.on_undo(lambda: watch.recorder.listeners.remove(self._recovery.note))
         patches.on_undo(self._recovery.close)
         patches.wrap(DistributedDataParallel, 'no_sync', self._no_sync)
+        torch_compat.intercept_reducers(patches, lambda _: None, self._forward)
         torch_compat.watch_other_models(
             patches, ddp, lambda: setattr(self, 'meets_other_model', True)
         )
 
     def _no_sync(self, original: Any, ddp: Any) -> Any:
-        self.accumulates = True if ddp is self._ddp else self.accumulates
+        self.entered_no_sync |= ddp is self._ddp
         return original(ddp)
+
+    def _forward(self, run: Callable[[], Any], reducer: Any) -> Any:
+        if reducer is self._ddp.reducer and torch.is_grad_enabled():
+            self.on_forward()
+        return run()
+
+    @property
+    def accumulates(self) -> bool | None:
+        """Whether the open step runs without a reduction. None if no step ever has."""
+        is_local = self.entered_no_sync or not self._ddp.require_backward_grad_sync
+        return is_local if is_local or self._has_seen_no_sync else None
 
     def begin_step(self) -> None:
         self._recovery.begin_step()
-        if self.accumulates is not None or not self._ddp.require_backward_grad_sync:
-            self.accumulates = not self._ddp.require_backward_grad_sync
+        self._has_seen_no_sync, self.entered_no_sync = self.accumulates is not None, False
 
     def run(self, step: int, report: Any, reports: dict[int, Any]) -> None:
         """Fills in every rank's ``report``. May raise ``CannotMirror``."""

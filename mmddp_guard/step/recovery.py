@@ -28,6 +28,9 @@ class Mirror(Protocol):
     def describe(self, launch: Any) -> Any:
         """The launch in JSON's types."""
 
+    def would_block(self, description: Any) -> bool:
+        """Whether joining it waits for all ranks."""
+
     def join(self, description: Any) -> None:
         """Launch this rank's part, unless it has none or has done so. Raises if that is unsafe."""
 
@@ -77,16 +80,27 @@ class Recovery:
 
     def catch_up(self, reports: dict[int, Any]) -> None:
         """Join the peers' collectives until all have given up, and fill in their ``reports``."""
-        channel = self._channel
-        waiting = list(channel.peers)
-        while waiting:
-            for peer, topic, payload in channel.take_any([_LAUNCHES, GAVE_UP], waiting):
-                if topic == GAVE_UP:
-                    reports[peer] = json.loads(payload)
-                    waiting.remove(peer)
-                else:
-                    for description in json.loads(payload):
-                        self._mirror.join(description)
+        channel, mirror = self._channel, self._mirror
+        queues: dict[int, collections.deque[Any]] = {p: collections.deque() for p in channel.peers}
+        while True:
+            for queue in queues.values():
+                while queue and not mirror.would_block(queue[0]):
+                    mirror.join(queue.popleft())
+            # A peer that has not come as far may need this rank for something else first.
+            behind = [peer for peer, queue in queues.items() if not queue and peer not in reports]
+            if behind:
+                self._receive(behind, queues, reports)
+            elif any(queues.values()):
+                mirror.join(next(filter(None, queues.values())).popleft())
+            else:
+                return
+
+    def _receive(self, peers: list[int], queues: dict[int, Any], reports: dict[int, Any]) -> None:
+        for peer, topic, payload in self._channel.take_any([_LAUNCHES, GAVE_UP], peers):
+            if topic == GAVE_UP:
+                reports[peer] = json.loads(payload)
+            else:
+                queues[peer] += json.loads(payload)
 
     def close(self) -> None:
         self._alarms.stop_listening()

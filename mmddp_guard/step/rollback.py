@@ -8,10 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from mmddp_guard import torch_compat
+from mmddp_guard.step.tensors import most_differ
+
+_PROBATION = 8  # a warm-up may keep an average still for a few updates
 
 
 class Rollback:
-    """Each device and dtype takes one copy, however many buffers there are."""
+    """Each device and dtype takes one copy, however many buffers there are.
+
+    A frozen parameter that is seen to move at the start of the run, as a momentum encoder's does,
+    counts as a buffer. Copying the others would cost too much.
+    """
 
     def __init__(self, model: nn.Module, parameters: Callable[[], Iterable[Tensor]]) -> None:
         self._model, self._all_parameters = model, parameters
@@ -21,15 +28,40 @@ class Rollback:
         self._copies: list[tuple[list[tuple[Tensor, torch.Size]], Tensor]] = []
         self._had_gradient: set[int] = set()
         self._snapshots = 0
+        self._named = dict(model.named_parameters())
+        self._moving: dict[str, Tensor] = {}
+        self._sums: dict[str, float] = {}
+        self._marks = torch_compat.edit_marks(self._named.values())
+
+    def begin_step(self) -> bool:
+        """Returns whether most parameters have changed since the last step began."""
+        earlier, self._marks = self._marks, torch_compat.edit_marks(self._named.values())
+        return most_differ(earlier, self._marks, self._named.values())
+
+    def edited_parameter(self) -> str:
+        """One that has changed since the step began, and that ``restore`` does not put back."""
+        marks = zip(self._named, self._marks, torch_compat.edit_marks(self._named.values()))
+        return next(
+            (name for name, old, new in marks if old != new and name not in self._moving), ''
+        )
+
+    def _find_moving(self) -> None:
+        for name, tensor in self._named.items():
+            if not tensor.requires_grad and torch_compat.has_own_data(tensor):
+                total = tensor.sum().item()
+                if self._sums.setdefault(name, total) != total:
+                    self._moving[name] = tensor
 
     def snapshot(self) -> None:
         if self._snapshots in (0, 1):  # hooks and lazy layers add theirs up to the first step
             self._tables = [t for t in map(torch_compat.buffer_table, self._model.modules()) if t]
             self._parameters = list(self._all_parameters())
+        if self._snapshots < _PROBATION:
+            self._find_moving()
         self._snapshots += 1
         self._buffers = [(table, dict(table)) for table in self._tables]
         batches: dict[Any, list[Tensor]] = {}
-        for table in self._tables:
+        for table in (*self._tables, self._moving):
             for buffer in table.values():
                 if torch_compat.has_own_data(buffer) and not buffer.is_sparse:
                     batches.setdefault((buffer.device, buffer.dtype), []).append(buffer)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import zlib
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -56,3 +56,9 @@ def checksum(tensor: Tensor) -> int:
 
 def fingerprint(named: Named) -> int:
     return zlib.crc32(repr([(name, checksum(tensor)) for name, tensor in named]).encode())
+
+
+def most_differ(old: Sequence[Any], new: Sequence[Any], parameters: Iterable[Tensor]) -> bool:
+    """Of the marks of the trainable parameters. Clamping one or two is part of a normal step."""
+    changed = [a != b for a, b, parameter in zip(old, new, parameters) if parameter.requires_grad]
+    return 2 * sum(changed) > len(changed)

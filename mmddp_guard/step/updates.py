@@ -26,7 +26,6 @@ class Updates:
         on_endless_overflow: called when the scaler no longer recovers.
         fence: held during an update. Whoever else holds it keeps the weights still.
         is_whole: no update is under way, and none has failed half-way.
-        event: finishes when the GPU has finished the latest update.
     """
 
     def __init__(self, patches: Patches) -> None:
@@ -37,7 +36,6 @@ class Updates:
         self.fence = threading.RLock()
         self.is_whole = True
         self.scaler: Any = None
-        self.event: Any = None
         self._patches, self._active = patches, True
         self._depth = self._scalings = 0
         self._overflows: Any = 0
@@ -91,7 +89,6 @@ class Updates:
                 yield
             finally:
                 self._depth -= 1
-            self.event = torch_compat.mark_stream()
             self.is_whole = was_whole
             self.on_done()
 

@@ -11,7 +11,7 @@ from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis import codec, places
 from mmddp_guard.diagnosis.records import BUFFERS, Call, Site
 from mmddp_guard.watch import calls
-from mmddp_guard.watch.recorder import Launch, Recorder
+from mmddp_guard.watch.recorder import Launch, Recorder, Track
 
 
 class CannotMirror(Exception):
@@ -45,13 +45,25 @@ class Mirror:
             codec.plain(launch.site._replace(frames=launch.site.frames[:3])),
         ]
 
+    def would_block(self, description: Any) -> bool:
+        lane, ranks, number, *_, call, _ = description
+        track = self._track(lane, ranks) if call['operation'] in self._of_ddp else None
+        return track is not None and number >= track.calls
+
+    def _track(self, lane: str, ranks: Sequence[int]) -> Track | None:
+        if self._recorder.rank not in ranks:
+            return None
+        group = _group_of(lane)
+        return (
+            self._recorder.track(lane, ranks) if group is None else self._recorder.track_of(group)
+        )
+
     def join(self, description: Any) -> None:
         lane, ranks, number, method, on_device, loose, *rest = description
         call, site, recorder = codec.call(rest[0]), codec.site(rest[1]), self._recorder
         if recorder.rank not in ranks:
             return
-        group = torch_compat.group_named(lane.partition(' ')[2])
-        track = recorder.track(lane, ranks) if group is None else recorder.track_of(group)
+        group, track = _group_of(lane), self._track(lane, ranks)
         if track is not None and number < track.calls and not loose:
             return
         obstacle = self._obstacle(call, site, method, ranks, on_device)
@@ -112,3 +124,8 @@ class Mirror:
         if call.operation == 'reduce':
             return dist.reduce(zeros, call.root, operator, **how)
         return dist.all_reduce(zeros, operator, **how)
+
+
+def _group_of(lane: str) -> Any:
+    """None for a lane of sends and receives."""
+    return torch_compat.group_named(lane.partition(' ')[2])

@@ -110,3 +110,23 @@ def test_survivors_save_although_torchrun_ends_them(tmp_path):
     assert 'closing signal SIGTERM' in job.output
     (verdict,) = verdicts.stored_verdicts(tmp_path)
     assert (verdict['culprits'], verdict['checkpoint']['step']) == ([0], FAULT_STEP - 1)
+
+
+def crash_after(what):
+    job = mishaps.Job(Setup('torch'), []).run([[HEALTHY] * 2] * 2)
+    state = {'model': job.net.state_dict()}
+    state['itself'] = state
+    torch.save(state, f'good{job.guard.rank}.pth')
+    if what == 'EMA':
+        job.net.load_state_dict(toy.Net(Setup('torch')).state_dict())
+    else:
+        job.net.stem[1].running_mean.fill_(float('inf'))
+        torch.save(state, f'spoilt{job.guard.rank}.pth')
+    raise KeyError('in validation')
+
+
+@pytest.mark.parametrize(('what', 'words'), [('EMA', 'been replaced'), ('inf', 'is not finite')])
+def test_state_that_was_changed_after_the_update(what, words, tmp_path):
+    checkpoint = verdicts.stop(tmp_path, 2, crash_after, what).verdict['checkpoint']
+    assert words in checkpoint['text']
+    assert (checkpoint['saved'], checkpoint['path']) == (False, str(tmp_path / 'good0.pth'))

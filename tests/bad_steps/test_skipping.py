@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 
 import pytest
 import torch
@@ -198,6 +199,7 @@ def fail_with(case):
         elif case == 'objects':
             dist.broadcast_object_list([step], 1)
         elif case == 'send' and rank < 2:
+            time.sleep(0.2 * rank)  # so that rank 2 is heard first, from its backward
             (dist.recv if rank else dist.send)(ones, 1 - rank)
         elif case == 'harmless':
             dist.broadcast(ones, 1)
@@ -205,6 +207,7 @@ def fail_with(case):
             dist.reduce(ones, 0, dist.ReduceOp.MAX)
             dist.all_gather([ones.clone() for _ in range(3)], ones)
             if rank < 2 and not launch.on_gpu():
+                time.sleep(0.2 * rank)
                 dist.all_reduce(ones, group=group, async_op=True).wait()
         elif case == 'counter' and job.guard.steps > 3 and rank and len(job.logs) % 2:
             dist.all_reduce(ones)

@@ -1,5 +1,6 @@
 """Bad steps, drift and the emergency checkpoint under MMEngine's Runner."""
 
+import functools
 import os
 
 import pytest
@@ -94,23 +95,25 @@ def test_damage_reaches_no_checkpoint(fault, tmp_path):
     assert f'The last good checkpoint is {tmp_path}/work/iter_2.pth' in stop.output
 
 
-def train_with_a_schedule(planned, folder, **config):
+def train_with_a_schedule(accumulate, planned, folder, by_epoch=False, **config):
     hosted.MISHAPS[:] = planned
     os.environ['TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD'] = '1'
     os.chdir(folder)
-    by_iterations = {'by_epoch': False, 'max_iters': len(PLAN)}
-    runner = job.build(
-        Setup(), PLAN, {**job.HOOK, **config}, hooks=[EMAHook()], train_cfg=by_iterations
-    )
+    length = None if by_epoch else {'by_epoch': False, 'max_iters': len(PLAN)}
+    setup, config = Setup(accumulate=accumulate), {**job.HOOK, **config}
+    runner = job.build(setup, PLAN, config, hooks=[EMAHook()], train_cfg=length)
     runner.param_schedulers = [{'type': 'ExponentialLR', 'gamma': 0.9, 'by_epoch': False}]
-    return job.finish(runner, lambda it: what_is_left(it)[:2]).extra
+    return job.finish(runner, lambda it: (*what_is_left(it)[:2], it.optim_wrapper.get_lr())).extra
 
 
-def test_resume_flag_picks_up_the_emergency_checkpoint(tmp_path):
-    verdicts.stop(
-        tmp_path, 2, train_with_a_schedule, [Mishap(5, 0, place='before forward')], tmp_path
-    )
-    resumed, _ = launch.run(2, train_with_a_schedule, [], tmp_path, resume=True)
-    whole, _ = launch.run(2, train_with_a_schedule, [], '.')
-    assert_close(resumed[0], whole[0])
-    assert resumed[1] == whole[1]
+@pytest.mark.parametrize(('accumulate', 'by_epoch'), [(1, False), (3, False), (3, True)])
+def test_resume_flag_picks_up_the_emergency_checkpoint(accumulate, by_epoch, tmp_path):
+    job_in = functools.partial(train_with_a_schedule, accumulate, by_epoch=by_epoch)
+    verdicts.stop(tmp_path, 2, job_in, [Mishap(5, 0, place='before forward')], tmp_path)
+    resumed, _ = launch.run(2, job_in, [], tmp_path, resume=True)
+    whole, _ = launch.run(2, job_in, [], '.')
+    assert resumed[2]['lr'] == pytest.approx(whole[2]['lr'])
+    if not by_epoch:  # else some batches are seen twice
+        assert_close(resumed[0], whole[0])
+    if accumulate == 1:
+        assert resumed[1] == whole[1]

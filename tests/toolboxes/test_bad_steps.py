@@ -83,3 +83,15 @@ def test_job_that_loses_a_rank_picks_up_by_itself(name, tmp_path):
     script = [running.tools_of(recipe) / 'train.py', 'config.py', '--launcher', 'pytorch']
     flag = '--resume' if 'mmdet3' in name else '--auto-resume'
     assert_resumes(*running.run(tmp_path, [*launcher, *script, flag]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('name', sorted({'mmdet2 ATSS'}.intersection(ATSS)))
+def test_resume_command_has_the_ema_hook_load_its_part(name, tmp_path):
+    ema = dict(type='ExpMomentumEMAHook', resume_from=None, priority=49)
+    dist_train(tmp_path, with_faulty_head(ATSS[name], 'crash')._replace(hooks=(ema,)), [MIDDLE])
+    (verdict,) = verdicts.stored_verdicts(tmp_path)
+    (tmp_path / 'mended').touch()
+    status, output = running.run(tmp_path, ['bash', '-c', verdict['checkpoint']['resume']])
+    assert_resumes(status, output)
+    assert output.count('resumed epoch') == 2
