@@ -197,6 +197,10 @@ class Guard:
         """The number of steps begun under this guard."""
         return self._progress.steps_run
 
+    @steps_run.setter
+    def steps_run(self, number: int) -> None:
+        self._progress.steps_run = number
+
     @property
     def in_step(self) -> bool:
         return self._progress.in_step

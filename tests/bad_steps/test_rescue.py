@@ -122,6 +122,7 @@ def crash_after(what):
     else:
         job.net.stem[1].running_mean.fill_(float('inf'))
         torch.save(state, f'spoilt{job.guard.rank}.pth')
+    torch.distributed.barrier()
     raise KeyError('in validation')
 
 

@@ -83,7 +83,7 @@ WHOLE = hung_job()[0]
 TEXT = codec.dump_journal(codec.Journal(JOB, WHOLE, 0))
 
 
-@given(st.integers(0, len(TEXT) - 2), st.sampled_from(['', '\0' * 50, '}\n[1]\n', '\n7\n']))
+@given(st.integers(0, len(TEXT) - 2), st.sampled_from(['', '\0' * 50, '\n}\n[1]\n', '\n7\n']))
 def test_torn_journal_keeps_its_newest_entries_or_says_why_not(length, rubbish):
     try:
         loaded = codec.load_journal(TEXT[:length] + rubbish)

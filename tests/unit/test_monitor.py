@@ -19,7 +19,7 @@ from mmddp_guard.watch.monitor import proc
 from mmddp_guard.watch.monitor.door import Door
 from mmddp_guard.watch.monitor.idleness import Idleness
 from mmddp_guard.watch.monitor.process import RankProcess
-from tests.support.verdicts import wait_until
+from tests.support.processes import wait_until
 
 
 def test_door_admits_only_the_jobs_ranks_and_then_closes():
