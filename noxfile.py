@@ -32,8 +32,8 @@ STACKS = {
         ['pytorch=1.7.1=cpu*', 'numpy'],
         ['addict', 'opencv-python-headless<4.7', 'packaging', 'Pillow', 'pyyaml', 'yapf<0.33'],
         'mmcv.runner',
-        ['unit', 'ranks', 'verdicts', 'bad_steps', 'mmcv1_host'],
-        pip_without_dependencies=('mmcv==1.6.1', 'torchvision==0.8.2'),
+        ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'mmcv1_host'],
+        pip_without_dependencies=('mmcv==1.6.1', 'torchvision==0.8.2', 'nvidia-ml-py==11.515.48'),
     ),
     'mmengine': Stack(
         '3.10',
@@ -74,14 +74,16 @@ def lint(session):
 def latest(session):
     """A current torch with MMEngine, from pip alone."""
     _install_latest(session)
-    _pytest(session, ['unit', 'ranks', 'verdicts', 'bad_steps', 'mmengine_host', 'package'])
+    _pytest(
+        session, ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'mmengine_host', 'package']
+    )
 
 
 @nox.session
 def newest(session):
     """The same on whichever torch is newest today. Not in CI: the download takes gigabytes."""
     _install_latest(session, torch='torch')
-    _pytest(session, ['unit', 'ranks', 'verdicts', 'bad_steps', 'mmengine_host'])
+    _pytest(session, ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'mmengine_host'])
 
 
 @nox.session
@@ -102,7 +104,7 @@ def benchmark(session):
 
 def _install_latest(session, torch=PINNED_TORCH):
     engine = ['mmengine-lite==0.10.7', 'matplotlib', 'opencv-python-headless']
-    session.install('-q', '--upgrade', torch, *engine, *TEST_TOOLS)
+    session.install('-q', '--upgrade', torch, 'nvidia-ml-py', *engine, *TEST_TOOLS)
     session.run('python', '-c', 'import mmengine.runner, torch; print(torch.__version__)')
 
 

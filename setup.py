@@ -13,7 +13,7 @@ setup(
     package_data={'mmddp_guard': ['py.typed']},
     python_requires='>=3.7',
     # No torch, mmcv or NumPy here: installing the guard must never replace a working set.
-    install_requires=[],
+    install_requires=['nvidia-ml-py>=11.515.48'],
     extras_require={
         # Plain mmengine brings an OpenCV that needs libGL, which servers often lack.
         'demo': ['torch', 'mmengine-lite', 'matplotlib', 'opencv-python-headless'],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import re
 import sys
@@ -73,6 +74,15 @@ def _nccl_enforces_timeout() -> bool:
     on_by_default = tuple(map(int, torch.__version__.split('.')[:2])) >= (2, 2)
     handling = setting('ASYNC_ERROR_HANDLING', '1' if on_by_default else '0')
     return handling != '0' or setting('BLOCKING_WAIT', '0') != '0'
+
+
+def nccl_version() -> tuple[int, ...]:
+    """Raises in a build without NCCL. Asking does not make NCCL read its settings."""
+    version: Any = importlib.import_module('torch.cuda.nccl').version()
+    if not isinstance(version, int):
+        return tuple(version[:3])
+    unit = 1000 if version < 10000 else 10000  # 2708, and from 2.9 on 21003
+    return version // unit, version % unit // 100, version % 100
 
 
 def communication_methods(with_monitored: bool = False) -> list[str]:

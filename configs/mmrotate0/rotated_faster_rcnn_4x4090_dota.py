@@ -7,7 +7,8 @@ _base_ = (
     'rotated_faster_rcnn/rotated_faster_rcnn_r50_fpn_1x_dota_le90.py'
 )
 
-custom_imports = dict(imports=['mmddp_guard'], allow_failed_imports=False)
+# The second entry probes the node, and turns off peer-to-peer if that is proven to be needed.
+custom_imports = dict(imports=['mmddp_guard', 'mmddp_guard.cure'], allow_failed_imports=False)
 custom_hooks = [dict(type='DDPGuardHook')]  # the base has none of its own
 
 data = dict(train=dict(filter_empty_gt=False))

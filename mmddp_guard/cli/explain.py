@@ -7,8 +7,9 @@ import shlex
 import sys
 import time
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+from mmddp_guard.cli.terminal import show
 from mmddp_guard.diagnosis import codec, hindsight, verdict
 from mmddp_guard.diagnosis.records import Finding
 from mmddp_guard.diagnosis.wording import name_ranks, printable
@@ -35,10 +36,10 @@ def run(work_dir: str, as_json: bool) -> int:
     if as_json:
         print(json.dumps(document, indent=1))
     else:
-        _print(document['text'], sys.stdout)
+        show(document['text'], sys.stdout)
         checkpoint = document.get('checkpoint')
         if isinstance(checkpoint, dict):
-            _print(f'\n{checkpoint.get("text")}', sys.stdout)
+            show(f'\n{checkpoint.get("text")}', sys.stdout)
     return 0
 
 
@@ -132,11 +133,4 @@ def _derived(found: list[Path]) -> dict[str, Any] | None:
 
 
 def _complain(text: str) -> None:
-    _print(printable(f'mmddp-guard explain: {text}'), sys.stderr)
-
-
-def _print(text: str, stream: TextIO) -> None:
-    """A stored text may have been edited, and a terminal may lack its characters."""
-    safe = '\n'.join(map(printable, text.split('\n')))
-    encoding = stream.encoding or 'ascii'
-    print(safe.encode(encoding, 'backslashreplace').decode(encoding), file=stream)
+    show(printable(f'mmddp-guard explain: {text}'), sys.stderr)

@@ -24,8 +24,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument('--json', action='store_true', help='print the verdict as JSON')
     command.set_defaults(run=lambda given: explain.run(given.work_dir, given.json))
 
+    summary = 'test whether this node can run collectives, and find the setting that cures it'
+    command = commands.add_parser('doctor', help=summary, description=summary)
+    command.add_argument(
+        '--nproc', type=_count, metavar='N', help='probe the first N visible GPUs (default: all)'
+    )
+    command.add_argument('--json', action='store_true', help='print everything, for a bug report')
+    command.set_defaults(run=_doctor)
+
     try:
         given = parser.parse_args(arguments)
         return int(given.run(given))
     except KeyboardInterrupt:
         return 130
+
+
+def _count(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f'{text!r} is not a whole number above 0')
+    return int(text)
+
+
+def _doctor(given: argparse.Namespace) -> int:
+    from mmddp_guard.cli import doctor  # it needs Unix, and explain must run on any laptop
+
+    return doctor.run(given.nproc, given.json)

@@ -1,1 +1,1 @@
-"""The layer for node facts, rules and the live probe. It holds no code yet."""
+"""Can this node run collectives? Its facts, the rules that they match, and a live probe."""

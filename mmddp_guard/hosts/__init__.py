@@ -20,13 +20,13 @@ def activate() -> None:
         return
     if cpu.is_requested():
         cpu.enable()
-    if _is_launched():
+    if is_launched():
         when_imported('torch', _watch_start_up)
     when_imported('mmengine', lambda _: _load('mmengine'))
     when_imported('mmcv', lambda _: _load('mmcv1') if _has_mmcv1() else None)
 
 
-def _is_launched() -> bool:
+def is_launched() -> bool:
     """Whether a launcher has made this process one of several ranks."""
     pairs = (
         ('RANK', 'WORLD_SIZE'),

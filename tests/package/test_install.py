@@ -49,7 +49,7 @@ def test_install_and_demo(source, repository, tmp_path):
     shutil.rmtree(repository)
 
     installed = run(pip, 'freeze', cwd=elsewhere).splitlines()
-    assert [line[:11].replace('-', '_') for line in installed] == ['mmddp_guard']
+    assert [line[:11].replace('-', '_') for line in installed] == ['mmddp_guard', 'nvidia_ml_p']
     run(python, '-c', 'import mmddp_guard', cwd=elsewhere)
     assert 'needs torch and mmengine' in run(command, 'demo', cwd=elsewhere, status=2)
 

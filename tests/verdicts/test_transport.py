@@ -35,6 +35,7 @@ def updates(folder):
 
 def train_into_a_jam(folder):
     jam(lambda: updates(folder) == FAULT_STEP - 1)
+    os.environ['NCCL_LL_THRESHOLD'] = '0'
     faults.train('', folder, **QUICK)
 
 
@@ -45,6 +46,8 @@ def test_collective_that_never_ends(tmp_path):
     assert 'ranks 0-2 reached the same collective' in stop.text
     assert line_of('first') in stop.text
     assert 'NCCL_P2P_DISABLE=1' in verdict['fix']
+    assert 'mmddp-guard doctor --nproc 3' in stop.text
+    assert 'On this node, this NCCL does not read NCCL_LL_THRESHOLD' in stop.text
 
 
 def start(folder, then):

@@ -13,6 +13,7 @@ from mmddp_guard.diagnosis import codec, verdict
 from mmddp_guard.diagnosis.records import Job, Record
 from mmddp_guard.diagnosis.wording import printable
 from mmddp_guard.watch import runs
+from mmddp_guard.watch.monitor.advice import with_advice
 from mmddp_guard.watch.wire import Message
 
 _DISK_SECONDS = 1.0
@@ -101,6 +102,7 @@ class Outlets:
     def publish(self, document: Message, speaks: bool, record: Record) -> None:
         text = document['text']
         if speaks:
+            document = with_advice(document, self.job, self._rank)
             text, self._spoken = self._store(document), document
             self._say(text)
         elif self._work_dir is not None and not self.disk_error:

@@ -1,0 +1,148 @@
+"""Which trials to run, and what they show. Pure logic, given the function that runs them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Callable, Iterator, Sequence
+
+from mmddp_guard.doctor import rules
+from mmddp_guard.doctor.facts import ENVIRONMENT, Facts
+from mmddp_guard.doctor.trials import UNKNOWN, Changes, Trial
+
+Run = Callable[[Sequence[Sequence[int]], Changes], 'list[Trial]']
+
+_SLOWING = ('NCCL_P2P_DISABLE', 'NCCL_P2P_LEVEL', 'NCCL_SHM_DISABLE')
+_ONLY_TALK = ('NCCL_DEBUG', 'TORCH_NCCL_')
+_MARKEDLY_FASTER = 1.2
+
+
+@dataclasses.dataclass
+class Examination:
+    """``first`` is the node as it is.
+
+    Attributes:
+        cure: the smallest change that passed.
+        faster: a sound node that does better without some of the user's settings.
+        bad_cards, bad_pairs: those that failed by themselves, while others did not.
+    """
+
+    first: Trial
+    trials: list[Trial]
+    cure: Trial | None = None
+    faster: Trial | None = None
+    bad_cards: list[int] = dataclasses.field(default_factory=list)
+    bad_pairs: list[Sequence[int]] = dataclasses.field(default_factory=list)
+
+
+def remedies(facts: Facts, backend: str, one_node: bool = True) -> list[Changes]:
+    """From the least costly to the most. An interface that serves one node may not serve two."""
+    found: list[Changes] = []
+    if rules.is_read('NCCL_CUMEM_HOST_ENABLE', facts.torch.nccl):
+        found.append({'NCCL_CUMEM_HOST_ENABLE': '0'})
+    names = dict.fromkeys(filter(None, [facts.default_interface, 'lo'])) if one_node else {}
+    found += [{f'{backend.upper()}_SOCKET_IFNAME': name} for name in names]
+    if facts.infiniband is None or facts.infiniband:
+        found.append({'NCCL_IB_DISABLE': '1'})
+    if facts.has_nvlink:
+        found.append({'NCCL_P2P_LEVEL': 'NVL'})
+    found += [{'NCCL_P2P_DISABLE': '1'}, {'NCCL_SHM_DISABLE': '1'}]
+    return [r for r in found if any(facts.setting(name) != value for name, value in r.items())]
+
+
+def without(facts: Facts, names: Sequence[str]) -> Changes:
+    """An empty variable hides the line in a file of NCCL's, and counts as unset."""
+    return {name: None if facts.settings[name].origin == ENVIRONMENT else '' for name in names}
+
+
+def rounds_of_pairs(cards: Sequence[int]) -> Iterator[list[Sequence[int]]]:
+    """Every pair once, with no card twice in a round."""
+    seats: list[int | None] = [*cards, *[None] * (len(cards) % 2)]
+    for _ in seats[1:]:
+        facing = zip(seats[: len(seats) // 2], reversed(seats))
+        yield [sorted((a, b)) for a, b in facing if a is not None and b is not None]
+        seats.insert(1, seats.pop())
+
+
+class Examiner:
+    def __init__(self, facts: Facts, backend: str, size: int, run: Run) -> None:
+        self._facts, self._backend, self._run = facts, backend, run
+        self._cards = list(range(size))
+        self._trials: list[Trial] = []
+
+    def examine(self) -> Examination:
+        found = Examination(self._try({}), self._trials)
+        if found.first.passed:
+            found.faster = self._find_faster(found.first)
+        elif found.first.outcome != UNKNOWN:
+            self._narrow(found)
+            if found.bad_cards:
+                rest = self._try({}, [card for card in self._cards if card not in found.bad_cards])
+                found.cure = rest if rest.passed else None
+            found.cure = found.cure or self._find_cure(remedies(self._facts, self._backend), True)
+        return found
+
+    def examine_for_a_job(self, one_node: bool) -> Examination:
+        """Only additions count, since a user's own setting is never overridden."""
+        found = Examination(self._try({}), self._trials)
+        if not found.first.passed and found.first.outcome != UNKNOWN:
+            ladder = remedies(self._facts, self._backend, one_node)
+            free = [remedy for remedy in ladder if self._facts.settings.keys().isdisjoint(remedy)]
+            found.cure = self._find_cure(free, False)
+        return found
+
+    def _try(self, changes: Changes, cards: Sequence[int] | None = None) -> Trial:
+        cards = self._cards if cards is None else cards
+        known = (t for t in self._trials if (t.changes, list(t.cards)) == (changes, list(cards)))
+        return next(known, None) or self._try_each([cards], changes)[0]
+
+    def _try_each(self, groups: Sequence[Sequence[int]], changes: Changes) -> list[Trial]:
+        trials = self._run(groups, changes)
+        self._trials += trials
+        return trials
+
+    def _narrow(self, found: Examination) -> None:
+        if len(self._cards) < 2:
+            return
+        failed = [
+            t.cards[0] for t in self._try_each([[c] for c in self._cards], {}) if not t.passed
+        ]
+        if failed:
+            found.bad_cards = failed if len(failed) < len(self._cards) else []
+            return
+        if len(self._cards) == 2:
+            found.bad_pairs = [self._cards]
+            return
+        for number, pairs in enumerate(rounds_of_pairs(self._cards), 1):
+            found.bad_pairs += [t.cards for t in self._try_each(pairs, {}) if not t.passed]
+            if found.bad_pairs and number >= 3:  # each round may take a hang's time
+                break
+
+    def _find_cure(self, ladder: Sequence[Changes], may_remove: bool) -> Trial | None:
+        own = [name for name in self._facts.settings if not name.startswith(_ONLY_TALK)]
+        removal = without(self._facts, own) if may_remove else {}
+        everything = {name: value for remedy in ladder for name, value in remedy.items()}
+        for changes in filter(None, [removal, *ladder, everything, {**removal, **everything}]):
+            if self._try(changes).passed:
+                return self._smallest(changes)
+        return None
+
+    def _smallest(self, changes: Changes) -> Trial:
+        """The most costly is the first to be left out."""
+        for name in reversed(list(changes)):
+            fewer = {other: value for other, value in changes.items() if other != name}
+            if self._try(fewer).passed:
+                changes = fewer
+        return self._try(changes)
+
+    def _find_faster(self, first: Trial) -> Trial | None:
+        facts = self._facts
+        names = [name for name in _SLOWING if facts.setting(name) not in ('', '0')]
+        # On these cards the trial could wedge the driver, to show what is known already.
+        if not names or len(self._cards) < 2 or any(rules.claims_false_p2p(facts)):
+            return None
+        for group in [names, *([name] for name in names)]:
+            trial = self._try(without(facts, group))
+            if trial.passed:
+                is_faster = (trial.bandwidth or 0) >= _MARKEDLY_FASTER * (first.bandwidth or 0)
+                return trial if is_faster else None
+        return None
