@@ -76,6 +76,7 @@ class Protection:
         reduction = gradients.reduction
         gradients.after_reduction = self.bad_steps.after_reduction
         self.bad_steps.reset_alone = gradients.reset_alone
+        self.bad_steps.require_reduced = gradients.require_reduced
         reduction.on_local_gradients = self.numerics.note_local_gradients
         self._reductions = lambda: reduction.count if is_repairing() else None
 

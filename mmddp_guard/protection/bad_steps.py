@@ -31,7 +31,7 @@ class BadSteps:
     Attributes:
         retreat: comes with ``rollback`` where there are several ranks.
         reset_alone: stands in for it where DDP has a single rank.
-        before_update: may raise, which keeps the step from the optimizer.
+        require_reduced, before_update: may raise, which keeps the step from the optimizer.
         obstacle: why the open step could not be dropped, if so. A host may set it.
         ends_window: whether the open step has an update. A host sets it, since it knows.
         has_scaler: a host sets it for a scaler that is not torch's.
@@ -53,6 +53,7 @@ class BadSteps:
     ) -> None:
         self.retreat: Retreat | None = None
         self.reset_alone: Callable[[], None] = lambda: None
+        self.require_reduced: Callable[[], None] = lambda: None
         self.before_update: Callable[[], None] = lambda: None
         self.obstacle = ''
         self.ends_window: bool | None = None
@@ -153,6 +154,7 @@ class BadSteps:
         self._stopper.stop(nonfinite.no_recovery(progress.steps, progress.label, causes))
 
     def _may_update(self) -> bool:
+        self.require_reduced()
         self.settle(may_ask=True)
         self.before_update()
         if self._progress.in_step and self.retreat is not None and self.retreat.entered_no_sync:

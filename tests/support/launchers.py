@@ -24,6 +24,8 @@ class Command:
                 stdout=stream,
                 stderr=stream,
                 start_new_session=True,
+                # A shell's background job ignores Ctrl+C, and would pass that on.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     def __enter__(self):
