@@ -23,6 +23,7 @@ class Stack(NamedTuple):
     imports: str  # must work, so that a broken stack cannot pass by skipping its tests
     tests: list
     pip_without_dependencies: tuple = ()
+    more_tests: tuple = ()  # left out of CI, and run whenever -m is given
 
 
 TORCH_1_13 = ['pytorch=1.13.*=cpu*', 'torchvision=*=cpu*', 'numpy<1.24', 'setuptools<80']
@@ -41,7 +42,8 @@ STACKS = {
         'mmengine==0.10.7 mmdet==3.3.0 mmsegmentation==1.2.2 ftfy regex '
         'numpy<2 opencv-python<4.12'.split(),
         'mmdet.models, mmseg.models',
-        ['mmengine_host', 'toolboxes'],
+        ['toolboxes'],
+        more_tests=('mmengine_host',),
     ),
     'mmcv1': Stack(
         '3.10',
@@ -63,7 +65,8 @@ STACKS = {
 @nox.session
 def lint(session):
     """ruff on everything, mypy on the source, and the direction of imports."""
-    session.install('-q', 'ruff==0.17.*', 'mypy==2.5.*', 'import-linter', 'numpy', PINNED_TORCH)
+    tools = ['ruff==0.17.*', 'mypy==2.5.*', 'import-linter']
+    session.install('-q', '--no-compile', *tools, 'numpy', PINNED_TORCH)
     session.run('ruff', 'check')
     session.run('ruff', 'format', '--check')
     session.run('mypy')
@@ -117,7 +120,10 @@ def _pytest(session, folders, *options):
 
 def _build(session, name, stack):
     prefix = Path(session.virtualenv.location)
-    stamp, recipe = prefix / 'built-from', repr((stack._replace(tests=[]), TEST_TOOLS))
+    stamp, recipe = (
+        prefix / 'built-from',
+        repr((stack._replace(tests=[], more_tests=()), TEST_TOOLS)),
+    )
     if stamp.exists() and stamp.read_text() == recipe:
         return
     packages = ['--quiet', '--override-channels', f'python={stack.python}', *stack.conda]
@@ -136,7 +142,7 @@ def _add_session(name, stack):
     def test(session):
         _build(session, name, stack)
         session.run('python', '-c', f'import {stack.imports}')
-        _pytest(session, stack.tests)
+        _pytest(session, [*stack.tests, *stack.more_tests * ('-m' in session.posargs)])
 
     def leave_out(session):
         reason = f'left out the {name} stack: it needs micromamba, mamba or conda'

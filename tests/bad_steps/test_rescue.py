@@ -12,6 +12,7 @@ from tests.support import faults, launch, mishaps, toy, verdicts
 from tests.support.checks import assert_close
 from tests.support.faults import FAULT_STEP
 from tests.support.launchers import Command, fault_script, launcher
+from tests.support.marks import slow_on_new_torch
 from tests.support.mishaps import Mishap
 from tests.support.toy import HEALTHY, Setup
 from tests.support.verdicts import QUICK
@@ -53,6 +54,7 @@ def test_no_sound_state(mishap, obstacle, tmp_path):
 
 
 @pytest.mark.parametrize('fault', ['SIGKILL', 'GIL', 'SIGSTOP', 'swapped', 'no backward'])
+@slow_on_new_torch
 def test_another_rank_saves_for_rank_0(fault, tmp_path):
     stop = verdicts.stop(tmp_path, 3, faults.train, fault, tmp_path, [0], **QUICK)
     checkpoint = stop.verdict['checkpoint']
@@ -82,6 +84,7 @@ def crash_and_save(how):
         pytest.param('stuck', 'did not finish saving within 20 s', marks=pytest.mark.slow),
     ],
 )
+@slow_on_new_torch
 def test_failed_save_leaves_earlier_files_whole(how, words, tmp_path):
     (tmp_path / 'out').mkdir()
     (tmp_path / 'out' / 'emergency_step_1.pth').write_text('earlier')

@@ -14,6 +14,7 @@ from mmddp_guard.diagnosis import drops
 from mmddp_guard.step.channel import Channel
 from tests.support import launch, loop, mishaps, toy, verdicts
 from tests.support.checks import assert_identical
+from tests.support.marks import slow_on_new_torch
 from tests.support.mishaps import KINDS, PLACES, Mishap, assert_left_no_trace
 from tests.support.toy import HEALTHY, Setup
 
@@ -171,6 +172,7 @@ def test_healthy_run_is_bit_identical_and_tells_no_collective():
     ('stride', 'kind', 'words', 'verdict_kind'),
     [(1, 'nan', '10 steps in a row', 'nonfinite'), (3, 'exception', '20 of the last 58', 'crash')],
 )
+@slow_on_new_torch
 def test_budget(stride, kind, words, verdict_kind, tmp_path):
     planned = [Mishap(step, 1, kind) for step in range(1, 99, stride)]
     stop = verdicts.stop(tmp_path, 2, mishaps.train, Setup(), planned, 99)

@@ -6,7 +6,7 @@ from tests.support import toy
 
 
 def slow_on_new_torch(test):
-    """For jobs that start fresh interpreters, which takes torch 2 three times as long."""
+    """For what depends little on torch's version. CI runs it on the oldest, which is quicker."""
     return pytest.mark.slow(test) if toy.TORCH >= (2, 0) else test
 
 

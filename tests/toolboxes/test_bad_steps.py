@@ -49,6 +49,7 @@ def stopped(name, folder):
 
 
 @pytest.mark.parametrize('name', sorted({'CenterNet'}.intersection(RAISING)))
+@pytest.mark.slow
 def test_stock_model_stops_at_its_line(name, tmp_path):
     assert re.search(r'at \S*centernet_update_head.py:\d+', stopped(name, tmp_path)['text'])
 
@@ -75,6 +76,7 @@ def test_stock_tools_resume_from_the_emergency_checkpoint(name, tmp_path):
 
 
 @pytest.mark.parametrize('name', ATSS)
+@pytest.mark.slow
 def test_job_that_loses_a_rank_picks_up_by_itself(name, tmp_path):
     recipe = with_faulty_head(ATSS[name], 'killed')
     data.write(tmp_path / 'data', [MIDDLE])

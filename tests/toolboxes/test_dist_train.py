@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support import stack
+from tests.support.marks import slow
 from tests.toolboxes import recipes
 from tests.toolboxes.models import MODELS
 from tests.toolboxes.running import LAST, MIDDLE, dist_train, log_file
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.gloo_only
 VALIDATED = r'bbox_mAP|mAP: |mIoU'
 
 
-@pytest.mark.parametrize('name', MODELS)
+@pytest.mark.parametrize('name', [name if MODELS[name].repaired else slow(name) for name in MODELS])
 def test_trains_and_validates_through_background_images(name, tmp_path):
     model = MODELS[name]
     status, output = dist_train(tmp_path, model, [MIDDLE, LAST])

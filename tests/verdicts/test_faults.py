@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from tests.support import faults, launch, launchers, processes, toy, verdicts
 from tests.support.faults import FAULT_STEP, line_of
+from tests.support.marks import slow_on_new_torch
 from tests.support.verdicts import QUICK
 
 
@@ -113,6 +114,7 @@ def test_stray_receive(tmp_path):
 
 
 @pytest.mark.parametrize('fault', ['swapped', 'shape', 'operator'])
+@slow_on_new_torch
 def test_two_ranks_that_merely_differ_are_both_shown(fault, tmp_path):
     stop = stop_at(fault, tmp_path, 2, culprits=[1])
     assert (stop.verdict['kind'], stop.verdict['culprits']) == ('mismatch', [])
@@ -132,6 +134,7 @@ def test_two_ranks_that_merely_differ_are_both_shown(fault, tmp_path):
         ('exception', 3, [0, 1, 2], 2),
     ],
 )
+@slow_on_new_torch
 def test_other_ranks_and_steps(fault, size, culprits, at, tmp_path):
     stop = stop_at(fault, tmp_path, size, culprits=culprits, at=at)
     assert (stop.verdict['culprits'], stop.verdict['step']) == (culprits, at), stop.output

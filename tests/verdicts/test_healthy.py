@@ -12,10 +12,12 @@ import torch.distributed as dist
 
 from mmddp_guard.cli.main import main
 from tests.support import faults, healthy, launch, loop, processes, verdicts
+from tests.support.marks import slow_on_new_torch
 from tests.support.toy import HEALTHY, Setup
 
 
 @pytest.mark.parametrize('name', healthy.SLOW)
+@slow_on_new_torch
 def test_slow_rank_is_named_and_left_alone(name, tmp_path):
     output = verdicts.finish(
         tmp_path, 3, healthy.train, name, tmp_path, warn_after=0.6, stall_timeout=1.5
@@ -44,6 +46,7 @@ def train_until_resumed(folder):
 
 
 @pytest.mark.parametrize('with_monitors', [False, True])
+@slow_on_new_torch
 def test_whole_job_is_suspended_and_resumed(with_monitors, tmp_path):
     def suspend():
         processes.wait_until((tmp_path / 'ready').exists, 'the job was running')
@@ -88,6 +91,7 @@ def end_with_a_status(how, folder):
 
 
 @pytest.mark.parametrize('how', ['pre-empted', 'requeue'])
+@slow_on_new_torch
 def test_exit_that_all_ranks_mean_keeps_its_status(how, tmp_path):
     outcomes = verdicts.run(tmp_path, 3, end_with_a_status, how, tmp_path)
     assert [outcome.status for outcome in outcomes] == [143] * 3, launch.report(outcomes)

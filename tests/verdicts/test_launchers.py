@@ -84,6 +84,7 @@ def test_explain_after_a_kill_from_outside(tmp_path, capsys):
 
 
 @pytest.mark.skipif(not IS_ELASTIC, reason='this launcher does not restart')
+@pytest.mark.slow
 def test_restart_has_records_of_its_own(tmp_path, capsys):
     with launched(tmp_path, 'exception', '--max_restarts=1') as job:
         assert job.wait() == 0

@@ -15,6 +15,7 @@ from mmddp_guard import Guard
 from mmddp_guard.watch import meeting
 from tests.support import faults, launch, processes, verdicts
 from tests.support.faults import line_of
+from tests.support.marks import slow_on_new_torch
 
 
 @pytest.fixture(params=['No space left', 'Read-only'])
@@ -39,6 +40,7 @@ def train_with_records_in(work_dir, fault, folder):
     faults.train(fault, folder)
 
 
+@slow_on_new_torch
 def test_bad_disk_does_not_harm_training(bad_disk, tmp_path):
     disk, reason = bad_disk
     output = verdicts.finish(tmp_path, 3, train_with_records_in, disk, '', tmp_path)
@@ -46,6 +48,7 @@ def test_bad_disk_does_not_harm_training(bad_disk, tmp_path):
     assert reason in output
 
 
+@slow_on_new_torch
 def test_bad_disk_still_gives_a_verdict(bad_disk, tmp_path):
     stop = verdicts.stop(tmp_path, 3, train_with_records_in, bad_disk[0], 'skipped', tmp_path)
     assert line_of('first') in stop.text
@@ -101,11 +104,13 @@ def train_without_monitor(rank, folder):
 
 
 @pytest.mark.parametrize('rank', [0, 1])
+@slow_on_new_torch
 def test_training_outlives_a_monitor(rank, tmp_path):
     output = verdicts.finish(tmp_path, 3, train_without_monitor, rank, tmp_path)
     assert f"rank {rank}'s monitor has ended with status -9" in output
 
 
+@slow_on_new_torch
 def test_two_jobs_in_one_work_folder(tmp_path):
     folders = [tmp_path / name for name in ('healthy', 'faulty')]
     for folder in folders:
