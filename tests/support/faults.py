@@ -92,7 +92,7 @@ class Detector(nn.Module):
         if fault != 'skipped last':
             op = dist.ReduceOp.MAX if fault == 'operator' else dist.ReduceOp.SUM
             histogram = reduce_mean(histogram, op)  # <last>
-        return num_pos + num_box + histogram.sum()
+        return num_pos + num_box + histogram.flatten()[1]
 
 
 class Images(torch.utils.data.Dataset):
@@ -104,6 +104,7 @@ class Images(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         if self.blocks and index + 1 == FAULT_STEP:
+            mark_time('.')
             time.sleep(FOREVER)
         seed = torch.Generator().manual_seed(100 * self.rank + index)
         return torch.randn(4, 8, generator=seed)
@@ -149,11 +150,11 @@ def between_steps(fault, model, folder):
 def rarely(fault, active, value, group):
     """Calls between backward and the update, which only these faults' jobs make."""
     if fault == 'late operator':
-        reduce_mean(value, dist.ReduceOp.MAX if active else dist.ReduceOp.SUM)  # <late>
-    elif fault == 'late swap':
-        for part in (total_of, largest_of)[:: -1 if active else 1]:
-            part(value)
-    elif fault == 'skipped in a handler':
+        return reduce_mean(value, dist.ReduceOp.MAX if active else dist.ReduceOp.SUM)  # <late>
+    if fault == 'late swap':
+        order = (total_of, largest_of)[:: -1 if active else 1]
+        return {part: part(value) for part in order}[total_of]
+    if fault == 'skipped in a handler':
         try:
             raise KeyError('as on every step')
         except KeyError:
@@ -161,6 +162,7 @@ def rarely(fault, active, value, group):
                 reduce_mean(value)  # <handler>
     elif fault == 'skipped in a sub-group' and dist.get_rank() and not active:
         dist.all_reduce(value, group=group)  # <sub-group>
+    return 0
 
 
 def total_of(value):
@@ -211,7 +213,8 @@ def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, 
                 optimizer.zero_grad()
                 if active != 'no backward':
                     loss.backward()  # <backward>
-                rarely(fault, active, x.sum().to(launch.device()), group)
+                damping = rarely(fault, active, x.sum().to(launch.device()), group)
+                optimizer.param_groups[0]['lr'] = 0.1 / (1 + abs(float(damping)))
                 optimizer.step()
                 Path(folder, f'updated{rank}').write_text(str(step))
     if fault == 'fewer batches, then a barrier':

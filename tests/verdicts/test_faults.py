@@ -195,5 +195,5 @@ def test_stock_fails(fault, tmp_path):
     status, output = stock_outcome(fault, tmp_path)
     assert 'mmddp_guard:' not in output
     if status == 0:
-        healthy = launch.run(3, faults.train, '', tmp_path, guarded=False)
-        assert [float((tmp_path / f'sum{rank}').read_text()) for rank in range(3)] != healthy
+        sums = [float((tmp_path / f'sum{rank}').read_text()) for rank in range(3)]
+        assert sums != launch.run(3, faults.train, fault, tmp_path, culprits=(), guarded=False)
