@@ -6,9 +6,10 @@ Name it in ``custom_imports``. It acts only under a launcher, and before the pro
 from __future__ import annotations
 
 import functools
-import json
 import os
+import re
 import sys
+import time
 from typing import Any, Callable, Mapping
 
 import torch
@@ -19,9 +20,15 @@ from mmddp_guard.doctor import memory, report, system, trials
 from mmddp_guard.doctor.examination import Examiner
 from mmddp_guard.doctor.survey import survey
 from mmddp_guard.hosts import cpu
+from mmddp_guard.options import Options
 from mmddp_guard.patching import Patches
+from mmddp_guard.step.patience import Patience
+from mmddp_guard.step.rendezvous import Board
+from mmddp_guard.watch.monitor import proc
 
 _DONE = 'MMDDP_GUARD_CURED'  # for the processes that a rank starts
+_STRAGGLER_SECONDS = 10  # by which a rank may import this later than the others
+_NODES_SECONDS = 1800  # torch's own patience at start-up
 
 
 def _number(*names: str) -> int | None:
@@ -35,17 +42,33 @@ def _say(text: str) -> None:
         print(printable(f'mmddp_guard: {text}'), file=sys.stderr, flush=True)
 
 
+def _sizes() -> tuple[int | None, int | None]:
+    """The ranks on this node, and in the job. Launchers nest, so both come from the innermost."""
+    if 'RANK' in os.environ:
+        flag = re.search(r'--nproc.per.node[= ](\d+)', ' '.join(proc.arguments(os.getppid())))
+        local = _number('LOCAL_WORLD_SIZE') or (int(flag.group(1)) if flag else None)  # torch 1.7
+        return local, _number('WORLD_SIZE')
+    if 'OMPI_COMM_WORLD_RANK' in os.environ:
+        return _number('OMPI_COMM_WORLD_LOCAL_SIZE'), _number('OMPI_COMM_WORLD_SIZE')
+    return _number('SLURM_NTASKS_PER_NODE'), _number('SLURM_NTASKS')
+
+
 def _probe(backend: str, size: int | None, one_node: bool) -> dict[str, Any]:
+    notice = 'mmddp_guard: probing this node. That takes seconds, or minutes if it needs a cure.'
+    print(notice, file=sys.stderr, flush=True)
     facts = survey()
     gpus = facts.torch.gpus or 0
-    if backend == 'nccl' and not gpus:
-        return _answer(False, {}, f'this node was not probed: {facts.torch.error}.')
-    size = (size or 2) if backend == 'gloo' else min(size or gpus, gpus)
+    if backend == 'nccl' and gpus < (size or 1):
+        reason = facts.torch.error or f'a rank sees {gpus} of the {size} GPUs'
+        return _answer(False, {}, f'this node was not probed: {reason}.')
+    size = size or (2 if backend == 'gloo' else gpus)
     run = functools.partial(trials.run, backend)
     found = Examiner(facts, backend, size, run).examine_for_a_job(one_node)
     if found.first.passed:
         return _answer(True, {}, f'this node needs no setting: it {report.describe(found.first)}.')
     fault = f'the probe {report.describe(found.first)}'
+    if found.is_erratic:
+        return _answer(False, {}, f'{fault}, and passed when it was repeated. Nothing was set.')
     if found.cure is None:
         advice = 'No added setting helped, and yours are never overridden. Run mmddp-guard doctor.'
         return _answer(False, {}, f'{fault}. {advice}')
@@ -76,9 +99,9 @@ def _share_between_nodes(settings: Mapping[str, str]) -> None:
     def create(run: Callable[[], Any], store: Any, rank: int, size: int, is_default: bool) -> Any:
         if is_default:
             patches.undo()
-            store.set(f'mmddp_guard/cure/{rank}', json.dumps(settings))
-            for other in range(size):
-                added = _add(json.loads(store.get(f'mmddp_guard/cure/{other}')))
+            board = Board(store, range(size), Patience(rank, Options().warn_after, _NODES_SECONDS))
+            for other, theirs in board.share('cure', settings).items():
+                added = _add(theirs)
                 if added:
                     _say(f"set {_listed(added)} for this job, as rank {other}'s node needs it.")
         return run()
@@ -94,13 +117,12 @@ def _apply() -> None:
         return
     os.environ[_DONE] = '1'
     backend = 'gloo' if cpu.is_requested() else 'nccl'
-    size = _number('LOCAL_WORLD_SIZE', 'SLURM_NTASKS_PER_NODE', 'OMPI_COMM_WORLD_LOCAL_SIZE')
-    one_node = size == _number('WORLD_SIZE', 'SLURM_NTASKS', 'OMPI_COMM_WORLD_SIZE')
+    (size, world_size), since = _sizes(), time.time() - _STRAGGLER_SECONDS
+    one_node = size == world_size
     settings: Mapping[str, str] = {}
     try:
         key = memory.key_of(survey(with_torch=False), torch.__version__, backend, size, one_node)
-        job = f'{os.getppid()} {os.environ.get("MASTER_PORT")}'
-        answer = memory.recall(key, job, functools.partial(_probe, backend, size, one_node))
+        answer = memory.recall(key, since, functools.partial(_probe, backend, size, one_node))
         settings = _add(answer['settings'])
         _say(answer['text'])
     except OSError as error:

@@ -12,9 +12,12 @@ import sys
 from pathlib import Path
 from typing import Any, Mapping
 
-# Past the package's __init__, and without the current folder's modules.
-_BOOT = """import importlib, json, sys, types
+# Past the package's __init__, and without the current folder's modules. prctl(1, 9) has Linux kill
+# the child when its parent dies, so that a killed job leaves nothing spinning on the GPUs.
+_BOOT = """import sys
 sys.path[:] = [path for path in sys.path if path]
+import ctypes, importlib, json, types
+if sys.platform == 'linux': ctypes.CDLL(None).prctl(1, ctypes.c_ulong(9))
 package = sys.modules['mmddp_guard'] = types.ModuleType('mmddp_guard')
 package.__path__ = [sys.argv[1]]
 importlib.import_module('mmddp_guard.doctor.' + sys.argv[2]).main(**json.loads(sys.argv[3]))"""

@@ -12,6 +12,8 @@ from mmddp_guard.doctor.trials import UNKNOWN, Changes, Trial
 Run = Callable[[Sequence[Sequence[int]], Changes], 'list[Trial]']
 
 _SLOWING = ('NCCL_P2P_DISABLE', 'NCCL_P2P_LEVEL', 'NCCL_SHM_DISABLE')
+_PROTECTIVE = (*_SLOWING, 'NCCL_IB_DISABLE', 'NCCL_CUMEM_HOST_ENABLE')  # they may be cures
+_LISTS = ('NCCL_ALGO', 'NCCL_PROTO')  # when empty they allow nothing, so a file's cannot be hidden
 _ONLY_TALK = ('NCCL_DEBUG', 'TORCH_NCCL_')
 _MARKEDLY_FASTER = 1.2
 
@@ -21,6 +23,7 @@ class Examination:
     """``first`` is the node as it is.
 
     Attributes:
+        is_erratic: the node passed when ``first`` was repeated, so a cure would prove nothing.
         cure: the smallest change that passed.
         faster: a sound node that does better without some of the user's settings.
         bad_cards, bad_pairs: those that failed by themselves, while others did not.
@@ -28,6 +31,7 @@ class Examination:
 
     first: Trial
     trials: list[Trial]
+    is_erratic: bool = False
     cure: Trial | None = None
     faster: Trial | None = None
     bad_cards: list[int] = dataclasses.field(default_factory=list)
@@ -54,6 +58,14 @@ def without(facts: Facts, names: Sequence[str]) -> Changes:
     return {name: None if facts.settings[name].origin == ENVIRONMENT else '' for name in names}
 
 
+def _removable(facts: Facts) -> list[str]:
+    return [
+        name
+        for name, own in facts.settings.items()
+        if not name.startswith(_ONLY_TALK) and (own.origin == ENVIRONMENT or name not in _LISTS)
+    ]
+
+
 def rounds_of_pairs(cards: Sequence[int]) -> Iterator[list[Sequence[int]]]:
     """Every pair once, with no card twice in a round."""
     seats: list[int | None] = [*cards, *[None] * (len(cards) % 2)]
@@ -73,7 +85,7 @@ class Examiner:
         found = Examination(self._try({}), self._trials)
         if found.first.passed:
             found.faster = self._find_faster(found.first)
-        elif found.first.outcome != UNKNOWN:
+        elif self._fails_again(found):
             self._narrow(found)
             if found.bad_cards:
                 rest = self._try({}, [card for card in self._cards if card not in found.bad_cards])
@@ -84,11 +96,17 @@ class Examiner:
     def examine_for_a_job(self, one_node: bool) -> Examination:
         """Only additions count, since a user's own setting is never overridden."""
         found = Examination(self._try({}), self._trials)
-        if not found.first.passed and found.first.outcome != UNKNOWN:
+        if not found.first.passed and self._fails_again(found):
             ladder = remedies(self._facts, self._backend, one_node)
             free = [remedy for remedy in ladder if self._facts.settings.keys().isdisjoint(remedy)]
             found.cure = self._find_cure(free, False)
         return found
+
+    def _fails_again(self, found: Examination) -> bool:
+        if found.first.outcome == UNKNOWN:
+            return False
+        found.is_erratic = self._try_each([self._cards], {})[0].passed
+        return not found.is_erratic
 
     def _try(self, changes: Changes, cards: Sequence[int] | None = None) -> Trial:
         cards = self._cards if cards is None else cards
@@ -118,10 +136,12 @@ class Examiner:
                 break
 
     def _find_cure(self, ladder: Sequence[Changes], may_remove: bool) -> Trial | None:
-        own = [name for name in self._facts.settings if not name.startswith(_ONLY_TALK)]
-        removal = without(self._facts, own) if may_remove else {}
+        own = _removable(self._facts) if may_remove else []
+        mild = without(self._facts, [name for name in own if name not in _PROTECTIVE])
+        removals = [mild, without(self._facts, own)]
         everything = {name: value for remedy in ladder for name, value in remedy.items()}
-        for changes in filter(None, [removal, *ladder, everything, {**removal, **everything}]):
+        combined = [everything, *({**removal, **everything} for removal in removals)]
+        for changes in filter(None, [*removals, *ladder, *combined]):
             if self._try(changes).passed:
                 return self._smallest(changes)
         return None

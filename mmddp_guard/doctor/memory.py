@@ -9,6 +9,7 @@ import json
 import os
 import socket
 import tempfile
+import time
 from pathlib import Path
 from typing import IO, Any, Callable
 
@@ -22,19 +23,20 @@ def key_of(facts: Facts, *more: Any) -> str:
     cards = [card.uuid for card in facts.cards] if facts.cards else socket.gethostname()
     settings = {k: v.value for k, v in facts.settings.items() if not k.startswith('NCCL_DEBUG')}
     is_cramped = facts.shared_memory is not None and facts.shared_memory < 2**28
-    text = json.dumps([MEMORY_FORMAT, facts.driver, cards, settings, is_cramped, *more])
+    node = [facts.driver, cards, settings, is_cramped, facts.default_interface]
+    text = json.dumps([MEMORY_FORMAT, *node, *more])
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def recall(key: str, job: str, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """An answer that is not ``proven`` serves only the ranks of this ``job``."""
+def recall(key: str, since: float, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """An answer that is not ``proven`` serves only if it was found ``since``, so for this job."""
     with _locked(key) as file:
         with contextlib.suppress(ValueError, KeyError, TypeError):
             known = json.load(file)
             is_usable = all(isinstance(value, str) for value in dict(known['settings']).values())
-            if is_usable and 'text' in known and (known['proven'] or known['job'] == job):
+            if is_usable and 'text' in known and (known['proven'] or known['found_at'] >= since):
                 return dict(known)
-        answer = {'format': MEMORY_FORMAT, 'job': job, **find()}
+        answer = {'format': MEMORY_FORMAT, **find(), 'found_at': time.time()}
         file.seek(0)
         file.truncate()
         json.dump(answer, file)

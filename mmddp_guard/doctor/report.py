@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import os
+import re
 import shlex
 from typing import Any, Iterable, NamedTuple, Sequence
 
@@ -99,6 +100,12 @@ class Report(NamedTuple):
             lines += [f'This {describe(found.cure)}:', *(f'    {line}' for line in self.cure())]
             if 'lo' in found.cure.changes.values():
                 lines.append('The interface lo serves a job on one node only.')
+        elif found.is_erratic:
+            lines.append('It passed when it was repeated. Look for other jobs here, and try again.')
+        elif re.search('out of memory|no kernel image|busy or unavailable', found.first.detail):
+            lines.append(
+                'No setting helped: the cards are in use, or this torch cannot run on them.'
+            )
         elif not found.first.passed:
             lines += _FOR_AN_ADMINISTRATOR
         if found.faster is not None:

@@ -64,7 +64,7 @@ def claims_false_p2p(facts: Facts) -> Iterator[str]:
     cards = facts.cards or ()
     claimed = (cards[i].name or '' for link in facts.links if link.claims_p2p for i in link.cards)
     for name in sorted(set(filter(_GEFORCE_WITHOUT_P2P.search, claimed)))[:1]:
-        yield f'driver {facts.driver} claims peer-to-peer for the {name}, which has none that works'
+        yield f'driver {facts.driver} claims peer-to-peer for the {name}, where it often fails'
 
 
 def _uses_p2p(facts: Facts) -> bool:
@@ -168,7 +168,7 @@ RULES = (
     Rule(
         'geforce-p2p',
         _false_p2p_in_use,
-        'set NCCL_P2P_DISABLE=1, or install driver 550.40.07 or later',
+        'unless the probe passes, set NCCL_P2P_DISABLE=1, or install a driver that claims none',
         'NVIDIA/nccl-tests#117, pytorch/pytorch#119638',
     ),
     Rule(

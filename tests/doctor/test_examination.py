@@ -90,3 +90,16 @@ def test_needless_setting_in_a_file():
 def test_cured_4090_is_not_tried_without_its_cure():
     found = report(rtx_4090(settings={'NCCL_P2P_DISABLE': '1'}), lambda *_: True)
     assert len(found.examination.trials) == 1
+
+
+def test_one_failure_proves_no_cure():
+    outcomes = iter([False])
+    found = report(rtx_4090(), lambda *_: next(outcomes, True))
+    assert (found.status, found.cure()) == (1, [])
+    assert 'It passed when it was repeated' in found.as_text()
+
+
+def test_needed_setting_beside_a_bad_one():
+    facts = rtx_4090(settings={'NCCL_P2P_DISABLE': '1', 'NCCL_NET': 'IB'})
+    found = report(facts, lambda _, settings: set(settings) == {'NCCL_P2P_DISABLE'})
+    assert found.cure() == ['unset NCCL_NET']

@@ -72,13 +72,13 @@ def test_fault_leads_to_its_cure(how, words, tmp_path):
 
 
 @slow_on_new_torch
-@pytest.mark.parametrize('number', [signal.SIGINT, slow(signal.SIGTERM)])
+@pytest.mark.parametrize('number', [signal.SIGKILL, slow(signal.SIGINT), slow(signal.SIGTERM)])
 def test_interrupted_doctor_ends_its_probe(number, tmp_path):
     with Command(DOCTOR, tmp_path, TMPDIR=str(tmp_path), **broken('hang')) as command:
         processes.wait_until(lambda: list(tmp_path.glob('*/0-1.json')), 'the probe ran')
         command.process.send_signal(number)
-        assert command.wait() == 128 + number
-        assert processes.processes_in(tmp_path) == []
+        assert command.wait() in (128 + number, -signal.SIGKILL)
+        processes.assert_nothing_is_left(tmp_path)
 
 
 def job(folder, nodes):
@@ -108,6 +108,7 @@ CURED = [True, {'NCCL_P2P_DISABLE': '1'}]
 def test_cure_is_applied_and_remembered(tmp_path):
     output, results = job(tmp_path, [broken('lie')] * 2)
     assert results == [CURED] * 2
+    assert output.count('probing this node') == 1
     assert output.count('set NCCL_P2P_DISABLE=1 for this job') == 1
     (memory,) = tmp_path.glob('cache0/mmddp_guard/*')
     written = memory.stat().st_mtime_ns

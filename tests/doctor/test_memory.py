@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from mmddp_guard.doctor import memory
@@ -25,8 +27,8 @@ def test_only_a_proven_answer_outlives_its_job(proven, probes, tmp_path, monkeyp
         calls.append(None)
         return {'proven': proven, 'settings': {}, 'text': ''}
 
-    for job in 'aab':
-        memory.recall('key', job, find)
+    for since in (0, 0, math.inf):
+        memory.recall('key', since, find)
     (tmp_path / 'mmddp_guard' / 'cure-key.json').write_text('{"torn')
-    assert memory.recall('key', 'b', find)['proven'] == proven
+    assert memory.recall('key', 0, find)['proven'] == proven
     assert len(calls) == probes

@@ -92,7 +92,7 @@ class Detector(nn.Module):
         if fault != 'skipped last':
             op = dist.ReduceOp.MAX if fault == 'operator' else dist.ReduceOp.SUM
             histogram = reduce_mean(histogram, op)  # <last>
-        return num_pos + num_box + histogram.flatten()[1]
+        return num_pos + 2 * num_box + histogram.sum() + histogram.flatten()[1]
 
 
 class Images(torch.utils.data.Dataset):
@@ -170,7 +170,7 @@ def total_of(value):
 
 
 def largest_of(value):
-    return reduce_mean(value.abs())
+    return reduce_mean(value.abs() + 1)
 
 
 def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, **options):
@@ -213,8 +213,10 @@ def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, 
                 optimizer.zero_grad()
                 if active != 'no backward':
                     loss.backward()  # <backward>
-                damping = rarely(fault, active, x.sum().to(launch.device()), group)
-                optimizer.param_groups[0]['lr'] = 0.1 / (1 + abs(float(damping)))
+                damping = rarely(fault, active, x.sum(0).to(launch.device()), group)
+                optimizer.param_groups[0]['lr'] = 0.1 / (
+                    1 + float(torch.as_tensor(damping).abs().sum())
+                )
                 optimizer.step()
                 Path(folder, f'updated{rank}').write_text(str(step))
     if fault == 'fewer batches, then a barrier':
