@@ -7,12 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmddp_guard.diagnosis import drift, drops, nonfinite, salvage
-from mmddp_guard.diagnosis.records import Batch, Failure
+from mmddp_guard.diagnosis.records import Batch, Failure, Finding
 from mmddp_guard.diagnosis.salvage import Offer
 from mmddp_guard.diagnosis.samples import Twins
 from mmddp_guard.diagnosis.windows import Window
 from mmddp_guard.hosts import resuming
 from mmddp_guard.watch.monitor.reprieve import Reprieve
+from mmddp_guard.watch.monitor.salvage import Salvage
 
 
 @given(st.integers(1, 5), st.sets(st.integers(0, 29)), st.booleans(), st.booleans())
@@ -139,3 +140,10 @@ def test_resume_command_for_a_flag_that_takes_no_path(given_flags, expected, mon
 def test_earlier_resume_flags_are_dropped():
     words = 'train.py --resume c.py --resume-from a.pth --auto-resume --resume=b.pth --seed 1'
     assert resuming.without_resuming(words.split()) == ['train.py', 'c.py', '--seed', '1']
+
+
+@pytest.mark.parametrize(('culprits', 'is_over'), [((0,), True), ((0, 1), False)])
+def test_culprit_is_waited_for_only_if_there_is_nobody_else(culprits, is_over):
+    attempt = Salvage(Finding('crash', culprits, 1, ''), [0, 1], lambda *_: None)
+    attempt.hear(1, {'type': 'offered', 'offer': {'obstacle': 'NaN'}})
+    assert attempt.is_over(0.1, [0, 1]) == is_over

@@ -50,7 +50,9 @@ class Salvage:
                 obstacle = f'rank {self._saver} did not finish saving within {DEADLINE:.0f} s'
                 self.outcome = salvage.fallback(self._offers, obstacle)
             return self.outcome is not None
-        is_heard = self._offers and self._silent.issubset(self._culprits)
+        # A culprit may be stuck. It is waited for only if there is nobody else.
+        has_bystander = set(self._offers).difference(self._culprits)
+        is_heard = has_bystander and self._silent.issubset(self._culprits)
         if self._silent and not is_heard and self._age < _OFFER_SECONDS:
             return False
         if not self._offers and not self._silent:
