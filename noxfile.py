@@ -14,6 +14,7 @@ INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
 CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
 TEST_TOOLS = ['pytest', 'pytest-xdist', 'hypothesis']
 PINNED_TORCH = 'torch==2.13.0'
+CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps']
 
 
 class Stack(NamedTuple):
@@ -23,7 +24,7 @@ class Stack(NamedTuple):
     imports: str  # must work, so that a broken stack cannot pass by skipping its tests
     tests: list
     pip_without_dependencies: tuple = ()
-    more_tests: tuple = ()  # left out of CI, and run whenever -m is given
+    all_tests: tuple = ()  # where CI has time for only a part
 
 
 TORCH_1_13 = ['pytorch=1.13.*=cpu*', 'torchvision=*=cpu*', 'numpy<1.24', 'setuptools<80']
@@ -33,7 +34,8 @@ STACKS = {
         ['pytorch=1.7.1=cpu*', 'numpy'],
         ['addict', 'opencv-python-headless<4.7', 'packaging', 'Pillow', 'pyyaml', 'yapf<0.33'],
         'mmcv.runner',
-        ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'mmcv1_host'],
+        ['unit', 'doctor', 'ranks/test_cases.py', 'verdicts', 'bad_steps', 'mmcv1_host'],
+        all_tests=[*CORE, 'mmcv1_host'],
         pip_without_dependencies=('mmcv==1.6.1', 'torchvision==0.8.2', 'nvidia-ml-py==11.515.48'),
     ),
     'mmengine': Stack(
@@ -43,7 +45,7 @@ STACKS = {
         'numpy<2 opencv-python<4.12'.split(),
         'mmdet.models, mmseg.models',
         ['toolboxes'],
-        more_tests=('mmengine_host',),
+        all_tests=['mmengine_host', 'toolboxes'],
     ),
     'mmcv1': Stack(
         '3.10',
@@ -77,16 +79,17 @@ def lint(session):
 def latest(session):
     """A current torch with MMEngine, from pip alone."""
     _install_latest(session)
-    _pytest(
-        session, ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'mmengine_host', 'package']
-    )
+    # CI leaves the rest of the core to the oldest stack, whose ranks start sooner.
+    part = ['unit/test_imports.py', 'doctor', 'ranks']
+    part += ['bad_steps/test_skipping.py', 'bad_steps/test_nonfinite.py']
+    _pytest(session, [*(CORE if _is_thorough(session) else part), 'mmengine_host', 'package'])
 
 
 @nox.session
 def newest(session):
     """The same on whichever torch is newest today. Not in CI: the download takes gigabytes."""
     _install_latest(session, torch='torch')
-    _pytest(session, ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'mmengine_host'])
+    _pytest(session, [*CORE, 'mmengine_host'])
 
 
 @nox.session
@@ -111,6 +114,10 @@ def _install_latest(session, torch=PINNED_TORCH):
     session.run('python', '-c', 'import mmengine.runner, torch; print(torch.__version__)')
 
 
+def _is_thorough(session):
+    return '-m' in session.posargs
+
+
 def _pytest(session, folders, *options):
     names_tests = any(argument.startswith('tests') for argument in session.posargs)
     selection = [] if names_tests else [f'tests/{folder}' for folder in folders]
@@ -122,7 +129,7 @@ def _build(session, name, stack):
     prefix = Path(session.virtualenv.location)
     stamp, recipe = (
         prefix / 'built-from',
-        repr((stack._replace(tests=[], more_tests=()), TEST_TOOLS)),
+        repr((stack._replace(tests=[], all_tests=()), TEST_TOOLS)),
     )
     if stamp.exists() and stamp.read_text() == recipe:
         return
@@ -142,7 +149,7 @@ def _add_session(name, stack):
     def test(session):
         _build(session, name, stack)
         session.run('python', '-c', f'import {stack.imports}')
-        _pytest(session, [*stack.tests, *stack.more_tests * ('-m' in session.posargs)])
+        _pytest(session, (_is_thorough(session) and stack.all_tests) or stack.tests)
 
     def leave_out(session):
         reason = f'left out the {name} stack: it needs micromamba, mamba or conda'
