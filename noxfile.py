@@ -14,7 +14,7 @@ INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
 CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
 TEST_TOOLS = ['pytest', 'pytest-xdist', 'hypothesis']
 PINNED_TORCH = 'torch==2.13.0'
-CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps']
+CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'scripts']
 
 
 class Stack(NamedTuple):
@@ -34,7 +34,7 @@ STACKS = {
         ['pytorch=1.7.1=cpu*', 'numpy'],
         ['addict', 'opencv-python-headless<4.7', 'packaging', 'Pillow', 'pyyaml', 'yapf<0.33'],
         'mmcv.runner',
-        ['unit', 'doctor', 'ranks/test_cases.py', 'verdicts', 'bad_steps', 'mmcv1_host'],
+        ['unit', 'doctor', 'ranks/test_cases.py', 'verdicts', 'bad_steps', 'scripts', 'mmcv1_host'],
         all_tests=[*CORE, 'mmcv1_host'],
         pip_without_dependencies=('mmcv==1.6.1', 'torchvision==0.8.2', 'nvidia-ml-py==11.515.48'),
     ),
@@ -82,7 +82,8 @@ def latest(session):
     # CI leaves the rest of the core to the oldest stack, whose ranks start sooner.
     part = ['unit/test_imports.py', 'doctor', 'ranks']
     part += ['bad_steps/test_skipping.py', 'bad_steps/test_nonfinite.py']
-    _pytest(session, [*(CORE if _is_thorough(session) else part), 'mmengine_host', 'package'])
+    hosts = ['mmengine_host', 'huggingface', 'package']
+    _pytest(session, [*(CORE if _is_thorough(session) else part), *hosts])
 
 
 @nox.session
@@ -110,8 +111,11 @@ def benchmark(session):
 
 def _install_latest(session, torch=PINNED_TORCH):
     engine = ['mmengine-lite==0.10.7', 'matplotlib', 'opencv-python-headless']
-    session.install('-q', '--upgrade', torch, 'nvidia-ml-py', *engine, *TEST_TOOLS)
-    session.run('python', '-c', 'import mmengine.runner, torch; print(torch.__version__)')
+    trainer = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
+    session.install('-q', '--upgrade', torch, 'nvidia-ml-py', *engine, *trainer, *TEST_TOOLS)
+    session.run(
+        'python', '-c', 'import mmengine.runner, torch, transformers; print(torch.__version__)'
+    )
 
 
 def _is_thorough(session):

@@ -6,6 +6,7 @@ as both have been imported, in either order.
 
 from __future__ import annotations
 
+import importlib as _importlib
 from typing import TYPE_CHECKING, Any
 
 from mmddp_guard import hosts as _hosts
@@ -13,16 +14,24 @@ from mmddp_guard.errors import GuardError
 
 if TYPE_CHECKING:
     from mmddp_guard.guard import Guard
+    from mmddp_guard.hosts.data_parallel import SampleDataParallel
+    from mmddp_guard.hosts.huggingface.parallel import split_by_sample
+    from mmddp_guard.step.reduce_dict import reduce_dict
 
-# The hook and the wrapper are left out: `import *` must work without OpenMMLab.
-__all__ = ['Guard', 'GuardError']
+# The hook, the wrapper and the callback are left out: `import *` must work without their hosts.
+__all__ = ['Guard', 'GuardError', 'SampleDataParallel', 'reduce_dict', 'split_by_sample']
+_HOMES = {
+    'Guard': 'guard',
+    'reduce_dict': 'step.reduce_dict',
+    'SampleDataParallel': 'hosts.data_parallel',
+    'split_by_sample': 'hosts.huggingface.parallel',
+    'DDPGuardCallback': 'hosts.huggingface.callback',
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == 'Guard':
-        from mmddp_guard.guard import Guard
-
-        return Guard
+    if name in _HOMES:
+        return getattr(_importlib.import_module(f'{__name__}.{_HOMES[name]}'), name)
     if name in _hosts.REGISTERED_NAMES:
         return _hosts.registered_class(name)
     raise AttributeError(f'module {__name__!r} has no attribute {name!r}')

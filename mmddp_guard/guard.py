@@ -31,6 +31,7 @@ from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.loss_values import TOTAL, Value
 from mmddp_guard.step.losses import LossExchange
 from mmddp_guard.step.patience import Patience
+from mmddp_guard.step.reduction import Reduction
 from mmddp_guard.step.rendezvous import gather, open_channel
 from mmddp_guard.step.repair_log import RepairLog
 from mmddp_guard.step.support import is_sharded, obstacle_to_repair
@@ -200,6 +201,18 @@ class Guard:
     @steps_run.setter
     def steps_run(self, number: int) -> None:
         self._progress.steps_run = number
+
+    @property
+    def reduction(self) -> Reduction | None:
+        """None where gradients are not repaired."""
+        return None if self._gradients is None else self._gradients.reduction
+
+    def scalars(self) -> dict[str, float]:
+        """For a logger: this run's counts of repaired and of dropped steps."""
+        return {
+            'guard/repaired_steps': self._log.repaired_steps,
+            'guard/dropped_steps': self.protection.drop_log.count,
+        }
 
     @property
     def in_step(self) -> bool:

@@ -18,7 +18,7 @@ class _Layer:
         self.owner, self.name = owner, name
         self.previous = vars(owner).get(name, _INHERITED)
         self.value: Any = None
-        self.active = True
+        self.around: Callable[..., Any] | None = None
 
     def lift(self) -> bool:
         """Put back what was there, unless a later patch lies on top."""
@@ -43,6 +43,10 @@ class Patches:
         self._layers: list[_Layer] = []
         self._cleanups: list[Callable[[], Any]] = []
 
+    @property
+    def are_applied(self) -> bool:
+        return bool(self._layers)
+
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Replace an attribute of a module, class or instance."""
         self._install(_Layer(owner, name), value)
@@ -54,12 +58,14 @@ class Patches:
         own definition, and ``original`` expects the same.
         """
         layer = _Layer(owner, name)
+        layer.around = around
         original, describe = _unbound(owner, name)
 
         @functools.wraps(getattr(owner, name))
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if layer.active:
-                return around(original, *args, **kwargs)
+            current = layer.around
+            if current is not None:
+                return current(original, *args, **kwargs)
             return original(*args, **kwargs)
 
         _replacements.add(patched)
@@ -73,7 +79,7 @@ class Patches:
         while self._cleanups:
             self._cleanups.pop()()
         for layer in self._layers:
-            layer.active = False
+            layer.around = None  # which also frees what it holds, such as a model
         _buried.extend(self._layers)
         self._layers = []
         while True:

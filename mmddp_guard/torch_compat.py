@@ -101,6 +101,13 @@ def ranks_in_order(group: Any) -> tuple[int, ...]:
     return tuple(sorted(places, key=places.__getitem__))
 
 
+def collective_device() -> torch.device:
+    """Where a tensor must be for the default group to take it."""
+    has_nccl = any(name in str(dist.get_backend()) for name in ('nccl', 'undefined'))
+    on_gpu = has_nccl and torch.cuda.is_available()
+    return torch.device('cuda', torch.cuda.current_device()) if on_gpu else torch.device('cpu')
+
+
 def group_name(group: Any) -> str:
     """The same on all its members."""
     return str(dist.distributed_c10d._pg_names.get(group))
@@ -321,6 +328,17 @@ def tensor_hooks_off(leaves: Sequence[Tensor]) -> Iterator[None]:
 # --- DistributedDataParallel ---
 
 
+_reduced_at_wrap: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
+
+def twin_of_new(ddp: DistributedDataParallel) -> DistributedDataParallel:
+    """A second object with the same state, which does not keep the first alive."""
+    twin = object.__new__(type(ddp))
+    object.__setattr__(twin, '__dict__', vars(ddp))
+    _reduced_at_wrap[twin] = {id(p) for p in ddp.module.parameters() if p.requires_grad}
+    return twin
+
+
 def is_reduced(ddp: DistributedDataParallel, name: str, parameter: Tensor) -> bool:
     """Whether DDP's reducer waits for this parameter.
 
@@ -329,6 +347,8 @@ def is_reduced(ddp: DistributedDataParallel, name: str, parameter: Tensor) -> bo
     """
     if name in getattr(ddp, 'parameters_to_ignore', ()):
         return False
+    if ddp in _reduced_at_wrap:  # an earlier wrapper of the module may keep others alive
+        return id(parameter) in _reduced_at_wrap[ddp]
     if not (parameter.is_floating_point() or parameter.is_complex()):
         return False
     accumulator(parameter).metadata['mmddp_guard'] = True
@@ -361,6 +381,19 @@ def watch_other_models(
 
     def rebuild(original: Any, reducer: Any) -> Any:
         if reducer is not ddp.reducer and torch.is_grad_enabled():
+            notify()
+        return original(reducer)
+
+    patches.wrap(type(ddp.reducer), '_rebuild_buckets', rebuild)
+
+
+def intercept_forwards(
+    patches: Patches, ddp: DistributedDataParallel, notify: Callable[[], None]
+) -> None:
+    """Call ``notify`` whenever this model starts a forward that may have a backward."""
+
+    def rebuild(original: Any, reducer: Any) -> Any:
+        if reducer is ddp.reducer and torch.is_grad_enabled():
             notify()
         return original(reducer)
 

@@ -18,6 +18,7 @@ collect_ignore = [
         'mmengine_host': stack.has('mmengine'),
         'mmcv1_host': stack.HAS_MMCV1,
         'toolboxes': stack.TOOLBOXES,
+        'huggingface': stack.has('transformers'),
         'package': stack.has('mmengine'),
     }.items()
     if not present

@@ -23,11 +23,12 @@ from mmddp_guard.diagnosis.records import (
     Phase,
     Record,
     Site,
+    Stacked,
     State,
 )
 from mmddp_guard.diagnosis.salvage import Offer, Outcome
 
-JOURNAL_FORMAT = 1
+JOURNAL_FORMAT = 2  # 2 only adds fields to the rank's state, so one reader serves both
 MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError)
 
 _T = TypeVar('_T')
@@ -89,6 +90,7 @@ call = _fields(
 awaiting = _fields(Awaiting, lane=str, goal=str, needs=_pairs(int, int), site=site)
 batch = _fields(Batch, step=int, detail=str, images=_pairs(str, _optional(bool)), ends_epoch=bool)
 failure = _fields(Failure, headline=str, traceback=str, site=site, step=int, follow_on=bool)
+stacked = _fields(Stacked, lane=str, number=int, keys=_each(str))
 ending = _fields(Ending, how=str, site=site, status=_optional(int))
 finding = _fields(
     Finding,
@@ -145,6 +147,7 @@ _record = _fields(
     finding=_optional(finding),
     dropped=int,
     recovering=bool,
+    stacked=_optional(stacked),
 )
 
 

@@ -20,14 +20,19 @@ from mmddp_guard.diagnosis.records import (
     Records,
     Site,
 )
+from mmddp_guard.diagnosis.repairs import Kind, key_repairs
 from mmddp_guard.diagnosis.waits import Wait
-from mmddp_guard.diagnosis.wording import counted, name_ranks
+from mmddp_guard.diagnosis.wording import at_most, counted, name_ranks
 
 _EVEN_BATCHES = (
     'give every rank the same number of batches: use a DistributedSampler, and never `break` or '
     'filter batches on some ranks only'
 )
 _SAME_CALLS = 'make every rank call the same collectives, in the same order.'
+_USE_REDUCE_DICT = (
+    'replace this function with one that takes any keys: `from mmddp_guard import reduce_dict`.'
+)
+_LONE_FORWARD = {BUFFERS, 'barrier'}  # one rank evaluates through DDP, and the others wait
 _PARSING = Call(MESSAGE, operator='to parse their losses')
 
 
@@ -249,6 +254,8 @@ def _first_lacking(
         passed = (call.step, call.phase) < (other.step, other.phase)
     elif other.call.operation in (GRADIENTS, MESSAGE):
         passed = True
+    elif not call.phase.in_step and {call.call.operation, other.call.operation} == _LONE_FORWARD:
+        passed = call.call.operation == BUFFERS
     elif other.call.operation in (BUFFERS, REBUILD):
         passed = call.call.operation not in FRAMEWORK_OPERATIONS
     else:
@@ -312,6 +319,9 @@ def _different(records: Records, divergence: Divergence) -> Finding:
         culprits = tuple(changed) if len(changed) < len(points) else ()
     lines = {rank: places.doing(point) for rank, point in points.items()}
     what, fix = _difference(entry, odd)
+    lacking = _lacking_keys(records, points)
+    if lacking:
+        what, fix = 'the keys of a reduced dict differ', _USE_REDUCE_DICT
     return Finding(
         'mismatch',
         culprits,
@@ -319,9 +329,28 @@ def _different(records: Records, divergence: Divergence) -> Finding:
         f'{_disagree(records, entry, rank)}: {what}',
         [
             places.sides(lines),
-            places.describe_batches(records, culprits or points, entry.step) * entry.phase.in_step,
+            lacking,
+            places.describe_batches(records, culprits or points, entry.step)
+            * (entry.phase.in_step or bool(lacking)),
         ],
         fix,
+    )
+
+
+def _lacking_keys(records: Records, points: Mapping[int, Entry]) -> list[str]:
+    notes = {rank: records[rank].stacked for rank in points}
+    keys = {
+        rank: note.keys
+        for rank, note in notes.items()
+        if note is not None and note[:2] == points[rank][:2]
+    }
+    repairs = key_repairs(keys) if len(keys) == len(points) else []
+    return places.sides(
+        {
+            repair.rank: [f'had no value for {", ".join(at_most(repair.names, 12, "keys"))}']
+            for repair in repairs
+            if repair.kind is Kind.MISSING_KEYS
+        }
     )
 
 
@@ -340,6 +369,8 @@ def _difference(a: Entry, b: Entry) -> tuple[str, str]:
         return 'the shape differs', (
             f'give {name} the same shape on every rank: pad it to a fixed size, or reduce it to a '
             'sum first. For data of varying size, use all_gather_object.'
+            + ' For a dict of losses, use mmddp_guard.reduce_dict.'
+            * name.endswith('reduce')
         )
     if a.call.operator != b.call.operator:
         return 'the reduce operator differs', f'pass the same op to {name} on every rank.'

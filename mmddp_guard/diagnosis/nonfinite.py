@@ -7,10 +7,9 @@ from typing import Mapping, Sequence
 
 from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.drops import LOSS, Cause
-from mmddp_guard.diagnosis.records import Finding
+from mmddp_guard.diagnosis.records import TOTAL, Finding
 from mmddp_guard.diagnosis.wording import at_most, by_module, name_ranks
 
-TOTAL = 'loss'
 # A scale that starts at 2**32 has been halved to below 1e-5 by then.
 MOST_OVERFLOWS = 50
 

@@ -6,6 +6,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, Mapping, NamedTuple, Sequence
 
+TOTAL = 'loss'  # the total's key in log_vars, and what marks the keys that it sums
+
 
 class Phase(enum.IntEnum):
     """In the order in which they follow each other under one step number."""
@@ -133,6 +135,14 @@ class Batch(NamedTuple):
     ends_epoch: bool = False
 
 
+class Stacked(NamedTuple):
+    """The keys of the dict whose values a collective seems to carry, as in a ``reduce_dict``."""
+
+    lane: str
+    number: int
+    keys: tuple[str, ...]
+
+
 class Failure(NamedTuple):
     """An exception. It is a ``follow_on`` if it only tells that communication broke down."""
 
@@ -245,6 +255,7 @@ class Record:
     finding: Finding | None = None
     dropped: int = 0
     recovering: bool = False
+    stacked: Stacked | None = None
 
     @property
     def has_left(self) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
-import sys
 from typing import Any, Callable, Iterable, Mapping, TypeVar
 
 from torch import nn
@@ -14,12 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from mmddp_guard import torch_compat
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.batches import images_of
+from mmddp_guard.hosts.open_step import OpenStep
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner_checkpoints import RunnerCheckpoints
 from mmddp_guard.options import OPTION_NAMES, Options, merge_options, refuse_unknown
 from mmddp_guard.patching import Patches
 
-_OUT_OF_REACH = "the loop runs the model or backward past the runner's usual calls"
 _Self = TypeVar('_Self', bound='Attachment')
 
 # Not an attribute of the model, which must stay free to be copied and pickled.
@@ -47,7 +46,7 @@ class Attachment:
             self.guard.oversight.watch.set_timeout_setting(self.timeout_setting)
         self.parser = self.parser_type(self.guard)
         self.patches = Patches()
-        self.open_step = contextlib.ExitStack()
+        self.open_step = OpenStep(self.guard)
         self.has_hook = False
         self.checkpoints: RunnerCheckpoints | None = None
         self.bad_steps = self.guard.protection.bad_steps
@@ -60,10 +59,8 @@ class Attachment:
         return next((a for a in _attachments if a.model is model and isinstance(a, cls)), None)
 
     def begin_step(self, detail: str = '', batch: Any = None, last: bool = False) -> None:
-        self.end_step()
-        self.open_step.enter_context(self.guard.step(detail))
+        self.open_step.begin(detail)
         self.guard.note_images(*images_of(batch), last=last)
-        self.bad_steps.obstacle = _OUT_OF_REACH
 
     def note_position(self, epoch: int | None, index: int, last: bool) -> None:
         checkpoints, steps = self.checkpoints, self.guard.steps
@@ -74,16 +71,7 @@ class Attachment:
                 checkpoints.epoch_end = steps, epoch
 
     def attempt(self, part: Callable[[], Any], instead: Callable[[], Any]) -> Any:
-        """Run a part of the open step. Only inside such a part can the step be dropped."""
-        self.bad_steps.obstacle = ''
-        try:
-            return part()
-        except BaseException:
-            if not self.open_step.__exit__(*sys.exc_info()):
-                raise
-        finally:
-            self.bad_steps.obstacle = _OUT_OF_REACH
-        return instead()
+        return self.open_step.attempt(part, instead)
 
     def join(self, runner: Any) -> None:
         """Learn what only the runner knows."""
@@ -130,7 +118,7 @@ class Attachment:
         return run(*args, **kwargs)
 
     def end_step(self) -> None:
-        self.open_step.close()
+        self.open_step.end()
 
     def close(self) -> None:
         if self not in _attachments:

@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping, NoReturn
 
 from mmddp_guard.diagnosis import codec, drops, nonfinite
 from mmddp_guard.diagnosis.drops import Budget, Cause, Drop
+from mmddp_guard.diagnosis.records import Finding
 from mmddp_guard.diagnosis.windows import Window
 from mmddp_guard.diagnosis.wording import name_ranks, printable
 from mmddp_guard.errors import GuardError, StepDropped
@@ -35,6 +36,7 @@ class BadSteps:
         obstacle: why the open step could not be dropped, if so. A host may set it.
         ends_window: whether the open step has an update. A host sets it, since it knows.
         has_scaler: a host sets it for a scaler that is not torch's.
+        waits_for_update: a host sets it for a loop that may skip a NaN after backward, by itself.
         is_void: the latest step was dropped, or lies in the window of one that was.
     """
 
@@ -57,7 +59,8 @@ class BadSteps:
         self.before_update: Callable[[], None] = lambda: None
         self.obstacle = ''
         self.ends_window: bool | None = None
-        self.has_scaler = self.is_void = False
+        self.has_scaler = self.waits_for_update = self.is_void = False
+        self._unless_skipped: Finding | None = None
         self._rank, self._progress, self._numerics = rank, progress, numerics
         self._updates, self._checkups, self._stopper = updates, checkups, stopper
         self._log, self._rollback = log, rollback
@@ -124,11 +127,20 @@ class BadSteps:
                 if reason:
                     self._refuse(reason)
                 raise StepDropped
-            if not is_scaled:
-                progress, size = self._progress, len(self._numerics.channel.peers) + 1
-                self._stopper.stop(nonfinite.in_step(progress.steps, progress.label, causes, size))
-            self._bear(causes)
+            if is_scaled:
+                self._bear(causes)
+            else:
+                self._stop_for(causes)
+        elif self._unless_skipped is not None and self._numerics.has_finite_gradients():
+            self._unless_skipped = None
         self._is_settled = True
+
+    def _stop_for(self, causes: Mapping[int, Cause]) -> None:
+        progress, size = self._progress, len(self._numerics.channel.peers) + 1
+        finding = nonfinite.in_step(progress.steps, progress.label, causes, size)
+        if not self.waits_for_update:
+            self._stopper.stop(finding)
+        self._unless_skipped = finding
 
     def _bear(self, causes: Mapping[int, Cause]) -> None:
         """The scaler skips the update. Warnings come at growing intervals."""
@@ -156,6 +168,9 @@ class BadSteps:
     def _may_update(self) -> bool:
         self.require_reduced()
         self.settle(may_ask=True)
+        finding, self._unless_skipped = self._unless_skipped, None
+        if finding is not None and not self._numerics.has_finite_gradients():
+            self._stopper.stop(finding)
         self.before_update()
         if self._progress.in_step and self.retreat is not None and self.retreat.entered_no_sync:
             self._window.restart()  # the step has its micro-batches inside

@@ -16,9 +16,10 @@ class Checkpoints:
 
     Attributes:
         unit: the host's word for a step, as in its file names.
+        extension: empty if ``write`` makes a folder.
     """
 
-    unit = 'step'
+    unit, extension = 'step', '.pth'
 
     def __init__(self, module: nn.Module, optimizers: Sequence[Any]) -> None:
         self._module, self._optimizers = module, optimizers

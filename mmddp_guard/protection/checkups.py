@@ -26,7 +26,12 @@ _logger = logging.getLogger('mmddp_guard')
 
 
 class Checkups:
-    """``channel`` is replaced if the ranks stop exchanging messages."""
+    """Says nothing while all is well.
+
+    Attributes:
+        channel: replaced if the ranks stop exchanging messages.
+        follows_steps: a host that calls ``compare_if_due`` at points of its own turns it off.
+    """
 
     def __init__(
         self,
@@ -38,7 +43,7 @@ class Checkups:
         warn: Callable[[str], None],
         interval: int,
     ) -> None:
-        self.channel = channel
+        self.channel, self.follows_steps = channel, True
         self._weights, self._progress, self._warn = weights, progress, warn
         self._stopper, self._rescue = stopper, rescue
         self._interval = self._due_at = interval
@@ -50,6 +55,10 @@ class Checkups:
         patches.wrap(torch, 'save', self._save)
 
     def end_step(self) -> None:
+        if self.follows_steps:
+            self.compare_if_due()
+
+    def compare_if_due(self) -> None:
         steps = self._progress.steps_run
         if steps >= self._due_at:
             self._due_at = (steps // self._interval + 1) * self._interval

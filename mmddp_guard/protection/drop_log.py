@@ -20,15 +20,15 @@ class DropLog:
         self.path = ''
         self._warn, self._folder, self._writes = warn, folder, writes
         self._kinds: set[tuple[str, str]] = set()
-        self._count = 0
+        self.count = 0
         self._told_disk = False
 
     def note(self, drop: Drop, label: str) -> None:
         text = drop.describe(label, in_full=not drop.kinds <= self._kinds)
         self._kinds |= drop.kinds
-        self._count += 1
+        self.count += 1
         self.record(drop)
-        if self._count == 1 and self.path:
+        if self.count == 1 and self.path:
             text += f'\n  Dropped steps are listed in {printable(self.path)}'
         self._warn(text)
 
@@ -48,6 +48,6 @@ class DropLog:
                 self._warn(f'mmddp_guard: dropped steps are in this log only: {reason}.')
 
     def end_run(self, steps: int) -> None:
-        if self._count:
+        if self.count:
             where = printable(f' See {self.path}') if self.path else ''
-            self._warn(f'mmddp_guard: dropped {self._count} of {counted(steps, "step")}.{where}')
+            self._warn(f'mmddp_guard: dropped {self.count} of {counted(steps, "step")}.{where}')

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import json
 import math
-from typing import Callable, Mapping
+from typing import Callable, Mapping, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from mmddp_guard.diagnosis.samples import Twins
 from mmddp_guard.diagnosis.wording import name_ranks, printable
 from mmddp_guard.step import tensors
 from mmddp_guard.step.channel import Channel
-from mmddp_guard.step.loss_values import TOTAL, Value
+from mmddp_guard.step.loss_values import TOTAL
 from mmddp_guard.step.messages import Losses
 from mmddp_guard.step.weights import Weights
 
@@ -47,8 +47,10 @@ class Numerics:
         self._weights, self._warn, self._always_asks = weights, warn, skips
         self._parsed: list[_Exchange] = []
         self._used: list[_Exchange] = []
-        self._own_parsed: Mapping[str, Value] | None = None
-        self._own_used: collections.deque[Mapping[str, Value]] = collections.deque(maxlen=256)
+        self._own_parsed: Mapping[str, SupportsFloat] | None = None
+        self._own_used: collections.deque[Mapping[str, SupportsFloat]] = collections.deque(
+            maxlen=256
+        )
         self._flags: list[Tensor] | None = None
         self._told: set[str] = set()
         self._twins = Twins()
@@ -68,7 +70,7 @@ class Numerics:
             self._parsed.append(exchange)
         return lambda losses: self._read(exchange, losses, is_training)
 
-    def note_own(self, values: Mapping[str, Value]) -> None:
+    def note_own(self, values: Mapping[str, SupportsFloat]) -> None:
         """A total that a user's parser made, and that no message has carried."""
         if torch.is_grad_enabled():
             self._own_parsed = {
@@ -107,7 +109,7 @@ class Numerics:
             self._own_used.clear()
         missing = {rank: keys for exchange in used for rank, keys in exchange.missing.items()}
         is_suspect = missing and may_ask and gradients_matter and not causes
-        if is_suspect and not tensors.are_finite(self._gradients()):
+        if is_suspect and not self.has_finite_gradients():
             return {
                 rank: Cause(
                     drops.GRADIENT,
@@ -116,6 +118,9 @@ class Numerics:
                 for rank, keys in missing.items()
             }
         return causes
+
+    def has_finite_gradients(self) -> bool:
+        return tensors.are_finite(self._gradients())
 
     def _gradients(self) -> list[Tensor | None]:
         return [parameter.grad for parameter in self._weights.module.parameters()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import shutil
 import time
 from typing import Any
 
@@ -135,7 +136,7 @@ class Rescue:
                 damage = self._damage()  # a forward may have run on meanwhile
             if damage:
                 return Outcome(obstacle=damage)
-            path = _put_in_place(unfinished, f'{self.host.unit}_{step}.pth')
+            path = _put_in_place(unfinished, f'{self.host.unit}_{step}{self.host.extension}')
             with contextlib.suppress(OSError):  # the command names the file anyway
                 self.host.make_latest(path)
             return Outcome(path, self.host.resume_command(path), step)
@@ -144,13 +145,15 @@ class Rescue:
         finally:
             self.is_saving = False
             with contextlib.suppress(OSError):
-                os.unlink(unfinished)
+                (shutil.rmtree if os.path.isdir(unfinished) else os.unlink)(unfinished)
 
 
 def _put_in_place(unfinished: str, suffix: str) -> str:
     """Under a name that no file has. The number comes last, where MMCV 1.x's tools look for it."""
-    with open(unfinished, 'rb') as file:
-        os.fsync(file.fileno())
+    inside = [os.path.join(at, name) for at, _, names in os.walk(unfinished) for name in names]
+    for written in inside or [unfinished]:
+        with open(written, 'rb') as file:
+            os.fsync(file.fileno())
     names = (f'emergency{n if n > 1 else ""}_{suffix}' for n in itertools.count(1))
     paths = (os.path.join(os.path.dirname(unfinished), name) for name in names)
     path = next(path for path in paths if not os.path.lexists(path))

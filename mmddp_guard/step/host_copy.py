@@ -61,6 +61,18 @@ class HostCopier:
         self._jobs.put(job)
 
 
+class PendingFloat:
+    """A scalar on its way to the host. Reading it waits for no kernel that was queued later."""
+
+    def __init__(self, scalar: Tensor) -> None:
+        self._on_host, self._wait = start_copy(scalar.detach())
+
+    def __float__(self) -> float:
+        if self._wait is not None:
+            self._wait()
+        return float(self._on_host)
+
+
 def _work(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
     for job in iter(jobs.get, None):
         job()
@@ -70,14 +82,15 @@ def start_copy(values: Tensor) -> tuple[Tensor, Callable[[], None] | None]:
     """A tensor that will hold the values, and the call that waits until it does."""
     if not values.is_cuda:
         return values, None
-    device = values.device
+    device, caller = values.device, threading.get_ident()
     on_host = torch.empty(values.shape, dtype=values.dtype, device='cpu', pin_memory=True)
     on_host.copy_(values, non_blocking=True)
     done = torch.cuda.Event(blocking=True)
     done.record(torch.cuda.current_stream(device))
 
     def wait() -> None:
-        torch.cuda.set_device(device)  # a new thread would open a context on GPU 0
+        if threading.get_ident() != caller:
+            torch.cuda.set_device(device)  # a new thread would open a context on GPU 0
         done.synchronize()
 
     return on_host, wait

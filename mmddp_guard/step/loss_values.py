@@ -10,8 +10,9 @@ from typing import Any, Mapping, Union
 import torch
 from torch import Tensor, nn
 
+from mmddp_guard.diagnosis.records import TOTAL as TOTAL
+
 Value = Union[Tensor, float]
-TOTAL = 'loss'  # the total's key in log_vars, and what marks the keys that it sums
 
 
 def is_number(value: Any) -> bool:

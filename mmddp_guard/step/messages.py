@@ -36,13 +36,18 @@ class Losses(NamedTuple):
         return cls(place, lacks_graph, keys, values, data[end + 8 * len(keys) :])
 
 
-def mean_over_ranks(losses: Mapping[int, Losses]) -> dict[str, float]:
-    """Each key's mean over the ranks that have it. Equal, bit for bit, on every rank."""
+def columns_by_key(losses: Mapping[int, Losses]) -> dict[str, list[float]]:
+    """Each key's values, in the order of the ranks that have it."""
     columns: dict[str, list[float]] = {}
     for rank in sorted(losses):
         for key, value in zip(losses[rank].keys, losses[rank].values):
             columns.setdefault(key, []).append(value)
-    return {key: sum(column) / len(column) for key, column in columns.items()}
+    return columns
+
+
+def mean_over_ranks(losses: Mapping[int, Losses]) -> dict[str, float]:
+    """Each key's mean over the ranks that have it. Equal, bit for bit, on every rank."""
+    return {key: sum(column) / len(column) for key, column in columns_by_key(losses).items()}
 
 
 class Vote(NamedTuple):

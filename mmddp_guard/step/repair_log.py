@@ -17,7 +17,7 @@ class RepairLog:
         self.logger, self.speaks = logger, speaks
         self._this_step: list[Repair] = []
         self._counts: collections.Counter[Kind] = collections.Counter()
-        self._repaired_steps = 0
+        self.repaired_steps = 0
         self._told_never_used = False
 
     def say(self, level: int, text: str) -> None:
@@ -38,7 +38,7 @@ class RepairLog:
         if not kinds.issubset(self._counts):
             self.say(logging.WARNING, wording.describe_step(label, repairs, exact))
         self._counts.update(kinds)
-        self._repaired_steps += 1
+        self.repaired_steps += 1
 
     def warn_never_used(self, parameters: Sequence[str], steps: int) -> None:
         if parameters and not self._told_never_used:
@@ -47,6 +47,6 @@ class RepairLog:
 
     def end_run(self, steps: int) -> None:
         # A warning, so that it shows in a script that has not set up logging.
-        level = logging.WARNING if self._repaired_steps else logging.INFO
-        steps = max(steps, self._repaired_steps)
-        self.say(level, wording.describe_run(steps, self._repaired_steps, self._counts))
+        level = logging.WARNING if self.repaired_steps else logging.INFO
+        steps = max(steps, self.repaired_steps)
+        self.say(level, wording.describe_run(steps, self.repaired_steps, self._counts))

@@ -36,11 +36,12 @@ class Updates:
         self.fence = threading.RLock()
         self.is_whole = True
         self.scaler: Any = None
-        self._patches, self._active = patches, True
+        self._doors: dict[int, Patches] = {}
+        self._active = True
         self._depth = self._scalings = 0
         self._overflows: Any = 0
         self._is_muted = False
-        patches.on_undo(lambda: setattr(self, '_active', False))
+        patches.on_undo(self._close)
         for kind in torch_compat.scaler_types():
             for name in {'scale', 'unscale_', 'step', 'update'}.intersection(vars(kind)):
                 patches.wrap(kind, name, getattr(self, f'_scaler_{name.rstrip("_")}'))
@@ -60,7 +61,22 @@ class Updates:
 
         # Schedulers need a real method, and scalers read its signature.
         vars(step)['__wrapped__'] = getattr(type(optimizer), 'step', original)
-        self._patches.set(optimizer, 'step', types.MethodType(step, optimizer))
+        door = self._doors[id(optimizer)] = Patches()
+        door.set(optimizer, 'step', types.MethodType(step, optimizer))
+
+    def unfollow(self, optimizer: Any) -> None:
+        if self._follows(optimizer):
+            self.optimizers[:] = [own for own in self.optimizers if own is not optimizer]
+            self._doors.pop(id(optimizer)).undo()
+
+    def mute(self) -> None:
+        """Until the next step, for a host whose loop updates after a drop all the same."""
+        self._is_muted = True
+
+    def _close(self) -> None:
+        self._active = False
+        while self._doors:
+            self._doors.popitem()[1].undo()
 
     def begin_step(self) -> None:
         self._is_muted = False

@@ -40,6 +40,7 @@ class Note(enum.IntEnum):
     OBJECTION = 3
     ENDING = 4
     FINDING = 5
+    STACKED = 6
 
 
 # The counters at the start, by index. Two for each lane follow: its calls, and if it is loose.
@@ -221,6 +222,7 @@ class JournalReader:
             finding=note(Note.FINDING, codec.finding),
             dropped=words[_DROPPED],
             recovering=bool(words[_RECOVERING]),
+            stacked=note(Note.STACKED, codec.stacked),
         )
 
     def _entries(self, count: int, step: int) -> Iterator[Entry]:

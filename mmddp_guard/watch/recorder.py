@@ -21,8 +21,10 @@ from mmddp_guard.watch.calls import KnownCall
 from mmddp_guard.watch.failures import Failures, is_follow_on
 from mmddp_guard.watch.journal import BACKGROUND, UNWINDING, JournalWriter
 from mmddp_guard.watch.sites import KnownSite, Sites
+from mmddp_guard.watch.stacked import StackedDicts
 
 _PAIRWISE = ('send', 'recv')
+_SUMS = ('all_reduce', 'reduce')
 _TALLIED_SITES = 4096
 
 # Told of a collective before its launch: lane, members, digest, and whether the caller will wait.
@@ -79,7 +81,7 @@ class Recorder:
         self.gate: Gate | None = None
         self.before_launch_in_backward: Callable[[], None] = lambda: None
         self.listeners: list[Callable[[Launch], None]] = []
-        self._failures = failures
+        self._failures, self._stacks = failures, StackedDicts(journal)
         self._tracks: dict[str, Track | None] = {}
         self._groups: weakref.WeakKeyDictionary[Any, Track | None] = weakref.WeakKeyDictionary()
         self._works: weakref.WeakKeyDictionary[Any, Ticket] = weakref.WeakKeyDictionary()
@@ -228,7 +230,10 @@ class Recorder:
         elif self.in_backward:
             self.before_launch_in_backward()
 
-        ticket = self.enter(track, call, State.CALLING, tensor)
+        site = self.sites.here()
+        if operation in _SUMS and tensor is not None and tensor.dim():
+            self._stacks.note(track.name, track.calls, len(tensor), site)
+        ticket = self.enter(track, call, State.CALLING, tensor, site)
         waits = self.gate is not None and not torch_compat.caller_asked_for_async()
         self.announce(ticket, call, waits, method)
         track.launching = True

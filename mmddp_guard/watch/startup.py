@@ -25,6 +25,8 @@ _watches: list[Watch] = []
 
 def begin() -> None:
     """Starts no process before there is a group, so a loader's worker that imports us has none."""
+    if _patches.are_applied:
+        return
     torch_compat.intercept_group_creation(_patches, _create_group)
     torch_compat.intercept_reducers(_patches, lambda _: end(), lambda run, _: run())
     torch_compat.intercept_backward(_patches, _backward)

@@ -23,7 +23,8 @@ os.environ.update(stack.environment())
 _context = multiprocessing.get_context('forkserver')
 _SLOW_IMPORTS = (  # those that a stack lacks are passed over
     'torch torch._dynamo hypothesis pytest mmengine.runner mmcv.runner matplotlib.figure '
-    'matplotlib.backends.backend_agg torch.utils.cpp_extension mmddp_guard.guard'
+    'matplotlib.backends.backend_agg torch.utils.cpp_extension mmddp_guard.guard '
+    'transformers.trainer transformers.models.rt_detr_v2.modeling_rt_detr_v2'
 ).split()
 _context.set_forkserver_preload(
     _SLOW_IMPORTS + (['mmdet.models', 'mmseg.models'] if 'mmdet2' in stack.TOOLBOXES else [])

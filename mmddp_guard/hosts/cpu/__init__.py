@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 
+from mmddp_guard.hosts.cpu import openmmlab
+from mmddp_guard.hosts.imports import when_imported
 from mmddp_guard.patching import Patches
 
 VARIABLE = 'MMDDP_GUARD_CPU'
@@ -25,8 +27,12 @@ def is_requested() -> bool:
 def enable() -> None:
     """Lasts as long as the process."""
     os.environ['CUDA_VISIBLE_DEVICES'] = ''
-    from mmddp_guard.hosts.cpu import openmmlab, pytorch
-
     patches = Patches()
-    pytorch.move_to_cpu(patches)
+    when_imported('torch', lambda _: _move_torch(patches))
     openmmlab.move_to_cpu(patches)
+
+
+def _move_torch(patches: Patches) -> None:
+    from mmddp_guard.hosts.cpu import pytorch
+
+    pytorch.move_to_cpu(patches)

@@ -8,9 +8,6 @@ import sys
 from types import ModuleType
 from typing import Any, Callable, Iterator
 
-import torch
-
-from mmddp_guard.hosts.cpu import sync_batchnorm
 from mmddp_guard.hosts.imports import when_imported
 from mmddp_guard.patching import Patches
 
@@ -42,7 +39,7 @@ class _TorchOnCpu:
     def __getattr__(self, name: str) -> Any:
         if name == 'cuda':
             return _OneGpu()
-        attribute = getattr(torch, name)
+        attribute = getattr(sys.modules['torch'], name)
         if name in ('tensor', 'full', 'zeros'):
             return lambda *args, **kwargs: attribute(*args, **{**kwargs, 'device': 'cpu'})
         return attribute
@@ -50,10 +47,12 @@ class _TorchOnCpu:
 
 class _OneGpu:
     def __getattr__(self, name: str) -> Any:
-        return (lambda: 1) if name == 'device_count' else getattr(torch.cuda, name)
+        return (lambda: 1) if name == 'device_count' else getattr(sys.modules['torch'].cuda, name)
 
 
 def _use_cpu_sync_batchnorm(patches: Patches, module: Any) -> None:
+    from mmddp_guard.hosts.cpu import sync_batchnorm
+
     patches.set(module.SyncBatchNorm, 'forward', sync_batchnorm.forward)
 
 

@@ -1,0 +1,29 @@
+"""Python imports this as it starts. It brings the guard in, and leaves no trace on the path."""
+
+import importlib
+import os
+import sys
+
+
+def _main() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]
+    sys.path.insert(0, os.path.abspath(os.path.join(here, *[os.pardir] * 4)))
+    try:
+        importlib.import_module('mmddp_guard')
+    finally:
+        del sys.path[0]
+    importlib.import_module('mmddp_guard.hosts.script').activate()
+
+    ours = sys.modules.pop(__name__)
+    try:
+        importlib.import_module(__name__)  # the user's or the system's, which this one hides
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == 'sitecustomize':
+    _main()

@@ -1,0 +1,199 @@
+"""Finds the steps of a loop that does not mark them.
+
+A step begins at a forward through DDP that trains, and lasts until the next one that follows a
+backward. Ranks may differ in forwards without a backward, and in micro-batches under ``no_sync``.
+So only a step with a reduction or an update counts, and ranks wait for each other only at those.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any, Callable, Sequence, cast
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from mmddp_guard import torch_compat
+from mmddp_guard.diagnosis.records import TOTAL, Phase
+from mmddp_guard.guard import Guard
+from mmddp_guard.hosts.open_step import OpenStep
+from mmddp_guard.patching import Patches
+from mmddp_guard.step.host_copy import PendingFloat
+
+
+class Steps:
+    """What the models of a process share: the optimizers, and the step's number."""
+
+    def __init__(self) -> None:
+        self.models: list[ModelSteps] = []
+        self.optimizers: list[weakref.ref[Any]] = []  # replaced when it changes
+        self.finished = 0
+        self.in_backward = False
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        self.optimizers = [*(ref for ref in self.optimizers if ref()), weakref.ref(optimizer)]
+
+    def end(self, starting: ModelSteps | None = None) -> None:
+        """End the steps that have had their backward."""
+        done = [
+            model
+            for model in self.models
+            if model.has_had_backward and (model is starting or not model.awaits_more_gradients)
+        ]
+        self.finished += bool(done)
+        for model in done:
+            model.end_step()
+
+    def close(self, which: Callable[[ModelSteps], bool]) -> None:
+        for model in list(filter(which, self.models)):
+            self.models.remove(model)
+            model.close()
+
+    def end_at_exit(self, has_raised: bool) -> None:
+        """The guards close by themselves. After an error, the journal stays as it was."""
+        if not has_raised and sys.exc_info()[0] is None:
+            self.end()
+            for model in self.models:
+                model.check_at_exit()
+
+
+class ModelSteps:
+    """Opens and ends one guard's steps.
+
+    Args:
+        wrapper: The script's own. The guard has a twin of it, so that the script can free it.
+    """
+
+    def __init__(self, guard: Guard, wrapper: Callable[[], Any], steps: Steps) -> None:
+        self.has_had_backward = False
+        self._guard, self._wrapper, self._steps = guard, wrapper, steps
+        self._ddp = cast(DistributedDataParallel, guard.model)
+        self._step, self._patches = OpenStep(guard), Patches()
+        self._optimizers: Any = None
+        self._counts = self._has_updated = False
+        protection = guard.protection
+        protection.bad_steps.waits_for_update = True
+        protection.checkups.follows_steps = False
+        self._may_update, protection.updates.may_update = (
+            protection.updates.may_update,
+            self._update,
+        )
+        if guard.oversight.watch is not None:  # an evaluation may come before the next forward
+            guard.oversight.watch.backwards.after = Phase.BETWEEN
+        torch_compat.intercept_forwards(self._patches, self._ddp, self._forward)
+        torch_compat.intercept_backward(self._patches, self._backward)
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._wrapper() is None
+
+    def wraps(self, module: Any) -> bool:
+        return module is self._wrapper()
+
+    @property
+    def _reductions(self) -> int:
+        reduction = self._guard.reduction
+        return 0 if reduction is None else reduction.count
+
+    @property
+    def awaits_more_gradients(self) -> bool:
+        reduction = self._guard.reduction
+        return reduction is not None and reduction.owed and bool(reduction.parameters.ready)
+
+    def _forward(self) -> None:
+        steps = self._steps
+        if self._ddp.training and not steps.in_backward:
+            steps.end(starting=self)
+            steps.close(lambda model: model.is_abandoned)
+            self._begin_step()
+
+    def _begin_step(self) -> None:
+        if not self._guard.in_step:
+            self._follow_optimizers()
+            self._guard.steps = self._steps.finished
+            self._step.begin()
+
+    def end_step(self) -> None:
+        if self._guard.in_step and not self._counts:
+            self._guard.steps_run -= 1
+        self.has_had_backward = self._counts = self._has_updated = False
+        self._step.end()
+
+    def _backward(self, run: Any, roots: Sequence[Any], gradients: Any, _: bool) -> None:
+        steps, guard = self._steps, self._guard
+        is_outermost = not steps.in_backward
+        if is_outermost:
+            self._prepare_backward(roots)
+        reductions = self._reductions
+        steps.in_backward = True
+        try:
+            run(roots, gradients)
+        finally:
+            steps.in_backward = not is_outermost
+        self.has_had_backward = guard.in_step
+        if guard.in_step and self._reductions > reductions:
+            self._count()
+
+    def _prepare_backward(self, roots: Sequence[Any]) -> None:
+        steps = self._steps
+        if any(model._has_updated for model in steps.models):
+            steps.end()
+        scalars = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
+        total = PendingFloat(scalars[0]) if scalars else None
+        for model in steps.models:
+            model._follow_optimizers()
+            reduction = model._guard.reduction
+            if reduction is not None and reduction.owed:  # after a forward in eval mode
+                model._begin_step()
+            if model._guard.in_step and total is not None:
+                model._guard.protection.numerics.note_own({TOTAL: total})
+
+    def _update(self) -> bool:
+        guard = self._guard
+        # Without any reduction so far, the loop bypasses the wrapper. Later, one rank may be
+        # training the module alone.
+        if not guard.in_step and not self._reductions and guard.reduction is not None:
+            self._begin_step()
+            self.has_had_backward = True
+        if not self.has_had_backward:
+            return guard.in_step or self._may_update()
+        allowed = self._may_update()
+        self._has_updated = True
+        self._count()
+        return allowed
+
+    def _count(self) -> None:
+        self._counts = True
+        self._guard.protection.checkups.compare_if_due()
+
+    def _follow_optimizers(self) -> None:
+        if self._optimizers is self._steps.optimizers:
+            return
+        known, self._optimizers = self._optimizers or (), self._steps.optimizers
+        updates, own = self._guard.protection.updates, set(map(id, self._ddp.parameters()))
+        earlier = list(updates.optimizers)
+        for optimizer in [ref() for ref in self._optimizers if ref not in known]:
+            held = _parameters_of(optimizer)
+            if not held.isdisjoint(own):
+                for replaced in [old for old in earlier if _parameters_of(old) <= held]:
+                    updates.unfollow(replaced)  # else we would keep its state in memory
+                updates.follow(optimizer)
+
+    def check_at_exit(self) -> None:
+        if self._guard.protection.progress.updates:
+            with torch.no_grad():
+                self._guard.protection.checkups.require_finite()
+
+    def close(self) -> None:
+        self._patches.undo()
+        try:
+            if sys.exc_info()[0] is None:
+                self.end_step()
+        finally:
+            self._guard.close()
+
+
+def _parameters_of(optimizer: Any) -> set[int]:
+    return {id(p) for group in getattr(optimizer, 'param_groups', ()) for p in group['params']}

@@ -1,0 +1,128 @@
+"""RT-DETRv2 on background batches: in an unedited script, and under the Trainer."""
+
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.huggingface import detectors, rt_detr_script
+from tests.scripts.loops import unedited
+from tests.support import checks, launch, stack, toy, verdicts
+from tests.support.launchers import Command
+from tests.support.marks import slow
+
+pytestmark = pytest.mark.gloo_only
+
+BACKGROUNDS = (3, 7)  # rank 1's second and last batch
+
+
+def test_an_unedited_script_ends_as_with_find_unused_parameters():
+    outcomes = launch.attempt(2, unedited, rt_detr_script.train, False)
+    assert 'denoising_class_embed: weight' in launch.report(outcomes)
+    for outcome, expected in zip(outcomes, launch.run(2, rt_detr_script.train, True)):
+        checks.assert_identical(outcome.value, expected)
+
+
+@pytest.mark.slow
+def test_the_same_under_torchrun(tmp_path):
+    launcher = [sys.executable, '-m', 'torch.distributed.run', '--standalone', '--nproc_per_node=2']
+    script = stack.ROOT / 'tests/huggingface/rt_detr_script.py'
+    with Command([*launcher, '-m', 'mmddp_guard.run', script, 'weights'], tmp_path) as job:
+        assert job.wait() == 0
+    expected, _ = launch.run(2, rt_detr_script.train, True)
+    checks.assert_identical(torch.load(tmp_path / 'weights1'), expected)
+
+
+@pytest.mark.slow
+def test_the_script_fails_unguarded():
+    outcomes = launch.attempt(2, rt_detr_script.train, False, group_timeout=10)
+    assert all(outcome.status for outcome in outcomes)
+
+
+def train(options, spoil=None, resume=None, scaler=False, **arguments):
+    """``options`` is None for a run without the callback."""
+    from mmddp_guard import DDPGuardCallback
+
+    os.environ['LOCAL_WORLD_SIZE'] = '2'
+    samples = [detectors.sample(index, 0 if index in BACKGROUNDS else 2) for index in range(8)]
+    model = detectors.rt_detr()
+
+    def spoil_the_loss(_, __, inputs, outputs):
+        if torch.equal(inputs['pixel_values'][0], samples[5]['pixel_values']):
+            if spoil == 'raise':
+                raise ValueError('bad sample')
+            outputs['loss'] = outputs['loss'] * float('nan')
+
+    if spoil:
+        model.register_forward_hook(spoil_the_loss, with_kwargs=True)
+    callbacks = [] if options is None else [DDPGuardCallback(**options)]
+    arguments.setdefault('ddp_find_unused_parameters', options is None)
+    trainer = detectors.trainer(model, samples, callbacks, **arguments)
+    if scaler:  # accelerate makes one only for a GPU
+        trainer.accelerator.scaler = torch.amp.GradScaler('cpu', init_scale=4.0)
+        assert trainer.accelerator.scaler.is_enabled()
+    trainer.train(resume_from_checkpoint=resume)
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    return toy.weights_of(model), trainer.state.log_history
+
+
+@pytest.mark.parametrize(
+    'arguments',
+    [
+        dict(gradient_accumulation_steps=2, bf16=True, save_strategy='steps', save_steps=1),
+        slow({}),
+        slow(dict(scaler=True)),
+    ],
+    ids=str,
+)
+def test_the_trainer_ends_as_with_find_unused_parameters(arguments):
+    outcomes = launch.attempt(2, train, {}, **arguments)
+    assert 'denoising_class_embed: weight' in outcomes[0].output, launch.report(outcomes)
+    for outcome, (expected, _) in zip(outcomes, launch.run(2, train, None, **arguments)):
+        weights, history = outcome.value
+        checks.assert_identical(weights, expected)
+        assert history[-2]['guard/repaired_steps'] == 2
+
+
+@pytest.mark.slow
+def test_the_trainer_fails_unguarded():
+    outcomes = launch.attempt(2, train, None, ddp_find_unused_parameters=False, group_timeout=10)
+    assert all(outcome.status for outcome in outcomes)
+
+
+def test_a_nan_stops_the_trainer_and_it_resumes(tmp_path):
+    stop = verdicts.stop(tmp_path, 2, train, {}, 'nan')
+    assert 'rank 1 had a non-finite loss at step 3 (update 3 of 4)' in stop.text
+    path = stop.verdict['checkpoint']['path']
+    assert f'resume_from_checkpoint={path!r}' in stop.output
+    (weights, history), _ = launch.run(2, train, {}, resume=path)
+    assert [entry['step'] for entry in history if 'loss' in entry] == [1, 2, 3, 4]
+    saved = torch.load(os.path.join(path, 'pytorch_model.bin'))
+    assert 0 < max((weights[name] - saved[name]).abs().max() for name in weights) < 2e-3
+
+
+def _updates_and_history(*args, **kwargs):
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    updates = []
+    register_optimizer_step_post_hook(lambda *_: updates.append(dist.get_rank()))
+    return (*train(*args, **kwargs), len(updates))
+
+
+@pytest.mark.parametrize(
+    ('spoil', 'arguments', 'updates'),
+    [
+        ('raise', dict(gradient_accumulation_steps=2), 1),
+        slow('nan', {}, 3),
+        slow('nan', dict(gradient_accumulation_steps=3), 1),
+        slow('raise', dict(scaler=True), 3),
+    ],
+)
+def test_the_trainer_drops_a_bad_step(spoil, arguments, updates):
+    ranks = launch.run(2, _updates_and_history, dict(on_bad_step='skip'), spoil, **arguments)
+    for weights, history, count in ranks:
+        assert count == updates
+        assert history[-2]['guard/dropped_steps'] == 1
+        checks.assert_identical(weights, ranks[0][0])
