@@ -21,6 +21,12 @@ def network_id() -> str:
         return socket.gethostname()
 
 
+def loopback_interface() -> dict[str, str]:
+    """For gloo within one node, where a cluster's interface or a dead host name is in the way."""
+    name = next((name for _, name in socket.if_nameindex() if name in ('lo', 'lo0')), None)
+    return {'GLOO_SOCKET_IFNAME': name} if name else {}
+
+
 def job_address(store_host: str | None) -> str | None:
     hosts = [store_host, os.environ.get('MASTER_ADDR')]
     return route_to_any(hosts if any(hosts) else [socket.gethostname()])

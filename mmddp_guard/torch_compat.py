@@ -148,6 +148,15 @@ def intercept_group_creation(patches: Patches, around: Callable[..., Any]) -> No
     patches.wrap(dist.distributed_c10d, '_new_process_group_helper', create)
 
 
+def pretend_two_ranks(patches: Patches) -> None:
+    """Make a default group of one that reports a size of 2. Every new group is that one too."""
+    dist.init_process_group('gloo', store=vars(dist)['HashStore'](), rank=0, world_size=1)
+    group = default_group()
+    dist.distributed_c10d._pg_group_ranks[group] = {0: 0, 1: 1}
+    patches.wrap(dist.ProcessGroup, 'size', lambda *_: 2)
+    patches.wrap(dist, 'new_group', lambda *_, **__: group)
+
+
 def _meets_stale_keys() -> bool:
     """Restarted ranks find their dead predecessors' addresses in recent torchrun's store, and hang.
 
@@ -573,7 +582,8 @@ def are_finite(batch: Sequence[Tensor]) -> Tensor:
         largest: Sequence[Tensor] = torch._foreach_norm(list(batch), float('inf'))  # one kernel
     else:
         widens = not batch[0].is_cuda and batch[0].element_size() < 4  # old torch lacks these
-        largest = [(tensor.float() if widens else tensor).abs().max() for tensor in batch]
+        wide = (tensor.float() if widens else tensor for tensor in batch)
+        largest = [end for tensor in wide for end in (tensor.min(), tensor.max())]
     return torch.isfinite(torch.stack(list(largest))).all()
 
 

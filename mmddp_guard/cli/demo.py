@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from mmddp_guard.network import loopback_interface
+
 _RANKS = 2
 _DEADLINE_SECONDS = 300
 _STOCK_ERROR = 'Expected to have finished reduction in the prior iteration'
@@ -92,13 +94,11 @@ def _all_succeed(ranks: list[subprocess.Popen[bytes]]) -> bool:
 
 
 def _environment(rank: int, port: int) -> dict[str, str]:
-    # An interface meant for a cluster, or a host name that leads nowhere, would get in the way.
-    loopback = next((name for _, name in socket.if_nameindex() if name in ('lo', 'lo0')), None)
     return {
         **{
             name: value for name, value in os.environ.items() if not name.startswith('TORCHELASTIC')
         },
-        **({'GLOO_SOCKET_IFNAME': loopback} if loopback else {}),
+        **loopback_interface(),
         'MMDDP_GUARD_CPU': '1',
         'MASTER_ADDR': '127.0.0.1',
         'MASTER_PORT': str(port),

@@ -32,6 +32,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument('--json', action='store_true', help='print everything, for a bug report')
     command.set_defaults(run=_doctor)
 
+    summary = "run an OpenMMLab config's model on odd batches, and tell if its ranks would diverge"
+    command = commands.add_parser('check', help=summary, description=summary)
+    command.add_argument('config', metavar='CONFIG', help='for mmdet, mmseg or mmrotate')
+    command.add_argument(
+        '--cfg-options', nargs='+', default=[], metavar='KEY=VALUE', help='as for train.py'
+    )
+    command.add_argument('--json', action='store_true', help='print the findings as JSON')
+    command.set_defaults(run=_check)
+
     try:
         given = parser.parse_args(arguments)
         return int(given.run(given))
@@ -49,3 +58,9 @@ def _doctor(given: argparse.Namespace) -> int:
     from mmddp_guard.cli import doctor  # it needs Unix, and explain must run on any laptop
 
     return doctor.run(given.nproc, given.json)
+
+
+def _check(given: argparse.Namespace) -> int:
+    from mmddp_guard.cli import check
+
+    return check.run(given.config, given.cfg_options, given.json)

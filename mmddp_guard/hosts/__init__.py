@@ -16,14 +16,14 @@ REGISTERED_NAMES = ('DDPGuardHook', 'GuardedDistributedDataParallel', 'GuardedLo
 
 def activate() -> None:
     """Register with each generation of OpenMMLab, now or as soon as it is imported."""
-    if not _is_installed('torch'):
+    if not is_installed('torch'):
         return
     if cpu.is_requested():
         cpu.enable()
     if is_launched():
         when_imported('torch', _watch_start_up)
     when_imported('mmengine', lambda _: _load('mmengine'))
-    when_imported('mmcv', lambda _: _load('mmcv1') if _has_mmcv1() else None)
+    when_imported('mmcv', lambda _: _load('mmcv1') if has_mmcv1() else None)
 
 
 def is_launched() -> bool:
@@ -45,9 +45,9 @@ def _watch_start_up(torch: Any) -> None:
 
 def registered_class(name: str) -> Any:
     """The installed generation's class. MMEngine may be installed beside MMCV 1.x, unused."""
-    if _has_mmcv1():
+    if has_mmcv1():
         return getattr(_load('mmcv1'), name)
-    if _is_installed('mmengine'):
+    if is_installed('mmengine'):
         return getattr(_load('mmengine'), name)
     raise ImportError(
         f'mmddp_guard: {name} needs mmengine or mmcv 1.x, and neither is installed. '
@@ -60,13 +60,13 @@ def _load(generation: str) -> Any:
     return importlib.import_module(f'{__name__}.{generation}')
 
 
-def _has_mmcv1() -> bool:
-    if not _is_installed('mmcv'):
+def has_mmcv1() -> bool:
+    if not is_installed('mmcv'):
         return False
     return str(getattr(importlib.import_module('mmcv'), '__version__', '')).startswith('1.')
 
 
-def _is_installed(package: str) -> bool:
+def is_installed(package: str) -> bool:
     if package in sys.modules:
         return sys.modules[package] is not None
     try:

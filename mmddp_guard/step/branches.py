@@ -76,6 +76,15 @@ class SyncedBranches:
         if self._running.clocks is not None:
             self._running.clocks.setdefault(members, self._clocks[members])
 
+    def unfed_by(self, fed: set[Node]) -> dict[object, Tensor]:
+        """By its place among the collectives, the anchor of each layer that is not ``fed``."""
+        return {
+            (members, clock): call.anchor
+            for members, calls in self._calls.items()
+            for clock, call in calls.items()
+            if call.anchor is not None and call.node not in fed
+        }
+
     def anchors_for(self, fed: set[Node], retain_graph: bool) -> list[Tensor]:
         """The extra roots for a backward that is about to run the nodes ``fed``."""
         anchors: dict[Node, Tensor] = {}

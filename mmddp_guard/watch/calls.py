@@ -51,9 +51,9 @@ def operation_of(method: str) -> str:
     return next((name for name, pattern in _OPERATIONS if re.search(pattern, method)), method)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, (list, tuple)):
-        return [tensor for part in value for tensor in _tensors(part)]
+        return [tensor for part in value for tensor in tensors_in(part)]
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -63,7 +63,7 @@ def read_call(
     """The call, and one of its tensors. ``ranks`` gives the global rank for each in the group."""
     values = [*args, *kwargs.values()] if kwargs else args
     count = 2 if operation in (*_OUTPUT_FIRST, 'scatter') else 1
-    groups = [_tensors(value) for value in values[:count]]
+    groups = [tensors_in(value) for value in values[:count]]
     own = groups[-1 if operation in _OUTPUT_FIRST else 0] if groups else []
     if not own:
         return known(Call(operation)), None

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+from mmddp_guard.watch.monitor import proc
 from tests.support import launch, processes, stack
 
 
@@ -46,6 +47,10 @@ class Command:
 
     def wait_for(self, text):
         processes.wait_until(lambda: text in self.output, f'the job said {text!r}')
+
+    def cpu_seconds(self):
+        usage = proc.usage(self.process.pid, ())
+        return usage.cpu_seconds if usage else 0
 
     def kill_all(self):
         """All at once: frozen first, so that none sees another die."""

@@ -6,6 +6,7 @@ so a job diverges here as it would on GPUs.
 
 from __future__ import annotations
 
+import functools
 import os
 
 from mmddp_guard.hosts.cpu import openmmlab
@@ -27,6 +28,11 @@ def is_requested() -> bool:
 def enable() -> None:
     """Lasts as long as the process."""
     os.environ['CUDA_VISIBLE_DEVICES'] = ''
+    _move()
+
+
+@functools.lru_cache(maxsize=None)
+def _move() -> None:
     patches = Patches()
     when_imported('torch', lambda _: _move_torch(patches))
     openmmlab.move_to_cpu(patches)

@@ -1,0 +1,41 @@
+"""A data set of ``check``'s images, for a toolbox's own ``train.py``. A config imports this."""
+
+import importlib
+
+from mmddp_guard import hosts
+from mmddp_guard.check import scenes
+from mmddp_guard.hosts.check import samples
+from mmddp_guard.hosts.check.targets import Targets
+
+RANKS = 2
+
+
+class SyntheticImages:
+    """Rank 1 gets ``batches`` in turn, and rank 0 only ordinary ones. Do not shuffle it."""
+
+    CLASSES, PALETTE = ('object',), None
+
+    def __init__(self, targets, side, batches, **_):
+        self._targets, self._side, self.metainfo = Targets(**targets), side, {}
+        self._scenes = [
+            scene
+            for batch in batches
+            for own in scenes.BATCHES[batch]
+            for scene in (scenes.ORDINARY, own)
+        ]
+
+    def __len__(self):
+        return len(self._scenes)
+
+    def __getitem__(self, index):
+        number = index // RANKS % 2  # the very images on which check found the difference
+        picture = samples.Picture(self._targets, self._scenes[index], self._side, number)
+        return (samples.for_mmcv1 if hosts.has_mmcv1() else samples.for_mmengine)(picture)
+
+
+if hosts.has_mmcv1():
+    for _toolbox in filter(hosts.is_installed, ('mmdet', 'mmseg')):
+        _registry = importlib.import_module(f'{_toolbox}.datasets').DATASETS
+        _registry.register_module(module=SyntheticImages)
+else:
+    importlib.import_module('mmengine').DATASETS.register_module(module=SyntheticImages)

@@ -1,0 +1,175 @@
+"""Says how a batch's outcome differs from the ordinary one's, and what follows. Pure logic."""
+
+from __future__ import annotations
+
+from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+
+from mmddp_guard.check.outcome import CHANGE, REPAIRED, SKIP, Difference, Outcome
+from mmddp_guard.diagnosis import divergence, mismatch, places
+from mmddp_guard.diagnosis.records import GRADIENTS, Call, Entry, Failure, Lane, Phase, Record
+from mmddp_guard.diagnosis.repairs import Kind, key_repairs
+from mmddp_guard.diagnosis.wording import at_most, by_module
+
+_REPAIRS = 'repairs it, with exact gradients.'
+_SKIPS = "stops with a verdict. With on_bad_step='skip', all ranks drop such a step and train on."
+_UNFINISHED = 'fails with "Expected to have finished reduction", or hangs.'
+
+
+class Stock(NamedTuple):
+    """How the config trains without the guard."""
+
+    reduces_each_key: bool
+    finds_unused: bool
+
+
+def notes_on(ordinary: Outcome, stock: Stock) -> Iterator[Difference]:
+    """What is the same on every rank."""
+    if ordinary.nonfinite or ordinary.nonfinite_gradients:
+        yield Difference(
+            'random weights',
+            'the loss or its gradients are not finite on the ordinary batch too. That comes from '
+            'the random weights, and is left out of the answer',
+            tuple(ordinary.nonfinite),
+            _values(ordinary.nonfinite),
+        )
+    if ordinary.unused:
+        yield Difference(
+            'never used',
+            'these parameters get no gradient on the ordinary batch either',
+            ordinary.unused,
+            tuple(by_module(ordinary.unused, 8)),
+            'trains on, as find_unused_parameters is set.' if stock.finds_unused else _UNFINISHED,
+            'trains on, and warns if no rank ever uses them.',
+        )
+
+
+def differences(ordinary: Outcome, odd: Outcome, stock: Stock) -> list[Difference]:
+    if odd.failure is not None:
+        return [_exception(odd.failure, ordinary.entries[len(odd.entries) :])]
+    return [
+        *_collectives(ordinary, odd),
+        *_nonfinite(ordinary, odd),
+        *_keys(ordinary, odd, stock),
+        *_parameters(ordinary, odd, stock),
+    ]
+
+
+def _exception(failure: Failure, still_due: Sequence[Entry]) -> Difference:
+    lines = tuple(places.describe_site(failure.site, callers=3))
+    found = Difference('exception', f'the model raises {failure.headline}', (), lines)
+    found = found._replace(stock='that rank crashes, and the others fail or hang.')
+    if any('_object' in entry.site.via for entry in still_due):
+        guarded = 'stops: a collective of Python objects follows, so the step cannot be dropped.'
+        return found._replace(guarded=f'{guarded} Mend this line.', remedy=CHANGE)
+    return found._replace(guarded=_SKIPS, remedy=SKIP)
+
+
+def crash(how: str) -> Difference:
+    return Difference(
+        'crash',
+        f'the process {how}',
+        stock='that rank dies, and the others fail or hang.',
+        guarded='stops with a verdict. Keep such input from the compiled op.',
+        remedy=CHANGE,
+    )
+
+
+def _record(rank: int, entries: Sequence[Entry], names: Iterable[str]) -> Record:
+    """Each lane ends with DDP's reduction, which a missing call would meet in a real job."""
+    counts = {lane: sum(entry.lane == lane for entry in entries) for lane in names}
+    ends = [
+        Entry(lane, n, Call(GRADIENTS), step=1, phase=Phase.UPDATE) for lane, n in counts.items()
+    ]
+    lanes = {lane: Lane((0, 1), count + 1) for lane, count in counts.items()}
+    return Record(rank, 1, 1, Phase.UPDATE, lanes=lanes, entries=[*entries, *ends])
+
+
+def _collectives(ordinary: Outcome, odd: Outcome) -> Iterator[Difference]:
+    # Where the ordinary rank would need anchors too, its backward was not run as it would be.
+    last = Phase.BACKWARD if ordinary.unfed <= odd.unfed else Phase.FORWARD
+    own = [[e for e in side.entries if e.phase <= last] for side in (ordinary, odd)]
+    lanes = sorted({entry.lane for entries in own for entry in entries})
+    records = {rank: _record(rank, entries, lanes) for rank, entries in enumerate(own)}
+    conflict, swap = divergence.find_conflict(records), divergence.find_swap(records)
+    if conflict is not None or swap:
+        finding = mismatch.explain(records, conflict) if conflict else mismatch.swap(records, swap)
+        yield Difference(
+            'collectives',
+            'the collectives differ. Rank 0 has the ordinary batch here, and rank 1 this one',
+            lines=tuple(line for lines in finding.paragraphs for line in lines),
+            stock='hangs, aborts, or silently mixes up values.',
+            guarded=f'stops with a verdict. The code must change: {finding.fix}',
+            remedy=CHANGE,
+        )
+    elif odd.unfed != ordinary.unfed:
+        yield Difference(
+            'synchronised layer',
+            'a synchronised layer (SyncBN) runs, but feeds the loss on only one of the batches. '
+            "So its backward's all-reduce is left out",
+            odd.anchored,
+            tuple(by_module(odd.anchored, 8)),
+            'hangs or aborts, with find_unused_parameters too.',
+            _REPAIRS,
+            REPAIRED,
+        )
+
+
+def _values(values: Mapping[str, float]) -> tuple[str, ...]:
+    return tuple(at_most([f'{key} = {value}' for key, value in values.items()], 8, 'keys'))
+
+
+def _nonfinite(ordinary: Outcome, odd: Outcome) -> Iterator[Difference]:
+    own = {key: value for key, value in odd.nonfinite.items() if key not in ordinary.nonfinite}
+    spoilt = 'every rank gets NaN weights, without an error.'
+    if own:
+        yield Difference(
+            'nonfinite', 'a loss is not finite', tuple(own), _values(own), spoilt, _SKIPS, SKIP
+        )
+    elif odd.nonfinite_gradients and not (ordinary.nonfinite or ordinary.nonfinite_gradients):
+        names = odd.nonfinite_gradients
+        summary = 'the loss is finite, and these gradients are not'
+        yield Difference(
+            'nonfinite', summary, names, tuple(by_module(names, 4)), spoilt, _SKIPS, SKIP
+        )
+
+
+def _keys(ordinary: Outcome, odd: Outcome, stock: Stock) -> Iterator[Difference]:
+    def found(kind: str, summary: str, keys: Sequence[str], unguarded: str) -> Difference:
+        lines = (', '.join(at_most(keys, 20, 'keys')),) if keys else ()
+        return Difference(kind, summary, tuple(keys), lines, unguarded, _REPAIRS, REPAIRED)
+
+    refused = [key for key in odd.unparsable if key not in ordinary.unparsable]
+    if refused:
+        summary = 'these losses are None, numbers or otherwise no float tensors'
+        yield found('values', summary, refused, 'the loss parser raises.')
+    for repair in key_repairs({0: ordinary.keys, 1: odd.keys}):
+        keys = [key for key in repair.names if key not in refused]
+        if repair.kind is Kind.KEY_ORDER:
+            mixed = (
+                'logs values under the wrong keys.' if stock.reduces_each_key else 'is unharmed.'
+            )
+            yield found('keys', 'the keys come in another order', odd.keys, mixed)
+        elif keys:
+            counts = 'fails with "loss log variables are different across GPUs", or hangs.'
+            unguarded = counts if stock.reduces_each_key else "logs only rank 0's keys."
+            summary = f'these keys are {"missing" if repair.rank else "extra"}'
+            yield found('keys', summary, keys, unguarded)
+    if ordinary.has_graph and not odd.has_graph:
+        yield found('no graph', 'no loss has a graph', odd.graphless, 'backward() raises.')
+
+
+def _parameters(ordinary: Outcome, odd: Outcome, stock: Stock) -> Iterator[Difference]:
+    unguarded = (
+        'trains on, as find_unused_parameters is set.' if stock.finds_unused else _UNFINISHED
+    )
+    graphless = [key for key in odd.graphless if key not in ordinary.graphless]
+    why = [f'No graph behind: {", ".join(at_most(graphless, 8, "keys"))}'] * bool(graphless)
+    for first, second, summary, more in (
+        (odd, ordinary, 'these parameters get no gradient', why),
+        (ordinary, odd, 'these parameters get a gradient, and on the ordinary batch none', []),
+    ):
+        others = set(second.unused)
+        names = tuple(name for name in first.unused if name not in others)
+        if names:
+            lines = (*by_module(names, 8), *more)
+            yield Difference('parameters', summary, names, lines, unguarded, _REPAIRS, REPAIRED)

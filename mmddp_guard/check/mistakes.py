@@ -1,0 +1,86 @@
+"""Finds mistakes in how a config sets up the guard. Pure logic."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Sequence
+
+from mmddp_guard.check.configs import Config, type_of
+from mmddp_guard.options import OPTION_NAMES, Options, merge_options
+
+HOOK, WRAPPER = 'DDPGuardHook', 'GuardedDistributedDataParallel'
+IMPORT_LINE = "custom_imports = dict(imports=['mmddp_guard'], allow_failed_imports=False)"
+HOOK_LINE = f"custom_hooks = [dict(type='{HOOK}')]"
+
+
+def _hooks(config: Config) -> list[Any]:
+    return [*(config.get('custom_hooks') or ()), *(config.get('default_hooks') or {}).values()]
+
+
+def guards_in(config: Config) -> list[Any]:
+    parts = [*_hooks(config), config.get('model_wrapper_cfg')]
+    return [part for part in parts if type_of(part) in (HOOK, WRAPPER)]
+
+
+def find(config: Config, bases: Sequence[Config], is_imported: bool, is_mmcv1: bool) -> list[str]:
+    """``bases`` are the files that the config builds on, each merged, in the order of loading."""
+    guards = guards_in(config)
+    found = [*_lost_hooks(config, bases, is_mmcv1), *_wrapper(config, is_mmcv1), *_options(guards)]
+    if not is_imported and any(isinstance(guard['type'], str) for guard in guards):
+        found.append(
+            f"{type_of(guards[0])} is named, but nothing imports it. Add 'mmddp_guard' to "
+            f'custom_imports: {IMPORT_LINE}'
+        )
+    if is_imported and not guards:
+        found.append(f'mmddp_guard is imported, but training is not guarded. Add: {HOOK_LINE}')
+    return found
+
+
+def _lost_hooks(config: Config, bases: Sequence[Config], is_mmcv1: bool) -> Iterator[str]:
+    def names(own: Config) -> list[str]:
+        return [type_of(hook) for hook in own.get('custom_hooks') or ()]
+
+    unguarded = [
+        names(base) for base in bases if 'custom_hooks' in base and HOOK not in names(base)
+    ]
+    lost = [name for own in unguarded[-1:] for name in own if name not in names(config)]
+    if lost and HOOK in names(config):
+        fix = f"Write custom_hooks = [*_base_.custom_hooks, dict(type='{HOOK}')]"
+        yield (
+            f"custom_hooks replaces the base config's list, and so drops {', '.join(lost)}. "
+            + ('Repeat those hooks in the list.' if is_mmcv1 else fix)
+        )
+
+
+def _wrapper(config: Config, is_mmcv1: bool) -> Iterator[str]:
+    wrapper = config.get('model_wrapper_cfg')
+    if wrapper is None:
+        return
+    if is_mmcv1:
+        yield f'MMCV 1.x ignores model_wrapper_cfg. Use the hook: {HOOK_LINE}'
+        return
+    if config.get('find_unused_parameters') and 'find_unused_parameters' not in wrapper:
+        yield (
+            'MMEngine discards the top-level find_unused_parameters once model_wrapper_cfg is set. '
+            + ('The guard does not need it.' if guards_in(config) else 'Move it in there.')
+        )
+    if type_of(wrapper) != WRAPPER and 'broadcast_buffers' not in wrapper:
+        yield (
+            'MMEngine discards its broadcast_buffers=False once model_wrapper_cfg is set. '
+            'Repeat it in there.'
+        )
+
+
+def _options(guards: Sequence[Any]) -> Iterator[str]:
+    merged: dict[str, Any] = {}
+    for guard in guards:
+        is_hook = type_of(guard) == HOOK
+        own = {
+            name: value
+            for name, value in guard.items()
+            if name in OPTION_NAMES or (is_hook and name not in ('type', 'priority', '_scope_'))
+        }
+        try:
+            Options.checked(own)
+            merged = merge_options(merged, own)
+        except (TypeError, ValueError) as error:
+            yield f'{type_of(guard)}: {str(error).partition(": ")[2]}'

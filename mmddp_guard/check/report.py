@@ -1,0 +1,101 @@
+"""The answer of ``check``, as JSON and as text. Pure logic."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, Mapping, Sequence
+
+from mmddp_guard.check.mistakes import HOOK_LINE, IMPORT_LINE
+from mmddp_guard.check.outcome import CHANGE, REPAIRED, SKIP, Difference
+from mmddp_guard.check.scenes import DESCRIPTIONS
+from mmddp_guard.diagnosis.wording import printable
+
+CHECK_FORMAT = 1
+Report = Dict[str, Any]
+
+
+def new(config: str) -> Report:
+    return {
+        'format': CHECK_FORMAT,
+        'config': config,
+        'status': 2,
+        'diverges': None,
+        'remedy': None,
+        'reason': '',
+        'device': None,
+        'image_size': None,
+        'guarded': None,
+        'findings': [],
+        'notes': [],
+        'data': {},
+        'setup': [],
+    }
+
+
+def add(report: Report, batch: str, differences: Sequence[Difference]) -> None:
+    """What several batches show alike is told once."""
+    for difference in differences:
+        own = {**difference._asdict(), 'names': [*difference.names], 'lines': [*difference.lines]}
+        found = report['findings' if difference.remedy else 'notes']
+        same = next((old for old in found if {**old, **own} == old), None)
+        if same is None:
+            found.append({**own, 'batches': [batch]})
+        else:
+            same['batches'].append(batch)
+
+
+def conclude(report: Report, reason: str = '') -> Report:
+    """With a ``reason``, not every batch was run, so the answer is never "no"."""
+    remedies = {finding['remedy'] for finding in report['findings']}
+    remedy = next((own for own in (CHANGE, SKIP, REPAIRED) if own in remedies), None)
+    status = 1 if remedy else 2 if reason else 0
+    diverges = None if status == 2 else bool(status)
+    return {**report, 'status': status, 'diverges': diverges, 'remedy': remedy, 'reason': reason}
+
+
+def as_text(report: Report) -> str:
+    config = report['config']
+    headline = [
+        f"no, {config} showed no difference between the ranks' batches.",
+        f'yes, the ranks of {config} can diverge. {_outlook(report)}',
+        f'could not tell: {report["reason"]}',
+    ][report['status']]
+    blocks = [[f'mmddp-guard check: {headline}']]
+    for number, finding in enumerate(report['findings'], 1):
+        batches = ', and on '.join(DESCRIPTIONS[batch] for batch in finding['batches'])
+        lines = _told(f'{number}. On {batches}, ', finding)
+        blocks.append([*lines, *_data(finding['batches'], report['data'])])
+    blocks += [_told('Note: ', note) for note in report['notes']]
+    blocks += [[f'  Set-up: {mistake}'] for mistake in report['setup']]
+    if report['status'] == 1 and report['reason']:
+        blocks.append([f'  Not every batch was run: {report["reason"]}'])
+    if report['status'] == 1 and not (report['guarded'] or report['setup']):
+        blocks.append(['  To turn the guard on, add:', f'    {IMPORT_LINE}', f'    {HOOK_LINE}'])
+    if report['status'] != 2:
+        size, device = report['image_size'], report['device'].upper()
+        blocks.append([f'  Run with random weights, on the {device}, on images of {size} pixels.'])
+    return '\n\n'.join('\n'.join(map(printable, block)) for block in blocks)
+
+
+def _outlook(report: Report) -> str:
+    return {
+        None: '',
+        REPAIRED: 'The guard repairs it.',
+        SKIP: "It needs the guard with on_bad_step='skip'.",
+        CHANGE: 'The code must change.',
+    }[report['remedy']]
+
+
+def _told(start: str, finding: Mapping[str, Any]) -> list[str]:
+    lines = [f'  {start}{finding["summary"]}{":" if finding["lines"] else "."}']
+    lines += [f'       {line}' for line in finding['lines']]
+    follows = (('Stock', finding['stock']), ('Guard', finding['guarded']))
+    return lines + [f'     {who}: {what}' for who, what in follows if what]
+
+
+def _data(batches: Sequence[str], chances: Mapping[str, Any]) -> list[str]:
+    own = [chances[batch] for batch in batches if batch in chances]
+    best = max(own, key=lambda chance: chance['possible'], default=None)
+    if best is None:
+        return []
+    verb = 'can' if best['possible'] else 'should not'
+    return [f'     Data:  this config {verb} give such a batch: {best["reason"]}.']

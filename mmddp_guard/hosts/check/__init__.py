@@ -1,0 +1,1 @@
+"""``mmddp-guard check`` for mmdet, mmseg and mmrotate, in both generations."""

@@ -1,0 +1,143 @@
+"""Builds a config's model without its pretrained weights, and runs it as its trainer would."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib
+import os
+import random
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from mmddp_guard.check import configs, scenes
+from mmddp_guard.hosts.check import samples
+from mmddp_guard.hosts.check.loading import Loaded
+from mmddp_guard.hosts.check.targets import Targets
+from mmddp_guard.hosts.stock_parsers import is_stock
+
+_MOST_REGIONS = {'num': 16, 'max_per_img': 50, 'max_num': 50, 'max_num_grid': 4}
+_SIZE_SETTINGS = ('img_size', 'input_size', 'crop_size', 'img_scale', 'scale', 'size')
+
+
+def seed() -> None:
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+
+
+def sides_to_try(config: Mapping[str, Any], targets: Targets) -> list[int]:
+    """Small images are quick. A model that refuses them gets the size that its config names."""
+    own = configs.first([config['model'], configs.training_data(config)], *_SIZE_SETTINGS)
+    while isinstance(own, (list, tuple)) and own:
+        own = own[0] if isinstance(own[0], (list, tuple)) else min(own)
+    small = (128, 256) if targets.boxes else (64, 128, 256)
+    return list(dict.fromkeys([*small, *[own] * (isinstance(own, int) and own >= 96), 512]))
+
+
+def light_model(config: Mapping[str, Any], toolbox: str, side: int) -> Any:
+    """The model's settings without weights to load, padding to the full size, or many regions."""
+    model = copy.deepcopy(config['model'])
+    for part in configs.dicts_in(model):
+        for key in {'pretrained', 'teacher_ckpt'}.intersection(part):
+            part[key] = False if part[key] is True else None
+        inits = part.get('init_cfg') or []
+        if any(configs.type_of(own).startswith('Pretrained') for own in configs.dicts_in(inits)):
+            part['init_cfg'] = None
+        teacher = part.get('teacher_config')
+        if isinstance(teacher, str) and not os.path.exists(teacher):
+            home = os.path.dirname(str(importlib.import_module(toolbox).__file__))
+            part['teacher_config'] = teacher = os.path.join(home, '.mim', teacher)
+        if isinstance(teacher, str):
+            other = type(config).fromfile(teacher)  # type: ignore[attr-defined]
+            part['teacher_config'] = {'model': light_model(other, toolbox, side)}
+    second_stage = [(model.get('train_cfg') or {}).get(key) for key in ('rcnn', 'rpn_proposal')]
+    for part in configs.dicts_in(second_stage):
+        for key in set(_MOST_REGIONS).intersection(part):
+            part[key] = min(part[key], _MOST_REGIONS[key])
+    for part in configs.dicts_in(model.get('data_preprocessor')):
+        for key in {'size', 'scale', 'random_size_range'}.intersection(part):
+            part[key] = part[key] and (side, side)
+    return model
+
+
+class Subject:
+    """A config's model, and batches for it."""
+
+    def __init__(self, loaded: Loaded, targets: Targets, side: int, device: str) -> None:
+        self._loaded, self._targets, self._side, self._device = loaded, targets, side, device
+        self._model = self._build()
+
+    def _build(self) -> Any:
+        config, toolbox = self._loaded.config, self._targets.toolbox
+        models: Any = importlib.import_module(f'{toolbox}.models')
+        settings = light_model(config, toolbox, self._side)
+        seed()
+        if self._loaded.is_mmcv1:
+            build = models.build_segmentor if toolbox == 'mmseg' else models.build_detector
+            model = build(settings, config.get('train_cfg'), config.get('test_cfg'))
+        else:
+            model = _build_for_mmengine(config, settings, toolbox)
+        with contextlib.suppress(OSError):  # a file of weights that the code itself names
+            model.init_weights()
+        if hasattr(model, 'set_epoch'):
+            model.set_epoch(0)
+        model.to(self._device).train()
+        return model
+
+    def fresh_model(self) -> Any:
+        """Each batch meets the same state, as counters in Python may decide on collectives."""
+        try:
+            return copy.deepcopy(self._model)
+        except Exception:
+            return self._build()
+
+    def losses(self, model: Any, batch: str) -> Any:
+        pictures = [
+            samples.Picture(self._targets, scene, self._side, number)
+            for number, scene in enumerate(scenes.BATCHES[batch])
+        ]
+        seed()
+        if self._loaded.is_mmcv1:
+            return model(**self._scattered(list(map(samples.for_mmcv1, pictures))))
+        from mmengine.dataset import pseudo_collate
+
+        data = pseudo_collate(list(map(samples.for_mmengine, pictures)))
+        return model._run_forward(model.data_preprocessor(data, True), mode='loss')
+
+    def _scattered(self, items: Sequence[Any]) -> dict[str, Any]:
+        from mmcv.parallel import collate
+
+        def moved(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(moved, value))
+            return value.to(self._device) if isinstance(value, torch.Tensor) else value
+
+        return {key: moved(own.data[0]) for key, own in collate(items, len(items)).items()}
+
+    def own_total(self, model: nn.Module, losses: Any) -> Any:
+        """From a user's own parser. None if there is none, or if it needs the guard's help."""
+        name = '_parse_losses' if self._loaded.is_mmcv1 else 'parse_losses'
+        if not hasattr(model, name) or is_stock(type(model), name):
+            return None
+        try:
+            return getattr(model, name)(dict(losses))[0]
+        except Exception:
+            return None
+
+
+def _build_for_mmengine(config: Any, settings: Any, toolbox: str) -> Any:
+    from mmengine import MODELS, MessageHub
+    from mmengine.model import convert_sync_batchnorm
+    from mmengine.registry import init_default_scope
+
+    init_default_scope(config.get('default_scope') or toolbox)
+    for key, value in {'iter': 0, 'epoch': 0, 'max_iters': 1000, 'max_epochs': 12}.items():
+        MessageHub.get_current_instance().update_info(key, value)
+    if config.get('data_preprocessor') is not None:  # as the Runner does
+        settings.setdefault('data_preprocessor', config['data_preprocessor'])
+    model = MODELS.build(settings)
+    return convert_sync_batchnorm(model, config['sync_bn']) if config.get('sync_bn') else model

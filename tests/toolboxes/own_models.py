@@ -1,0 +1,65 @@
+"""A user's detector for either generation, with one fault that its config chooses."""
+
+import os
+import signal
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.support import stack
+
+if stack.HAS_MMCV1:
+    from mmcv.runner import BaseModule as Base
+    from mmdet.core import reduce_mean
+    from mmdet.models import DETECTORS as MODELS
+else:
+    from mmdet.registry import MODELS
+    from mmdet.utils import reduce_mean
+    from mmengine.model import BaseModel as Base
+
+
+@MODELS.register_module()
+class OwnDetector(Base):
+    def __init__(self, fault='', **_):
+        super().__init__()
+        self.fault, self.calls = fault.replace('_', ' '), 0
+        self.stem, self.box = nn.Conv2d(3, 2, 8, 8), nn.Linear(2, 1)
+        self.norm = nn.SyncBatchNorm(2)
+
+    def forward(self, **batch):
+        if stack.HAS_MMCV1:
+            return self.losses(batch['img'], sum(map(len, batch['gt_bboxes'])))
+        count = sum(len(sample.gt_instances) for sample in batch['data_samples'])
+        return self.losses(torch.stack(batch['inputs']).float(), count)
+
+    def losses(self, images, count):
+        print('a model may print')
+        fault, features = self.fault, self.stem(images)
+        self.calls += 1
+        if self.calls == 1:
+            dist.broadcast(torch.ones(2), 0)
+        if count or fault != 'skipped SyncBN':
+            features = self.norm(features)
+        features = features.mean([2, 3])
+        total = torch.tensor(float(count))
+        if count or fault != 'skipped':
+            total = reduce_mean(total)  # <reduce>
+        if total > 0:  # the same on all ranks, and so correct
+            dist.barrier()
+        losses = {'loss_cls': features.square().mean(), 'loss_box': self.box(features).mean()}
+        if fault == 'always raises' or (fault == 'raises' and not count):
+            raise ValueError('no boxes \x1b[31m')
+        if fault == 'CUDA op':
+            raise RuntimeError('my_op_impl: implementation for device cpu not found.')
+        if fault == 'segfault' and not count:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if fault.startswith('always NaN'):
+            losses['loss_cls'] = losses['loss_cls'] * float('nan')
+        if fault == 'divides':
+            losses['loss_box'] = losses['loss_box'] / count
+        if fault.endswith('None') and not count:
+            losses['loss_box'] = None
+        if fault == 'no graph' and not count:
+            losses = {key: torch.zeros(()) for key in losses}
+        return losses

@@ -1,0 +1,134 @@
+"""``mmddp-guard check`` on stock configs and on a user's own model; the zoo and its proof."""
+
+import importlib
+import json
+import subprocess
+import sys
+
+import pytest
+
+from mmddp_guard.check import report
+from mmddp_guard.hosts.check import apart
+from tests.support import launch, stack
+from tests.support.marks import slow
+from tests.toolboxes.models import CENTERNET, MODELS, TOOLBOXES
+from tests.toolboxes.running import tools_of
+
+pytestmark = pytest.mark.gloo_only
+with_mmdet = pytest.mark.skipif(TOOLBOXES == ['mmrotate1'], reason='covered by the main stack')
+
+OWN = """custom_imports = dict(imports=['tests.toolboxes.own_models'])
+model = dict(type='OwnDetector')
+"""
+
+
+def _check_all(config, faults):
+    importlib.import_module('mmdet.models')
+    return {fault: apart.check(config, [f'model.fault={fault or "sound"}']) for fault in faults}
+
+
+def command(folder, *words):
+    line = [sys.executable, '-m', 'mmddp_guard', 'check', *map(str, words)]
+    return subprocess.run(line, cwd=folder, env=stack.environment(), capture_output=True, text=True)
+
+
+@with_mmdet
+def test_each_kind_of_finding(tmp_path):
+    expected = {
+        '': (0, None, []),
+        'skipped': (1, 'change', ['collectives']),
+        'skipped SyncBN': (1, 'change', ['collectives', 'parameters']),
+        'raises': (1, 'skip', ['exception']),
+        'segfault': (1, 'change', ['crash']),
+        'divides': (1, 'skip', ['nonfinite']),
+        'is None': (1, 'repaired', ['values', 'parameters']),
+        'no graph': (1, 'repaired', ['synchronised layer', 'no graph', 'parameters']),
+        'always NaN': (0, None, []),
+        'always NaN and None': (1, 'repaired', ['values', 'parameters']),
+        'always raises': (2, None, []),
+        'CUDA op': (2, None, []),
+    }
+    (tmp_path / 'own.py').write_text(OWN)
+    faults = [fault.replace(' ', '_') for fault in expected]
+    (reports,) = launch.run(0, _check_all, str(tmp_path / 'own.py'), faults)
+    reports = dict(zip(expected, reports.values()))
+    assert {
+        fault: (own['status'], own['remedy'], [finding['kind'] for finding in own['findings']])
+        for fault, own in reports.items()
+    } == expected
+    texts = {fault: report.as_text(own) for fault, own in reports.items()}
+    assert 'total = reduce_mean(total)  # <reduce>' in texts['skipped']
+    assert 'run this SyncBN branch on every rank' in texts['skipped SyncBN']
+    assert 'own_models.py:' in texts['raises']
+    assert '\x1b' not in texts['raises']
+    assert 'random weights, and is left out' in texts['always NaN']
+    assert 'on an ordinary batch the model raises ValueError' in texts['always raises']
+    assert 'needs a GPU' in texts['CUDA op']
+
+
+STOCK = {**MODELS, **({'CenterNet': CENTERNET} if 'mmdet3' in TOOLBOXES else {})}
+STOCK = {name: model for name, model in STOCK.items() if not model.imports}
+QUICK = ('mmdet3 RTMDet-Ins', 'mmseg0 FCN', 'mmrotate1 FCOS')
+
+
+@pytest.mark.parametrize('name', [name if name in QUICK else slow(name) for name in STOCK])
+def test_agrees_with_how_stock_trains(name, tmp_path):
+    model = STOCK[name]
+    result = command(tmp_path, tools_of(model).parent / 'configs' / model.base, '--json')
+    remedy = 'skip' if model is CENTERNET else 'repaired' if model.stock_fails_with else None
+    assert (result.returncode, json.loads(result.stdout)['remedy']) == (bool(remedy), remedy)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+@with_mmdet
+def test_set_up_mistakes_and_the_same_answer_twice(tmp_path):
+    (tmp_path / 'base.py').write_text(f"{OWN}custom_hooks = [dict(type='EMAHook')]")
+    (tmp_path / '我的 config.py').write_text(
+        "_base_ = './base.py'\ncustom_hooks = [dict(type='DDPGuardHook', lock_step=True)]"
+    )
+    words = '我的 config.py', '--cfg-options', 'model.fault=divides'
+    first, second = command(tmp_path, *words), command(tmp_path, *words)
+    assert (first.returncode, first.stdout, first.stderr) == (1, second.stdout, '')
+    for text in ('so drops EMAHook', 'nothing imports it', 'Did you mean lockstep?'):
+        assert text in first.stdout
+
+
+def _reasons(folder, names):
+    return [report.as_text(apart.check(str(folder / name))) for name in names]
+
+
+@with_mmdet
+def test_a_config_that_cannot_be_checked_gets_one_line(tmp_path):
+    other = 'train_dataloader = dict(a=1)' if stack.HAS_MMCV1 else 'data = dict(train=dict())'
+    files = {
+        'missing.py': (None, 'is missing'),
+        'syntax.py': ('model = dict(', 'has an error'),
+        'name.py': ('model = undefined', 'undefined'),
+        'other.py': (f"model = dict(type='ATSS')\n{other}", 'and this environment has'),
+        'empty.py': ('', 'defines no model'),
+        'imports.py': ("custom_imports = dict(imports=['nowhere'])", "named 'nowhere'"),
+    }
+    for name, (text, _) in files.items():
+        if text is not None:
+            (tmp_path / name).write_text(text)
+    (texts,) = launch.run(0, _reasons, tmp_path, list(files))
+    for text, (_, expected) in zip(texts, files.values()):
+        assert text.startswith('mmddp-guard check: could not tell: ')
+        assert expected in text
+        assert '\n' not in text
+
+
+@pytest.mark.parametrize('family', ['yolox'] * ('mmdet2' in TOOLBOXES))
+def test_the_zoo_and_its_proof(family, tmp_path):
+    def run(module):
+        line = [sys.executable, '-m', f'benchmarks.{module}', family, '--results', tmp_path]
+        return subprocess.check_output(line, cwd=stack.ROOT, text=True)
+
+    assert 'yolox' in run('zoo')
+    assert 'of which 1 are done' in run('zoo')
+    run('proof')
+    proof = json.loads((tmp_path / 'mmdet2/yolox.json').read_text())['proof']
+    assert proof['stock'].startswith(('fails', 'hangs'))
+    assert (proof['finished'], proof['dropped']) == (True, 0)
+    assert proof['repaired'] > 0

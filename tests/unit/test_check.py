@@ -1,0 +1,89 @@
+"""What ``check`` reads from a config alone, and how it compares outcomes."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmddp_guard.check import compare, data_settings, mistakes, report
+from mmddp_guard.check.outcome import Outcome
+from mmddp_guard.hosts.check import apart
+
+HOOK = dict(type='DDPGuardHook')
+names = st.lists(st.sampled_from('abcde'), unique=True).map(tuple)
+
+
+@given(names, names, names, names, st.booleans())
+def test_the_answer_is_no_only_if_nothing_differs(keys, unused, other_keys, other_unused, mmcv1):
+    ordinary, odd = Outcome(keys, unused=unused), Outcome(other_keys, unused=other_unused)
+    found = report.new('config.py')
+    report.add(found, 'empty', compare.differences(ordinary, odd, compare.Stock(mmcv1, False)))
+    is_same = (keys, set(unused)) == (other_keys, set(other_unused))
+    assert report.conclude(found)['status'] == (0 if is_same else 1)
+    assert report.conclude(found, 'it could not run')['status'] == (2 if is_same else 1)
+
+
+def mmengine(*pipeline, filters=True, size=2):
+    dataset = dict(ann_file='a', filter_cfg=dict(filter_empty_gt=filters), pipeline=pipeline)
+    return dict(train_dataloader=dict(batch_size=size, dataset=dataset))
+
+
+CROP = dict(type='RandomCrop', allow_negative_crop=True)
+
+
+@pytest.mark.parametrize(
+    ('config', 'possible', 'reason'),
+    [
+        (mmengine(), False, 'filter_empty_gt is on'),
+        (mmengine(filters=False, size=1), True, 'batch size of 1, one is enough'),
+        (mmengine(CROP), True, 'RandomCrop may cut all objects away'),
+        (mmengine(CROP, dict(type='FilterAnnotations')), False, 'no known transform'),
+        (mmengine(dict(type='mmdet.Mosaic')), True, 'all 2 images of a rank'),
+        (dict(data=dict(train=dict(ann_file='a'))), False, 'filter_empty_gt is on'),
+        (dict(data=dict(train=dict(ann_file='a', filter_empty_gt=False))), True, 'is off'),
+    ],
+)
+def test_whether_the_data_can_give_an_empty_batch(config, possible, reason):
+    chance = data_settings.chances(config, 'data' in config, is_segmentation=False)['empty']
+    assert chance.possible == possible
+    assert reason in chance.reason
+
+
+@pytest.mark.parametrize(
+    ('config', 'is_mmcv1', 'text'),
+    [
+        (dict(custom_hooks=[dict(type='EMAHook'), HOOK]), False, None),
+        (dict(custom_hooks=[dict(type='EMAHook')], default_hooks=dict(guard=HOOK)), False, None),
+        (dict(custom_hooks=[HOOK]), False, '[*_base_.custom_hooks,'),
+        (dict(custom_hooks=[HOOK]), True, 'so drops EMAHook. Repeat'),
+        ({}, False, 'training is not guarded'),
+        (dict(model_wrapper_cfg=dict(type=mistakes.WRAPPER)), True, 'ignores model_wrapper_cfg'),
+        (
+            dict(model_wrapper_cfg=dict(type=mistakes.WRAPPER), find_unused_parameters=True),
+            False,
+            'discards the top-level find_unused_parameters',
+        ),
+        (
+            dict(model_wrapper_cfg=dict(type='Other'), default_hooks=dict(guard=HOOK)),
+            False,
+            'discards its broadcast_buffers=False',
+        ),
+    ],
+)
+def test_mistakes(config, is_mmcv1, text):
+    found = mistakes.find(config, [dict(custom_hooks=[dict(type='EMAHook')])], True, is_mmcv1)
+    assert [text in mistake for mistake in found] == [True] * bool(text)
+
+
+@pytest.mark.parametrize(('has_gpu', 'devices'), [(True, ['cpu', 'cuda']), (False, ['cpu'])])
+def test_a_gpu_is_tried_when_the_cpu_cannot_tell(has_gpu, devices, monkeypatch):
+    tried = []
+
+    def run(path, settings, device):
+        tried.append(device)
+        found = {**report.new(path), 'device': device}
+        return report.conclude(found, 'an op has no CPU build' * (device == 'cpu'))
+
+    monkeypatch.setattr(apart, '_run', run)
+    monkeypatch.setattr(apart, 'has_a_gpu', lambda: has_gpu)
+    assert apart.check('config.py')['status'] == (0 if has_gpu else 2)
+    assert tried == devices
