@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import zoo
@@ -75,8 +76,9 @@ def _mmengine(dataset, optimizer):
 
 def _mmcv1(dataset, optimizer):
     loader = dict(shuffle=False, persistent_workers=False)
+    splits = dict.fromkeys(['train', 'val', 'test'], dataset)
     return dict(
-        data=dict(samples_per_gpu=2, workers_per_gpu=0, train=dataset, train_dataloader=loader),
+        data=dict(splits, samples_per_gpu=2, workers_per_gpu=0, train_dataloader=loader),
         runner=dict(type='EpochBasedRunner', max_epochs=1),
         optimizer=optimizer,
         optimizer_config=dict(grad_clip=None),
@@ -88,17 +90,17 @@ def _mmcv1(dataset, optimizer):
     )
 
 
-def train(toolbox, found, guard):
+def train(toolbox, config, may_hang):
     """The exit status, or None after a hang, and the output."""
     script = stack.folder(toolbox[:-1]) / '.mim/tools/dist_train.sh'
     command = ['bash', script, 'config.py', '2', '--work-dir', 'work']
     command += ['--no-validate', '--seed', '0'] * stack.HAS_MMCV1
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ['PATH']])
     with tempfile.TemporaryDirectory() as name:
-        folder, config = Path(name), config_for(found, guard)
+        folder = Path(name)
         (folder / 'config.py').write_text(''.join(f'{k} = {v!r}\n' for k, v in config.items()))
         with Command(command, folder, PORT=str(launch.free_port()), PATH=path) as job:
-            _await(job, may_hang=not guard)
+            _await(job, may_hang)
             return job.process.poll(), job.output
 
 
@@ -125,12 +127,14 @@ def stock_outcome(status, output):
 def prove(toolbox, found):
     skips = found['remedy'] == 'skip'
     guard = dict(drift_interval=1, on_bad_step='skip' if skips else 'stop')
-    status, output = train(toolbox, found, guard)
+    runs = [config_for(found, own) for own in (guard, None)]
+    with ThreadPoolExecutor() as pool:  # each leaves a core idle for much of its time
+        (status, output), stock = pool.map(train, [toolbox] * 2, runs, [False, True])
     counts = [re.search(rf'{verb} (\d+) of \d+ steps', output) for verb in ('repaired', 'dropped')]
     repaired, dropped = (int(count.group(1)) if count else 0 for count in counts)
     verdict = re.search(r'mmddp_guard: (.*)\. Stopping', output)
     return dict(
-        stock=stock_outcome(*train(toolbox, found, None)),
+        stock=stock_outcome(*stock),
         finished=status == 0,
         repaired=repaired,
         dropped=dropped,

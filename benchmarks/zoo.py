@@ -36,25 +36,25 @@ def _letters(name):
 
 
 def families(toolbox):
-    """By family, the config that bears its name, with a small backbone and the fewest extras."""
+    """By family, three configs to try. The first bears its name, and is small and plain."""
     root = stack.folder(toolbox[:-1]) / '.mim' / 'configs'
-    found = {name: min(root.glob(pattern), default=None) for name, pattern in VARIANTS.items()}
+    found = {name: sorted(root.glob(pattern))[:1] for name, pattern in VARIANTS.items()}
     for folder in sorted(root.iterdir()):
         configs = [
             p for p in folder.glob('*.py') if not re.search(r'_tta|test|-update|-ins_', p.name)
         ]
         if folder.name not in _NO_FAMILY:
-            found[folder.name] = min(
+            found[folder.name] = sorted(
                 configs or folder.glob('*.py'),
                 key=lambda path, name=folder.name: (
                     not _letters(path.stem).startswith(_letters(name)),
+                    bool(re.search('htc|cascade', path.stem)),
                     not _SMALL.search(path.stem),
                     len(path.name),
                     path.name,
                 ),
-                default=None,
-            )
-    return {name: path for name, path in sorted(found.items()) if path}
+            )[:3]
+    return {name: paths for name, paths in sorted(found.items()) if paths}
 
 
 def parse_arguments(description):
@@ -72,9 +72,13 @@ def stored(results):
 
 
 def _check(task):
-    config, result = task
-    started = time.monotonic()
-    found = apart.check(str(config))
+    configs, result = task
+    started, answers = time.monotonic(), []
+    for config in configs:
+        answers.append(apart.check(str(config)))
+        if answers[-1]['status'] != 2:
+            break
+    found = next((answer for answer in answers if answer['status'] != 2), answers[0])
     found['seconds'] = round(time.monotonic() - started, 1)
     write_whole(str(result), json.dumps(found, indent=1))
     return result, found

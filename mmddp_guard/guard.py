@@ -21,8 +21,9 @@ from mmddp_guard.diagnosis.repairs import Repair
 from mmddp_guard.errors import GuardError, StepDropped
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Patches
+from mmddp_guard.protection import notices
 from mmddp_guard.protection.assembly import Protection
-from mmddp_guard.protection.oversight import Oversight, start_watch
+from mmddp_guard.protection.connection import connect
 from mmddp_guard.protection.progress import Progress
 from mmddp_guard.protection.retreat import Retreat
 from mmddp_guard.step import loss_values
@@ -32,10 +33,8 @@ from mmddp_guard.step.loss_values import TOTAL, Value
 from mmddp_guard.step.losses import LossExchange
 from mmddp_guard.step.patience import Patience
 from mmddp_guard.step.reduction import Reduction
-from mmddp_guard.step.rendezvous import gather, open_channel
 from mmddp_guard.step.repair_log import RepairLog
 from mmddp_guard.step.support import is_sharded, obstacle_to_repair
-from mmddp_guard.watch import startup
 from mmddp_guard.watch.collectives import CollectiveWatch
 
 # A run can take days, so the warning about parameters that nobody uses does not wait for its end.
@@ -97,10 +96,13 @@ class Guard:
         timeout = torch_compat.group_timeout(group, self.device)
         self._patience = Patience(self.rank, self.options.warn_after, timeout)
         self._obstacle = obstacle_to_repair(model) if is_ddp or len(ranks) > 1 else None
-        self._channel, self.oversight, alarms = self._connect(ranks, logger)
+        self._channel, self.oversight, alarms = connect(
+            ranks, self._patience, self.options, not self._obstacle, work_dir, logger, self.device
+        )
         self._losses = LossExchange(self._channel, self._note_repairs)
 
-        self.collectives = None if group is None else CollectiveWatch(self._patches)
+        recorder = None if self.oversight.watch is None else self.oversight.watch.recorder
+        self.collectives = None if group is None else CollectiveWatch(self._patches, recorder)
         self._gradients: GradientRepair | None = None
         if is_ddp and self.collectives is not None and self._obstacle is None:
             self._gradients = GradientRepair(
@@ -118,29 +120,6 @@ class Guard:
         self._announce(len(ranks))
         _guarded_models.add(model)
         atexit.register(self._release, at_exit=True)
-
-    def _connect(
-        self, ranks: Sequence[int], logger: logging.Logger
-    ) -> tuple[Channel, Oversight, Channel | None]:
-        """The second channel carries the alarms of failed steps, if those can be dropped."""
-        skips = self.options.on_bad_step == 'skip' and self._obstacle is None
-        if len(ranks) == 1:
-            startup.end()
-            channel = Channel({}, self._patience)
-            return channel, Oversight(None, channel, ''), channel if skips else None
-        gathering = gather(ranks, self._patience)
-        watch = start_watch(self.rank, gathering, self.options, self.work_dir, logger)
-        # A rank without a watch sees no collective, and the others would wait for it.
-        wishes = [self.options.lockstep and bool(watch), skips and bool(watch)]
-        in_lockstep, skips = map(all, zip(*gathering.board.share('wishes', wishes).values()))
-        alarms = open_channel(gathering, self._patience, 'alarms') if skips else None
-        channel = open_channel(gathering, self._patience)
-        oversight = Oversight(watch, channel, gathering.board.name)
-        if watch is not None:
-            watch.note_earlier_collectives(torch.empty(0, device=self.device))
-        if in_lockstep:
-            oversight.use_lockstep()
-        return channel, oversight, alarms
 
     def _protect(self, alarms: Channel | None) -> Protection:
         watch, gradients = self.oversight.watch, self._gradients
@@ -208,11 +187,11 @@ class Guard:
         return None if self._gradients is None else self._gradients.reduction
 
     def scalars(self) -> dict[str, float]:
-        """For a logger: this run's counts of repaired and of dropped steps."""
-        return {
-            'guard/repaired_steps': self._log.repaired_steps,
-            'guard/dropped_steps': self.protection.drop_log.count,
-        }
+        """For a logger: the steps repaired and dropped so far, and the wait since the last call.
+
+        The wait is this rank's, in seconds a step.
+        """
+        return self.protection.meter.scalars()
 
     @property
     def in_step(self) -> bool:
@@ -264,6 +243,7 @@ class Guard:
                 gradients.end_step()
             progress.in_step = False
             self._log.end_step(progress.label, exact=self._obstacle is None)
+            self.protection.meter.end_step()
         if self.steps_run == _NEVER_USED_AFTER:
             self._warn_never_used()
 
@@ -412,7 +392,7 @@ class Guard:
             self._obstacle = torch_compat.reducer_mode(self._wrapper)
             if self._obstacle is not None:
                 self.protection.bad_steps.stop_skipping()
-                self._announce_obstacle()
+                self._announce_obstacle(self._obstacle)
         if self._channel.peers and torch_compat.is_joining(self._wrapper):
             self._losses.finish()
             self._losses.close()
@@ -444,38 +424,21 @@ class Guard:
 
     def _announce(self, size: int) -> None:
         if self._obstacle is not None:
-            self._announce_obstacle()
-        elif size == 1:
-            self._log.say(logging.INFO, 'mmddp_guard: one process, so nothing to synchronise.')
-        else:
-            self._log.say(
-                logging.INFO, f'mmddp_guard: guarding losses and gradients, {size} ranks.'
-            )
-        if self.options.on_bad_step == 'skip' and not (
-            self.protection.bad_steps.skips or self._obstacle
-        ):
-            self._log.say(
-                logging.WARNING,
-                'mmddp_guard: a bad step will stop the job, since not every rank has a monitor '
-                "and on_bad_step='skip'.",
-            )
+            self._announce_obstacle(self._obstacle)
+            return
+        self._log.say(logging.INFO, notices.guarding(size))
+        if self.options.on_bad_step == 'skip' and not self.protection.bad_steps.skips:
+            self._log.say(logging.WARNING, notices.CANNOT_SKIP)
 
-    def _announce_obstacle(self) -> None:
-        joining = torch_compat.is_joining(self._wrapper)
-        logs = 'Each rank logs its own losses' if joining else 'Loss keys are still synchronised'
-        skip = ' A bad step cannot be dropped, and stops the job.'
-        self._log.say(
-            logging.WARNING,
-            f'mmddp_guard: gradient repair is OFF with {self._obstacle}: unused parameters fail '
-            f'or hang as they do unguarded. {logs}.{skip * (self.options.on_bad_step == "skip")}',
+    def _announce_obstacle(self, obstacle: str) -> None:
+        is_joining, skips = (
+            torch_compat.is_joining(self._wrapper),
+            self.options.on_bad_step == 'skip',
         )
+        self._log.say(logging.WARNING, notices.repair_is_off(obstacle, is_joining, skips))
 
     def _refuse_empty_backward(self, _: Tensor) -> None:
-        raise GuardError(
-            f'rank {self.rank} has no loss with a graph, and gradient repair is off with '
-            f'{self._obstacle}. The other ranks would wait for its gradients. Return a loss that '
-            'depends on the outputs on every batch, such as output.sum() * 0.'
-        )
+        raise notices.empty_backward(self.rank, self._obstacle)
 
     def _warn_never_used(self) -> None:
         if self._gradients is None or not self._gradients.reduction.count:

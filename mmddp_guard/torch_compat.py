@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import operator
 import os
 import re
 import sys
 import types
 import weakref
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -179,16 +180,17 @@ def future_type() -> Any:
 def reduce_operator(settings: Sequence[Any]) -> str:
     """From the arguments after the tensors: an options object, or the values themselves."""
     for setting in settings:
-        operator = getattr(setting, 'reduceOp', setting)
-        operator = getattr(operator, 'op', operator)
-        if hasattr(type(operator), '__members__'):
-            return _operator_name(operator)
+        chosen = getattr(setting, 'reduceOp', setting)
+        chosen = getattr(chosen, 'op', chosen)
+        names = _operator_names(chosen.__class__)
+        if names:
+            return names[int(chosen)]
     return 'sum'
 
 
 @functools.lru_cache(maxsize=None)
-def _operator_name(operator: Any) -> str:
-    return str(operator.name).lower()
+def _operator_names(kind: Any) -> dict[int, str]:
+    return {int(value): name.lower() for name, value in getattr(kind, '__members__', {}).items()}
 
 
 def root_of(settings: Sequence[Any]) -> int | None:
@@ -587,8 +589,14 @@ def are_finite(batch: Sequence[Tensor]) -> Tensor:
     return torch.isfinite(torch.stack(list(largest))).all()
 
 
-def edit_marks(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
+_version_of = operator.attrgetter('_version')
+
+
+def edit_marks(tensors: Collection[Tensor]) -> list[tuple[int, int]]:
     """Each changes when its tensor is edited, unless that is done in place through ``.data``."""
+    if {nn.Parameter}.issuperset(map(type, tensors)):
+        with contextlib.suppress(RuntimeError):  # this runs on every step, so it stays in C
+            return list(zip(map(_version_of, tensors), map(Tensor.data_ptr, tensors)))
     return [
         (t._version, t.data_ptr()) if has_own_data(t) and not t.is_sparse else (0, 0)
         for t in tensors

@@ -74,14 +74,15 @@ def crash(how: str) -> Difference:
     )
 
 
-def _record(rank: int, entries: Sequence[Entry], names: Iterable[str]) -> Record:
-    """Each lane ends with DDP's reduction, which a missing call would meet in a real job."""
-    counts = {lane: sum(entry.lane == lane for entry in entries) for lane in names}
-    ends = [
-        Entry(lane, n, Call(GRADIENTS), step=1, phase=Phase.UPDATE) for lane, n in counts.items()
-    ]
-    lanes = {lane: Lane((0, 1), count + 1) for lane, count in counts.items()}
-    return Record(rank, 1, 1, Phase.UPDATE, lanes=lanes, entries=[*entries, *ends])
+def _record(rank: int, steps: Sequence[Sequence[Entry]], lanes: Iterable[str]) -> Record:
+    """Each step ends with DDP's reduction, which a missing call would meet in a real job."""
+    calls, entries = dict.fromkeys(lanes, 0), []
+    for step, own in enumerate(steps, 1):
+        for entry in [*own, *(Entry(n, 0, Call(GRADIENTS), phase=Phase.UPDATE) for n in calls)]:
+            entries.append(entry._replace(number=calls[entry.lane], step=step))
+            calls[entry.lane] += 1
+    known = {lane: Lane((0, 1), count) for lane, count in calls.items()}
+    return Record(rank, len(steps), len(steps), Phase.UPDATE, lanes=known, entries=entries)
 
 
 def _collectives(ordinary: Outcome, odd: Outcome) -> Iterator[Difference]:
@@ -89,7 +90,8 @@ def _collectives(ordinary: Outcome, odd: Outcome) -> Iterator[Difference]:
     last = Phase.BACKWARD if ordinary.unfed <= odd.unfed else Phase.FORWARD
     own = [[e for e in side.entries if e.phase <= last] for side in (ordinary, odd)]
     lanes = sorted({entry.lane for entries in own for entry in entries})
-    records = {rank: _record(rank, entries, lanes) for rank, entries in enumerate(own)}
+    # After an ordinary step on both ranks, by which the diagnosis knows what is usual.
+    records = {rank: _record(rank, [own[0], entries], lanes) for rank, entries in enumerate(own)}
     conflict, swap = divergence.find_conflict(records), divergence.find_swap(records)
     if conflict is not None or swap:
         finding = mismatch.explain(records, conflict) if conflict else mismatch.swap(records, swap)

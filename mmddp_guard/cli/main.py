@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import os
 from typing import Sequence
 
-from mmddp_guard.cli import demo, explain
+from mmddp_guard.cli import demo, explain, report, status, stored
+
+_WORK_DIR = "the job's work folder, or one run's"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog='mmddp-guard', description='Exact gradients for DDP jobs, or a verdict in seconds.'
+        prog='mmddp-guard',
+        description='Exact gradients for DDP jobs, or a verdict in seconds.',
+        epilog='To guard a script without editing it: python -m mmddp_guard.run --help',
     )
     commands = parser.add_subparsers(dest='command', required=True)
 
@@ -20,9 +25,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     summary = "print the latest run's verdict, or derive one from its journals"
     command = commands.add_parser('explain', help=summary, description=summary)
-    command.add_argument('work_dir', metavar='WORK_DIR', help="the job's work folder, or one run's")
+    command.add_argument('work_dir', metavar='WORK_DIR', help=_WORK_DIR)
     command.add_argument('--json', action='store_true', help='print the verdict as JSON')
     command.set_defaults(run=lambda given: explain.run(given.work_dir, given.json))
+
+    summary = 'show what each rank is doing now, whom it waits for, and any straggler'
+    command = commands.add_parser('status', help=summary, description=summary)
+    command.add_argument('work_dir', metavar='WORK_DIR', help=_WORK_DIR)
+    command.add_argument('--watch', action='store_true', help='keep it live until the job ends')
+    command.set_defaults(run=lambda given: status.run(given.work_dir, given.watch))
+
+    summary = 'write the latest run as one HTML page, to send to a colleague'
+    command = commands.add_parser('report', help=summary, description=summary)
+    command.add_argument('work_dir', metavar='WORK_DIR', help=_WORK_DIR)
+    command.add_argument(
+        '-o', '--output', metavar='FILE', default='report.html', help='(default: report.html)'
+    )
+    command.set_defaults(run=lambda given: report.run(given.work_dir, given.output))
 
     summary = 'test whether this node can run collectives, and find the setting that cures it'
     command = commands.add_parser('doctor', help=summary, description=summary)
@@ -44,8 +63,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         given = parser.parse_args(arguments)
         return int(given.run(given))
+    except stored.NoRecords as error:
+        stored.complain(given.command, str(error))
+        return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
 
 
 def _count(text: str) -> int:

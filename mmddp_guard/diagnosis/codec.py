@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import json
-from typing import Any, Callable, Iterable, NamedTuple, TypeVar
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, TypeVar
 
 from mmddp_guard.diagnosis.records import (
     Awaiting,
@@ -21,14 +21,16 @@ from mmddp_guard.diagnosis.records import (
     Lane,
     Observation,
     Phase,
+    Process,
     Record,
     Site,
     Stacked,
     State,
+    Timing,
 )
 from mmddp_guard.diagnosis.salvage import Offer, Outcome
 
-JOURNAL_FORMAT = 2  # 2 only adds fields to the rank's state, so one reader serves both
+JOURNAL_FORMAT = 2  # it only adds fields to 1, so one reader serves both
 MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError)
 
 _T = TypeVar('_T')
@@ -70,6 +72,12 @@ def _pairs(first: _Reader, second: _Reader) -> _Reader:
     return _each(lambda pair: (first(pair[0]), second(pair[1])))
 
 
+def _duration(part: Any) -> float:
+    if not 0 <= float(part) < 1e9:
+        raise ValueError(f'{part!r} is no duration')
+    return float(part)
+
+
 def _phase(name: str) -> Phase:
     return Phase[name.upper()]
 
@@ -91,6 +99,9 @@ awaiting = _fields(Awaiting, lane=str, goal=str, needs=_pairs(int, int), site=si
 batch = _fields(Batch, step=int, detail=str, images=_pairs(str, _optional(bool)), ends_epoch=bool)
 failure = _fields(Failure, headline=str, traceback=str, site=site, step=int, follow_on=bool)
 stacked = _fields(Stacked, lane=str, number=int, keys=_each(str))
+repairs = _each(str)
+timings = _each(lambda row: Timing(int(row[0]), *map(_duration, row[1:])))
+_process = _optional(_fields(Process, host=str, pid=int, birth=str))
 ending = _fields(Ending, how=str, site=site, status=_optional(int))
 finding = _fields(
     Finding,
@@ -119,6 +130,8 @@ observation = _fields(
     severed=_ints,
     signalled_at=_seconds,
     death=_optional(_death),
+    activity=str,
+    in_phase=float,
 )
 job = _fields(
     Job,
@@ -148,6 +161,9 @@ _record = _fields(
     dropped=int,
     recovering=bool,
     stacked=_optional(stacked),
+    repaired_steps=int,
+    dropped_steps=int,
+    repairs=repairs,
 )
 
 
@@ -227,6 +243,9 @@ class Journal(NamedTuple):
     record: Record
     written_at: float
     damage: str = ''
+    timings: tuple[Timing, ...] = ()
+    facts: Mapping[str, str] = {}
+    process: Process | None = None
 
 
 def dump_journal(journal: Journal) -> str:
@@ -236,6 +255,9 @@ def dump_journal(journal: Journal) -> str:
         'written_at': journal.written_at,
         'rows': len(rows),
         'job': plain(journal.job),
+        'process': plain(journal.process),
+        'facts': dict(journal.facts),
+        'timings': journal.timings,
     }
     return ''.join(json.dumps(row) + '\n' for row in [head, *rows])
 
@@ -261,7 +283,15 @@ def load_journal(text: str) -> Journal:
         lost = int(head['rows']) - intact
         damage = f'it is torn or truncated, so its oldest {lost} entries are left out'
         written_at = float(head['written_at'])
-        return Journal(job(head['job']), reader.finish(), written_at, damage if lost > 0 else '')
+        return Journal(
+            job(head['job']),
+            reader.finish(),
+            written_at,
+            damage if lost > 0 else '',
+            timings(head.get('timings', ())),
+            {str(name): str(value) for name, value in head.get('facts', {}).items()},
+            _process(head.get('process')),
+        )
     except MALFORMED:
         raise ValueError("it is torn or truncated before the rank's state") from None
 

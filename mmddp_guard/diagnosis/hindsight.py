@@ -14,11 +14,8 @@ from mmddp_guard.diagnosis.wording import counted
 _ALIVE_WITHIN = 6  # a monitor rewrites its journal every two seconds
 
 
-def is_running(journals: Mapping[int, Journal], now: float) -> bool:
-    return any(
-        now - journal.written_at < _ALIVE_WITHIN and not journal.record.has_left
-        for journal in journals.values()
-    )
+def is_fresh(journal: Journal, now: float) -> bool:
+    return now - journal.written_at < _ALIVE_WITHIN
 
 
 def derive(journals: Mapping[int, Journal]) -> Finding | None:
@@ -29,7 +26,7 @@ def derive(journals: Mapping[int, Journal]) -> Finding | None:
     if judgement.verdict is not None:
         return judgement.verdict
     delay = judgement.delay
-    if delay is None or delay.waited < SETTLED_AFTER or _has_finished(records):
+    if delay is None or delay.waited < SETTLED_AFTER or has_finished(records):
         return None
     # The files were written at different moments. A rank on the move may have arrived since.
     at_rest = all(
@@ -43,16 +40,15 @@ def derive(journals: Mapping[int, Journal]) -> Finding | None:
     return delay.finding._replace(fix=delay.finding.fix or fix)
 
 
-def _has_finished(records: Records) -> bool:
+def has_finished(records: Records) -> bool:
     return all(getattr(r.ending, 'how', '') in (CLOSED, FINISHED) for r in records.values())
 
 
-def outcome(journals: Mapping[int, Journal], now: float) -> str:
+def outcome(records: Records, is_running: bool) -> str:
     """How a run without a fault stands."""
-    records = {rank: journal.record for rank, journal in journals.items()}
     last = max(records.values(), key=lambda record: record.step)
-    if _has_finished(records):
+    if has_finished(records):
         return f'ended normally after {counted(last.steps_run, "step")}'
-    if is_running(journals, now):
+    if is_running:
         return f'was running a moment ago, {places.describe_now(last)}'
     return f'was ended from outside {places.describe_now(last)}, and its journals show no fault'

@@ -143,6 +143,16 @@ class Stacked(NamedTuple):
     keys: tuple[str, ...]
 
 
+class Timing(NamedTuple):
+    """Seconds in the gap before a step and in the step, each with the part spent on waiting."""
+
+    step: int
+    gap: float
+    gap_waited: float
+    inside: float
+    inside_waited: float
+
+
 class Failure(NamedTuple):
     """An exception. It is a ``follow_on`` if it only tells that communication broke down."""
 
@@ -188,6 +198,8 @@ class Observation(NamedTuple):
         device_pending: seconds for which its GPU has failed to finish what was queued. Negative
             once it has, and None if nobody asked.
         severed: the ranks whose end of the guard's channel has closed.
+        activity: what its whole stack suggests, such as "evaluating".
+        in_phase: seconds since it entered its phase.
         signalled_at: when a signal asked it to end, by its node's clock.
     """
 
@@ -203,6 +215,8 @@ class Observation(NamedTuple):
     severed: tuple[int, ...] = ()
     signalled_at: float | None = None
     death: Death | None = None
+    activity: str = ''
+    in_phase: float = 0.0
 
 
 class Finding(NamedTuple):
@@ -235,6 +249,7 @@ class Record:
         objection: why the rank itself found that it disagrees with others.
         finding: a verdict that the rank itself has reached.
         dropped: the latest step that it dropped, or 0.
+        repairs: what the log said of the first repair of each kind. Only one rank has it.
         recovering: it is still leaving that step, so a circle of waits may yet open.
     """
 
@@ -256,6 +271,9 @@ class Record:
     dropped: int = 0
     recovering: bool = False
     stacked: Stacked | None = None
+    repaired_steps: int = 0
+    dropped_steps: int = 0
+    repairs: tuple[str, ...] = ()
 
     @property
     def has_left(self) -> bool:
@@ -263,6 +281,17 @@ class Record:
 
     def batch_at(self, step: int) -> Batch:
         return next((batch for batch in self.batches if batch.step == step), Batch(step))
+
+
+class Process(NamedTuple):
+    """Tells a live rank from a dead one, for a reader with the same ``host``."""
+
+    host: str
+    pid: int
+    birth: str
+
+
+SILENT_AFTER = 3.0  # seconds; monitors report every second
 
 
 class Absence(NamedTuple):

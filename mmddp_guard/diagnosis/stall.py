@@ -6,12 +6,19 @@ from typing import Collection, Mapping, NamedTuple
 
 from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.crash import follow_on_error
-from mmddp_guard.diagnosis.records import Absences, Finding, Job, Record, Records, State
+from mmddp_guard.diagnosis.records import (
+    SILENT_AFTER,
+    Absences,
+    Finding,
+    Job,
+    Record,
+    Records,
+    State,
+)
 from mmddp_guard.diagnosis.waits import Wait, awaited_by
 from mmddp_guard.diagnosis.wording import name_ranks
 
 _NEAR_TIMEOUT = 0.75
-_SILENT_AFTER = 3.0  # monitors report every second
 
 
 class Delay(NamedTuple):
@@ -39,7 +46,7 @@ def find_delay(
     silent = {
         rank: absence.silent_for
         for rank, absence in absences.items()
-        if not absence.closed and absence.silent_for >= min(_SILENT_AFTER, job.stall_timeout)
+        if not absence.closed and absence.silent_for >= min(SILENT_AFTER, job.stall_timeout)
     }
     if silent and waits:
         return _unreachable(records, silent, waits, job)

@@ -168,6 +168,9 @@ class GuardHook:
         if self._attachment is not None:
             self._attachment.end_step()
 
+    def scalars(self) -> dict[str, float]:
+        return {} if self._attachment is None else self._attachment.guard.scalars()
+
     def detach(self) -> None:
         attachment, self._attachment = self._attachment, None
         if attachment is not None:

@@ -18,6 +18,7 @@ from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_arguments
 from mmddp_guard.hosts.mmcv1_checkpoints import MMCV1Checkpoints
 from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.protection.meter import WAIT_TIME
 
 
 @MODELS.register_module(force=True)
@@ -153,6 +154,11 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
         later_hooks = runner.hooks[runner.hooks.index(self) + 1 :]
         if not any(_is_optimizer_hook(hook) for hook in later_hooks):
             self.end_step()
+        scalars, buffer = self.scalars(), runner.log_buffer
+        for name in set(scalars) - {WAIT_TIME}:  # else a logger would average the counts
+            buffer.val_history.pop(name, None)
+            buffer.n_history.pop(name, None)
+        buffer.update(scalars)
 
     def after_train_epoch(self, runner: Any) -> None:
         self.end_step()

@@ -18,6 +18,7 @@ from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_ar
 from mmddp_guard.hosts.mmengine_checkpoints import MMEngineCheckpoints
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.patching import Patches, unpatched
+from mmddp_guard.protection.meter import WAIT_TIME
 from mmddp_guard.step.loss_values import TOTAL, is_number
 
 
@@ -190,6 +191,11 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
 
     def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
         self.end_step()  # still open only if the loop bypasses train_step
+        for name, value in self.scalars().items():
+            # A history costs more to append to the longer it is, so a count goes in when it moves.
+            earlier = runner.message_hub.log_scalars.get(f'train/{name}')
+            if name == WAIT_TIME or earlier is None or earlier.current() != value:
+                runner.message_hub.update_scalar(f'train/{name}', value, resumed=False)
 
     def after_train(self, runner: Any) -> None:
         self.detach()

@@ -12,6 +12,7 @@ from mmddp_guard.patching import Patches
 from mmddp_guard.protection.bad_steps import BadSteps
 from mmddp_guard.protection.checkups import Checkups
 from mmddp_guard.protection.drop_log import DropLog
+from mmddp_guard.protection.meter import Meter
 from mmddp_guard.protection.numerics import Numerics
 from mmddp_guard.protection.progress import Progress
 from mmddp_guard.protection.rescue import Rescue
@@ -64,6 +65,7 @@ class Protection:
             finish_losses,
             warn,
         )
+        self.meter = Meter(log, self.drop_log, progress, None if watch is None else watch.journal)
         self.progress, self._watch = progress, watch
         self._reductions: Callable[[], int | None] = lambda: None
         self.updates.on_done = self._note_update

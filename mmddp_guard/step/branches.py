@@ -9,10 +9,12 @@ rank that has such a layer waits for the answers.
 from __future__ import annotations
 
 import collections
+import functools
 import json
 import threading
 from typing import Any, NamedTuple, Tuple
 
+import torch
 from torch import Tensor, nn
 
 from mmddp_guard import torch_compat
@@ -69,12 +71,13 @@ class SyncedBranches:
         self._clocks.clear()
 
     def note_collective(self, group: Any) -> None:
-        if group not in self._members:
-            self._members[group] = torch_compat.group_ranks(group)
-        members = self._members[group]
-        self._clocks[members] += 1
-        if self._running.clocks is not None:
-            self._running.clocks.setdefault(members, self._clocks[members])
+        members = self._members.get(group)
+        if members is None:
+            members = self._members[group] = torch_compat.group_ranks(group)
+        clock = self._clocks[members] = self._clocks.get(members, 0) + 1
+        running = self._running.clocks
+        if running is not None:
+            running.setdefault(members, clock)
 
     def unfed_by(self, fed: set[Node]) -> dict[object, Tensor]:
         """By its place among the collectives, the anchor of each layer that is not ``fed``."""
@@ -152,8 +155,13 @@ class SyncedBranches:
 def _synced_call(outputs: Any) -> _SyncedCall:
     for output in outputs if isinstance(outputs, (tuple, list)) else [outputs]:
         if isinstance(output, Tensor) and output.grad_fn is not None and not output.is_sparse:
-            empty = output.expand(0, *output.shape).clone()
-            # A product saves its factors. Inside a non-reentrant checkpoint, asking for them
-            # starts the rerun, and its collectives, before this layer's backward, as on the peers.
-            return _SyncedCall(output.grad_fn, empty * empty)
+            # It saves its index. Inside a non-reentrant checkpoint, asking for that starts the
+            # rerun, and its collectives, before this layer's backward, as on the peers.
+            rows = output if output.dim() else output.unsqueeze(0)
+            return _SyncedCall(output.grad_fn, rows.index_select(0, _no_rows(output.device)))
     return _SyncedCall(None, None)
+
+
+@functools.lru_cache(maxsize=None)
+def _no_rows(device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=torch.long, device=device)

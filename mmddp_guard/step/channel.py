@@ -10,7 +10,6 @@ import collections
 import contextlib
 import os
 import select
-import selectors
 import socket
 import struct
 import threading
@@ -33,9 +32,6 @@ _UNREMARKABLE_WAIT = 0.05
 MAX_PAYLOAD = 16 * 2**20
 GAVE_UP = 'gave up'  # a rank's last message of a step that failed
 
-# poll() needs no set-up calls, which matters for a selector that is used once.
-_Selector = getattr(selectors, 'PollSelector', selectors.SelectSelector)
-
 
 class Witness(Protocol):
     """Is told what a channel does. Messages are numbered from 0, for each topic and sender."""
@@ -45,6 +41,9 @@ class Witness(Protocol):
     def waiting(self, topic: str, goal: str, numbers: Mapping[int, int]) -> None: ...
 
     def waited(self) -> None: ...
+
+    def spent(self, seconds: float) -> None:
+        """In any wait, however short."""
 
     def failed(self, error: GuardError) -> None:
         """May take a moment, and may end the process."""
@@ -83,14 +82,14 @@ class _Link:
         return not self._unsent
 
     def _flush(self) -> None:
-        with _Selector() as selector:
-            selector.register(self.connection, selectors.EVENT_WRITE)
-            while True:
-                selector.select(1)
-                with self._send_lock:
-                    if self._send_some():
-                        self._flusher = None
-                        return
+        poller = select.poll()
+        poller.register(self.connection, select.POLLOUT)
+        while True:
+            poller.poll(1000)
+            with self._send_lock:
+                if self._send_some():
+                    self._flusher = None
+                    return
 
     def receive(self) -> None:
         """Move what has arrived into the inbox."""
@@ -173,7 +172,8 @@ class Channel:
                     raise StepDropped
                 return absent
 
-            self._await(topic, goal, missing)
+            if missing():
+                self._await(topic, goal, missing)
             return {peer: link.inbox[topic].popleft() for peer, link in links.items()}
 
     def collect_within(
@@ -235,16 +235,18 @@ class Channel:
                 link.connection.shutdown(socket.SHUT_RD)
 
     def _receive(self, peers: Sequence[int], seconds: float) -> bool:
-        with _Selector() as selector:
-            for peer in peers:
-                selector.register(self._links[peer].connection, selectors.EVENT_READ, peer)
-            ready = selector.select(seconds)
-        for key, _ in ready:
-            self._links[key.data].receive()
+        poller, links = select.poll(), {}
+        for peer in peers:
+            link = self._links[peer]
+            links[link.connection.fileno()] = link
+            poller.register(link.connection, select.POLLIN)
+        ready = poller.poll(max(1000 * seconds, 0))
+        for descriptor, _ in ready:
+            links[descriptor].receive()
         return bool(ready)
 
     def _await(self, topic: str, goal: str, missing: Callable[[], list[int]]) -> None:
-        links, witness, told = self._links, self.witness, False
+        links, witness, told, started = self._links, self.witness, False, time.perf_counter()
         try:
             for seconds in self.patience.slices(missing, goal, warns=witness is None):
                 absent = missing()
@@ -265,8 +267,10 @@ class Channel:
             if witness is not None:
                 witness.waited()
             raise
-        if witness is not None and told:
-            witness.waited()
+        if witness is not None:
+            witness.spent(time.perf_counter() - started)
+            if told:
+                witness.waited()
 
     def has_arrived(self, topic: str, peers: Sequence[int]) -> bool:
         """Whether ``collect`` would return at once."""

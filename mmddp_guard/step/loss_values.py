@@ -47,6 +47,9 @@ def means_by_key(losses: Any, rank: int) -> dict[str, Value]:
                 f'mmddp_guard: on rank {rank} the loss key {key!r} is of type '
                 f'{type(key).__name__}. Keys must be strings.'
             )
+        if value.__class__ is Tensor and not value.dim() and value.is_floating_point():
+            means[key] = value
+            continue
         parts = [_mean(part, key, rank) for part in present_parts(value)]
         if parts:
             means[key] = sum(parts[1:], parts[0])

@@ -47,6 +47,10 @@ def columns_by_key(losses: Mapping[int, Losses]) -> dict[str, list[float]]:
 
 def mean_over_ranks(losses: Mapping[int, Losses]) -> dict[str, float]:
     """Each key's mean over the ranks that have it. Equal, bit for bit, on every rank."""
+    rows = [losses[rank] for rank in sorted(losses)]
+    if rows and all(row.keys == rows[0].keys for row in rows):
+        sums, count = map(sum, zip(*[row.values for row in rows])), len(rows)
+        return dict(zip(rows[0].keys, [total / count for total in sums]))
     return {key: sum(column) / len(column) for key, column in columns_by_key(losses).items()}
 
 

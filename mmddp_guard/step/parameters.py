@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import torch
@@ -58,7 +59,7 @@ class ReducedParameters:
             patches.on_undo(node.register_hook(self._recorder(index)).remove)
 
     def _recorder(self, index: int) -> Callable[[Any, Any], None]:
-        ready, parameter, ends = self.ready, self.tensors[index], (1, len(self.tensors))
+        ready, parameter, ends = self.ready, self.tensors[index], {1, len(self.tensors)}
 
         def record(_: Any, gradients: Any) -> None:
             ready.append(index)
@@ -71,9 +72,10 @@ class ReducedParameters:
 
     def reached(self) -> set[int]:
         """The parameters that got a gradient since ``forget``."""
-        blank = [index for index, _ in self.blank]
-        only_blank = {i for i in blank if blank.count(i) == self.ready.count(i)}
-        return set(self.ready) - only_blank
+        if not self.blank:
+            return set(self.ready)
+        blanks = collections.Counter(index for index, _ in self.blank)
+        return set(collections.Counter(self.ready) - blanks)
 
     def forget(self) -> None:
         self.ready.clear()

@@ -142,7 +142,7 @@ class Reduction:
 
     def conclude(self) -> None:
         """Report the last reduction's repairs, now that no further backward can add to it."""
-        repairs = list(self._repairs(self._votes)) if self._votes else []
+        repairs = list(self._repairs(self._votes)) if any(map(any, self._votes.values())) else []
         self._votes, self._outputs = {}, []
         self._still_idle = self._everything
         self._report(repairs)

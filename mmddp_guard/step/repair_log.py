@@ -18,6 +18,7 @@ class RepairLog:
         self._this_step: list[Repair] = []
         self._counts: collections.Counter[Kind] = collections.Counter()
         self.repaired_steps = 0
+        self.told: list[str] = []
         self._told_never_used = False
 
     def say(self, level: int, text: str) -> None:
@@ -36,7 +37,8 @@ class RepairLog:
             return
         kinds = {repair.kind for repair in repairs}
         if not kinds.issubset(self._counts):
-            self.say(logging.WARNING, wording.describe_step(label, repairs, exact))
+            self.told.append(wording.describe_step(label, repairs, exact))
+            self.say(logging.WARNING, self.told[-1])
         self._counts.update(kinds)
         self.repaired_steps += 1
 

@@ -11,7 +11,7 @@ from typing import Any, Mapping, NamedTuple, Sequence, Tuple
 from torch import Tensor
 
 from mmddp_guard import torch_compat
-from mmddp_guard.diagnosis.records import BUFFERS, Call
+from mmddp_guard.diagnosis.records import BUFFERS, GRADIENTS, Call
 from mmddp_guard.watch.journal import CALL_BYTES, encode
 
 Shape = Tuple[int, ...]
@@ -43,6 +43,15 @@ def known(call: Call) -> KnownCall:
     return KnownCall(call, encode(call), digest)
 
 
+_REDUCTION = encode(Call(GRADIENTS, size=(0,))).replace(b'0', b'%d')
+
+
+def reduction(steps_run: int) -> KnownCall:
+    """New on every step, so it would only push other calls out of the cache."""
+    call = Call(GRADIENTS, size=(steps_run,))
+    return KnownCall(call, _REDUCTION % steps_run, zlib.crc32(b'%d' % steps_run))
+
+
 def buffer_broadcast(tensors: Sequence[Tensor]) -> Call:
     return Call(BUFFERS, size=(zlib.crc32(repr([t.numel() for t in tensors]).encode()),))
 
@@ -53,7 +62,10 @@ def operation_of(method: str) -> str:
 
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, (list, tuple)):
-        return [tensor for part in value for tensor in tensors_in(part)]
+        found = []
+        for part in value:
+            found += [part] if part.__class__ is Tensor else tensors_in(part)
+        return found
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -61,6 +73,11 @@ def read_call(
     operation: str, args: Sequence[Any], kwargs: Mapping[str, Any], ranks: Sequence[int]
 ) -> tuple[KnownCall, Tensor | None]:
     """The call, and one of its tensors. ``ranks`` gives the global rank for each in the group."""
+    if operation == 'all_reduce' and args and args[0].__class__ is list and len(args[0]) == 1:
+        tensor = args[0][0]  # by far the most common call, so it has a short way
+        if isinstance(tensor, Tensor) and not kwargs:
+            reducer = torch_compat.reduce_operator(args[1:])
+            return _known_call(operation, tensor.dtype, (tensor.shape,), (), reducer, None), tensor
     values = [*args, *kwargs.values()] if kwargs else args
     count = 2 if operation in (*_OUTPUT_FIRST, 'scatter') else 1
     groups = [tensors_in(value) for value in values[:count]]

@@ -7,11 +7,11 @@ import faulthandler
 import functools
 import os
 import signal
-import tempfile
 import threading
 from typing import Any
 
 from mmddp_guard.patching import Patches
+from mmddp_guard.watch.journal import nameless_file
 
 FATAL = 'fatal'  # a segfault, an abort and the like
 STACKS = 'stacks'  # asked for by the monitor
@@ -31,7 +31,7 @@ class Dumps:
         self._may_defer = may_save and 'TORCHELASTIC_RUN_ID' in os.environ
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._patches = Patches()
-        self.files = {name: _nameless_file() for name in (FATAL, STACKS, *REQUESTS)}
+        self.files = {name: nameless_file() for name in (FATAL, STACKS, *REQUESTS)}
         for descriptor in self.files.values():
             self._patches.on_undo(functools.partial(os.close, descriptor))
         self.signal = _free_signal()
@@ -91,10 +91,3 @@ def _free_signal() -> int | None:
     candidates = range(signal.SIGRTMIN + 9, signal.SIGRTMIN + 14)
     unused = (signal.SIG_DFL, signal.SIG_IGN)
     return next((number for number in candidates if signal.getsignal(number) in unused), None)
-
-
-def _nameless_file() -> int:
-    if hasattr(os, 'memfd_create'):
-        return os.memfd_create('mmddp_guard')
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any, Callable, Sequence
 
 import torch
@@ -32,6 +33,7 @@ class ReducerTraffic:
         self._ticket: Ticket | None = None
         self._tallies: dict[str, Tally] = {}
         self._reductions = 0
+        self._waits_since: float | None = None
         self._rebuild_due = False
         self.armed = False
 
@@ -53,28 +55,31 @@ class ReducerTraffic:
         """Returns what all groups had carried at that point, which is the same on every rank."""
         recorder = self._recorder
         if self._ticket is None and self._track is not None and recorder.active:
-            call = calls.known(Call(GRADIENTS, size=(self._steps_run(),)))
+            call = calls.reduction(self._steps_run())
             site = self._backwards.site
             self._ticket = recorder.enter(self._track, call, State.FILLING, self._tensor, site)
             self._tallies = recorder.tally()
-            recorder.announce(self._ticket, call, False)
+            recorder.announce(self._ticket, False)
         return self._tallies
 
     def all_ready(self) -> None:
         if self._ticket is not None:
             self._recorder.set_state(self._ticket, State.WAITING)
+            self._waits_since = time.perf_counter()
 
     def end(self) -> None:
         if self._ticket is not None:
             self._recorder.set_state(self._ticket, self._ticket.done)
-        self._ticket, self.armed = None, False
+        if self._waits_since is not None:
+            self._recorder.journal.waited += time.perf_counter() - self._waits_since
+        self._ticket, self.armed, self._waits_since = None, False, None
         self._reductions += 1
         self._rebuild_due = self._reductions == 1 and not self._ddp.find_unused_parameters
 
     def fail(self) -> None:
         if self._ticket is not None:
             self._recorder.set_state(self._ticket, State.FAILED)
-        self._ticket, self.armed = None, False
+        self._ticket, self.armed, self._waits_since = None, False, None
 
     def rebuild(self, run: Callable[[], Any]) -> Any:
         """DDP asks in every forward, and broadcasts its new layout once."""
@@ -83,7 +88,7 @@ class ReducerTraffic:
             return run()
         self._rebuild_due = False
         ticket = recorder.enter(track, calls.known(Call(REBUILD)), State.WAITING)
-        recorder.announce(ticket, calls.known(Call(REBUILD)), False)
+        recorder.announce(ticket, False)
         rebuilt = recorder.wait_in(ticket, run)
         if not rebuilt:
             recorder.take_back(ticket)

@@ -8,25 +8,28 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import json
 import mmap
 import os
 import struct
 import tempfile
 import threading
+import time
 import zlib
 from typing import Any, Callable, Iterator
 
 from mmddp_guard.diagnosis import codec
-from mmddp_guard.diagnosis.records import Batch, Entry, Lane, Phase, Record, State
+from mmddp_guard.diagnosis.records import Batch, Entry, Lane, Phase, Record, State, Timing
 
-KEPT_ENTRIES = 1024
+KEPT_ENTRIES, KEPT_TIMINGS = 1024, 200
 MOST_LANES = 512
 SITE_BYTES, CALL_BYTES = 1720, 300
 
 _SLOTS, _SLOT = 2 * KEPT_ENTRIES, 2048  # twice as many, so that reading needs no lock
 _LANE, _NOTE, _BATCH, _BATCHES = 1024, 65536, 8192, 4
 _ENTRY = struct.Struct('=BBBxHHHqq')  # state, phase, flags, lane, two sizes, number, step
+_TIMING = struct.Struct('=q4f')
 _TEXT = struct.Struct('=II')  # size, checksum
 UNWINDING, BACKGROUND = 1, 2
 
@@ -41,32 +44,37 @@ class Note(enum.IntEnum):
     ENDING = 4
     FINDING = 5
     STACKED = 6
+    REPAIRS = 7
 
 
 # The counters at the start, by index. Two for each lane follow: its calls, and if it is loose.
 _PROGRESS, _ENTRIES, _LANES, _STEP, _STEPS_RUN, _PHASE, _UNORDERED = range(7)
-_DROPPED, _RECOVERING, _FIRST_LANE = range(7, 10)
+_DROPPED, _RECOVERING, _REPAIRED_STEPS, _DROPPED_STEPS, _TIMINGS, _FIRST_LANE = range(7, 13)
 _LANES_AT = 8 * (_FIRST_LANE + 2 * MOST_LANES)
 _NOTES_AT = _LANES_AT + MOST_LANES * _LANE
 _BATCHES_AT = _NOTES_AT + len(Note) * _NOTE
-_SLOTS_AT = _BATCHES_AT + _BATCHES * _BATCH
+_TIMINGS_AT = _BATCHES_AT + _BATCHES * _BATCH
+_SLOTS_AT = _TIMINGS_AT + 2 * KEPT_TIMINGS * _TIMING.size
 _SIZE = _SLOTS_AT + _SLOTS * _SLOT
 
 
+_compact = json.JSONEncoder(separators=(',', ':')).encode
+
+
 def encode(value: Any) -> bytes:
-    return json.dumps(codec.plain(value), separators=(',', ':')).encode()
+    return _compact(codec.plain(value)).encode()
 
 
-def _nameless_file() -> int:
+def nameless_file(size: int = 0) -> int:
     """Without a name, nothing can be left behind. Filled now, so no later write lacks room."""
     if hasattr(os, 'memfd_create'):
         descriptor = os.memfd_create('mmddp_guard')
-        os.ftruncate(descriptor, _SIZE)
+        os.ftruncate(descriptor, size)
         return descriptor
 
     def filled(folder: str | None) -> int:
         with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(bytes(_SIZE))
+            file.write(bytes(size))
             file.flush()
             return os.dup(file.fileno())
 
@@ -77,14 +85,22 @@ def _nameless_file() -> int:
 
 
 class JournalWriter:
-    """Any thread may write. ``descriptor`` is for the monitor, and its taker closes it."""
+    """Any thread may write.
+
+    Attributes:
+        descriptor: for the monitor. Its taker closes it.
+        waited: seconds that the training thread has spent waiting for peers. Others add to it.
+        moment: differs between a step, the gap after it, and the next step.
+    """
 
     def __init__(self) -> None:
-        self.descriptor = _nameless_file()
+        self.descriptor = nameless_file(_SIZE)
         self._memory = mmap.mmap(self.descriptor, _SIZE)
         self._words = memoryview(self._memory)[:_LANES_AT].cast('q')
         self._lock = threading.RLock()  # a signal handler may call a collective
-        self.step, self.phase = 0, Phase.START
+        self.step, self.phase, self.moment, self.waited = 0, Phase.START, 0, 0.0
+        self._gap_began: tuple[float, float] | None = None  # the clock, and ``waited``
+        self._step_began = 0.0, 0.0
 
     @property
     def progress(self) -> int:
@@ -134,18 +150,37 @@ class JournalWriter:
         return index
 
     def set_state(self, index: int, state: int, background: bool = False) -> None:
-        if self._words[_ENTRIES] - index < _SLOTS:
+        words = self._words
+        if words[_ENTRIES] - index < _SLOTS:
             self._memory[_SLOTS_AT + index % _SLOTS * _SLOT] = state
-        self._words[_PROGRESS] += not background
+        if not background:
+            words[_PROGRESS] += 1
 
     def enter(self, phase: Phase) -> None:
+        is_between = phase is Phase.BETWEEN
+        if is_between and self.phase.in_step:
+            self._note_timing()
         self.phase = self._words[_PHASE] = phase
+        self.moment = 2 * self.step + is_between
         self._words[_PROGRESS] += 1
 
     def begin_step(self, step: int) -> None:
         self.step = self._words[_STEP] = step
         self._words[_STEPS_RUN] += 1
+        self._step_began = time.perf_counter(), self.waited
         self.enter(Phase.FORWARD)
+
+    def _note_timing(self) -> None:
+        now, (began, waited) = time.perf_counter(), self._step_began
+        since, waited_earlier = self._gap_began or self._step_began
+        self._gap_began, count = (now, self.waited), self._words[_TIMINGS]
+        at = _TIMINGS_AT + count % (2 * KEPT_TIMINGS) * _TIMING.size
+        times = began - since, waited - waited_earlier, now - began, self.waited - waited
+        _TIMING.pack_into(self._memory, at, self.step, *times)
+        self._words[_TIMINGS] = count + 1
+
+    def set_counts(self, repaired: int, dropped: int) -> None:
+        self._words[_REPAIRED_STEPS], self._words[_DROPPED_STEPS] = repaired, dropped
 
     def write(self, note: Note, value: Any) -> None:
         with self._lock:
@@ -155,7 +190,7 @@ class JournalWriter:
     def write_batch(self, batch: Batch) -> None:
         """Drops images from the end until it fits."""
         at = _BATCHES_AT + batch.step % _BATCHES * _BATCH
-        while not self._put(at, _BATCH, encode(batch)) and batch.images:
+        while not self._put(at, _BATCH, _compact(batch._asdict()).encode()) and batch.images:
             batch = batch._replace(images=batch.images[: len(batch.images) // 2])
 
     def _put(self, at: int, room: int, text: bytes) -> bool:
@@ -184,11 +219,16 @@ class JournalReader:
         return self._words[_STEPS_RUN], Phase(self._words[_PHASE]).in_step
 
     @property
+    def place(self) -> tuple[int, int]:
+        """Changes with the phase too."""
+        return self._words[_STEPS_RUN], self._words[_PHASE]
+
+    @property
     def calls_for_attention(self) -> bool:
         notes = (Note.ENDING, Note.OBJECTION, Note.FINDING)
         return any(self._get(_NOTES_AT + note * _NOTE, _NOTE, bool) for note in notes)
 
-    def read(self) -> Record:
+    def read(self, most: int = KEPT_ENTRIES) -> Record:
         words = self._words
         count = words[_ENTRIES]
         while len(self._lanes) < words[_LANES]:
@@ -204,7 +244,7 @@ class JournalReader:
         def note(which: Note, read: Callable[[Any], Any]) -> Any:
             return self._get(_NOTES_AT + which * _NOTE, _NOTE, read)
 
-        slots = range(_BATCHES_AT, _SLOTS_AT, _BATCH)
+        slots = range(_BATCHES_AT, _TIMINGS_AT, _BATCH)
         return Record(
             self._rank,
             words[_STEP],
@@ -212,7 +252,7 @@ class JournalReader:
             Phase(words[_PHASE]),
             bool(words[_UNORDERED]),
             lanes,
-            list(self._entries(count, words[_STEP]))[::-1],
+            list(itertools.islice(self._entries(count, words[_STEP]), most))[::-1],
             tuple(sorted(filter(None, (self._get(at, _BATCH, codec.batch) for at in slots)))),
             note(Note.AWAITING, codec.awaiting),
             note(Note.FAILURE, codec.failure),
@@ -223,7 +263,17 @@ class JournalReader:
             dropped=words[_DROPPED],
             recovering=bool(words[_RECOVERING]),
             stacked=note(Note.STACKED, codec.stacked),
+            repaired_steps=words[_REPAIRED_STEPS],
+            dropped_steps=words[_DROPPED_STEPS],
+            repairs=note(Note.REPAIRS, codec.repairs) or (),
         )
+
+    def timings(self) -> tuple[Timing, ...]:
+        """Of the latest steps, oldest first."""
+        count = self._words[_TIMINGS]
+        slots = (index % (2 * KEPT_TIMINGS) for index in range(max(count - KEPT_TIMINGS, 0), count))
+        rows = (_TIMING.unpack_from(self._memory, _TIMINGS_AT + n * _TIMING.size) for n in slots)
+        return tuple(Timing(step, *(round(part, 5) for part in times)) for step, *times in rows)
 
     def _entries(self, count: int, step: int) -> Iterator[Entry]:
         """Newest first: the last three steps, and at least a few entries."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import time
 from types import FrameType
@@ -16,6 +17,14 @@ from mmddp_guard.watch.sites import outwards, site_of
 from mmddp_guard.watch.wire import Message
 
 _FENCE_SECONDS = 0.05
+# By "file:function" anywhere in the stack. The first that matches counts.
+_ACTIVITIES = {
+    'compiling an extension': r'cpp_extension\.py:',
+    'evaluating': r':(_?(do_|run_)?evalu?(ate|ation)\w*|eval|val_step|validat\w+|\w+_gpu_test'
+    r'|(before|after)_val\w*)$',
+    'saving a checkpoint': r':_?save(_checkpoint|_ckpt|_model)?$',
+    'loading data': r'utils/data/dataloader\.py:',
+}
 
 
 class Probe:
@@ -35,6 +44,7 @@ class Probe:
         answer = {
             'stack': codec.plain(site_of(outwards(frame), depth=8)),
             'lock_file': _lock_file(frame),
+            'activity': _activity(frame),
             'severed': sorted({peer for severed in self.channels for peer in severed()}),
         }
         if question['device'] and self._recorder.device is not None:
@@ -50,6 +60,11 @@ class Probe:
             time.sleep(_FENCE_SECONDS)
         _, since, event = self._fence
         return -1 if event.query() else time.monotonic() - since
+
+
+def _activity(frame: FrameType | None) -> str:
+    stack = '\n'.join(f'{path}:{function}' for path, _, function in outwards(frame))
+    return next((name for name, sign in _ACTIVITIES.items() if re.search(sign, stack, re.M)), '')
 
 
 def _lock_file(frame: FrameType | None) -> str:

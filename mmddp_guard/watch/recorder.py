@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 import sys
 import threading
+import time
 import weakref
 from typing import Any, Callable, NamedTuple, Optional, Sequence
 
 import torch.distributed as dist
 
 from mmddp_guard import torch_compat
-from mmddp_guard.diagnosis.records import Call, Phase, Site, State
+from mmddp_guard.diagnosis.records import Call, Site, State
 from mmddp_guard.diagnosis.tally import Tally
 from mmddp_guard.errors import StepDropped
 from mmddp_guard.patching import Patches
@@ -23,9 +25,15 @@ from mmddp_guard.watch.journal import BACKGROUND, UNWINDING, JournalWriter
 from mmddp_guard.watch.sites import KnownSite, Sites
 from mmddp_guard.watch.stacked import StackedDicts
 
-_PAIRWISE = ('send', 'recv')
+_PAIRWISE = torch_compat.POINT_TO_POINT
 _SUMS = ('all_reduce', 'reduce')
 _TALLIED_SITES = 4096
+_DIGESTS = 2**61
+# Looked up once: these are on the way of every collective.
+_CALLING, _LAUNCHED, _WAITING = State.CALLING, State.LAUNCHED, State.WAITING
+_FINISHED = State.FINISHED
+_exc_info, _get_ident, _clock = sys.exc_info, threading.get_ident, time.perf_counter
+_digest_of, _site_of = operator.attrgetter('digest'), operator.attrgetter('site')
 
 # Told of a collective before its launch: lane, members, digest, and whether the caller will wait.
 # The digest is None where the order is not known for certain.
@@ -55,13 +63,17 @@ class Launch(NamedTuple):
     method: str = ''
 
 
-class Ticket(NamedTuple):
+class Ticket:
     """An entry whose state may still change. ``done`` is its state once the host has waited."""
 
-    index: int  # type: ignore[assignment]
+    __slots__ = ('background', 'call', 'done', 'index', 'number', 'site', 'track')
+    index: int
+    number: int
     done: State
     background: bool
-    launch: Launch
+    track: Track
+    call: KnownCall
+    site: KnownSite
 
 
 class Recorder:
@@ -69,6 +81,7 @@ class Recorder:
 
     Attributes:
         trainer: the thread that trains. ``in_backward`` adds the autograd engine's threads.
+        heralds: told of each call first of all, with its group and whether it is pairwise.
         listeners: told of each collective that is certain to be launched.
         device: the GPU of the latest collective that had one.
     """
@@ -80,10 +93,14 @@ class Recorder:
         self.device: Any = None
         self.gate: Gate | None = None
         self.before_launch_in_backward: Callable[[], None] = lambda: None
+        self.heralds: list[Callable[[Any, bool], None]] = []
         self.listeners: list[Callable[[Launch], None]] = []
         self._failures, self._stacks = failures, StackedDicts(journal)
         self._tracks: dict[str, Track | None] = {}
         self._groups: weakref.WeakKeyDictionary[Any, Track | None] = weakref.WeakKeyDictionary()
+        # Most collectives use the group before, and are awaited at once. Weak tables are slow.
+        self._latest_group: tuple[Callable[[], Any], Track | None] = (lambda: None, None)
+        self._latest_work: tuple[Any, Any] = (None, None)
         self._works: weakref.WeakKeyDictionary[Any, Ticket] = weakref.WeakKeyDictionary()
 
     def install(self, patches: Patches) -> None:
@@ -113,7 +130,9 @@ class Recorder:
             self._groups[group] = (
                 self.track(f'group {name}', ranks, timeout, True) if known else None
             )
-        return self._groups[group]
+        track = self._groups[group]
+        self._latest_group = weakref.ref(group), track
+        return track
 
     def on_trainer(self) -> bool:
         return threading.get_ident() == self.trainer
@@ -134,59 +153,61 @@ class Recorder:
         tensor: Any = None,
         site: KnownSite | None = None,
     ) -> Ticket:
+        journal, ticket = self.journal, Ticket()
         site = site or self.sites.here()
-        flags = (
-            UNWINDING if sys.exc_info()[1] is not None and self._failures.note_in_flight() else 0
-        )
-        background = not (self.in_backward or self.on_trainer())
+        flags = UNWINDING if _exc_info()[1] is not None and self._failures.note_in_flight() else 0
+        background = not (self.in_backward or _get_ident() == self.trainer)
         if background or track.launching:
             self.loosen(track)  # two threads may record in one order and launch in the other
+            flags |= BACKGROUND * background
         if site.site.via == 'join()':  # ranks that have joined pair Python's calls with C++'s
             self.give_up_order()
-        queued = torch_compat.is_on_device(tensor)
-        if queued:
-            self.device = tensor.device
-        index = self.journal.append(
-            track.index, call.encoded, site.encoded, state, flags | BACKGROUND * background
-        )
-        track.calls, track.digest_before = track.calls + 1, track.digest
-        track.digest = (track.digest * 1000003 + call.digest) % 2**61
-        moment = 2 * self.journal.step + (self.journal.phase is Phase.BETWEEN)
-        track.sites.append((moment + call.digest, site))
-        launch = Launch(track, track.calls - 1, call.call, site.site, queued)
-        return Ticket(index, State.QUEUED if queued else State.FINISHED, background, launch)
+        ticket.done = _FINISHED
+        if torch_compat.is_on_device(tensor):
+            self.device, ticket.done = tensor.device, State.QUEUED
+        ticket.index = journal.append(track.index, call.encoded, site.encoded, state, flags)
+        ticket.number = number = track.calls
+        ticket.background, ticket.track, ticket.call, ticket.site = background, track, call, site
+        track.calls, track.digest_before = number + 1, track.digest
+        track.digest = (track.digest * 1000003 + call.digest) % _DIGESTS
+        track.sites.append((journal.moment + call.digest, site))
+        return ticket
 
     def set_state(self, ticket: Ticket, state: State) -> None:
         self.journal.set_state(ticket.index, state, ticket.background)
 
     def take_back(self, ticket: Ticket) -> None:
         """The latest entry was not launched after all."""
-        track = ticket.launch.track
+        track = ticket.track
         self.set_state(ticket, State.VOID)
         self.journal.count(track.index, -1)
         track.calls, track.digest = track.calls - 1, track.digest_before
         if track.sites:
             track.sites.pop()
 
-    def announce(self, ticket: Ticket, call: KnownCall, waits: bool, method: str = '') -> None:
+    def announce(self, ticket: Ticket, waits: bool, method: str = '') -> None:
         """Between the entry and the launch. In lockstep the step may be dropped here."""
-        track = ticket.launch.track
+        track, call = ticket.track, ticket.call
         if self.gate is not None and track.is_group and self.ordered:
             try:
                 self.gate(track.name, track.ranks, None if track.loose else call.digest, waits)
             except StepDropped:
                 self.take_back(ticket)
                 raise
+        on_device = ticket.done is State.QUEUED
         for listener in self.listeners:
-            listener(ticket.launch._replace(method=method))
+            listener(Launch(track, ticket.number, call.call, ticket.site.site, on_device, method))
 
     def blocking(self, track: Track | None, call: Call, tensor: Any, run: Callable[[], Any]) -> Any:
         """Record a call into C++ that launches collectives and waits for them."""
         if track is None or not self.active:
             return run()
         ticket = self.enter(track, calls.known(call), State.WAITING, tensor)
-        self.announce(ticket, calls.known(call), True)
-        return self.wait_in(ticket, run)
+        self.announce(ticket, True)
+        started = _clock()
+        result = self.wait_in(ticket, run)
+        self.journal.waited += _clock() - started
+        return result
 
     def wait_in(self, ticket: Ticket, run: Callable[[], Any]) -> Any:
         try:
@@ -201,41 +222,51 @@ class Recorder:
         """What each group has carried so far, with the sites that no earlier tally has taken."""
         tallies = {}
         for track in list(filter(None, self._tracks.values())):
-            sites = list(track.sites)
-            if not keep:
-                track.sites.clear()
-            if track.is_group and self.ordered and not track.loose:
+            is_compared = track.is_group and self.ordered and not track.loose
+            if is_compared:
+                windows, sites = zip(*track.sites) if track.sites else ((), ())
+                digests = tuple(map(_digest_of, sites))
                 tallies[track.name] = Tally(
                     track.calls,
                     track.digest,
-                    tuple(window % 2**32 for window, _ in sites),
-                    tuple(known.digest for _, known in sites),
-                    {known.digest: known.site for _, known in sites},
+                    tuple([window & 0xFFFFFFFF for window in windows]),
+                    digests,
+                    dict(zip(digests, map(_site_of, sites))),
                 )
+            if not keep:
+                track.sites.clear()
         return tallies
 
     def _launch(
         self, operation: str, method: str, original: Any, group: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        track = self.track_of(group) if self.active else None
-        if track is None:
+        is_pairwise = operation in _PAIRWISE
+        if operation != 'monitored_barrier':
+            for herald in self.heralds:
+                herald(group, is_pairwise)
+        latest, track = self._latest_group
+        if self.active and latest() is not group:
+            track = self.track_of(group)
+        if track is None or not self.active:
             return original(group, *args, **kwargs)
         call, tensor = calls.read_call(operation, args, kwargs, track.ranks)
         if operation == 'monitored_barrier':
-            return self.blocking(track, call.call, None, lambda: original(group, *args, **kwargs))
-        if operation.startswith(_PAIRWISE):
+            return self.blocking(
+                track, call.call, None, functools.partial(original, group, *args, **kwargs)
+            )
+        if is_pairwise:
             track = self._pair(track, call.call, tensor, torch_compat.tag_of(args, kwargs))
             if track is None:
                 return original(group, *args, **kwargs)
         elif self.in_backward:
             self.before_launch_in_backward()
-
-        site = self.sites.here()
-        if operation in _SUMS and tensor is not None and tensor.dim():
-            self._stacks.note(track.name, track.calls, len(tensor), site)
-        ticket = self.enter(track, call, State.CALLING, tensor, site)
-        waits = self.gate is not None and not torch_compat.caller_asked_for_async()
-        self.announce(ticket, call, waits, method)
+        site = self.sites.here(skip=3)
+        if operation in _SUMS and call.call.shapes and call.call.shapes[0]:
+            self._stacks.note(track.name, track.calls, call.call.shapes[0][0], site)
+        ticket = self.enter(track, call, _CALLING, tensor, site)
+        if self.gate is not None or self.listeners:
+            waits = self.gate is not None and not torch_compat.caller_asked_for_async()
+            self.announce(ticket, waits, method)
         track.launching = True
         try:
             work = original(group, *args, **kwargs)
@@ -250,9 +281,17 @@ class Recorder:
         if work is None:
             self.set_state(ticket, ticket.done)
         else:
-            self._works[work] = ticket
-            self.set_state(ticket, State.LAUNCHED)
+            if self._latest_work[0] is not None:
+                self.let_go()
+            self._latest_work = work, ticket
+            self.journal.set_state(ticket.index, _LAUNCHED, ticket.background)
         return work
+
+    def let_go(self) -> None:
+        """Of a collective that nobody has waited for, and with it of its tensors."""
+        (work, ticket), self._latest_work = self._latest_work, (None, None)
+        if work is not None:
+            self._works[work] = ticket
 
     def _pair(self, group: Track, call: Call, tensor: Any, tag: int) -> Track | None:
         if call.root is None:  # from any source, so the senders' counts match nothing here
@@ -268,16 +307,31 @@ class Recorder:
         return track
 
     def _wait(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
-        ticket = self._works.pop(work, None)
+        latest, ticket = self._latest_work
+        if latest is work:
+            self._latest_work = None, None
+        else:
+            ticket = self._works.pop(work, None)
         if ticket is None or not self.active:
             return original(work, *args, **kwargs)
-        if self.in_backward or self.on_trainer():
-            self.set_state(ticket, State.WAITING)
-        return self.wait_in(ticket, lambda: original(work, *args, **kwargs))
+        journal, trains = self.journal, self.in_backward or _get_ident() == self.trainer
+        if trains:
+            journal.set_state(ticket.index, _WAITING, ticket.background)
+        started = _clock()
+        try:
+            result = original(work, *args, **kwargs)
+        except BaseException:
+            self.set_state(ticket, State.FAILED)
+            raise
+        if trains:
+            journal.waited += _clock() - started
+        journal.set_state(ticket.index, ticket.done, ticket.background)
+        return result
 
     def _get_future(self, original: Any, work: Any) -> Any:
         """A wait for the future is a wait for the collective."""
         future = original(work)
+        self.let_go()
         ticket = self._works.get(work)
         if ticket is not None and self.active:
             self._works[future] = ticket

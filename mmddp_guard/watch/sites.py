@@ -9,8 +9,8 @@ import os
 import re
 import sys
 import zlib
-from types import FrameType
-from typing import Iterable, Iterator, NamedTuple, Tuple
+from types import CodeType, FrameType
+from typing import Any, Iterable, Iterator, NamedTuple, Tuple
 
 from mmddp_guard.diagnosis.records import Frame, Site
 from mmddp_guard.watch.journal import SITE_BYTES, encode
@@ -19,6 +19,7 @@ RawFrame = Tuple[str, int, str]  # path, line, function
 
 _FRAMES = 6
 _MOST_SITES = 8192
+_BOTTOM = (0, 0)
 _OWN_CODE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r'.*/(?:site|dist)-packages/')
@@ -106,25 +107,41 @@ class KnownSite(NamedTuple):
 
 
 class Sites:
-    """Remembers stacks, since reading and encoding one costs far more than walking it."""
+    """Remembers stacks in a tree, since reading and encoding one costs far more than walking it."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], KnownSite] = {}
+        self._tree: dict[tuple[int, int], Any] = {}
+        self._codes: list[CodeType] = []  # kept alive, as the tree has their ids
+        self._count = 0
 
-    def here(self) -> KnownSite:
-        start = frame = sys._getframe(1)
-        key: list[object] = []
-        left = _FRAMES
+    def here(self, skip: int = 1) -> KnownSite:
+        """``skip`` counts frames of the guard's own, which need not be walked."""
+        frame: Any = sys._getframe(skip)
+        node: Any = self._tree
+        try:
+            while node.__class__ is dict:
+                node = node[id(frame.f_code), frame.f_lasti] if frame else node[_BOTTOM]
+                frame = frame and frame.f_back
+        except KeyError:
+            return self._learn(sys._getframe(skip))
+        return node  # type: ignore[no-any-return]
+
+    def _learn(self, start: FrameType) -> KnownSite:
+        if self._count >= _MOST_SITES:
+            self._tree, self._codes, self._count = {}, [], 0
+        frame: FrameType | None = start
+        path, left = [], _FRAMES
         while frame is not None and left:
-            path = frame.f_code.co_filename
-            key += (path, frame.f_code.co_firstlineno, frame.f_lasti)
-            left -= is_users(path)
-            frame = frame.f_back  # type: ignore[assignment]
-        known = self._known.get(tuple(key))
-        if known is None:
-            if len(self._known) >= _MOST_SITES:
-                self._known.clear()
-            known = self._known[tuple(key)] = _fitted(site_of(outwards(start)))
+            path.append((id(frame.f_code), frame.f_lasti))
+            self._codes.append(frame.f_code)
+            left -= is_users(frame.f_code.co_filename)
+            frame = frame.f_back
+        *branches, leaf = [*path, *[_BOTTOM] * bool(left)]
+        node = self._tree
+        for key in branches:
+            node = node.setdefault(key, {})
+        known = node[leaf] = _fitted(site_of(outwards(start)))
+        self._count += 1
         return known
 
 

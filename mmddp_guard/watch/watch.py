@@ -22,6 +22,7 @@ from mmddp_guard.diagnosis.records import (
 )
 from mmddp_guard.errors import DisagreementError, GuardError
 from mmddp_guard.patching import Patches
+from mmddp_guard.watch import facts
 from mmddp_guard.watch.calls import known
 from mmddp_guard.watch.dumps import Dumps
 from mmddp_guard.watch.endings import Endings
@@ -81,6 +82,7 @@ class Watch:
             'link': None if meeting.link is None else meeting.link.fileno(),
             'work_dir': work_dir,
             'log_files': list(log_files),
+            'facts': facts.of_this_rank(),
         }
         descriptors = [self.journal.descriptor, *self._dumps.files.values()]
         descriptors += [] if meeting.link is None else [meeting.link.fileno()]
@@ -116,6 +118,7 @@ class Watch:
         self._open_steps += 1
         if self._open_steps == 1:
             self.recorder.trainer = threading.get_ident()
+            self.recorder.let_go()
             self._failures.begin_step()
             self.endings.begin_step()
             self.journal.write_batch(batch)

@@ -18,9 +18,13 @@ class ChannelWitness:
         self, watch: Watch, name: str, ranks: Sequence[int], timeout: float | None
     ) -> None:
         self._watch, self._name, self._ranks, self._timeout = watch, name, ranks, timeout
+        self._tracks: dict[str, Track | None] = {}
 
     def _track(self, topic: str) -> Track | None:
-        return self._watch.recorder.track(f'{self._name}: {topic}', self._ranks, self._timeout)
+        if topic not in self._tracks:
+            name = f'{self._name}: {topic}'
+            self._tracks[topic] = self._watch.recorder.track(name, self._ranks, self._timeout)
+        return self._tracks[topic]
 
     def posted(self, topic: str) -> None:
         track = self._track(topic)
@@ -36,6 +40,11 @@ class ChannelWitness:
 
     def waited(self) -> None:
         self._watch.journal.write(Note.AWAITING, None)
+
+    def spent(self, seconds: float) -> None:
+        recorder = self._watch.recorder
+        if recorder.in_backward or recorder.on_trainer():
+            recorder.journal.waited += seconds
 
     def failed(self, error: GuardError) -> None:
         self._watch.report(error)

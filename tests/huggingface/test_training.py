@@ -83,7 +83,7 @@ def test_the_trainer_ends_as_with_find_unused_parameters(arguments):
     for outcome, (expected, _) in zip(outcomes, launch.run(2, train, None, **arguments)):
         weights, history = outcome.value
         checks.assert_identical(weights, expected)
-        assert history[-2]['guard/repaired_steps'] == 2
+        assert history[-2]['guard/repairs'] == 2
 
 
 @pytest.mark.slow
@@ -124,5 +124,5 @@ def test_the_trainer_drops_a_bad_step(spoil, arguments, updates):
     ranks = launch.run(2, _updates_and_history, dict(on_bad_step='skip'), spoil, **arguments)
     for weights, history, count in ranks:
         assert count == updates
-        assert history[-2]['guard/dropped_steps'] == 1
+        assert history[-2]['guard/drops'] == 1
         checks.assert_identical(weights, ranks[0][0])

@@ -99,9 +99,9 @@ def _rank(rank, size, port, group_timeout, folder, function, args, kwargs):
     os.chdir(folder)
     faulthandler.dump_traceback_later(DEADLINE - 10, file=output)
     try:
-        _choose_device(rank, size)
+        choose_device(rank, size)
         if size:
-            _join(rank, size, port, group_timeout)
+            join(rank, size, port, group_timeout)
         value = function(*args, **kwargs)
         (folder / f'result{rank}').write_bytes(pickle.dumps(value))
         if size:
@@ -111,7 +111,7 @@ def _rank(rank, size, port, group_timeout, folder, function, args, kwargs):
         os._exit(1)  # at once: tearing down a broken group can block
 
 
-def _choose_device(rank, size):
+def choose_device(rank, size):
     if not on_gpu():
         from mmddp_guard.hosts import cpu
 
@@ -123,7 +123,7 @@ def _choose_device(rank, size):
     torch.cuda.set_device(rank % torch.cuda.device_count())
 
 
-def _join(rank, size, port, group_timeout):
+def join(rank, size, port, group_timeout):
     os.environ.update(
         MASTER_ADDR='127.0.0.1',
         MASTER_PORT=str(port),
@@ -131,7 +131,7 @@ def _join(rank, size, port, group_timeout):
         LOCAL_RANK=str(device().index or 0),
         WORLD_SIZE=str(size),
         GLOO_SOCKET_IFNAME='lo',
-        TORCH_FR_BUFFER_SIZE='4000',
     )
+    os.environ.setdefault('TORCH_FR_BUFFER_SIZE', '4000')
     backend = 'nccl' if on_gpu() else 'gloo'
     dist.init_process_group(backend, timeout=datetime.timedelta(seconds=group_timeout))

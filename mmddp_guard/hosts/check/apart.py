@@ -6,12 +6,15 @@ The CPU comes first, since it is never busy with another job and always rounds a
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from typing import Mapping, Sequence
 
@@ -20,6 +23,7 @@ from mmddp_guard.check.report import Report
 from mmddp_guard.hosts import cpu
 
 _ENVIRONMENT = dict(os.environ)  # before the GPUs are hidden
+_FIRST_SECONDS = 900  # a batch that takes longer is taken to be stuck
 _CRASHES = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS)
 
 
@@ -48,12 +52,21 @@ def _run(path: str, settings: Sequence[str], device: str) -> Report:
             found, batch = report.new(path), scenes.ORDINARY
         if batch is None:
             return dict(found)
-        how = f'was killed by {signal.Signals(-status).name}' if status < 0 else 'exited'
+        how = f'was killed by {signal.Signals(-status).name}' if status < 0 else _last_words(log)
         if batch != scenes.ORDINARY and -status in _CRASHES:
             report.add(found, batch, [compare.crash(how)])
-        with contextlib.suppress(OSError, IndexError), open(log, errors='replace') as file:
-            how += f' ({file.read().strip().splitlines()[-1][:300]})' * (status >= 0)
     return report.conclude(found, f'on {scenes.DESCRIPTIONS[batch]} the process {how}.')
+
+
+def _last_words(log: str) -> str:
+    with contextlib.suppress(OSError, IndexError), open(log, errors='replace') as file:
+        text = file.read().strip()
+        places = re.findall(r'File "(.*)", line (\d+)', text.partition('Timeout (')[2])
+        if places:
+            own = (place for place in places if '/torch/' not in place[0])
+            return f'never got past {":".join(next(own, places[0]))}'
+        return f'exited after: {text.splitlines()[-1][:300]}'
+    return 'exited'
 
 
 def _await_child(arguments: list[str]) -> int:
@@ -79,9 +92,14 @@ def _await_child(arguments: list[str]) -> int:
 
 
 def _main(answer: str, log: str, device: str, path: str, *settings: str) -> None:
+    started = time.monotonic()
+
     def tell(found: Mapping[str, object], batch: str | None) -> None:
         with open(answer, 'a', encoding='utf-8') as file:
             file.write(json.dumps([found, batch]) + '\n')
+        patience = 20 * (time.monotonic() - started) + 60
+        is_first = batch == scenes.ORDINARY
+        faulthandler.dump_traceback_later(_FIRST_SECONDS if is_first else patience, exit=True)
 
     sys.stdout = sys.stderr = open(log, 'w', buffering=1, errors='replace')  # noqa: SIM115
     for stream in (1, 2):

@@ -51,6 +51,7 @@ class _Examination:
         found['setup'] = mistakes.find(config, loaded.bases, loaded.is_imported, loaded.is_mmcv1)
         self._targets = targets.of(config)
         os.environ.update({'HF_HUB_OFFLINE': '1', **loopback_interface()})
+        torch.set_flush_denormal(True)  # random weights give many of them, which are very slow
         patches = Patches()
         patches.wrap(torch.hub, 'download_url_to_file', _refuse_download)
         self._peer = Peer(patches)
@@ -85,9 +86,8 @@ class _Examination:
             if outcome.failure is None:
                 return subject, outcome
             failures.append(outcome.failure)
-            ignores_the_size = len(failures) > 2 and len({own.headline for own in failures}) == 1
             lacks_a_field = outcome.failure.headline.startswith(('AttributeError', 'KeyError'))
-            if _is_this_machines(outcome.failure) or ignores_the_size or lacks_a_field:
+            if _is_this_machines(outcome.failure) or lacks_a_field:
                 break
         raise CannotCheck(_reason(failures[-1], scenes.ORDINARY))
 

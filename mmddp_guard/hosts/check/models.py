@@ -7,7 +7,7 @@ import copy
 import importlib
 import os
 import random
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping
 
 import numpy as np
 import torch
@@ -34,8 +34,8 @@ def sides_to_try(config: Mapping[str, Any], targets: Targets) -> list[int]:
     own = configs.first([config['model'], configs.training_data(config)], *_SIZE_SETTINGS)
     while isinstance(own, (list, tuple)) and own:
         own = own[0] if isinstance(own[0], (list, tuple)) else min(own)
-    small = (128, 256) if targets.boxes else (64, 128, 256)
-    return list(dict.fromkeys([*small, *[own] * (isinstance(own, int) and own >= 96), 512]))
+    small = (128, 256, 384) if targets.boxes else (64, 128, 256)
+    return sorted({*small, own if isinstance(own, int) and own > small[0] else 512})
 
 
 def light_model(config: Mapping[str, Any], toolbox: str, side: int) -> Any:
@@ -86,6 +86,8 @@ class Subject:
         if hasattr(model, 'set_epoch'):
             model.set_epoch(0)
         model.to(self._device).train()
+        if sum(parameter.numel() for parameter in model.parameters()) < 10**6:
+            torch.set_num_threads(1)  # old torch can hang as it splits a tiny convolution
         return model
 
     def fresh_model(self) -> Any:
@@ -95,28 +97,34 @@ class Subject:
         except Exception:
             return self._build()
 
-    def losses(self, model: Any, batch: str) -> Any:
+    def batch(self, name: str) -> Any:
+        """As the host's data loader would give it."""
         pictures = [
             samples.Picture(self._targets, scene, self._side, number)
-            for number, scene in enumerate(scenes.BATCHES[batch])
+            for number, scene in enumerate(scenes.BATCHES[name])
         ]
-        seed()
         if self._loaded.is_mmcv1:
-            return model(**self._scattered(list(map(samples.for_mmcv1, pictures))))
+            from mmcv.parallel import collate
+
+            return collate(list(map(samples.for_mmcv1, pictures)), len(pictures))
         from mmengine.dataset import pseudo_collate
 
-        data = pseudo_collate(list(map(samples.for_mmengine, pictures)))
+        return pseudo_collate(list(map(samples.for_mmengine, pictures)))
+
+    def losses(self, model: Any, batch: str) -> Any:
+        data = self.batch(batch)
+        seed()
+        if self._loaded.is_mmcv1:
+            return model(**self._scattered(data))
         return model._run_forward(model.data_preprocessor(data, True), mode='loss')
 
-    def _scattered(self, items: Sequence[Any]) -> dict[str, Any]:
-        from mmcv.parallel import collate
-
+    def _scattered(self, data: Mapping[str, Any]) -> dict[str, Any]:
         def moved(value: Any) -> Any:
             if isinstance(value, list):
                 return list(map(moved, value))
             return value.to(self._device) if isinstance(value, torch.Tensor) else value
 
-        return {key: moved(own.data[0]) for key, own in collate(items, len(items)).items()}
+        return {key: moved(own.data[0]) for key, own in data.items()}
 
     def own_total(self, model: nn.Module, losses: Any) -> Any:
         """From a user's own parser. None if there is none, or if it needs the guard's help."""

@@ -6,9 +6,17 @@ import dataclasses
 import math
 from typing import Any
 
-from mmddp_guard.diagnosis import codec, salvage, verdict
+from mmddp_guard.diagnosis import codec, salvage, stragglers, verdict
 from mmddp_guard.diagnosis.judge import Judgement, judge
-from mmddp_guard.diagnosis.records import INTERRUPTED, Absence, Absences, Finding, Job, Record
+from mmddp_guard.diagnosis.records import (
+    INTERRUPTED,
+    SILENT_AFTER,
+    Absence,
+    Absences,
+    Finding,
+    Job,
+    Record,
+)
 from mmddp_guard.diagnosis.stall import Delay
 from mmddp_guard.diagnosis.wording import name_ranks
 from mmddp_guard.watch.monitor.salvage import Salvage
@@ -17,7 +25,6 @@ from mmddp_guard.watch.wire import Message, Wire
 PLAIN, PROBING, FINAL = range(3)  # how deep a look goes
 
 _LOOK_SECONDS = 1.5  # then it goes ahead without those that have not answered
-_SILENT_AFTER = 3.0
 _STARTING_SECONDS = 10.0
 _LINGER_SECONDS = 2.0
 _STRANDED_SECONDS = 3.0
@@ -52,6 +59,7 @@ class Leader:
         self._suspected_at = self._stranded_at = self._published_at = math.inf
         self._next_warning, self._waited, self._told_timeout = job.warn_after, 0.0, False
         self._complaints: set[str] = set()
+        self._paces: dict[int, Any] = {}
         self._is_over = self._told_death = False
         self._finding: Finding | None = None  # published, and no checkpoint has been asked for
         self._salvage: Salvage | None = None
@@ -100,9 +108,20 @@ class Leader:
             member.answered = message['look']
         elif message['type'] == 'published':
             member.published = True
-        elif message['type'] == 'complaint' and message['subject'] not in self._complaints:
-            self._complaints.add(message['subject'])
-            self._tell_all({'type': 'warn', 'text': str(message['text']), 'names_folder': False})
+        elif message['type'] == 'complaint':
+            self._warn_once(message['subject'], str(message['text']))
+        elif message['type'] == 'pace' and 'straggler' not in self._complaints:
+            self._paces[rank] = codec.timings(message['rows'])
+            if len(self._paces) == self._expected:
+                paces, self._paces = self._paces, {}
+                straggler = stragglers.find(paces, bool(message['ahead']))
+                if straggler is not None:
+                    self._warn_once('straggler', f'mmddp_guard: {straggler.describe()}')
+
+    def _warn_once(self, subject: str, text: str) -> None:
+        if subject not in self._complaints:
+            self._complaints.add(subject)
+            self._tell_all({'type': 'warn', 'text': text, 'names_folder': False})
 
     def _tell_all(self, message: Message) -> None:
         for member in self.members.values():
@@ -112,7 +131,7 @@ class Leader:
         return {
             rank: member
             for rank, member in self.members.items()
-            if not member.wire.ended and self._clock - member.heard_at < _SILENT_AFTER
+            if not member.wire.ended and self._clock - member.heard_at < SILENT_AFTER
         }
 
     def _pulses(self) -> list[Message]:

@@ -27,7 +27,9 @@ from mmddp_guard.watch.wire import Message, Wire
 
 # Enough to tell a stack to `explain` if the job is killed later.
 _FIRST_STACK_AFTER = 1.0
+_STACK_EVERY = 2.0  # keeps `status` up to date
 _DUMP_SECONDS = 0.3
+_GLIMPSED_ENTRIES = 48
 
 
 class Lookout:
@@ -45,6 +47,7 @@ class Lookout:
         )
         self._record: Record | None = None
         self.progress, self._stage = -1, self._journal.stage
+        self.timings, self._place = self._journal.timings, self._journal.place
         self._raised_after_sigterm: bool | None = None
         self._idleness = Idleness()
         self._next_sample = self._next_stack = 0.0
@@ -66,6 +69,7 @@ class Lookout:
             quiet=seen.quiet + seconds,
             waited=seen.waited + seconds * (not stopped),
             stage=seen.stage + seconds,
+            in_phase=seen.in_phase + seconds,
             stopped=stopped,
         )
         self._sample()
@@ -77,8 +81,12 @@ class Lookout:
         self.progress, self._record = progress, None
         has_left = self._journal.calls_for_attention
         kept = self.seen if has_left else Observation(death=self.seen.death)
-        self.seen = kept._replace(stage=self.seen.stage * (stage == self._stage))
-        self._stage = stage
+        place = self._journal.place
+        self.seen = kept._replace(
+            stage=self.seen.stage * (stage == self._stage),
+            in_phase=self.seen.in_phase * (place == self._place),
+        )
+        self._stage, self._place = stage, place
         self._idleness.clear()
         self._next_sample, self._next_stack = 0.2, min(_FIRST_STACK_AFTER, self._patience / 4)
 
@@ -95,7 +103,7 @@ class Lookout:
                 self._idleness.add(quiet, usage)
                 self.seen = self.seen._replace(idle=self._idleness.seconds())
         if quiet >= max(self._next_stack, SETTLED_AFTER):
-            self._next_stack = 2 * quiet
+            self._next_stack = quiet + min(quiet, _STACK_EVERY)
             self.ask(device=False)
 
     def record(self) -> Record:
@@ -114,6 +122,12 @@ class Lookout:
             self._raised_after_sigterm = False
         ending = Ending(INTERRUPTED) if self._raised_after_sigterm else ending
         return dataclasses.replace(self._record, seen=seen, ending=ending)
+
+    def glimpse(self) -> Record:
+        """The record, but only its newest entries while the rank moves. Reading all takes long."""
+        if self.seen.quiet >= SETTLED_AFTER or self.seen.death or self._journal.calls_for_attention:
+            return self.record()
+        return dataclasses.replace(self._journal.read(_GLIMPSED_ENTRIES), seen=self.seen)
 
     def pulse(self) -> Message:
         """Enough for the leader to know when to ask for the record."""
@@ -147,6 +161,7 @@ class Lookout:
             self.seen = self.seen._replace(
                 stack=codec.site(answer['stack']),
                 lock_file=answer['lock_file'],
+                activity=answer['activity'],
                 severed=tuple(answer['severed']),
                 device_pending=answer.get('device_pending', self.seen.device_pending),
                 holds_gil=False,

@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from mmddp_guard.diagnosis import codec
-from mmddp_guard.diagnosis.records import Absence
+from mmddp_guard.diagnosis.records import SILENT_AFTER, Absence, Record, State
 from mmddp_guard.diagnosis.waits import SETTLED_AFTER
 from mmddp_guard.watch.monitor.door import Door
 from mmddp_guard.watch.monitor.leader import FINAL, PLAIN, Leader
@@ -23,7 +23,6 @@ from mmddp_guard.watch.wire import Message, Wire
 _TICK = 0.1
 _LONGEST_TICK = 0.5  # a longer gap means that the whole job was suspended
 _ANSWER_SECONDS = 0.25
-_SILENT_AFTER = 3.0
 _SAVE_EVERY = 2.0
 _EXIT_SECONDS = 0.4
 _RAISING_EXIT_SECONDS = 1.5
@@ -70,7 +69,9 @@ class Monitor:
     def __init__(self, rank: Wire, brief: Message) -> None:
         self._rank, self._number, self._first = rank, brief['rank'], brief['leader']
         self._job = job = codec.job(brief['job'])
-        self._lookout, self._outlets = Lookout(brief, job, rank), Outlets(brief, job)
+        self._lookout = Lookout(brief, job, rank)
+        self._outlets = Outlets(brief, job, self._lookout.timings)
+        self._paced_at, self._paced_step = 0.0, 0
         self._clock = self._surveyed_at = self._saved_at = 0.0
         self._saved: Any = None
         self._has_verdict = self._is_done = self._told_death = self._told_disk = False
@@ -121,7 +122,7 @@ class Monitor:
         if remote is None:
             return True
         silent_for = self._clock - remote.heard_at
-        if not remote.wire.ended and silent_for < _SILENT_AFTER:
+        if not remote.wire.ended and silent_for < SILENT_AFTER:
             return False
         if remote.wire.ended and self._has_verdict:
             self._stop_rank()
@@ -183,8 +184,19 @@ class Monitor:
         state = (lookout.progress, seen.death, seen.stack) if seen.quiet >= SETTLED_AFTER else None
         pause = _SAVE_EVERY / 4 if state != self._saved else _SAVE_EVERY
         is_due = self._clock - self._saved_at >= pause or not self._saved_at
-        if is_due and self._outlets.save(lookout.record()):
-            self._saved, self._saved_at = state, self._clock or 1e-9
+        if is_due:
+            record = lookout.glimpse()
+            if self._outlets.save(record):
+                self._saved, self._saved_at = state, self._clock or 1e-9
+            self._send_pace(record)
+
+    def _send_pace(self, record: Record) -> None:
+        """Less often in a large job, so that the leader's load stays the same."""
+        is_due = self._clock - self._paced_at >= max(_SAVE_EVERY, len(self._job.nodes) / 4)
+        if is_due and record.step != self._paced_step:
+            self._paced_at, self._paced_step = self._clock, record.step
+            runs_ahead = any(entry.state is State.QUEUED for entry in record.entries)
+            self._send({'type': 'pace', 'rows': self._lookout.timings(), 'ahead': runs_ahead})
 
     def _on_death(self) -> None:
         self._told_death = True
@@ -200,8 +212,11 @@ class Monitor:
         self._saved_at = 0
 
     def _complain(self, subject: str, text: str) -> None:
+        self._send({'type': 'complaint', 'subject': subject, 'text': text})
+
+    def _send(self, message: Message) -> None:
         uplink = self._own if self._remote is None or self._remote.wire.ended else self._remote
-        uplink.wire.send({'type': 'complaint', 'subject': subject, 'text': text})
+        uplink.wire.send(message)
 
     def _serve(self, uplink: _Uplink) -> None:
         uplink.wire.flush()

@@ -13,6 +13,7 @@ from mmddp_guard.diagnosis import codec, verdict
 from mmddp_guard.diagnosis.records import Job, Record
 from mmddp_guard.diagnosis.wording import printable
 from mmddp_guard.watch import runs
+from mmddp_guard.watch.monitor import proc
 from mmddp_guard.watch.monitor.advice import with_advice
 from mmddp_guard.watch.wire import Message
 
@@ -37,7 +38,9 @@ def _within_a_deadline(action: Callable[[], Any]) -> bool:
 class Outlets:
     """Without a work folder, nothing is written until a message names the temporary one."""
 
-    def __init__(self, brief: Message, job: Job) -> None:
+    def __init__(self, brief: Message, job: Job, timings: Callable[[], Any]) -> None:
+        self._timings, self._facts = timings, brief['facts']
+        self._process = proc.identity(brief['pid'])
         self.job = job
         self.disk_error = ''
         self._rank, self._run = brief['rank'], brief['run']
@@ -59,7 +62,9 @@ class Outlets:
         if self._work_dir is None or (self._writer is not None and self._writer.is_alive()):
             return self._work_dir is None
         path = os.path.join(self._folder(), runs.journal_name(self._rank))
-        journal = codec.Journal(self.job, record, time.time())
+        journal = codec.Journal(
+            self.job, record, time.time(), '', self._timings(), self._facts, self._process
+        )
         self._writer = threading.Thread(target=self._write, args=(path, journal), daemon=True)
         self._writer.start()
         if wait:

@@ -6,6 +6,8 @@ import contextlib
 import os
 from typing import Collection, NamedTuple
 
+from mmddp_guard.diagnosis.records import Process
+
 _TICKS = os.sysconf('SC_CLK_TCK')
 # Threads of torch that chatter on their own while a rank does nothing.
 _HOUSEKEEPING = ('pt_tcpstore', 'pt_nccl_')
@@ -48,6 +50,16 @@ def birth(pid: int) -> str | None:
     """Tells a live process from a later one with the same id."""
     stat = _stat(f'/proc/{pid}')
     return stat[22] if stat and stat[3] != 'Z' else None
+
+
+def identity(pid: int) -> Process:
+    """Its ``birth`` is empty once it has died."""
+    try:
+        namespace = os.readlink('/proc/self/ns/pid')
+    except OSError:
+        namespace = ''
+    boot = _read('/proc/sys/kernel/random/boot_id').strip()
+    return Process(f'{boot} {namespace} {os.getuid()}', pid, birth(pid) or '')
 
 
 def command(pid: int) -> str:

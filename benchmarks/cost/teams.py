@@ -1,0 +1,120 @@
+"""Keeps one job alive for each variant, and lets them take turns. They use GPUs if they can."""
+
+import contextlib
+import cProfile
+import multiprocessing
+import os
+import pstats
+import random
+import statistics
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+
+from tests.support import launch
+
+_WAITS = ('run_backward', 'poll', 'wait', 'acquire', 'allreduce', 'allgather', 'apply')
+
+
+def _prepare(variant, rank, size, port):
+    os.environ['TEST_BACKEND'] = 'nccl' if torch.cuda.is_available() else 'gloo'
+    entries = '2000' if variant == 'Flight Recorder' else '0'
+    os.environ['TORCH_FR_BUFFER_SIZE'] = entries
+    if variant == 'DETAIL':
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        if not launch.on_gpu():  # with gloo, recent torch crashes in there
+            dist.Logger.set_construction_data_and_log = lambda *_: None
+            dist.Logger.set_runtime_stats_and_log = lambda *_: None
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    launch.choose_device(rank, size)
+    launch.join(rank, size, port, 600)
+    torch.manual_seed(0)
+
+
+def _own_seconds(step, count):
+    """In the guard's functions and the built-ins that they call, with the profiler's own cost."""
+    profile = cProfile.Profile()
+    profile.runcall(lambda: [step() for _ in range(count)])
+    total = 0
+    for (path, _, name), (*_, own, _, callers) in pstats.Stats(profile).stats.items():
+        if '/mmddp_guard/' in path and '/cpu/' not in path and name not in ('_wait', '<lambda>'):
+            total += own
+        elif path == '~' and not any(word in name for word in _WAITS):
+            ours = (
+                v for (p, *_), v in callers.items() if '/mmddp_guard/' in p and '/cpu/' not in p
+            )
+            total += sum(its[2] for its in ours)
+    return total / count
+
+
+def _rank(pipe, workload, variant, *place):
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        os.chdir(folder)
+        _prepare(variant, *place)
+        step = workload(variant, stack)
+        for order, count in iter(pipe.recv, None):
+            if order != 'time':
+                pipe.send(_own_seconds(step, count) if order == 'own' else order(step, count))
+                continue
+            dist.barrier()
+            started = time.perf_counter()
+            for _ in range(count):
+                step()
+            if launch.on_gpu():
+                torch.cuda.synchronize()
+            pipe.send((time.perf_counter() - started) / count)
+
+
+class Team:
+    def __init__(self, workload, variant, size=2):
+        context, port = multiprocessing.get_context('fork'), launch.free_port()
+        self._pipes, self.ranks = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            arguments = theirs, workload, variant, rank, size, port
+            self.ranks.append(context.Process(target=_rank, args=arguments, daemon=True))
+            self.ranks[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+
+    def ask(self, order, count):
+        for pipe in self._pipes:
+            pipe.send((order, count))
+        return [pipe.recv() for pipe in self._pipes]
+
+    def close(self):
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):
+                pipe.send(None)
+        for rank in self.ranks:
+            rank.join(30)
+            rank.kill()
+
+
+def race(workload, variants, steps, rounds, launches, size=2):
+    """Seconds per step, by variant and round, and the guard's own seconds per step.
+
+    Each launch starts new processes, since two alike can differ by a few percent for good.
+    """
+    times, own, shuffler = {variant: [] for variant in variants}, [], random.Random(0)
+    for _ in range(launches):
+        with contextlib.ExitStack() as stack:
+            teams = {}
+            for variant in variants:
+                team = stack.enter_context(contextlib.closing(Team(workload, variant, size)))
+                teams[variant] = team
+                team.ask('time', max(steps, 2))
+            for _ in range(rounds):
+                for variant in shuffler.sample(variants, len(variants)):
+                    times[variant].append(max(teams[variant].ask('time', steps)))
+            own += teams['guard'].ask('own', steps) if 'guard' in teams else []
+    return times, statistics.median(own or [0])
+
+
+def spread(ours, theirs):
+    """The median and the quartiles of the rounds' ratios."""
+    ratios = sorted(a / b for a, b in zip(ours, theirs))
+    return [round(ratios[round(part * (len(ratios) - 1))], 3) for part in (0.5, 0.25, 0.75)]

@@ -1,0 +1,144 @@
+"""Finds and reads the latest run's records, for any command. Standard library only."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from mmddp_guard.cli.terminal import show
+from mmddp_guard.diagnosis import codec, drops, hindsight, verdict
+from mmddp_guard.diagnosis.wording import printable
+from mmddp_guard.watch import runs
+
+_LARGEST_FILE = 64 * 2**20
+
+
+class NoRecords(Exception):
+    """The text says why, and where to look."""
+
+
+class Run:
+    """``command`` is named in complaints about damaged files, which are then left out.
+
+    Attributes:
+        earlier: the other runs in the same work folder, oldest first.
+    """
+
+    def __init__(self, work_dir: str, command: str) -> None:
+        self._command = command
+        try:
+            found = _runs_under(Path(work_dir))
+        except OSError as error:
+            raise NoRecords(f'cannot read {work_dir}: {error.strerror}.') from None
+        if not found:
+            raise NoRecords(_nothing_in(work_dir))
+        *self.earlier, self.folder = found
+
+    def _complain(self, text: str) -> None:
+        if self._command:
+            complain(self._command, text)
+
+    def verdict(self) -> dict[str, Any] | None:
+        path = self.folder / runs.VERDICT
+        try:
+            document = json.loads(_read(path))
+            if document['format'] > verdict.VERDICT_FORMAT:
+                reason = codec.newer_format(document['format'], verdict.VERDICT_FORMAT)
+            else:
+                return {**document, 'text': str(document['text'])}
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            reason = str(error.strerror)
+        except codec.MALFORMED:
+            reason = 'it is torn or truncated'
+        self._complain(f'skipped {path}: {reason}.')
+        return None
+
+    def journals(self) -> dict[int, codec.Journal]:
+        journals: dict[int, codec.Journal] = {}
+        for path in sorted(p for p in self.folder.iterdir() if runs.JOURNAL.fullmatch(p.name)):
+            try:
+                journal = codec.load_journal(_read(path))
+            except (OSError, ValueError) as error:
+                self._complain(f'skipped {path}: {getattr(error, "strerror", None) or error}.')
+                continue
+            if any(other.job.nodes != journal.job.nodes for other in list(journals.values())[:1]):
+                self._complain(f'skipped {path}: it is from another job.')
+                continue
+            if journal.damage:
+                self._complain(f'{path}: {journal.damage}.')
+            journals[journal.record.rank] = journal
+        return journals
+
+    def drops(self) -> list[tuple[int, int, str, list[str]]]:
+        """The step, the rank, the cause and the images of each."""
+        path, found = self.folder / runs.DROPS, []
+        try:
+            for line in _read(path).splitlines():
+                row = json.loads(line)
+                if row['format'] > drops.DROPS_FORMAT:
+                    raise ValueError(codec.newer_format(row['format'], drops.DROPS_FORMAT))
+                images = [str(image['path']) for image in row['images']]
+                found.append((int(row['step']), int(row['rank']), str(row['cause']), images))
+        except FileNotFoundError:
+            pass
+        except (OSError, *codec.MALFORMED) as error:
+            self._complain(f'skipped the rest of {path}: {error}.')
+        return found
+
+    def unreadable(self) -> NoRecords:
+        return NoRecords(f'no readable records in {self.folder}.')
+
+
+def complain(command: str, text: str) -> None:
+    show(printable(f'mmddp-guard {command}: {text}'), sys.stderr)
+
+
+def is_alive(journal: codec.Journal) -> bool:
+    """Known for certain on the rank's own node. Elsewhere, by the journal's age."""
+    if journal.process is not None and os.path.exists('/proc/self/stat'):
+        from mmddp_guard.watch.monitor import proc
+
+        own = proc.identity(journal.process.pid)
+        if own.host == journal.process.host:
+            return own == journal.process
+    return hindsight.is_fresh(journal, time.time())
+
+
+def _nothing_in(work_dir: str) -> str:
+    if not os.path.isdir(work_dir):
+        what = 'is a file' if os.path.exists(work_dir) else 'does not exist'
+        return f"no records in {work_dir}, which {what}. Give the job's work folder."
+    inside = sorted(Path(work_dir).glob(f'*/{runs.FOLDER}/*/*.journal'))
+    hint = f', such as {inside[-1].parents[2]}' if inside else ''
+    return (
+        f"no records in {work_dir}. Give the job's work folder, which has {runs.FOLDER}/{hint}. "
+        'A job has records once its guard has started, on two ranks or more.'
+    )
+
+
+def _runs_under(path: Path) -> list[Path]:
+    """Oldest first. A run's own folder will do too, under any name, as after a copy."""
+    if _has_records(path):
+        return [path]
+    for parent in (path / runs.FOLDER, path):
+        if parent.is_dir():
+            found = [p for p in parent.iterdir() if runs.RUN.fullmatch(p.name) and _has_records(p)]
+            if found:
+                return sorted(found)
+    return []
+
+
+def _has_records(folder: Path) -> bool:
+    names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
+    return any(name == runs.VERDICT or runs.JOURNAL.fullmatch(name) for name in names)
+
+
+def _read(path: Path) -> str:
+    with path.open('rb') as file:
+        return file.read(_LARGEST_FILE).decode(errors='replace')

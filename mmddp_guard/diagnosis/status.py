@@ -1,0 +1,138 @@
+"""What a job and each of its ranks are doing, from their journals."""
+
+from __future__ import annotations
+
+from typing import Mapping, NamedTuple
+
+from mmddp_guard.diagnosis import places, stragglers
+from mmddp_guard.diagnosis.codec import Journal
+from mmddp_guard.diagnosis.hindsight import has_finished
+from mmddp_guard.diagnosis.records import CLOSED, FINISHED, Phase, Record, Records, State
+from mmddp_guard.diagnosis.waits import SETTLED_AFTER, Wait, awaited_by, find_waits
+from mmddp_guard.diagnosis.wording import counted, name_ranks
+
+_NOTABLE_WAIT = 1.0
+_PHASES = {Phase.START: 'starting', Phase.BETWEEN: 'between steps'}
+
+
+class Row(NamedTuple):
+    rank: int
+    step: int
+    phase: str
+    seconds: float | None
+    waits_for: tuple[int, ...]
+    repairs: int
+    drops: int
+
+
+class Status(NamedTuple):
+    headline: str
+    is_live: bool
+    rows: list[Row]
+    notes: list[str]
+
+
+def of(
+    journals: Mapping[int, Journal], alive: Mapping[int, bool], verdict: str, now: float
+) -> Status:
+    """``alive`` says whose process runs. ``verdict`` is its kind and summary, if there is one."""
+    records = {rank: journal.record for rank, journal in journals.items()}
+    live = {r: record for r, record in records.items() if alive[r] and not record.has_left}
+    # The files are written at different moments, so only a rank at rest is known to wait.
+    waits = {
+        rank: wait
+        for rank, wait in find_waits(records).items()
+        if rank in live and live[rank].seen.waited >= _NOTABLE_WAIT and not verdict
+    }
+    ages = {rank: max(now - journal.written_at, 0) for rank, journal in journals.items()}
+    rows = [
+        _row(record, rank in live, waits.get(rank), ages[rank])
+        for rank, record in sorted(records.items())
+    ]
+    if verdict:
+        headline = f'stopped by a verdict, {verdict}'
+    elif live:
+        headline = _live_headline(records, live, waits)
+    else:
+        headline = _last_words(records, min(ages.values()))
+    return Status(headline, bool(live), rows, _notes(journals, live, ages))
+
+
+def straggler_in(journals: Mapping[int, Journal]) -> stragglers.Straggler | None:
+    entries = (entry for journal in journals.values() for entry in journal.record.entries)
+    runs_ahead = any(entry.state is State.QUEUED for entry in entries)
+    return stragglers.find({rank: own.timings for rank, own in journals.items()}, runs_ahead)
+
+
+def _row(record: Record, is_live: bool, wait: Wait | None, age: float) -> Row:
+    seen, seconds = record.seen, None
+    phase = _PHASES.get(record.phase, record.phase.name.lower())
+    if is_live:
+        phase = (
+            'suspended' if seen.stopped else (not record.phase.in_step and seen.activity) or phase
+        )
+        seconds = seen.in_phase + age * (seen.quiet >= SETTLED_AFTER)
+    elif record.ending is not None:
+        phase = FINISHED if record.ending.how == CLOSED else record.ending.how
+    else:
+        phase = f'dead ({seen.death.signal})' if seen.death and seen.death.signal else 'dead'
+    missing = tuple(sorted(wait.missing)) if wait else ()
+    counts = record.repaired_steps, record.dropped_steps
+    return Row(record.rank, record.step, phase, seconds, missing, *counts)
+
+
+def _live_headline(records: Records, live: Records, waits: Mapping[int, Wait]) -> str:
+    if all(record.seen.stopped for record in live.values()):
+        return 'suspended'
+    lacking = {rank: wait for rank, wait in waits.items() if wait.missing}
+    late = awaited_by(lacking, lacking)
+    if late:
+        doing = places.grouped({rank: _doing(records, live, rank) for rank in late}, str)[-1]
+        verb = 'is' if len(doing) == 1 else 'are'
+        return f'waiting for {name_ranks(doing)}, which {verb} {_doing(records, live, doing[0])}'
+    if lacking:
+        return f'{name_ranks(lacking)} wait for each other'
+    blocked = [wait.entry for wait in waits.values() if wait.entry.state is not State.QUEUED]
+    if len(blocked) == len(live) > 1:
+        return f'all ranks are inside {places.describe_entry(blocked[0])}'
+    if any(record.phase.in_step or record.seen.quiet < _NOTABLE_WAIT for record in live.values()):
+        return 'training' if any(record.steps_run for record in live.values()) else 'starting'
+    activities = [record.seen.activity for record in live.values() if record.seen.activity]
+    first = live[min(live)]
+    return max(activities, key=activities.count, default=_PHASES[first.phase])
+
+
+def _doing(records: Records, live: Records, rank: int) -> str:
+    if rank not in live:
+        return 'gone' if rank in records else 'on another node, or without a journal'
+    record, seen = live[rank], live[rank].seen
+    if seen.stopped or seen.lock_file:
+        return 'suspended' if seen.stopped else f'waiting for the lock file {seen.lock_file}'
+    where = f'in {record.phase.name.lower()}' if record.phase.in_step else 'between steps'
+    is_idle = seen.idle >= max(seen.quiet / 2, _NOTABLE_WAIT)
+    if seen.activity:
+        return seen.activity + ', and idle' * is_idle
+    return f'{"idle" if is_idle else "working"} {where}'
+
+
+def _last_words(records: Records, age: float) -> str:
+    last = max(records.values(), key=lambda record: record.step)
+    if has_finished(records):
+        return f'finished after {counted(last.steps_run, "step")}'
+    return (
+        f'dead: ended from outside {places.describe_now(last)}, '
+        f'and last heard from {places.seconds(age)} ago'
+    )
+
+
+def _notes(journals: Mapping[int, Journal], live: Records, ages: Mapping[int, float]) -> list[str]:
+    straggler = straggler_in(journals)
+    notes = [] if straggler is None else [straggler.describe()]
+    silent = [rank for rank in live if ages[rank] > 10]
+    if silent:
+        age = places.seconds(max(ages[rank] for rank in silent))
+        notes.append(f'The journals of {name_ranks(silent)} are up to {age} old.')
+    absent = set(next(iter(journals.values())).job.nodes) - set(journals)
+    if absent:
+        notes.append(f'No journal of {name_ranks(absent)}. Without a shared disk, ask on its node.')
+    return notes

@@ -1,0 +1,80 @@
+"""Finds ranks that keep the others waiting step after step."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from typing import Mapping, NamedTuple, Sequence
+
+from mmddp_guard.diagnosis.records import Timing
+from mmddp_guard.diagnosis.wording import counted, name_ranks
+
+_FEWEST_STEPS = 12
+_LEAST_SHARE, _LEAST_SECONDS, _LEAST_PER_STEP = 0.15, 1.0, 0.01
+_STANDARD_ERRORS = 4  # high, as every rank is tested again and again
+_OUTLIERS = 0.05  # the longest steps, such as those after an evaluation
+
+
+class Straggler(NamedTuple):
+    """``share`` is the part of the job's time that the slowest of the ``ranks`` costs."""
+
+    ranks: tuple[int, ...]
+    share: float
+    seconds_per_step: float
+    in_loading: bool
+    steps: int
+
+    def describe(self) -> str:
+        verb = 'keeps' if len(self.ranks) == 1 else 'keep'
+        where = (
+            'between steps, in data loading. Look at its storage, workers and hooks'
+            if self.in_loading
+            else 'in compute. Look at its GPU, and at the sizes of its samples'
+        )
+        return (
+            f'{name_ranks(self.ranks)} {verb} the others waiting: {self.seconds_per_step:.2f} s a '
+            f'step over {counted(self.steps, "step")}, or {self.share:.0%} of the time. '
+            f'This straggler loses it {where}.'
+        )
+
+
+def find(timings: Mapping[int, Sequence[Timing]], runs_ahead: bool = False) -> Straggler | None:
+    """With ``runs_ahead``, as on GPUs, some waits inside a step cannot be told from work."""
+    ranks = sorted(timings)
+    by_step = [{timing.step: timing for timing in timings[rank]} for rank in ranks]
+    steps = sorted(set.intersection(*map(set, by_step))) if len(ranks) > 1 else []
+    rows = sorted(([own[step] for own in by_step] for step in steps[1:]), key=_length)
+    rows = rows[: len(rows) - math.ceil(_OUTLIERS * len(rows))]
+    if len(rows) < _FEWEST_STEPS:
+        return None
+    length = sum(map(_length, rows)) / len(rows)
+    gaps = [[timing.gap - timing.gap_waited for timing in row] for row in rows]
+    work = [
+        [g + t.inside - t.inside_waited for g, t in zip(own, row)] for own, row in zip(gaps, rows)
+    ]
+    costs = {}
+    for rank, in_gaps, in_all in zip(ranks, zip(*map(_excess, gaps)), zip(*map(_excess, work))):
+        cost = max(_sure_mean(in_all), _sure_mean(in_gaps) * runs_ahead)
+        if cost >= max(_LEAST_SHARE * length, _LEAST_PER_STEP, _LEAST_SECONDS / len(rows)):
+            costs[rank] = cost, sum(in_gaps) / len(rows) >= cost / 2
+    if not costs:
+        return None
+    cost, in_loading = max(costs.values())
+    return Straggler(tuple(costs), min(cost / length, 1), cost, in_loading, len(rows))
+
+
+def _length(row: Sequence[Timing]) -> float:
+    return statistics.median(timing.gap + timing.inside for timing in row) or 1e-9
+
+
+def _excess(values: Sequence[float]) -> list[float]:
+    """Over the other ranks' median, so that two slow ranks do not hide each other."""
+    low, high = sorted(values)[(len(values) - 2) // 2 :][:2]
+    return [value - (low if value > low else high) for value in values]
+
+
+def _sure_mean(values: Sequence[float]) -> float:
+    """Zero if noise could have made it."""
+    mean = sum(values) / len(values)
+    error = math.sqrt(sum((value - mean) ** 2 for value in values)) / (len(values) - 1)
+    return mean if mean > _STANDARD_ERRORS * error else 0
