@@ -14,7 +14,13 @@ INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
 CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
 TEST_TOOLS = ['pytest', 'pytest-xdist', 'hypothesis']
 PINNED_TORCH = 'torch==2.13.0'
-CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'scripts']
+CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'scripts', 'views']
+# What some model families, and the slow tests, import. CI does without.
+EXTRAS = {
+    'mmengine': 'scikit-image lap mmpretrain timm fairscale openmim torch==2.1.* setuptools<80',
+    'mmcv1': 'mmcls==0.25.0 timm<1',
+    'mmrotate1': 'mmcls==1.0.0rc6',
+}
 
 
 class Stack(NamedTuple):
@@ -34,7 +40,7 @@ STACKS = {
         ['pytorch=1.7.1=cpu*', 'numpy'],
         ['addict', 'opencv-python-headless<4.7', 'packaging', 'Pillow', 'pyyaml', 'yapf<0.33'],
         'mmcv.runner',
-        ['unit', 'doctor', 'ranks/test_cases.py', 'verdicts', 'bad_steps', 'scripts', 'mmcv1_host'],
+        [*(folder for folder in CORE if folder != 'ranks'), 'ranks/test_cases.py', 'mmcv1_host'],
         all_tests=[*CORE, 'mmcv1_host'],
         pip_without_dependencies=('mmcv==1.6.1', 'torchvision==0.8.2', 'nvidia-ml-py==11.515.48'),
     ),
@@ -153,7 +159,13 @@ def _add_session(name, stack):
     def test(session):
         _build(session, name, stack)
         session.run('python', '-c', f'import {stack.imports}')
-        _pytest(session, (_is_thorough(session) and stack.all_tests) or stack.tests)
+        is_benchmark = ''.join(session.posargs).startswith('benchmarks.')
+        if name in EXTRAS and (is_benchmark or _is_thorough(session)):
+            session.install('-q', *stack.pip, *EXTRAS[name].split())
+        if is_benchmark:
+            session.run('python', '-m', *session.posargs)
+        else:
+            _pytest(session, (_is_thorough(session) and stack.all_tests) or stack.tests)
 
     def leave_out(session):
         reason = f'left out the {name} stack: it needs micromamba, mamba or conda'

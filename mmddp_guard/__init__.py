@@ -30,6 +30,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in _HOMES or name in _hosts.REGISTERED_NAMES:
+        _importlib.import_module('torch')  # first, as under mmddp_guard.run that imports the guard
     if name in _HOMES:
         return getattr(_importlib.import_module(f'{__name__}.{_HOMES[name]}'), name)
     if name in _hosts.REGISTERED_NAMES:

@@ -19,7 +19,7 @@ def dicts_in(value: Any) -> Iterator[Any]:
 def type_of(part: Any) -> str:
     """Without a scope. A pure-Python config has the class itself."""
     kind = part.get('type', '') if isinstance(part, Mapping) else ''
-    return str(getattr(kind, '__name__', kind)).rpartition('.')[2]
+    return str(kind.__name__ if isinstance(kind, type) else kind).rpartition('.')[2]
 
 
 def first(value: Any, *keys: str) -> Any:

@@ -8,6 +8,7 @@ from mmddp_guard.check import configs
 from mmddp_guard.check.configs import Config
 from mmddp_guard.check.scenes import EMPTY, MIXED, TINY, TINY_PIXELS
 
+_DATA_SET_KEYS = frozenset(['ann_file', 'data_prefix', 'filter_cfg'])
 _MAY_LOSE_ALL_BOXES = ('Mosaic', 'CachedMosaic', 'RMosaic', 'RandomAffine', 'CopyPaste')
 
 
@@ -34,7 +35,11 @@ def chances(config: Config, is_mmcv1: bool, is_segmentation: bool) -> dict[str, 
 def _background(parts: list[Any], is_mmcv1: bool) -> Chance:
     if not parts:
         return Chance(True, 'the config names no training data')
-    for dataset in (part for part in parts if 'ann_file' in part or 'data_prefix' in part):
+    marks = _DATA_SET_KEYS | {'filter_empty_gt'} if is_mmcv1 else _DATA_SET_KEYS
+    datasets = [part for part in parts if not marks.isdisjoint(part)]
+    if not datasets:
+        return Chance(True, 'nothing shows that this data set leaves out images without objects')
+    for dataset in datasets:
         settings = dataset if is_mmcv1 else dataset.get('filter_cfg') or {}
         if not settings.get('filter_empty_gt', is_mmcv1):
             return Chance(True, 'filter_empty_gt is off, so images without objects are kept')

@@ -10,6 +10,7 @@ from mmddp_guard.options import OPTION_NAMES, Options, merge_options
 HOOK, WRAPPER = 'DDPGuardHook', 'GuardedDistributedDataParallel'
 IMPORT_LINE = "custom_imports = dict(imports=['mmddp_guard'], allow_failed_imports=False)"
 HOOK_LINE = f"custom_hooks = [dict(type='{HOOK}')]"
+PURE_PYTHON_LINES = (f'from mmddp_guard import {HOOK}', f'custom_hooks = [dict(type={HOOK})]')
 
 
 def _hooks(config: Config) -> list[Any]:
@@ -21,21 +22,35 @@ def guards_in(config: Config) -> list[Any]:
     return [part for part in parts if type_of(part) in (HOOK, WRAPPER)]
 
 
-def find(config: Config, bases: Sequence[Config], is_imported: bool, is_mmcv1: bool) -> list[str]:
+def find(
+    config: Config,
+    bases: Sequence[Config],
+    is_imported: bool,
+    is_mmcv1: bool,
+    is_pure_python: bool = False,
+) -> list[str]:
     """``bases`` are the files that the config builds on, each merged, in the order of loading."""
     guards = guards_in(config)
-    found = [*_lost_hooks(config, bases, is_mmcv1), *_wrapper(config, is_mmcv1), *_options(guards)]
+    keep = f"Write custom_hooks = [*_base_.custom_hooks, dict(type='{HOOK}')]"
+    keep = f'Write custom_hooks += [dict(type={HOOK})]' if is_pure_python else keep
+    found = [
+        *_lost_hooks(config, bases, 'Repeat those hooks in the list.' if is_mmcv1 else keep),
+        *_wrapper(config, is_mmcv1),
+        *_options(guards),
+    ]
     if not is_imported and any(isinstance(guard['type'], str) for guard in guards):
-        found.append(
-            f"{type_of(guards[0])} is named, but nothing imports it. Add 'mmddp_guard' to "
-            f'custom_imports: {IMPORT_LINE}'
+        fix = (
+            f'A pure-Python config ignores custom_imports. Write: {"; ".join(PURE_PYTHON_LINES)}'
+            if is_pure_python
+            else f"Add 'mmddp_guard' to custom_imports: {IMPORT_LINE}"
         )
+        found.append(f'{type_of(guards[0])} is named, but nothing imports it. {fix}')
     if is_imported and not guards:
         found.append(f'mmddp_guard is imported, but training is not guarded. Add: {HOOK_LINE}')
     return found
 
 
-def _lost_hooks(config: Config, bases: Sequence[Config], is_mmcv1: bool) -> Iterator[str]:
+def _lost_hooks(config: Config, bases: Sequence[Config], fix: str) -> Iterator[str]:
     def names(own: Config) -> list[str]:
         return [type_of(hook) for hook in own.get('custom_hooks') or ()]
 
@@ -44,11 +59,7 @@ def _lost_hooks(config: Config, bases: Sequence[Config], is_mmcv1: bool) -> Iter
     ]
     lost = [name for own in unguarded[-1:] for name in own if name not in names(config)]
     if lost and HOOK in names(config):
-        fix = f"Write custom_hooks = [*_base_.custom_hooks, dict(type='{HOOK}')]"
-        yield (
-            f"custom_hooks replaces the base config's list, and so drops {', '.join(lost)}. "
-            + ('Repeat those hooks in the list.' if is_mmcv1 else fix)
-        )
+        yield f"custom_hooks replaces the base config's list, and so drops {', '.join(lost)}. {fix}"
 
 
 def _wrapper(config: Config, is_mmcv1: bool) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Dict, Mapping, Sequence
 
-from mmddp_guard.check.mistakes import HOOK_LINE, IMPORT_LINE
+from mmddp_guard.check.mistakes import HOOK_LINE, IMPORT_LINE, PURE_PYTHON_LINES
 from mmddp_guard.check.outcome import CHANGE, REPAIRED, SKIP, Difference
 from mmddp_guard.check.scenes import DESCRIPTIONS
 from mmddp_guard.diagnosis.wording import printable
@@ -24,6 +24,7 @@ def new(config: str) -> Report:
         'device': None,
         'image_size': None,
         'guarded': None,
+        'pure_python': None,
         'findings': [],
         'notes': [],
         'data': {},
@@ -54,8 +55,10 @@ def conclude(report: Report, reason: str = '') -> Report:
 
 def as_text(report: Report) -> str:
     config = report['config']
+    is_partial = any(note['kind'] == 'never used' for note in report['notes'])
+    caveat = ' No batch reached the parameters below.' * is_partial
     headline = [
-        f"no, {config} showed no difference between the ranks' batches.",
+        f"no, {config} showed no difference between the ranks' batches.{caveat}",
         f'yes, the ranks of {config} can diverge. {_outlook(report)}',
         f'could not tell: {report["reason"]}',
     ][report['status']]
@@ -69,7 +72,8 @@ def as_text(report: Report) -> str:
     if report['status'] == 1 and report['reason']:
         blocks.append([f'  Not every batch was run: {report["reason"]}'])
     if report['status'] == 1 and not (report['guarded'] or report['setup']):
-        blocks.append(['  To turn the guard on, add:', f'    {IMPORT_LINE}', f'    {HOOK_LINE}'])
+        own = PURE_PYTHON_LINES if report['pure_python'] else (IMPORT_LINE, HOOK_LINE)
+        blocks.append(['  To turn the guard on, add:', *(f'    {line}' for line in own)])
     if report['status'] != 2:
         size, device = report['image_size'], report['device'].upper()
         blocks.append([f'  Run with random weights, on the {device}, on images of {size} pixels.'])

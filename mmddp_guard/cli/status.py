@@ -33,7 +33,7 @@ def run(work_dir: str, watch: bool) -> int:
         if is_live_screen or text != shown:
             show(text + '\n' * watch, sys.stdout)
             sys.stdout.flush()
-        if not (watch and now.is_live):
+        if not (watch and (now.is_live or now.is_unheard)):
             return 0
         shown = text
         time.sleep(_REFRESH_SECONDS)

@@ -99,15 +99,15 @@ def complain(command: str, text: str) -> None:
     show(printable(f'mmddp-guard {command}: {text}'), sys.stderr)
 
 
-def is_alive(journal: codec.Journal) -> bool:
-    """Known for certain on the rank's own node. Elsewhere, by the journal's age."""
+def is_alive(journal: codec.Journal) -> bool | None:
+    """Known for certain on the rank's own node. Elsewhere, an old journal gives None."""
     if journal.process is not None and os.path.exists('/proc/self/stat'):
         from mmddp_guard.watch.monitor import proc
 
         own = proc.identity(journal.process.pid)
         if own.host == journal.process.host:
             return own == journal.process
-    return hindsight.is_fresh(journal, time.time())
+    return hindsight.is_fresh(journal, time.time()) or None
 
 
 def _nothing_in(work_dir: str) -> str:

@@ -11,7 +11,7 @@ from mmddp_guard.diagnosis.records import CLOSED, FINISHED, Phase, Record, Recor
 from mmddp_guard.diagnosis.waits import SETTLED_AFTER, Wait, awaited_by, find_waits
 from mmddp_guard.diagnosis.wording import counted, name_ranks
 
-_NOTABLE_WAIT = 1.0
+_NOTABLE_WAIT, _LONG = 1.0, 10
 _PHASES = {Phase.START: 'starting', Phase.BETWEEN: 'between steps'}
 
 
@@ -26,16 +26,19 @@ class Row(NamedTuple):
 
 
 class Status(NamedTuple):
+    """A job ``is_unheard`` if only its journals' age says that it has ended."""
+
     headline: str
     is_live: bool
     rows: list[Row]
     notes: list[str]
+    is_unheard: bool = False
 
 
 def of(
-    journals: Mapping[int, Journal], alive: Mapping[int, bool], verdict: str, now: float
+    journals: Mapping[int, Journal], alive: Mapping[int, bool | None], verdict: str, now: float
 ) -> Status:
-    """``alive`` says whose process runs. ``verdict`` is its kind and summary, if there is one."""
+    """``alive`` is None for a silent rank of another node. ``verdict`` is its kind and summary."""
     records = {rank: journal.record for rank, journal in journals.items()}
     live = {r: record for r, record in records.items() if alive[r] and not record.has_left}
     # The files are written at different moments, so only a rank at rest is known to wait.
@@ -49,13 +52,17 @@ def of(
         _row(record, rank in live, waits.get(rank), ages[rank])
         for rank, record in sorted(records.items())
     ]
+    unheard = [r for r, own in records.items() if alive[r] is None and own.ending is None]
+    unheard = [rank for rank in unheard if not (verdict or records[rank].seen.death)]
+    rows = [row._replace(phase='not heard from') if row.rank in unheard else row for row in rows]
+    is_unheard = len(unheard) == len(records)
     if verdict:
         headline = f'stopped by a verdict, {verdict}'
     elif live:
         headline = _live_headline(records, live, waits)
     else:
-        headline = _last_words(records, min(ages.values()))
-    return Status(headline, bool(live), rows, _notes(journals, live, ages))
+        headline = _last_words(records, min(ages.values()), is_unheard)
+    return Status(headline, bool(live), rows, _notes(journals, live, ages), is_unheard)
 
 
 def straggler_in(journals: Mapping[int, Journal]) -> stragglers.Straggler | None:
@@ -95,6 +102,13 @@ def _live_headline(records: Records, live: Records, waits: Mapping[int, Wait]) -
     blocked = [wait.entry for wait in waits.values() if wait.entry.state is not State.QUEUED]
     if len(blocked) == len(live) > 1:
         return f'all ranks are inside {places.describe_entry(blocked[0])}'
+    quiet = min(record.seen.quiet for record in live.values())
+    if quiet >= _LONG and all(record.phase.in_step for record in live.values()):
+        rank = min(live)
+        return (
+            f'no rank has moved on for {places.seconds(quiet)}, '
+            f'and rank {rank} is {_doing(records, live, rank)}'
+        )
     if any(record.phase.in_step or record.seen.quiet < _NOTABLE_WAIT for record in live.values()):
         return 'training' if any(record.steps_run for record in live.values()) else 'starting'
     activities = [record.seen.activity for record in live.values() if record.seen.activity]
@@ -115,20 +129,22 @@ def _doing(records: Records, live: Records, rank: int) -> str:
     return f'{"idle" if is_idle else "working"} {where}'
 
 
-def _last_words(records: Records, age: float) -> str:
-    last = max(records.values(), key=lambda record: record.step)
+def _last_words(records: Records, age: float, is_unheard: bool) -> str:
+    last, ago = max(records.values(), key=lambda record: record.step), places.seconds(age)
     if has_finished(records):
-        return f'finished after {counted(last.steps_run, "step")}'
-    return (
-        f'dead: ended from outside {places.describe_now(last)}, '
-        f'and last heard from {places.seconds(age)} ago'
-    )
+        return f'finished after {counted(last.steps_run, "step")}, {ago} ago'
+    if is_unheard:
+        return (
+            f'dead, or cut off from this disk: last heard from {ago} ago, '
+            f'{places.describe_now(last)}. On its own node, status knows which'
+        )
+    return f'dead: ended from outside {places.describe_now(last)}, and last heard from {ago} ago'
 
 
 def _notes(journals: Mapping[int, Journal], live: Records, ages: Mapping[int, float]) -> list[str]:
     straggler = straggler_in(journals)
     notes = [] if straggler is None else [straggler.describe()]
-    silent = [rank for rank in live if ages[rank] > 10]
+    silent = [rank for rank in live if ages[rank] > _LONG]
     if silent:
         age = places.seconds(max(ages[rank] for rank in silent))
         notes.append(f'The journals of {name_ranks(silent)} are up to {age} old.')

@@ -53,7 +53,7 @@ def find(timings: Mapping[int, Sequence[Timing]], runs_ahead: bool = False) -> S
         [g + t.inside - t.inside_waited for g, t in zip(own, row)] for own, row in zip(gaps, rows)
     ]
     costs = {}
-    for rank, in_gaps, in_all in zip(ranks, zip(*map(_excess, gaps)), zip(*map(_excess, work))):
+    for rank, in_gaps, in_all in zip(ranks, _delays(gaps), _delays(work)):
         cost = max(_sure_mean(in_all), _sure_mean(in_gaps) * runs_ahead)
         if cost >= max(_LEAST_SHARE * length, _LEAST_PER_STEP, _LEAST_SECONDS / len(rows)):
             costs[rank] = cost, sum(in_gaps) / len(rows) >= cost / 2
@@ -67,10 +67,20 @@ def _length(row: Sequence[Timing]) -> float:
     return statistics.median(timing.gap + timing.inside for timing in row) or 1e-9
 
 
+def _delays(rows: Sequence[Sequence[float]]) -> list[list[float]]:
+    """By rank and step. Skewed noise lifts all ranks above the median: that is taken off."""
+    by_rank = list(zip(*map(_excess, rows)))
+    usual = max(statistics.median(sum(own) / len(own) for own in by_rank), 0)
+    return [[value - usual for value in own] for own in by_rank]
+
+
 def _excess(values: Sequence[float]) -> list[float]:
     """Over the other ranks' median, so that two slow ranks do not hide each other."""
-    low, high = sorted(values)[(len(values) - 2) // 2 :][:2]
-    return [value - (low if value > low else high) for value in values]
+    ordered, others = sorted(values), len(values) - 1
+    middle = (others - 1) // 2, others // 2
+    return [
+        value - sum(ordered[at + (ordered[at] >= value)] for at in middle) / 2 for value in values
+    ]
 
 
 def _sure_mean(values: Sequence[float]) -> float:

@@ -8,20 +8,11 @@ import os
 import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any, Mapping
 
-# Past the package's __init__, and without the current folder's modules. prctl(1, 9) has Linux kill
-# the child when its parent dies, so that a killed job leaves nothing spinning on the GPUs.
-_BOOT = """import sys
-sys.path[:] = [path for path in sys.path if path]
-import ctypes, importlib, json, types
-if sys.platform == 'linux': ctypes.CDLL(None).prctl(1, ctypes.c_ulong(9))
-package = sys.modules['mmddp_guard'] = types.ModuleType('mmddp_guard')
-package.__path__ = [sys.argv[1]]
-importlib.import_module('mmddp_guard.doctor.' + sys.argv[2]).main(**json.loads(sys.argv[3]))"""
-_PACKAGE = str(Path(__file__).resolve().parents[1])
+from mmddp_guard import bare_python
+
 _OF_THE_LAUNCHER = re.compile(r'(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_|TORCHELASTIC_')
 _DYING_SECONDS = 3
 
@@ -35,10 +26,9 @@ class Child:
         self._answer, self._output = stem.with_suffix('.json'), stem.with_suffix('.log')
         inherited = {k: v for k, v in os.environ.items() if not _OF_THE_LAUNCHER.match(k)}
         environment = {k: v for k, v in {**inherited, **changes}.items() if v is not None}
-        given = json.dumps({'answer': str(self._answer), **arguments})
         with self._output.open('wb') as output:
             self.process = subprocess.Popen(
-                [sys.executable, '-c', _BOOT, _PACKAGE, module, given],
+                bare_python.helper(f'doctor.{module}', answer=str(self._answer), **arguments),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from mmddp_guard.diagnosis.records import TOTAL
 
+_DIMS_OF_IMAGES = 4
+
 
 class SampleDataParallel(nn.DataParallel):  # type: ignore[type-arg]
     """Splits a list with an entry for each sample by sample. torch's slices inside the entries.
@@ -26,8 +28,9 @@ class SampleDataParallel(nn.DataParallel):  # type: ignore[type-arg]
         share = -(-size // len(device_ids)) or 1  # as torch.chunk, so other models train as before
         spans = [range(at, min(at + share, size)) for at in range(0, max(size, 1), share)]
         self._counts = [len(span) for span in spans]
+        layouts = vars(self).setdefault('_layouts', {})
         parts = [
-            _Share(span, size, self.dim, index, device_ids).of(arguments, '')
+            _Share(span, size, self.dim, index, device_ids, layouts).of(arguments, '')
             for index, span in enumerate(spans)
         ]
         names = list(arguments)[: len(inputs)]
@@ -82,20 +85,31 @@ def _tensors(value: Any, into_lists: bool) -> Iterator[Tensor]:
 def _batch_size(arguments: Mapping[str, Any], dim: int) -> int:
     """By the tensor with the most dimensions, which holds the images, or else by the first list."""
     tensors = [tensor for tensor in _tensors(arguments, into_lists=False) if tensor.dim() > dim]
-    if tensors:
-        return int(max(tensors, key=Tensor.dim).size(dim))
-    return next((len(value) for value in arguments.values() if _is_list(value)), 1)
+    lists = [value for value in arguments.values() if _is_list(value) and not _is_shape(value)]
+    if not tensors:
+        return len(lists[0]) if lists else 1
+    images = int(max(tensors, key=Tensor.dim).size(dim))
+    if any(len(value) == images for value in lists):
+        return images
+    # A sample may have several images, as a clip has.
+    counts = (int(tensor.size(dim)) for tensor in tensors if tensor.dim() > dim + 1)
+    return min((count for count in counts if count > 1 and images % count == 0), default=images)
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, tuple) and all(isinstance(part, (int, float)) for part in value)
 
 
 @dataclasses.dataclass
 class _Share:
-    """One replica's part of a batch."""
+    """One replica's part of a batch. ``layouts`` says which lists were per sample before."""
 
     span: range
     size: int
     dim: int
     index: int
     devices: Sequence[Any]
+    layouts: dict[str, bool] = dataclasses.field(default_factory=dict)
 
     def of(self, value: Any, name: str) -> Any:
         fields = _fields(value)
@@ -104,11 +118,22 @@ class _Share:
         if fields is not None:
             parts = {key: self.of(part, f'{name}.{key}') for key, part in fields.items()}
             return _like(value, parts)
-        if not _is_list(value):
+        if not _is_list(value) or _is_shape(value):
             return value
-        if len(value) == self.size:
+        if self._is_per_sample(value, name):
             return _like(value, [self._whole(value[at]) for at in self.span])
         return _like(value, [self.of(part, f'{name}[{at}]') for at, part in enumerate(value)])
+
+    def _is_per_sample(self, value: Sequence[Any], name: str) -> bool:
+        """Two views of two images look like two images with two masks each."""
+        could_be_batches = all(
+            isinstance(part, Tensor) and part.dim() > self.dim and part.size(self.dim) == self.size
+            for part in value
+        )
+        if len(value) == self.size and could_be_batches:
+            return self.layouts.get(name, all(part.dim() < _DIMS_OF_IMAGES for part in value))
+        self.layouts[name] = len(value) == self.size
+        return self.layouts[name]
 
     def _rows(self, tensor: Tensor, name: str) -> Tensor:
         rows = tensor.size(self.dim) if tensor.dim() > self.dim else None
@@ -116,8 +141,11 @@ class _Share:
             return tensor.narrow(self.dim, self.span.start, len(self.span))
         if rows == len(self.devices):  # as the Trainer passes its count of items
             return tensor.narrow(self.dim, self.index, 1)
-        if rows in (None, 1):
+        if rows is None or rows == 1:
             return tensor
+        if rows and rows % self.size == 0:
+            each = rows // self.size
+            return tensor.narrow(self.dim, self.span.start * each, len(self.span) * each)
         raise ValueError(
             f'mmddp_guard: {name[1:]} has {rows} rows, and the batch has {self.size} samples, so '
             'it cannot be split by sample. Pass it as a list with one entry for each sample, or '
@@ -203,7 +231,10 @@ class _Joiner:
             for value, count in pairs
             for tensor in _tensors(value, into_lists=True)
         ]
-        return len({len(value) for value, _ in pairs}) == 1 and bool(fits) and all(fits)
+        entries = [entry for value, _ in pairs for entry in value]
+        are_losses = all(isinstance(entry, Tensor) and not entry.dim() for entry in entries)
+        is_even = len({len(value) for value, _ in pairs}) == 1
+        return is_even and bool(fits) and (all(fits) or are_losses)
 
 
 def _is_scalar(value: Any) -> bool:

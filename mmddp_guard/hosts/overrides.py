@@ -3,63 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from mmddp_guard.guard import Guard
-from mmddp_guard.step.loss_values import TOTAL, as_floating, as_tensor, is_number, present_parts
+from mmddp_guard.hosts.stock_form import names_a_loss, stock_form
+from mmddp_guard.step.loss_values import TOTAL, as_tensor, is_number, present_parts
 
 Parse = Callable[[Mapping[str, Any]], Any]
-_NO_DEFAULT = object()
-
-
-class _StockForm(OrderedDict):  # type: ignore[type-arg]
-    """Losses as a parser modelled on the stock one can take them.
-
-    A loop over them sees tensors and lists of tensors, and no absent key. A parser that asks for
-    an absent key or a metric by name knows what to expect, and gets what the model returned.
-    """
-
-    absent: Mapping[str, Any] = {}
-    device = torch.device('cpu')
-
-    def items(self) -> Any:
-        return [(key, _as_tensors(self[key], self.device)) for key in self]
-
-    def values(self) -> Any:
-        return [value for _, value in self.items()]
-
-    def __missing__(self, key: str) -> Any:
-        return self.absent[key]
-
-    def pop(self, key: str, default: Any = _NO_DEFAULT) -> Any:
-        if key in self:
-            return super().pop(key)
-        return self.absent[key] if key in self.absent or default is _NO_DEFAULT else default
-
-
-def _map_parts(convert: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [convert(part) for part in present_parts(value)]
-    return convert(value)
-
-
-def _as_tensors(value: Any, device: torch.device) -> Any:
-    """Values of other types stay, as the parser may know them."""
-
-    def convert(part: Any) -> Any:
-        if isinstance(part, Tensor):
-            return as_floating(part) if part.numel() == 1 else part
-        return as_tensor(part, device) if is_number(part) else part
-
-    return _map_parts(convert, value)
-
-
-def _names_a_loss(keys: Iterable[Any]) -> bool:
-    return any(TOTAL in str(key) for key in keys)
 
 
 class _KeysDiffer(BaseException):
@@ -102,22 +54,12 @@ class OverrideRunner:
         return self._run_padded(parse, losses, keys)
 
     def in_stock_form(self, losses: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Tensors are copied, so that a parser which scales them in place can be run twice."""
-        form = _StockForm()
-        form.device = self._guard.device
-        form.absent = {key: value for key, value in losses.items() if not present_parts(value)}
-        for key, value in losses.items():
-            if key not in form.absent:
-                copy = _map_parts(lambda x: x.clone() if isinstance(x, Tensor) else x, value)
-                form[key] = _as_tensors(copy, form.device) if _names_a_loss([key]) else copy
-        self._sums_loss_keys |= _names_a_loss(losses)
-        if not form or (self._sums_loss_keys and not _names_a_loss(form)):
-            form[TOTAL] = as_tensor(0, form.device)  # else the sum is an int, without .item()
-        return form
+        self._sums_loss_keys |= names_a_loss(losses)
+        return stock_form(losses, self._guard.device, self._sums_loss_keys)
 
     def _gather(self, own: Sequence[str]) -> dict[int, tuple[str, ...]]:
         keys = self._guard.gather_keys(own)
-        self._sums_loss_keys |= any(map(_names_a_loss, keys.values()))
+        self._sums_loss_keys |= any(map(names_a_loss, keys.values()))
         return keys
 
     def _run_padded(

@@ -11,7 +11,7 @@ from torch import nn
 
 from mmddp_guard.patching import unpatched
 
-_STOCK_MODULES = (
+STOCK_MODULES = (
     'mmengine.model.base_model.base_model',
     'mmdet.models.detectors.base',
     'mmseg.models.segmentors.base',
@@ -31,7 +31,7 @@ def parser_owners(model: nn.Module, name: str) -> list[Any]:
     owners: dict[int, Any] = {}
     for module in model.modules():
         own = [owner for owner in (module, *type(module).__mro__) if name in vars(owner)]
-        if module is model or any(owner.__module__ in _STOCK_MODULES for owner in own):
+        if module is model or any(owner.__module__ in STOCK_MODULES for owner in own):
             owners.update((id(owner), owner) for owner in own)
     return list(owners.values())
 

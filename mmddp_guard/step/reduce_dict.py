@@ -40,6 +40,8 @@ def reduce_dict(
     own = Losses(0, False, tuple(means), floats)
     tensors = [value for value in means.values() if isinstance(value, Tensor)]
     device = torch_compat.collective_device() if is_distributed else torch.device('cpu')
+    if device.type == 'cuda':  # a script need not have set the current device
+        device = next((tensor.device for tensor in tensors if tensor.is_cuda), device)
     columns = columns_by_key(_gather(own, device) if is_distributed else {rank: own})
     keys, divides = sorted(columns), avg if average is None else average
     results = [sum(columns[key]) / (len(columns[key]) if divides else 1) for key in keys]

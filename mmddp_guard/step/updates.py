@@ -17,6 +17,10 @@ from mmddp_guard.patching import Patches
 _READ_OVERFLOWS_EVERY = 10  # reading waits for the device
 
 
+class _Muted(BaseException):
+    """Leaves an optimizer's step from inside its closure."""
+
+
 class Updates:
     """Asks before each update, and knows whether the weights are between two of them.
 
@@ -57,6 +61,8 @@ class Updates:
 
         @functools.wraps(original)
         def step(_: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._active and not self._depth and callable((*args, kwargs.get('closure'))[0]):
+                return self._update_with_closure(optimizer, original, args, kwargs)
             return self._update(lambda: original(*args, **kwargs))
 
         # Schedulers need a real method, and scalers read its signature.
@@ -95,6 +101,38 @@ class Updates:
             return None
         with self._updating():
             return run()
+
+    def _update_with_closure(self, optimizer: Any, step: Any, args: Any, kwargs: Any) -> Any:
+        """The gradients come only inside the update, so each call of the closure asks again."""
+        closure, was_whole = args[0] if args else kwargs.pop('closure'), self.is_whole
+        # torch's own optimizers touch no weight before the first call.
+        is_untouched = type(optimizer).step.__module__.startswith('torch.optim')
+
+        def asking() -> Any:
+            nonlocal is_untouched
+            is_first, is_untouched = is_untouched, False
+            with self._pausing(was_whole) if is_first else contextlib.nullcontext():
+                loss = closure()
+                if not self._is_allowed():
+                    raise _Muted
+            return loss
+
+        if not (is_untouched or self._is_allowed()):
+            return None
+        with contextlib.suppress(_Muted), self._updating():
+            return step(asking, *args[1:], **kwargs) if args else step(closure=asking, **kwargs)
+
+    @contextlib.contextmanager
+    def _pausing(self, was_whole: bool) -> Iterator[None]:
+        """After an error in here, the weights stay whole."""
+        self.is_whole, self._depth = was_whole, self._depth - 1
+        self.fence.release()
+        try:
+            yield
+        finally:
+            self.fence.acquire()
+            self._depth += 1
+        self.is_whole = False
 
     @contextlib.contextmanager
     def _updating(self) -> Iterator[None]:

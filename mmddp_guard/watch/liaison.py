@@ -14,20 +14,13 @@ import threading
 import time
 from typing import Callable, Sequence
 
+from mmddp_guard import bare_python
 from mmddp_guard.watch.wire import Message, Wire
 
 STOP_STATUS = 1
 _GRACE_SECONDS = 1.0
 _logger = logging.getLogger('mmddp_guard')
 _exit_at_once = os._exit
-
-# Isolated, and past the package's __init__, so that neither torch nor a user's module is loaded.
-_BOOT = """import sys, types
-package = sys.modules['mmddp_guard'] = types.ModuleType('mmddp_guard')
-package.__path__ = [sys.argv[1]]
-from mmddp_guard.watch.monitor.main import main
-main(int(sys.argv[2]))"""
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 class Liaison:
@@ -62,7 +55,7 @@ class Liaison:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, '-I', '-S', '-c', _BOOT, _PACKAGE, str(theirs.fileno())],
+                bare_python.survivor('watch.monitor.main', descriptor=theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *descriptors],

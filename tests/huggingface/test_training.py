@@ -126,3 +126,24 @@ def test_the_trainer_drops_a_bad_step(spoil, arguments, updates):
         assert count == updates
         assert history[-2]['guard/drops'] == 1
         checks.assert_identical(weights, ranks[0][0])
+
+
+def _fails_then_trains_anew():
+    """As a search for the largest batch does, on every rank."""
+    from mmddp_guard import DDPGuardCallback
+
+    def fail(*_):
+        raise ValueError('too large')
+
+    os.environ['LOCAL_WORLD_SIZE'] = '2'
+    model, samples = detectors.rt_detr(), [detectors.sample(index, 2) for index in range(4)]
+    model.register_forward_pre_hook(fail)
+    with pytest.raises(ValueError, match='too large'):
+        detectors.trainer(model, samples, [DDPGuardCallback()]).train()
+    return train({})
+
+
+@pytest.mark.slow
+def test_a_new_trainer_after_one_that_failed():
+    for _, history in launch.run(2, _fails_then_trains_anew):
+        assert history[-2]['guard/repairs'] == 2

@@ -154,6 +154,59 @@ def in_stages():
     return toy.weights_of(net)
 
 
+def sharpness_aware():
+    """Each rank climbs along its own gradient first, so the weights differ until the update."""
+    net, optimizer = _pair()
+    model = wrap(net)
+    for step in range(3):
+        with model.no_sync():
+            loss_of(model, step).backward()
+        before = [p.detach().clone() for p in net.parameters()]
+        for parameter in net.parameters():
+            parameter.data += 0.05 * parameter.grad
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        for parameter, value in zip(net.parameters(), before):
+            parameter.data.copy_(value)
+        optimizer.step()
+        optimizer.zero_grad()
+    return toy.weights_of(net)
+
+
+def with_a_closure(spoil=None, make=lambda parameters: torch.optim.SGD(parameters, **toy.SGD)):
+    net = toy.Net(toy.Setup())
+    model, optimizer = wrap(net), make(net.parameters())
+    for step in range(4):
+
+        def closure(step=step):
+            optimizer.zero_grad()
+            loss = loss_of(model, step) * (math.nan if spoil == (step, rank()) else 1)
+            loss.backward()
+            mean = loss.detach() / dist.get_world_size()
+            dist.all_reduce(mean)
+            return mean
+
+        optimizer.step(closure)
+    return toy.weights_of(net)
+
+
+def with_several_passes_per_update():
+    return with_a_closure(make=lambda parameters: torch.optim.LBFGS(parameters, 0.1, max_iter=3))
+
+
+def two_optimizers_in_turn(spoil=None):
+    net, first = _pair()
+    model = wrap(net)
+    optimizers = [first]
+    for step in range(6):
+        if step == 2:
+            optimizers.append(torch.optim.SGD(net.parameters(), lr=0.01))
+        (loss_of(model, step) * (math.nan if spoil == (step, rank()) else 1)).backward()
+        optimizers[step % len(optimizers)].step()
+        first.zero_grad()
+    return toy.weights_of(net)
+
+
 def compiled():
     net, optimizer = _pair()
     model = torch.compile(wrap(net), backend='aot_eager')
@@ -203,3 +256,12 @@ def work_on_rank_0(step, _):
     while time.monotonic() < until:
         pass
     dist.barrier()
+
+
+def evaluate_on_rank_0_after_a_spare_forward(step, model):
+    with torch.no_grad():
+        loss_of(model, 99)
+    loss_of(model, 98)
+    model.eval()
+    work_on_rank_0(step, model)
+    model.train()

@@ -144,3 +144,9 @@ def test_the_same_loop_trains_with_our_reduce_dict(tmp_path):
     assert output.count("['loss_cls', 'loss_dn_box', 'loss_dn_cls']") == 5
     assert 'denoise: weight' in output
     assert 'repaired 1 of 5 steps' in output
+
+
+def test_a_script_may_import_the_guard_before_torch(tmp_path):
+    (tmp_path / 'train.py').write_text('from mmddp_guard import Guard; print(Guard.__name__)')
+    result = python(tmp_path, *RUN, 'train.py')
+    assert (result.returncode, result.stdout) == (0, 'Guard\n'), result.stderr

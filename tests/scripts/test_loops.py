@@ -21,6 +21,10 @@ HEALTHY = [
     loops.skips_a_nan_by_itself,
     loops.adversarial,
     loops.in_stages,
+    loops.sharpness_aware,
+    loops.with_a_closure,
+    slow(loops.with_several_passes_per_update),
+    slow(loops.two_optimizers_in_turn),
     slow(loops.trains_in_eval_mode),
     slow(loops.rank_0_trains_on_alone),
     *[slow(loops.compiled)] * hasattr(torch, 'compile'),
@@ -51,10 +55,17 @@ def test_a_healthy_script_is_neither_stopped_nor_changed(script):
         checks.assert_identical(outcome.value, stock)
 
 
-def test_work_between_micro_batches_is_no_stall(tmp_path):
-    script = loops.plain, toy.Setup(accumulate=2)
-    more = dict(options=verdicts.QUICK, after_step=loops.work_on_rank_0)
-    assert 'is working outside a step' in verdicts.finish(tmp_path, 2, unedited, *script, **more)
+@pytest.mark.parametrize(
+    ('setup', 'work'),
+    [
+        (toy.Setup(accumulate=2), loops.work_on_rank_0),
+        (toy.Setup(), loops.evaluate_on_rank_0_after_a_spare_forward),
+    ],
+)
+def test_work_outside_a_step_is_no_stall(setup, work, tmp_path):
+    more = dict(options=verdicts.QUICK, after_step=work)
+    output = verdicts.finish(tmp_path, 2, unedited, loops.plain, setup, **more)
+    assert 'is working outside a step' in output
 
 
 def test_models_and_optimizers_that_the_script_drops_are_freed():
@@ -75,6 +86,13 @@ def test_verdicts(fault, kind, text, tmp_path):
     assert (stop.verdict['kind'], stop.verdict['culprits']) == (kind, [1])
     assert text in stop.text
     assert stop.verdict['checkpoint']['saved'] == (kind != 'drift')
+
+
+@pytest.mark.parametrize('script', [loops.with_a_closure, slow(loops.two_optimizers_in_turn)])
+def test_a_nan_never_reaches_the_weights(script, tmp_path):
+    stop = verdicts.stop(tmp_path, 2, unedited, script, spoil=(2, 1))
+    assert (stop.verdict['kind'], stop.verdict['culprits']) == ('nonfinite', [1])
+    assert stop.verdict['checkpoint']['saved']
 
 
 def test_a_loop_that_bypasses_the_wrapper_drifts(tmp_path):

@@ -63,3 +63,20 @@ class OwnDetector(Base):
         if fault == 'no graph' and not count:
             losses = {key: torch.zeros(()) for key in losses}
         return losses
+
+
+@MODELS.register_module()
+class OwnParser(OwnDetector):
+    """Its parser, or on MMCV 1.x its ``train_step``, needs a key that some batches lack."""
+
+    def losses(self, images, count):
+        losses = super().losses(images, count)
+        return losses if count or not self.fault else {'loss_cls': losses['loss_cls']}
+
+    def parse_losses(self, losses):
+        return losses['loss_cls'] + 2 * losses['loss_box'], losses
+
+    if stack.HAS_MMCV1:
+
+        def train_step(self, data, optimizer):
+            return dict(loss=self.parse_losses(self(**data))[0])

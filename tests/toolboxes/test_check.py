@@ -66,6 +66,32 @@ def test_each_kind_of_finding(tmp_path):
     assert 'needs a GPU' in texts['CUDA op']
 
 
+@with_mmdet
+def test_a_models_own_parser_or_step_is_run(tmp_path):
+    (tmp_path / 'own.py').write_text(OWN.replace('OwnDetector', 'OwnParser'))
+    (reports,) = launch.run(0, _check_all, str(tmp_path / 'own.py'), ['lacks_a_key'])
+    assert reports['lacks_a_key']['remedy'] == 'skip'
+    assert "KeyError: 'loss_box'" in report.as_text(reports['lacks_a_key'])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif('mmdet3' not in TOOLBOXES, reason='needs MMEngine')
+def test_mistakes_in_a_pure_python_config(tmp_path):
+    (tmp_path / 'base.py').write_text(
+        'from mmengine.hooks import EMAHook\n'
+        'from tests.toolboxes.own_models import OwnDetector\n'
+        'model = dict(type=OwnDetector)\ncustom_hooks = [dict(type=EMAHook)]\n'
+    )
+    (tmp_path / 'own.py').write_text(
+        'from mmengine.config import read_base\nwith read_base():\n    from .base import *\n'
+        "custom_imports = dict(imports=['mmddp_guard'])\n"
+        "custom_hooks = [dict(type='DDPGuardHook')]\n"
+    )
+    output = command(tmp_path, 'own.py').stdout
+    assert 'so drops EMAHook. Write custom_hooks += [' in output
+    assert 'A pure-Python config ignores custom_imports' in output
+
+
 STOCK = {**MODELS, **({'CenterNet': CENTERNET} if 'mmdet3' in TOOLBOXES else {})}
 STOCK = {name: model for name, model in STOCK.items() if not model.imports}
 QUICK = ('mmdet3 RTMDet-Ins', 'mmseg0 FCN', 'mmrotate1 FCOS')
@@ -107,6 +133,7 @@ def test_a_config_that_cannot_be_checked_gets_one_line(tmp_path):
         'name.py': ('model = undefined', 'undefined'),
         'other.py': (f"model = dict(type='ATSS')\n{other}", 'and this environment has'),
         'empty.py': ('', 'defines no model'),
+        'type.py': ("model = dict(type='ATSS')\ncustom_hooks = 3", 'setting of the wrong type'),
         'imports.py': ("custom_imports = dict(imports=['nowhere'])", "named 'nowhere'"),
     }
     for name, (text, _) in files.items():

@@ -38,6 +38,7 @@ CROP = dict(type='RandomCrop', allow_negative_crop=True)
         (mmengine(CROP), True, 'RandomCrop may cut all objects away'),
         (mmengine(CROP, dict(type='FilterAnnotations')), False, 'no known transform'),
         (mmengine(dict(type='mmdet.Mosaic')), True, 'all 2 images of a rank'),
+        (dict(train_dataloader=dict(dataset=dict(type='Own'))), True, 'nothing shows'),
         (dict(data=dict(train=dict(ann_file='a'))), False, 'filter_empty_gt is on'),
         (dict(data=dict(train=dict(ann_file='a', filter_empty_gt=False))), True, 'is off'),
     ],
@@ -87,3 +88,15 @@ def test_a_gpu_is_tried_when_the_cpu_cannot_tell(has_gpu, devices, monkeypatch):
     monkeypatch.setattr(apart, 'has_a_gpu', lambda: has_gpu)
     assert apart.check('config.py')['status'] == (0 if has_gpu else 2)
     assert tried == devices
+
+
+def test_a_gpu_that_cannot_tell_does_not_undo_a_finding(monkeypatch):
+    def run(path, settings, device):
+        found = {**report.new(path), 'device': device}
+        if device == 'cpu':
+            report.add(found, 'empty', [compare.crash('was killed by SIGSEGV')])
+        return report.conclude(found, 'it could not run')
+
+    monkeypatch.setattr(apart, '_run', run)
+    monkeypatch.setattr(apart, 'has_a_gpu', lambda: True)
+    assert apart.check('config.py')['status'] == 1

@@ -52,3 +52,24 @@ def test_absent_and_unequal_outputs():
     assert [len(row) for row in joined['wide']] == [1, 1, 2]
     assert (joined['never'], joined['count']) == (None, 3)
     assert model.gather([None, first], 'cpu')['loss'].tolist() == [0, 1]
+
+
+def test_what_only_looks_like_one_entry_per_sample():
+    model, images, views = parallel(), torch.ones(2, 3, 4, 4), [torch.ones(2, 3, 4, 4)] * 2
+    given_too = dict(
+        size=(480, 640), views=views, choices=torch.arange(6), boxes=[torch.ones(2, 4)] * 2
+    )
+    _, (_, second) = model.scatter((images,), given_too, ['cpu'] * 2)
+    assert (second['size'], second['choices'].tolist()) == ((480, 640), [3, 4, 5])
+    assert [len(view) for view in second['views']] == [1, 1]
+    assert [len(boxes) for boxes in second['boxes']] == [2]
+    (losses,) = model.gather([[torch.ones(())], [torch.zeros(())]], 'cpu')
+    assert losses.tolist() == [1, 0]
+
+
+def test_a_list_of_batches_stays_one_in_a_short_last_batch():
+    model = parallel()
+    for size in (4, 2):
+        levels = {'levels': [torch.ones(size, 5)] * 2}
+        _, (first, _) = model.scatter((torch.ones(size, 3, 3),), levels, ['cpu'] * 2)
+        assert [len(level) for level in first['levels']] == [size // 2] * 2

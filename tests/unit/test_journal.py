@@ -131,10 +131,10 @@ def test_explain_with_damaged_records(tmp_path, capsys):
 
 def test_explain_with_a_newer_format(tmp_path, capsys):
     for path in store(tmp_path, hung_job()).iterdir():
-        path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
+        path.write_text(path.read_text().replace('"format": 2', '"format": 3'))
     status, out, err = explain(capsys, tmp_path)
     assert (status, out) == (2, '')
-    assert 'it has format 2, and this version reads up to 1. Upgrade mmddp_guard' in err
+    assert 'it has format 3, and this version reads up to 2. Upgrade mmddp_guard' in err
 
 
 @pytest.mark.parametrize('name', ['empty', 'missing', 'file', '\x1b[2J'])

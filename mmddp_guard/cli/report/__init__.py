@@ -13,7 +13,8 @@ def run(work_dir: str, output: str) -> int:
     latest = stored.Run(work_dir, 'report')
     journals, verdict = latest.journals(), latest.verdict()
     now = status.read(latest, journals, verdict)
-    document = verdict or explain.derived(latest, journals)
+    # A live job's monitors give the verdict, if one is due. A long wait is none.
+    document = verdict or ({'text': ''} if now.is_live else explain.derived(latest, journals))
     text = page.render(latest.folder.name, document, now, journals, latest.drops())
     try:
         if os.path.isfile(output) or not os.path.exists(output):

@@ -32,7 +32,8 @@ def check(path: str, settings: Sequence[str] = ()) -> Report:
     could_not_run = found['reason'] and found['device']
     if could_not_run and has_a_gpu():
         second = _run(path, settings, 'cuda')
-        return second if second['device'] else found
+        if second['device'] and (found['status'] == 2 or second['status'] == 1):
+            return second
     return found
 
 

@@ -47,9 +47,18 @@ class _Examination:
     def __init__(self, loaded: Loaded, device: str, found: Report, progress: Progress) -> None:
         self._loaded, self._device, self._found, self._progress = loaded, device, found, progress
         config = loaded.config
-        found['guarded'] = bool(mistakes.guards_in(config))
-        found['setup'] = mistakes.find(config, loaded.bases, loaded.is_imported, loaded.is_mmcv1)
-        self._targets = targets.of(config)
+        found['pure_python'] = loaded.is_pure_python
+        try:
+            found['guarded'] = bool(mistakes.guards_in(config))
+            found['setup'] = mistakes.find(
+                config, loaded.bases, loaded.is_imported, loaded.is_mmcv1, loaded.is_pure_python
+            )
+            self._targets = targets.of(config)
+            is_segmentation = not self._targets.boxes
+            self._chances = data_settings.chances(config, loaded.is_mmcv1, is_segmentation)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            reason = f'{found["config"]} has a setting of the wrong type: {loading.gist(error)}'
+            raise CannotCheck(reason) from None
         os.environ.update({'HF_HUB_OFFLINE': '1', **loopback_interface()})
         torch.set_flush_denormal(True)  # random weights give many of them, which are very slow
         patches = Patches()
@@ -63,13 +72,14 @@ class _Examination:
         finds_unused = (loaded.config if wrapper is None else wrapper).get('find_unused_parameters')
         stock = compare.Stock(loaded.is_mmcv1, bool(finds_unused))
         report.add(found, scenes.ORDINARY, list(compare.notes_on(ordinary, stock)))
-        chances = data_settings.chances(loaded.config, loaded.is_mmcv1, not self._targets.boxes)
-        found['data'] = {batch: chance._asdict() for batch, chance in chances.items()}
+        found['data'] = {batch: chance._asdict() for batch, chance in self._chances.items()}
         for batch in list(scenes.BATCHES)[1:]:
             odd = self._try(subject, batch, ordinary)
             if odd.failure is not None and _is_this_machines(odd.failure):
                 raise CannotCheck(_reason(odd.failure, batch))
             report.add(found, batch, compare.differences(ordinary, odd, stock))
+        if subject.has_unreachable_step:
+            raise CannotCheck("check ran the model's loss, but cannot run its own train_step.")
 
     def _run_ordinary(self) -> tuple[models.Subject, Outcome]:
         failures: list[Failure] = []

@@ -30,6 +30,7 @@ class Loaded(NamedTuple):
     bases: list[Mapping[str, Any]]
     is_mmcv1: bool
     is_imported: bool
+    is_pure_python: bool
 
 
 def load(path: str, settings: Sequence[str] = ()) -> Loaded:
@@ -48,13 +49,16 @@ def load(path: str, settings: Sequence[str] = ()) -> Loaded:
         return result
 
     patches, config = Patches(), {}
-    patches.wrap(library.Config, '_file2dict', read)
+    for reader in {'_file2dict', '_parse_lazy_import'}.intersection(vars(library.Config)):
+        patches.wrap(library.Config, reader, read)
     try:
         config = library.Config.fromfile(path, import_custom_modules=False)
         _require_generation(path, configs.looks_like_mmcv1(config), is_mmcv1)
-        imports = dict(config.get('custom_imports') or {})
+        is_pure_python = getattr(library.Config, '_is_lazy_import', lambda _: False)(path)
+        imports = {} if is_pure_python else dict(config.get('custom_imports') or {})
         modules = library.utils.import_modules_from_strings(**imports) if imports else []
         config.merge_from_dict(_parsed(library, settings))
+        list(configs.dicts_in(dict(config)))  # makes a pure-Python config import what it names
     except CannotCheck:
         raise
     except (Exception, SystemExit) as error:
@@ -66,7 +70,8 @@ def load(path: str, settings: Sequence[str] = ()) -> Loaded:
     if not isinstance(config.get('model'), Mapping):
         raise CannotCheck(f'{path} defines no model.')
     modules = modules if isinstance(modules, list) else [modules]
-    return Loaded(config, files[:-1], is_mmcv1, any(map(_imports_the_guard, modules)))
+    is_imported = any(map(_imports_the_guard, modules))
+    return Loaded(config, files[:-1], is_mmcv1, is_imported, is_pure_python)
 
 
 def _require_generation(path: str, wants_mmcv1: bool | None, is_mmcv1: bool) -> None:

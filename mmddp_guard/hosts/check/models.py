@@ -14,10 +14,14 @@ import torch
 from torch import nn
 
 from mmddp_guard.check import configs, scenes
+from mmddp_guard.check.mistakes import WRAPPER
+from mmddp_guard.diagnosis.records import TOTAL
 from mmddp_guard.hosts.check import samples
 from mmddp_guard.hosts.check.loading import Loaded
 from mmddp_guard.hosts.check.targets import Targets
-from mmddp_guard.hosts.stock_parsers import is_stock
+from mmddp_guard.hosts.stock_form import names_a_loss, stock_form
+from mmddp_guard.hosts.stock_parsers import STOCK_MODULES, is_stock
+from mmddp_guard.step import loss_values
 
 _MOST_REGIONS = {'num': 16, 'max_per_img': 50, 'max_num': 50, 'max_num_grid': 4}
 _SIZE_SETTINGS = ('img_size', 'input_size', 'crop_size', 'img_scale', 'scale', 'size')
@@ -70,6 +74,8 @@ class Subject:
     def __init__(self, loaded: Loaded, targets: Targets, side: int, device: str) -> None:
         self._loaded, self._targets, self._side, self._device = loaded, targets, side, device
         self._model = self._build()
+        self._sums_loss_keys = False
+        self._own_steps_total: Any = None
 
     def _build(self) -> Any:
         config, toolbox = self._loaded.config, self._targets.toolbox
@@ -115,7 +121,8 @@ class Subject:
         data = self.batch(batch)
         seed()
         if self._loaded.is_mmcv1:
-            return model(**self._scattered(data))
+            data = self._scattered(data)
+            return self._run_own_step(model, data) if _has_own_step(model) else model(**data)
         return model._run_forward(model.data_preprocessor(data, True), mode='loss')
 
     def _scattered(self, data: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,15 +133,45 @@ class Subject:
 
         return {key: moved(own.data[0]) for key, own in data.items()}
 
-    def own_total(self, model: nn.Module, losses: Any) -> Any:
-        """From a user's own parser. None if there is none, or if it needs the guard's help."""
-        name = '_parse_losses' if self._loaded.is_mmcv1 else 'parse_losses'
-        if not hasattr(model, name) or is_stock(type(model), name):
-            return None
+    def _run_own_step(self, model: Any, data: Mapping[str, Any]) -> Any:
+        """Returns what the user's ``train_step`` gave its parser."""
+        parsed: dict[str, Any] = {}
+
+        def parse(losses: Any) -> Any:
+            parsed.update(losses or {})
+            means = loss_values.means_by_key(losses, 0)
+            total = loss_values.as_tensor(loss_values.total_of(means), torch.device(self._device))
+            return total, {key: float(own) for key, own in {**means, TOTAL: total}.items()}
+
+        model._parse_losses = parse
         try:
-            return getattr(model, name)(dict(losses))[0]
-        except Exception:
-            return None
+            self._own_steps_total = model.train_step(data, None)[TOTAL]
+        finally:
+            del model._parse_losses
+        return parsed or {TOTAL: self._own_steps_total}
+
+    @property
+    def has_unreachable_step(self) -> bool:
+        """MMEngine's usual wrapper passes a model's own ``train_step`` by. Others may call it."""
+        wrapper = configs.type_of(self._loaded.config.get('model_wrapper_cfg'))
+        is_usual = self._loaded.is_mmcv1 or wrapper in ('', 'MMDistributedDataParallel', WRAPPER)
+        return not is_usual and _has_own_step(self._model)
+
+    def own_total(self, model: nn.Module, losses: Any) -> Any:
+        """From a user's own parser or step, run as the guard runs it. None if there is neither."""
+        name = '_parse_losses' if self._loaded.is_mmcv1 else 'parse_losses'
+        total, self._own_steps_total = self._own_steps_total, None
+        if not hasattr(model, name) or is_stock(type(model), name):
+            return total
+        self._sums_loss_keys |= names_a_loss(losses or {})
+        form = stock_form(losses or {}, torch.device(self._device), self._sums_loss_keys)
+        parsed = getattr(model, name)(form)[0]
+        return parsed if total is None else total
+
+
+def _has_own_step(model: Any) -> bool:
+    step = getattr(model, 'train_step', None)
+    return step is not None and step.__module__ not in STOCK_MODULES
 
 
 def _build_for_mmengine(config: Any, settings: Any, toolbox: str) -> Any:

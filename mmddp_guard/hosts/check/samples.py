@@ -21,7 +21,7 @@ class Picture:
         self.rboxes = np.array(scenes.objects(scene, side, number), np.float32).reshape(-1, 5)
         centres, sizes = self.rboxes[:, :2], self.rboxes[:, 2:4]
         self.hboxes = np.hstack([centres - sizes / 2, centres + sizes / 2])
-        self.labels = (np.arange(len(centres)) + 1) % targets.classes
+        self.labels = np.array([1, 0, -1, 2])[: len(centres)] % targets.classes
         self.pixels = np.random.RandomState(number).randint(60, 140, (3, side, side), np.uint8)
         self.masks = np.zeros((len(centres), side, side), np.uint8)
         ground = targets.stuff if len(centres) else targets.ignored

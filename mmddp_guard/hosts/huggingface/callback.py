@@ -10,7 +10,7 @@ from typing import Any, Mapping
 
 import torch
 
-from mmddp_guard.diagnosis.records import TOTAL
+from mmddp_guard.diagnosis.records import TOTAL, Phase
 from mmddp_guard.errors import GuardError
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.huggingface.checkpoints import TrainerCheckpoints
@@ -27,6 +27,8 @@ except ModuleNotFoundError as error:
         'Run: pip install transformers accelerate'
     ) from error
 
+_unfinished: set[_Training] = set()
+
 
 class DDPGuardCallback(TrainerCallback):  # type: ignore[misc]
     """``Trainer(..., callbacks=[DDPGuardCallback()])`` guards training, however it is launched.
@@ -41,11 +43,14 @@ class DDPGuardCallback(TrainerCallback):  # type: ignore[misc]
         self._training: _Training | None = None
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
-        split_by_sample(_calling_trainer())
+        split_by_sample(_calling_trainers()[0])
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._close()  # the search for a batch size starts over after an error
-        trainer = _calling_trainer()
+        trainer, *outer = _calling_trainers()
+        for training in list(_unfinished):  # a train() that raised told no callback
+            if not any(training.trainer is own for own in outer):
+                training.close()
+        self._training = None
         callbacks = trainer.callback_handler.callbacks
         if next(own for own in callbacks if isinstance(own, DDPGuardCallback)) is self:
             if type(trainer.model_wrapped) is torch.nn.DataParallel:  # added by add_callback()
@@ -71,21 +76,24 @@ class DDPGuardCallback(TrainerCallback):  # type: ignore[misc]
             training.close()
 
 
-def _calling_trainer() -> Any:
-    """A callback is told neither the trainer nor the DDP wrapper."""
+def _calling_trainers() -> list[Any]:
+    """Innermost first. A callback is told neither the trainer nor the DDP wrapper."""
+    found = {}
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_varnames[:1] == ('self',):
             caller = frame.f_locals.get('self')
             if hasattr(caller, 'callback_handler') and hasattr(caller, 'training_step'):
-                return caller
-    raise GuardError('DDPGuardCallback must be called by a transformers Trainer.')
+                found[id(caller)] = caller
+    if not found:
+        raise GuardError('DDPGuardCallback must be called by a transformers Trainer.')
+    return list(found.values())
 
 
 class _Training:
     """One call of ``train()``. A step is a micro-batch."""
 
     def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
-        self._trainer, self._patches = trainer, Patches()
+        self.trainer, self._patches = trainer, Patches()
         optimizer = trainer.optimizer
         if type(optimizer).__module__.startswith('accelerate'):
             optimizer = optimizer.optimizer  # the one that the scaler is given
@@ -102,16 +110,18 @@ class _Training:
         )
         if guard.oversight.watch is not None:
             guard.oversight.watch.set_timeout_setting('ddp_timeout in TrainingArguments')
+            guard.oversight.watch.backwards.after = Phase.BETWEEN  # other callbacks may take long
+        _unfinished.add(self)
         self._patches.wrap(trainer, 'training_step', self._training_step)
         self._patches.wrap(trainer, 'compute_loss', self._compute_loss)
         self._patches.wrap(trainer, '_save_checkpoint', self._save_checkpoint)
         self._patches.wrap(trainer, 'log', self._log)
 
     def _training_step(self, original: Any, model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
-        guard, state = self.guard, self._trainer.state
+        guard, state = self.guard, self.trainer.state
         self.step.begin(f'update {state.global_step + 1} of {state.max_steps}')
         guard.note_images(*_images_of(inputs))
-        guard.protection.bad_steps.ends_window = bool(self._trainer.accelerator.sync_gradients)
+        guard.protection.bad_steps.ends_window = bool(self.trainer.accelerator.sync_gradients)
 
         def forward_and_backward() -> Any:
             loss = original(model, inputs, *args, **kw)
@@ -127,8 +137,8 @@ class _Training:
             return loss
         guard.protection.updates.mute()
         # The Trainer logs its running mean in place of a NaN.
-        filler = float('nan') if self._trainer.args.logging_nan_inf_filter else 0.0
-        return torch.full((), filler, device=self._trainer.args.device)
+        filler = float('nan') if self.trainer.args.logging_nan_inf_filter else 0.0
+        return torch.full((), filler, device=self.trainer.args.device)
 
     def _compute_loss(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         # A subclass may ask for the outputs too, and build the step's loss from several calls.
@@ -149,7 +159,7 @@ class _Training:
 
     def _is_save_planned(self) -> bool:
         """Another callback might ask for a save on one rank alone."""
-        state, args = self._trainer.state, self._trainer.args
+        state, args = self.trainer.state, self.trainer.args
         if args.save_strategy == 'steps':
             return bool(state.global_step % (state.save_steps or 1) == 0)
         return bool(args.save_strategy == 'epoch' and float(state.epoch or 0).is_integer())
@@ -160,6 +170,7 @@ class _Training:
         return original(logs, *args, **kwargs)
 
     def close(self) -> None:
+        _unfinished.discard(self)
         with contextlib.closing(self.guard):
             self._patches.undo()
             self.step.end()

@@ -7,6 +7,7 @@ So only a step with a reduction or an update counts, and ranks wait for each oth
 
 from __future__ import annotations
 
+import gc
 import sys
 import weakref
 from typing import Any, Callable, Sequence, cast
@@ -84,6 +85,7 @@ class ModelSteps:
             guard.oversight.watch.backwards.after = Phase.BETWEEN
         torch_compat.intercept_forwards(self._patches, self._ddp, self._forward)
         torch_compat.intercept_backward(self._patches, self._backward)
+        self._patches.wrap(torch.nn.Module, 'train', self._switch_mode)
 
     @property
     def is_abandoned(self) -> bool:
@@ -114,6 +116,20 @@ class ModelSteps:
             self._follow_optimizers()
             self._guard.steps = self._steps.finished
             self._step.begin()
+        elif not self.has_had_backward:
+            self._enter(Phase.FORWARD)
+
+    def _switch_mode(self, original: Any, module: Any, mode: bool = True) -> Any:
+        """A forward whose backward never comes must not make an evaluation part of its step."""
+        is_ours = module is self._ddp.module
+        if is_ours and not mode and self._guard.in_step and not self._steps.in_backward:
+            self._enter(Phase.BETWEEN)
+        return original(module, mode)
+
+    def _enter(self, phase: Phase) -> None:
+        watch = self._guard.oversight.watch
+        if watch is not None and watch.recorder.on_trainer():
+            watch.recorder.journal.enter(phase)
 
     def end_step(self) -> None:
         if self._guard.in_step and not self._counts:
@@ -134,7 +150,10 @@ class ModelSteps:
             steps.in_backward = not is_outermost
         self.has_had_backward = guard.in_step
         if guard.in_step and self._reductions > reductions:
-            self._count()
+            self._counts = True
+            # Better at the update: some loops, such as SAM's, move the weights until then.
+            if not guard.protection.updates.optimizers:
+                guard.protection.checkups.compare_if_due()
 
     def _prepare_backward(self, roots: Sequence[Any]) -> None:
         steps = self._steps
@@ -145,7 +164,7 @@ class ModelSteps:
         for model in steps.models:
             model._follow_optimizers()
             reduction = model._guard.reduction
-            if reduction is not None and reduction.owed:  # after a forward in eval mode
+            if reduction is not None and reduction.owed:  # also after a forward in eval mode
                 model._begin_step()
             if model._guard.in_step and total is not None:
                 model._guard.protection.numerics.note_own({TOTAL: total})
@@ -160,26 +179,33 @@ class ModelSteps:
         if not self.has_had_backward:
             return guard.in_step or self._may_update()
         allowed = self._may_update()
-        self._has_updated = True
-        self._count()
+        self._has_updated = self._counts = True
+        if guard.protection.updates.is_whole:
+            guard.protection.checkups.compare_if_due()
         return allowed
-
-    def _count(self) -> None:
-        self._counts = True
-        self._guard.protection.checkups.compare_if_due()
 
     def _follow_optimizers(self) -> None:
         if self._optimizers is self._steps.optimizers:
             return
         known, self._optimizers = self._optimizers or (), self._steps.optimizers
         updates, own = self._guard.protection.updates, set(map(id, self._ddp.parameters()))
-        earlier = list(updates.optimizers)
-        for optimizer in [ref() for ref in self._optimizers if ref not in known]:
-            held = _parameters_of(optimizer)
-            if not held.isdisjoint(own):
-                for replaced in [old for old in earlier if _parameters_of(old) <= held]:
-                    updates.unfollow(replaced)  # else we would keep its state in memory
-                updates.follow(optimizer)
+        new = [ref() for ref in self._optimizers if ref not in known]
+        new = [optimizer for optimizer in new if not _parameters_of(optimizer).isdisjoint(own)]
+        if new:
+            self._let_go_of_replaced_optimizers()
+        for optimizer in new:
+            updates.follow(optimizer)
+
+    def _let_go_of_replaced_optimizers(self) -> None:
+        """Else we would keep their state in memory. Those that the script still holds, stay."""
+        updates = self._guard.protection.updates
+        earlier = list(map(weakref.ref, updates.optimizers))
+        for reference in earlier:
+            updates.unfollow(reference())
+        if any(reference() for reference in earlier):
+            gc.collect()
+        for reference in earlier:
+            updates.follow(reference())
 
     def check_at_exit(self) -> None:
         if self._guard.protection.progress.updates:

@@ -8,21 +8,14 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
 import tempfile
 
+from mmddp_guard import bare_python
 from mmddp_guard.diagnosis.records import Job
 from mmddp_guard.diagnosis.wording import printable
 from mmddp_guard.watch.wire import Message
 
 _SECONDS = 2.0
-# In a process of its own: a monitor has no site-packages, and the driver may be stuck.
-_BOOT = """import sys, types
-sys.path[:] = [path for path in sys.path if path]
-package = sys.modules['mmddp_guard'] = types.ModuleType('mmddp_guard')
-package.__path__ = [sys.argv[1]]
-from mmddp_guard.doctor.survey import main
-main(sys.argv[2], float(sys.argv[3]))"""
 
 
 def with_advice(document: Message, job: Job, rank: int) -> Message:
@@ -40,11 +33,11 @@ def with_advice(document: Message, job: Job, rank: int) -> Message:
 
 
 def _ask_the_rules() -> list[list[str]]:
-    package = sys.modules['mmddp_guard'].__path__[0]
+    """In a process of its own: a monitor has no site-packages, and the driver may be stuck."""
     with contextlib.suppress(OSError, ValueError), tempfile.TemporaryDirectory() as folder:
         answer = os.path.join(folder, 'answer')
         child = subprocess.Popen(
-            [sys.executable, '-c', _BOOT, package, answer, str(_SECONDS / 2)],
+            bare_python.helper('doctor.survey', answer=answer, seconds=_SECONDS / 2),
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )

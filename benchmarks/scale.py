@@ -1,0 +1,123 @@
+"""How the guard's cost grows with steps, keys, parameters and ranks; its memory and start-up."""
+
+import functools
+import logging
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.cost import teams, workloads
+from mmddp_guard import Guard
+from mmddp_guard.diagnosis import verdict
+from mmddp_guard.diagnosis.judge import judge
+from mmddp_guard.step import channel
+from mmddp_guard.watch.monitor import proc
+from tests.support import crowds
+
+USUAL = dict(layers=15, keys=12)
+
+
+def _mebibytes(pid):
+    return int(Path(f'/proc/{pid}/statm').read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def _sample(step, count):
+    """A rank's bytes sent and CPU seconds a step, and then its memory and its monitor's."""
+    sent, send = [0], channel._Link.send
+
+    def counted(link, frame):
+        sent[0] += len(frame)
+        send(link, frame)
+
+    channel._Link.send, started = counted, time.thread_time()
+    for _ in range(count):
+        step()
+    seconds, channel._Link.send = time.thread_time() - started, send
+    monitors = sum(map(_mebibytes, proc.descendants(os.getpid())))
+    return sent[0] / count, seconds / count, _mebibytes(os.getpid()), monitors
+
+
+def samples(variant, counts, size=2, **shape):
+    team = teams.Team(functools.partial(workloads.chain, **{**USUAL, **shape}), variant, size)
+    team.ask('time', 3)
+    found = [team.ask(_sample, count)[0] for count in counts]
+    team.close()
+    return found
+
+
+def growth():
+    print('A rank, in a step: bytes that the guard sends, and CPU time against stock')
+    for name, size, shape in [
+        ('12 keys, 30 parameters, 2 ranks', 2, {}),
+        ('120 keys', 2, dict(keys=120)),
+        ('300 parameters', 2, dict(layers=150)),
+        ('20 ranks', 20, {}),
+    ]:
+        count = 60 if size == 2 else 5
+        (ours,), (stock,) = (samples(own, [count], size, **shape) for own in ('guard', 'stock'))
+        print(
+            f'  {name:32} {ours[0]:6.0f} B  {ours[1] / stock[1]:.2f}x of {1000 * stock[1]:.1f} ms'
+        )
+
+
+def over_time():
+    """After 800 steps the journal's ring is full."""
+    counts = [800, 100, 8000, 100]
+    ours, (stock,) = samples('guard', counts, layers=2), samples('stock', counts[:1], layers=2)
+    for steps, (sent, seconds, rank, monitor) in zip((900, 9000), ours[1::2]):
+        print(
+            f'After {steps} steps: {sent:.0f} B a step, {seconds / ours[1][1]:.2f}x the CPU time, '
+            f'{rank - stock[2]:.1f} MiB more than stock (target 32), monitor {monitor:.1f} MiB (64)'
+        )
+
+
+def _start_up(step, _):
+    model = torch.nn.parallel.DistributedDataParallel(workloads.Chain())
+    logging.disable(logging.WARNING)
+    torch.distributed.barrier()
+    started = time.perf_counter()
+    guard = Guard(model, None, 'out')
+    seconds = time.perf_counter() - started
+    guard.close()
+    return seconds
+
+
+def start_up():
+    team = teams.Team(workloads.chain, 'stock')
+    seconds = statistics.median(max(team.ask(_start_up, 1)) for _ in range(3))
+    team.close()
+    command = 'import time, torch; t = time.time(); from mmddp_guard import Guard; '
+    command += 'print(time.time() - t)'
+    seconds += float(subprocess.check_output([sys.executable, '-c', command]))
+    print(f'Import and Guard(): {seconds:.2f} of the target of 1 s')
+
+
+def accumulation():
+    workload = functools.partial(workloads.chain, uneven=0.05, **USUAL)
+    times, _ = teams.race(workload, ['stock', 'guard'], 1, 15, 1)
+    print('Four batches an update, the ranks 50 ms late in turn:', end=' ')
+    print('{}x stock ({} to {})'.format(*teams.spread(times['guard'], times['stock'])))
+
+
+def diagnosis():
+    for fault in crowds.FAULTS:
+        records = crowds.records_of(1024, fault, 777)
+        started = time.perf_counter()
+        text = verdict.render(judge(records, {}, crowds.job_of(1024)).verdict)
+        seconds, lines = time.perf_counter() - started, len(text.splitlines())
+        print(f'1,024 ranks, {fault}: {seconds:.2f} of the target of 1 s, {lines} lines')
+
+
+if __name__ == '__main__':
+    torch.optim.SGD([torch.zeros(1)], lr=1)  # imports the compiler, once for all forks
+    parts = (start_up, growth, over_time, accumulation, diagnosis)
+    for part in parts:
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            part()
+            sys.stdout.flush()

@@ -1,0 +1,80 @@
+"""What a healthy step must not add. Times belong to the benchmark; these are counts."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+from mmddp_guard import Guard, GuardError
+from tests.support import checks, faults, launch, loop, toy, verdicts
+
+
+def extra_operations(layers):
+    counts = []
+    for guarded in (False, True):
+        model = loop.wrap(nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        guard = Guard(model, optimizer) if guarded else None
+        for _ in range(3):
+            with torch.autograd.profiler.profile() as profile, (
+                guard.step() if guard else contextlib.nullcontext()
+            ):
+                loss = model(torch.ones(1, 2, device=launch.device())).sum()
+                (guard.parse_losses({'loss': loss})[0] if guard else loss).backward()
+                optimizer.step()
+        counts.append(sum(event.name.startswith('aten::') for event in profile.function_events))
+    guard.close()
+    return counts[1] - counts[0]
+
+
+def test_no_kernel_for_each_parameter():
+    for few, many in launch.run(2, _both_sizes):
+        assert 0 < many == few < 20
+
+
+def _both_sizes():
+    return extra_operations(3), extra_operations(30)
+
+
+def buckets_after_a_dropped_first_step():
+    job, left, counts = loop.Job(toy.Setup(), on_bad_step='skip'), [], []
+
+    def hook(state, bucket):
+        left.append(bucket.index())
+        return loop.averaging_hook(state, bucket)
+
+    job.model.register_comm_hook(None, hook)
+    job.net.stem[0].bias.register_hook(lambda _: counts.append(len(left)))
+    for step in range(5):
+        left.clear()
+        job.step(step, toy.HEALTHY if step or loop.rank() else {'loss_cls': 'no such form'})
+    return job.finish((counts, len(left)))
+
+
+@pytest.mark.skipif(not toy.HAS_NON_REENTRANT, reason='needs comm hooks on gloo')
+def test_buckets_overlap_with_backward_after_a_dropped_first_step():
+    result = launch.run(2, buckets_after_a_dropped_first_step)[0]
+    counts, buckets = result.extra
+    assert any('dropped step 1' in message for message in result.messages)
+    assert min(counts[-2:]) >= buckets - 1 > 1
+
+
+def _too_many_keys():
+    guard = Guard(nn.Linear(1, 1))
+    assert len(guard.parse_losses({f'loss_{key}': 1.0 for key in range(10**4)})[1]) == 10**4 + 1
+    with pytest.raises(GuardError, match='the limit for one step is 16777216') as refusal:
+        guard.parse_losses({f'{key:01000}': 1.0 for key in range(20000)})
+    return str(refusal.value)
+
+
+def test_keys_past_the_limit_are_refused():
+    assert 'Return fewer or shorter loss keys' in launch.run(0, _too_many_keys)[0]
+
+
+@pytest.mark.slow
+def test_sixteen_ranks_through_a_repair_and_a_verdict(tmp_path):
+    plan = toy.plan_with(toy.BACKGROUND, 16, ranks=[5, 11], length=3)
+    checks.assert_matches_replay(launch.run(16, loop.train, toy.Setup(), plan), toy.Setup(), plan)
+    stop = verdicts.stop(tmp_path, 16, faults.train, 'skipped', tmp_path, [11])
+    assert (stop.verdict['kind'], stop.verdict['culprits']) == ('mismatch', [11])
