@@ -17,8 +17,8 @@ PINNED_TORCH = 'torch==2.13.0'
 CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'scripts', 'views']
 # What some model families, and the slow tests, import. CI does without.
 EXTRAS = {
-    'mmengine': 'scikit-image lap mmpretrain timm fairscale openmim torch==2.1.* setuptools<80',
-    'mmcv1': 'mmcls==0.25.0 timm<1',
+    'mmengine': 'scikit-image scikit-learn lap mmpretrain timm fairscale openmim torch==2.1.*',
+    'mmcv1': 'scikit-learn mmcls==0.25.0 timm<1 tensorboard<2.15',
     'mmrotate1': 'mmcls==1.0.0rc6',
 }
 
@@ -88,7 +88,7 @@ def latest(session):
     # CI leaves the rest of the core to the oldest stack, whose ranks start sooner.
     part = ['unit/test_imports.py', 'doctor', 'ranks']
     part += ['bad_steps/test_skipping.py', 'bad_steps/test_nonfinite.py']
-    hosts = ['mmengine_host', 'huggingface', 'package']
+    hosts = ['mmengine_host', 'huggingface', 'package', 'docs']
     _pytest(session, [*(CORE if _is_thorough(session) else part), *hosts])
 
 
@@ -97,6 +97,13 @@ def newest(session):
     """The same on whichever torch is newest today. Not in CI: the download takes gigabytes."""
     _install_latest(session, torch='torch')
     _pytest(session, [*CORE, 'mmengine_host'])
+
+
+@nox.session
+def onedl(session):
+    """The MMEngine tests on its maintained fork. Not in CI, for its time."""
+    _install_latest(session, engine='onedl-mmengine')
+    _pytest(session, ['mmengine_host'])
 
 
 @nox.session
@@ -115,8 +122,8 @@ def benchmark(session):
     session.run('python', '-m', f'benchmarks.{session.posargs[0]}', *session.posargs[1:])
 
 
-def _install_latest(session, torch=PINNED_TORCH):
-    engine = ['mmengine-lite==0.10.7', 'matplotlib', 'opencv-python-headless']
+def _install_latest(session, torch=PINNED_TORCH, engine='mmengine-lite==0.10.7'):
+    engine = [engine, 'matplotlib', 'opencv-python-headless']
     trainer = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
     session.install('-q', '--upgrade', torch, 'nvidia-ml-py', *engine, *trainer, *TEST_TOOLS)
     session.run(
@@ -161,7 +168,7 @@ def _add_session(name, stack):
         session.run('python', '-c', f'import {stack.imports}')
         is_benchmark = ''.join(session.posargs).startswith('benchmarks.')
         if name in EXTRAS and (is_benchmark or _is_thorough(session)):
-            session.install('-q', *stack.pip, *EXTRAS[name].split())
+            session.install('-q', *stack.pip, *EXTRAS[name].split(), 'setuptools<80')
         if is_benchmark:
             session.run('python', '-m', *session.posargs)
         else:

@@ -36,15 +36,10 @@ def plain(value):
     return type(value)(map(plain, value)) if isinstance(value, (list, tuple)) else value
 
 
-def odd_batches(found):
-    """The first batch of each finding."""
-    return list(dict.fromkeys(finding['batches'][0] for finding in found['findings']))
-
-
 def config_for(found, guard):
     loaded = loading.load(found['config'])
     config, own, side = loaded.config, targets.of(loaded.config), found['image_size']
-    batches = [scenes.ORDINARY, *odd_batches(found), scenes.ORDINARY]
+    batches = [scenes.ORDINARY, *zoo.odd_batches(found), scenes.ORDINARY]
     dataset = dict(type='SyntheticImages', targets=own._asdict(), side=side, batches=batches)
     hooks = [h for h in config.get('custom_hooks') or () if _KEPT_HOOKS.search(configs.type_of(h))]
     imports = (config.get('custom_imports') or {}).get('imports') or []

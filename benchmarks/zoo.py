@@ -71,6 +71,11 @@ def stored(results):
     return {path: json.loads(path.read_text()) for path in sorted(results.glob('*/*.json'))}
 
 
+def odd_batches(found):
+    """The first batch of each finding."""
+    return list(dict.fromkeys(finding['batches'][0] for finding in found['findings']))
+
+
 def _check(task):
     configs, result = task
     started, answers = time.monotonic(), []

@@ -11,7 +11,7 @@ from mmddp_guard.cli import demo, explain, report, status, stored
 _WORK_DIR = "the job's work folder, or one run's"
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog='mmddp-guard',
         description='Exact gradients for DDP jobs, or a verdict in seconds.',
@@ -59,9 +59,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     command.add_argument('--json', action='store_true', help='print the findings as JSON')
     command.set_defaults(run=_check)
+    return parser
 
+
+def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        given = parser.parse_args(arguments)
+        given = parser().parse_args(arguments)
         return int(given.run(given))
     except stored.NoRecords as error:
         stored.complain(given.command, str(error))

@@ -209,7 +209,7 @@ def two_optimizers_in_turn(spoil=None):
 
 def compiled():
     net, optimizer = _pair()
-    model = torch.compile(wrap(net), backend='aot_eager')
+    model = torch.compile(wrap(net, bucket_cap_mb=25), backend='aot_eager')
     for step in range(3):
         loss_of(model, step).backward()
         optimizer.step()

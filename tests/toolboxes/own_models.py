@@ -54,6 +54,9 @@ class OwnDetector(Base):
             raise RuntimeError('my_op_impl: implementation for device cpu not found.')
         if fault == 'segfault' and not count:
             os.kill(os.getpid(), signal.SIGSEGV)
+        if fault == 'stuck' and not count:
+            signal.alarm(1)  # sooner than check's own
+            signal.pause()
         if fault.startswith('always NaN'):
             losses['loss_cls'] = losses['loss_cls'] * float('nan')
         if fault == 'divides':

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import subprocess
 import sys
 
@@ -47,6 +48,7 @@ def test_each_kind_of_finding(tmp_path):
         'always NaN and None': (1, 'repaired', ['values', 'parameters']),
         'always raises': (2, None, []),
         'CUDA op': (2, None, []),
+        'stuck': (2, None, []),
     }
     (tmp_path / 'own.py').write_text(OWN)
     faults = [fault.replace(' ', '_') for fault in expected]
@@ -64,6 +66,7 @@ def test_each_kind_of_finding(tmp_path):
     assert 'random weights, and is left out' in texts['always NaN']
     assert 'on an ordinary batch the model raises ValueError' in texts['always raises']
     assert 'needs a GPU' in texts['CUDA op']
+    assert re.search(r'never got past \S+own_models.py:', texts['stuck'])
 
 
 @with_mmdet

@@ -36,3 +36,5 @@ def test_verdict(name, kind, tmp_path, capsys):
         assert f"rank 1's batch had no ground truth: data/train/images/{MIDDLE}.png" in text
     assert output.count(text) == log_file(tmp_path).count(text) == 1
     assert capsys.readouterr().out == f'{text}\n\n{verdict["checkpoint"]["text"]}\n'
+    assert main(['status', str(tmp_path / 'work')]) == 0
+    assert capsys.readouterr().out.startswith(f'stopped by a verdict, {kind}')

@@ -169,6 +169,14 @@ def test_records_of_format_1_still_open(tmp_path, capsys):
     assert [json.loads(out)[key] for key in ('kind', 'culprits', 'step')] == ['mismatch', [2], 4]
 
 
+def test_records_of_format_2_still_open():
+    """As those of format 1."""
+    for rank in range(3):
+        own = codec.load_journal((STORED / f'format2/rank{rank}.journal').read_text())
+        assert (own.damage, own.record.step, own.facts['backend']) == ('', 4, 'gloo')
+        assert [timing.step for timing in own.timings] == [1, 2, 3]
+
+
 def test_site_always_fits_its_slot(tmp_path):
     name = str(tmp_path / ('图' * 80) / 'deep.py')
     source = 'def f(n):\n    return f(n - 1) if n else sites.here()\n'

@@ -53,7 +53,8 @@ def _run(path: str, settings: Sequence[str], device: str) -> Report:
             found, batch = report.new(path), scenes.ORDINARY
         if batch is None:
             return dict(found)
-        how = f'was killed by {signal.Signals(-status).name}' if status < 0 else _last_words(log)
+        is_killed = status < 0 and -status != signal.SIGALRM
+        how = f'was killed by {signal.Signals(-status).name}' if is_killed else _last_words(log)
         if batch != scenes.ORDINARY and -status in _CRASHES:
             report.add(found, batch, [compare.crash(how)])
     return report.conclude(found, f'on {scenes.DESCRIPTIONS[batch]} the process {how}.')
@@ -62,7 +63,7 @@ def _run(path: str, settings: Sequence[str], device: str) -> Report:
 def _last_words(log: str) -> str:
     with contextlib.suppress(OSError, IndexError), open(log, errors='replace') as file:
         text = file.read().strip()
-        places = re.findall(r'File "(.*)", line (\d+)', text.partition('Timeout (')[2])
+        places = re.findall(r'File "(.*)", line (\d+)', text.partition('recent call first')[2])
         if places:
             own = (place for place in places if '/torch/' not in place[0])
             return f'never got past {":".join(next(own, places[0]))}'
@@ -98,13 +99,15 @@ def _main(answer: str, log: str, device: str, path: str, *settings: str) -> None
     def tell(found: Mapping[str, object], batch: str | None) -> None:
         with open(answer, 'a', encoding='utf-8') as file:
             file.write(json.dumps([found, batch]) + '\n')
-        patience = 20 * (time.monotonic() - started) + 60
-        is_first = batch == scenes.ORDINARY
-        faulthandler.dump_traceback_later(_FIRST_SECONDS if is_first else patience, exit=True)
+        patience = 20 * round(time.monotonic() - started) + 60
+        signal.alarm(_FIRST_SECONDS if batch == scenes.ORDINARY else patience)
 
     sys.stdout = sys.stderr = open(log, 'w', buffering=1, errors='replace')  # noqa: SIM115
     for stream in (1, 2):
         os.dup2(sys.stderr.fileno(), stream)
+    # Not dump_traceback_later, which deadlocks in a fork of a process that uses it.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)
     if device == 'cpu':
         cpu.enable()
     try:
