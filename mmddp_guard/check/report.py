@@ -6,7 +6,7 @@ from typing import Any, Dict, Mapping, Sequence
 
 from mmddp_guard.check.mistakes import HOOK_LINE, IMPORT_LINE, PURE_PYTHON_LINES
 from mmddp_guard.check.outcome import CHANGE, REPAIRED, SKIP, Difference
-from mmddp_guard.check.scenes import DESCRIPTIONS
+from mmddp_guard.check.scenes import DESCRIPTIONS, MIXED
 from mmddp_guard.diagnosis.wording import printable
 
 CHECK_FORMAT = 1
@@ -97,7 +97,8 @@ def _told(start: str, finding: Mapping[str, Any]) -> list[str]:
 
 
 def _data(batches: Sequence[str], chances: Mapping[str, Any]) -> list[str]:
-    own = [chances[batch] for batch in batches if batch in chances]
+    # The mixed batch is the likeliest.
+    own = [chances[b] for b in sorted(batches, key=lambda b: b != MIXED) if b in chances]
     best = max(own, key=lambda chance: chance['possible'], default=None)
     if best is None:
         return []

@@ -10,8 +10,6 @@ from tests.support import counting, launch, loop, stack, toy
 
 
 class CountsReads(Hook):
-    priority = 'LOWEST'
-
     def __init__(self):
         self.reads, self.counts = counting.Reads(), []
 

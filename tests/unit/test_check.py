@@ -1,11 +1,14 @@
 """What ``check`` reads from a config alone, and how it compares outcomes."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 from mmddp_guard.check import compare, data_settings, mistakes, report
 from mmddp_guard.check.outcome import Outcome
+from mmddp_guard.check.statistics import FrozenStatistics
 from mmddp_guard.hosts.check import apart
 
 HOOK = dict(type='DDPGuardHook')
@@ -100,3 +103,19 @@ def test_a_gpu_that_cannot_tell_does_not_undo_a_finding(monkeypatch):
     monkeypatch.setattr(apart, '_run', run)
     monkeypatch.setattr(apart, 'has_a_gpu', lambda: True)
     assert apart.check('config.py')['status'] == 1
+
+
+def test_frozen_norms_keep_a_deep_random_model_in_range():
+    def growing():
+        torch.manual_seed(0)
+        blocks = [(nn.Linear(8, 8), nn.BatchNorm1d(8)) for _ in range(30)]
+        for linear, _ in blocks:
+            nn.init.normal_(linear.weight)
+        return nn.Sequential(*(layer for block in blocks for layer in block)).eval()
+
+    statistics, first, second, x = FrozenStatistics(), growing(), growing(), torch.ones(2, 8)
+    assert first(x).abs().max() > 1e6
+    for model in (first, second):
+        statistics.give_to(model)
+    assert first(x).abs().max() < 10
+    assert torch.equal(second(2 * x), first(2 * x))

@@ -15,6 +15,7 @@ from torch import nn
 
 from mmddp_guard.check import configs, scenes
 from mmddp_guard.check.mistakes import WRAPPER
+from mmddp_guard.check.statistics import FrozenStatistics
 from mmddp_guard.diagnosis.records import TOTAL
 from mmddp_guard.hosts.check import samples
 from mmddp_guard.hosts.check.loading import Loaded
@@ -74,6 +75,7 @@ class Subject:
     def __init__(self, loaded: Loaded, targets: Targets, side: int, device: str) -> None:
         self._loaded, self._targets, self._side, self._device = loaded, targets, side, device
         self._model = self._build()
+        self._statistics = FrozenStatistics()
         self._sums_loss_keys = False
         self._own_steps_total: Any = None
 
@@ -99,9 +101,11 @@ class Subject:
     def fresh_model(self) -> Any:
         """Each batch meets the same state, as counters in Python may decide on collectives."""
         try:
-            return copy.deepcopy(self._model)
+            model = copy.deepcopy(self._model)
         except Exception:
-            return self._build()
+            model = self._build()
+        self._statistics.give_to(model)
+        return model
 
     def batch(self, name: str) -> Any:
         """As the host's data loader would give it."""
