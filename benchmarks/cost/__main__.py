@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import operator
 import statistics
 from pathlib import Path
 from typing import Callable, NamedTuple
@@ -47,13 +48,13 @@ def measure(race, rounds, launches):
         return race.workload(race.base if variant == 'noise' else variant, exits)
 
     variants = [race.base, 'noise', 'guard', *race.others]
-    times, own = teams.race(workload, variants, race.steps, rounds, launches)
+    times, work = teams.race(workload, variants, race.steps, rounds, launches)
     seconds = statistics.median(times[race.base])
     return dict(
         base=race.base,
         seconds=seconds,
         target=race.target,
-        own_share=own / seconds,
+        own_seconds=statistics.median(map(operator.sub, work['guard'], work[race.base])),
         ratios={
             variant: teams.spread(times[variant], times[race.base]) for variant in variants[1:]
         },
@@ -66,10 +67,11 @@ def describe(name, result):
     for variant, (median, low, high) in result['ratios'].items():
         yield f'  {variant:24} {median:7.3f}  ({low:.3f} to {high:.3f})'
     ratios = {variant: own[0] for variant, own in result['ratios'].items()}
+    own = result['own_seconds']
     verb = 'meets' if ratios['guard'] <= result['target'] else 'MISSES'
     yield (
         f'  The guard {verb} its target of {result["target"]:.2f}. '
-        f'Under a profiler, its own time is {result["own_share"]:.2%} of that step.'
+        f'It adds {1000 * own:.3f} ms of CPU time, or {own / result["seconds"]:.1%} of that step.'
     )
     if 'lockstep' in ratios:
         share = (ratios['lockstep'] - ratios['guard']) / (ratios['DETAIL'] - 1)

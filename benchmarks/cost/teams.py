@@ -1,21 +1,18 @@
 """Keeps one job alive for each variant, and lets them take turns. They use GPUs if they can."""
 
 import contextlib
-import cProfile
 import multiprocessing
 import os
-import pstats
 import random
 import statistics
 import tempfile
 import time
+import warnings
 
 import torch
 import torch.distributed as dist
 
 from tests.support import launch
-
-_WAITS = ('run_backward', 'poll', 'wait', 'acquire', 'allreduce', 'allgather', 'apply')
 
 
 def _prepare(variant, rank, size, port):
@@ -27,6 +24,10 @@ def _prepare(variant, rank, size, port):
         if not launch.on_gpu():  # with gloo, recent torch crashes in there
             dist.Logger.set_construction_data_and_log = lambda *_: None
             dist.Logger.set_runtime_stats_and_log = lambda *_: None
+    if not launch.on_gpu():  # else a collective's time depends on where its threads happen to land
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[rank % len(cores)]])
+    warnings.simplefilter('ignore')
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     launch.choose_device(rank, size)
@@ -34,20 +35,15 @@ def _prepare(variant, rank, size, port):
     torch.manual_seed(0)
 
 
-def _own_seconds(step, count):
-    """In the guard's functions and the built-ins that they call, with the profiler's own cost."""
-    profile = cProfile.Profile()
-    profile.runcall(lambda: [step() for _ in range(count)])
-    total = 0
-    for (path, _, name), (*_, own, _, callers) in pstats.Stats(profile).stats.items():
-        if '/mmddp_guard/' in path and '/cpu/' not in path and name not in ('_wait', '<lambda>'):
-            total += own
-        elif path == '~' and not any(word in name for word in _WAITS):
-            ours = (
-                v for (p, *_), v in callers.items() if '/mmddp_guard/' in p and '/cpu/' not in p
-            )
-            total += sum(its[2] for its in ours)
-    return total / count
+def _timed(step, count):
+    """Seconds a step: on the clock, and of the training thread's CPU."""
+    dist.barrier()
+    started, used = time.perf_counter(), time.thread_time()
+    for _ in range(count):
+        step()
+    if launch.on_gpu():
+        torch.cuda.synchronize()
+    return (time.perf_counter() - started) / count, (time.thread_time() - used) / count
 
 
 def _rank(pipe, workload, variant, *place):
@@ -56,16 +52,7 @@ def _rank(pipe, workload, variant, *place):
         _prepare(variant, *place)
         step = workload(variant, stack)
         for order, count in iter(pipe.recv, None):
-            if order != 'time':
-                pipe.send(_own_seconds(step, count) if order == 'own' else order(step, count))
-                continue
-            dist.barrier()
-            started = time.perf_counter()
-            for _ in range(count):
-                step()
-            if launch.on_gpu():
-                torch.cuda.synchronize()
-            pipe.send((time.perf_counter() - started) / count)
+            pipe.send((_timed if order == 'time' else order)(step, count))
 
 
 class Team:
@@ -95,11 +82,12 @@ class Team:
 
 
 def race(workload, variants, steps, rounds, launches, size=2):
-    """Seconds per step, by variant and round, and the guard's own seconds per step.
+    """Seconds per step, by variant and round: on the clock, and of the training threads' CPU.
 
     Each launch starts new processes, since two alike can differ by a few percent for good.
     """
-    times, own, shuffler = {variant: [] for variant in variants}, [], random.Random(0)
+    times, work = ({variant: [] for variant in variants} for _ in range(2))
+    shuffler = random.Random(0)
     for _ in range(launches):
         with contextlib.ExitStack() as stack:
             teams = {}
@@ -109,9 +97,10 @@ def race(workload, variants, steps, rounds, launches, size=2):
                 team.ask('time', max(steps, 2))
             for _ in range(rounds):
                 for variant in shuffler.sample(variants, len(variants)):
-                    times[variant].append(max(teams[variant].ask('time', steps)))
-            own += teams['guard'].ask('own', steps) if 'guard' in teams else []
-    return times, statistics.median(own or [0])
+                    clock, used = zip(*teams[variant].ask('time', steps))
+                    times[variant].append(max(clock))
+                    work[variant].append(statistics.mean(used))
+    return times, work
 
 
 def spread(ours, theirs):
