@@ -67,14 +67,21 @@ def growth():
 
 
 def over_time():
-    """After 800 steps the journal's ring is full."""
-    counts = [800, 100, 8000, 100]
-    ours, (stock,) = samples('guard', counts, layers=2), samples('stock', counts[:1], layers=2)
-    for steps, (sent, seconds, rank, monitor) in zip((900, 9000), ours[1::2]):
+    """An old job against a young one, in turns. After 800 steps the journal's ring is full."""
+    workload = functools.partial(workloads.chain, layers=2)
+    old, young, stock = (teams.Team(workload, own) for own in ('guard', 'guard', 'stock'))
+    *_, base, _ = stock.ask(_sample, 1000)[0]
+    young.ask('time', 1000)
+    for steps, more in ((1000, 1000), (10000, 9000), (20000, 10000)):
+        sent, _, rank, monitor = old.ask(_sample, more)[0]
         print(
-            f'After {steps} steps: {sent:.0f} B a step, {seconds / ours[1][1]:.2f}x the CPU time, '
-            f'{rank - stock[2]:.1f} MiB more than stock (target 32), monitor {monitor:.1f} MiB (64)'
+            f'After {steps} steps: {sent:.0f} B a step, {rank - base:.1f} MiB more than stock '
+            f'(target 32), monitor {monitor:.1f} MiB (64)'
         )
+    times = [[team.ask('time', 20)[0][1] for team in (old, young)] for _ in range(50)]
+    print('Its CPU time against a young job: {} ({} to {})'.format(*teams.spread(*zip(*times))))
+    for team in (old, young, stock):
+        team.close()
 
 
 def _start_up(step, _):

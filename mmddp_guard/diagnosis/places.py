@@ -29,6 +29,7 @@ _HELPER_FILE = re.compile(r'(mmengine/dist/\w+|dist_utils)\.py$')
 # Frames that only pass a call on.
 _RELAY_FILE = re.compile(r'(mmdet/(core|models)/utils/misc|mmcv/runner/fp16_utils)\.py$')
 _MOST_GROUPS = 4
+_PLURALS = {'is': 'are', 'has': 'have', 'was': 'were'}
 
 
 def describe_call(call: Call) -> str:
@@ -104,6 +105,9 @@ def sides(lines_by_rank: Mapping[int, Sequence[str]]) -> list[str]:
     lines = []
     for ranks in shown:
         first, *rest = lines_by_rank[ranks[0]]
+        verb, space, what = first.partition(' ')
+        if len(ranks) > 1 and verb in _PLURALS:
+            first = _PLURALS[verb] + space + what.replace(', and waits for ', ', and wait for ')
         lines.append(f'{name_ranks(ranks):{width}} {first}')
         lines += [f'{"":{width}}   {line}' for line in rest]
     if hidden:

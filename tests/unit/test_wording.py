@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.repairs import Kind, Repair, describe_step, key_repairs
 from mmddp_guard.diagnosis.wording import by_module, name_ranks
 from tests.support import stack
@@ -67,3 +68,8 @@ def test_diagnosis_imports_only_the_standard_library():
     assert {name.partition('.')[0] for name in imported} - sys.stdlib_module_names == {
         'mmddp_guard'
     }
+
+
+def test_ranks_that_share_a_line_get_a_plural():
+    lines = places.sides({0: ['is idle'], 1: ['is idle'], 2: ['is working']})
+    assert sorted(lines) == ['rank 2    is working', 'ranks 0,1 are idle']
