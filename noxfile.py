@@ -18,7 +18,7 @@ CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'scripts', 'views']
 # What some model families, and the slow tests, import. CI does without.
 EXTRAS = {
     'mmengine': 'scikit-image scikit-learn lap mmpretrain timm fairscale openmim torch==2.1.*',
-    'mmcv1': 'scikit-learn mmcls==0.25.0 timm<1 tensorboard<2.15',
+    'mmcv1': 'scikit-learn mmcls==0.25.0 timm<1',
     'mmrotate1': 'mmcls==1.0.0rc6',
 }
 
@@ -56,7 +56,8 @@ STACKS = {
     'mmcv1': Stack(
         '3.10',
         ['mmcv-full=1.7.1=cpu*', 'yapf<0.40.2', *TORCH_1_13],
-        'mmdet==2.28.2 mmsegmentation==0.30.0 mmrotate==0.3.4 numpy<1.24 yapf<0.40.2'.split(),
+        'mmdet==2.28.2 mmsegmentation==0.30.0 mmrotate==0.3.4 numpy<1.24 yapf<0.40.2 '
+        'tensorboard<2.15'.split(),
         'mmdet.models, mmseg.models, mmrotate.models',
         ['mmcv1_host', 'toolboxes'],
     ),

@@ -85,7 +85,7 @@ def over_time():
 
 
 def _start_up(step, _):
-    model = torch.nn.parallel.DistributedDataParallel(workloads.Chain())
+    model = torch.nn.parallel.DistributedDataParallel(workloads.Chain().to(workloads.device()))
     logging.disable(logging.WARNING)
     torch.distributed.barrier()
     started = time.perf_counter()

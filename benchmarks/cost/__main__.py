@@ -15,7 +15,8 @@ from benchmarks.cost.workloads import FIND_UNUSED
 from tests.support import stack, toy
 
 RECORDER = ['Flight Recorder'] * (toy.TORCH >= (2, 8))
-PEERS = [FIND_UNUSED, 'DETAIL', *RECORDER]
+DETAIL = ['DETAIL'] * hasattr(torch.distributed, 'set_debug_level')
+PEERS = [FIND_UNUSED, *DETAIL, *RECORDER]
 
 
 class Race(NamedTuple):
@@ -34,7 +35,7 @@ RACES = {
     'host-bound step': Race(workloads.chain, [*PEERS, 'per-key logging', 'skip'], 3, 1.03),
     'repaired step': Race(_with(workloads.chain, odd=True), [], 3, 1.05, FIND_UNUSED),
     'SyncBN step': Race(_with(workloads.chain, layers=100, norm=True), PEERS, 1, 1.02),
-    'scalar all-reduce': Race(workloads.all_reduce, ['lockstep', 'DETAIL', *RECORDER], 100, 1.05),
+    'scalar all-reduce': Race(workloads.all_reduce, ['lockstep', *DETAIL, *RECORDER], 100, 1.05),
     'parsing 12 keys': Race(_with(workloads.parsing, keys=12), [], 20, 1 / 5),
     'parsing 40 keys': Race(_with(workloads.parsing, keys=40), [], 10, 1 / 10),
 }
@@ -73,7 +74,7 @@ def describe(name, result):
         f'  The guard {verb} its target of {result["target"]:.2f}. '
         f'It adds {1000 * own:.3f} ms of CPU time, or {own / result["seconds"]:.1%} of that step.'
     )
-    if 'lockstep' in ratios:
+    if 'lockstep' in ratios and DETAIL:
         share = (ratios['lockstep'] - ratios['guard']) / (ratios['DETAIL'] - 1)
         yield f'  lockstep adds {share:.2f} of what DETAIL adds. The target is 0.33.'
 

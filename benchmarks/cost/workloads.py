@@ -41,7 +41,7 @@ class Chain(nn.Module):
 
 
 def _parse_alone(losses):
-    return sum(losses.values()), {key: value.item() for key, value in losses.items()}
+    return sum(losses.values()), losses
 
 
 def _parse_as_mmcv1(losses):
@@ -80,7 +80,7 @@ def chain(variant, stack, uneven=0, **shape):
             if updates:
                 optimizer.step()
                 optimizer.zero_grad()
-            return log_vars['loss_0']
+            return [float(value) for value in log_vars.values()]
 
     def window():
         for index in range(4):

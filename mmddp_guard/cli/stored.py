@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import sys
@@ -140,5 +141,7 @@ def _has_records(folder: Path) -> bool:
 
 
 def _read(path: Path) -> str:
+    if path.stat().st_size > _LARGEST_FILE:
+        raise OSError(errno.EFBIG, f'it is larger than {_LARGEST_FILE >> 20} MiB')
     with path.open('rb') as file:
         return file.read(_LARGEST_FILE).decode(errors='replace')

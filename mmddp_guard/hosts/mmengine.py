@@ -192,10 +192,11 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
     def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
         self.end_step()  # still open only if the loop bypasses train_step
         for name, value in self.scalars().items():
-            # A history costs more to append to the longer it is, so a count goes in when it moves.
-            earlier = runner.message_hub.log_scalars.get(f'train/{name}')
+            hub, key = runner.message_hub, f'train/{name}'
+            earlier = hub.log_scalars.get(key)
             if name == WAIT_TIME or earlier is None or earlier.current() != value:
-                runner.message_hub.update_scalar(f'train/{name}', value, resumed=False)
+                hub.update_scalar(key, value, resumed=False)
+                hub.log_scalars[key].max_length = 1000  # each append copies the whole history
 
     def after_train(self, runner: Any) -> None:
         self.detach()

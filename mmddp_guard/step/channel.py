@@ -82,10 +82,8 @@ class _Link:
         return not self._unsent
 
     def _flush(self) -> None:
-        poller = select.poll()
-        poller.register(self.connection, select.POLLOUT)
         while True:
-            poller.poll(1000)
+            _ready([self.connection.fileno()], 1, to_write=True)
             with self._send_lock:
                 if self._send_some():
                     self._flusher = None
@@ -235,13 +233,9 @@ class Channel:
                 link.connection.shutdown(socket.SHUT_RD)
 
     def _receive(self, peers: Sequence[int], seconds: float) -> bool:
-        poller, links = select.poll(), {}
-        for peer in peers:
-            link = self._links[peer]
-            links[link.connection.fileno()] = link
-            poller.register(link.connection, select.POLLIN)
-        ready = poller.poll(max(1000 * seconds, 0))
-        for descriptor, _ in ready:
+        links = {self._links[peer].connection.fileno(): self._links[peer] for peer in peers}
+        ready = _ready(list(links), max(seconds, 0))
+        for descriptor in ready:
             links[descriptor].receive()
         return bool(ready)
 
@@ -322,3 +316,14 @@ def _close_in_child() -> None:
 
 if hasattr(os, 'register_at_fork'):
     os.register_at_fork(after_in_child=_close_in_child)
+
+
+def _ready(descriptors: list[int], seconds: float, to_write: bool = False) -> list[int]:
+    """Not ``selectors``, whose set-up costs more than the wait."""
+    if not hasattr(select, 'poll'):  # Windows
+        wanted: Any = ([], descriptors) if to_write else (descriptors, [])
+        return list(select.select(wanted[0], wanted[1], [], seconds)[to_write])
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLOUT if to_write else select.POLLIN)
+    return [descriptor for descriptor, _ in poller.poll(1000 * seconds)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
 import types
 from typing import Any, Callable, Iterator
@@ -61,7 +62,7 @@ class Updates:
 
         @functools.wraps(original)
         def step(_: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._active and not self._depth and callable((*args, kwargs.get('closure'))[0]):
+            if self._active and not self._depth and _has_closure(optimizer, args, kwargs):
                 return self._update_with_closure(optimizer, original, args, kwargs)
             return self._update(lambda: original(*args, **kwargs))
 
@@ -108,11 +109,12 @@ class Updates:
         # torch's own optimizers touch no weight before the first call.
         is_untouched = type(optimizer).step.__module__.startswith('torch.optim')
 
-        def asking() -> Any:
+        @functools.wraps(closure)
+        def asking(*its_args: Any, **its_kwargs: Any) -> Any:
             nonlocal is_untouched
             is_first, is_untouched = is_untouched, False
             with self._pausing(was_whole) if is_first else contextlib.nullcontext():
-                loss = closure()
+                loss = closure(*its_args, **its_kwargs)
                 if not self._is_allowed():
                     raise _Muted
             return loss
@@ -174,3 +176,14 @@ class Updates:
             if is_due and self._overflows.item() >= MOST_OVERFLOWS:
                 self.on_endless_overflow()
         return result
+
+
+def _has_closure(optimizer: Any, args: Any, kwargs: Any) -> bool:
+    """Some optimizers take another callable first, such as the model."""
+    if not callable((*args, kwargs.get('closure'))[0]):
+        return False
+    with contextlib.suppress(TypeError, ValueError, AttributeError):
+        return not args or list(inspect.signature(type(optimizer).step).parameters)[1:2] == [
+            'closure'
+        ]
+    return False

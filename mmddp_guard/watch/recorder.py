@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import logging
 import operator
 import sys
 import threading
@@ -21,7 +22,7 @@ from mmddp_guard.patching import Patches
 from mmddp_guard.watch import calls
 from mmddp_guard.watch.calls import KnownCall
 from mmddp_guard.watch.failures import Failures, is_follow_on
-from mmddp_guard.watch.journal import BACKGROUND, UNWINDING, JournalWriter
+from mmddp_guard.watch.journal import BACKGROUND, MOST_LANES, UNWINDING, JournalWriter
 from mmddp_guard.watch.sites import KnownSite, Sites
 from mmddp_guard.watch.stacked import StackedDicts
 
@@ -29,6 +30,10 @@ _PAIRWISE = torch_compat.POINT_TO_POINT
 _SUMS = ('all_reduce', 'reduce')
 _TALLIED_SITES = 4096
 _DIGESTS = 2**61
+_TOO_MANY_LANES = (
+    'mmddp_guard: rank %d uses more groups and pairs of ranks than its journal holds (%d). '
+    'Training goes on, but a mismatch is now stopped only at stall_timeout.'
+)
 # Looked up once: these are on the way of every collective.
 _CALLING, _LAUNCHED, _WAITING = State.CALLING, State.LAUNCHED, State.WAITING
 _FINISHED = State.FINISHED
@@ -118,7 +123,9 @@ class Recorder:
         if name not in self._tracks:
             index = self.journal.add_lane(name, tuple(sorted(ranks)), timeout)
             self._tracks[name] = None if index is None else Track(name, index, ranks, is_group)
-            self.ordered = self.ordered and index is not None
+            if self.ordered and index is None:
+                self.ordered = False
+                logging.getLogger('mmddp_guard').warning(_TOO_MANY_LANES, self.rank, MOST_LANES)
         return self._tracks[name]
 
     def track_of(self, group: Any) -> Track | None:

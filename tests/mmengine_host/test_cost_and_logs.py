@@ -34,6 +34,20 @@ def test_no_synchronisation_is_added_before_backward():
     assert launch.run(2, reads_before_backward, GUARD) == launch.run(2, reads_before_backward, {})
 
 
+def length_of_the_history():
+    runner = job.build(toy.Setup(), [[toy.HEALTHY]] * 2, GUARD)
+    runner.message_hub.update_scalar('train/guard/wait_time', 0.0, resumed=False)
+    history = runner.message_hub.get_scalar('train/guard/wait_time')
+    for _ in range(3000):
+        history.update(0.0)
+    job.finish(runner)
+    return len(history.data[0])
+
+
+def test_the_scalars_history_does_not_grow_with_the_steps():
+    assert launch.run(0, length_of_the_history) == [1000]
+
+
 def logged_scalars():
     from mmengine.visualization import TensorboardVisBackend
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

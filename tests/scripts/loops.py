@@ -194,6 +194,27 @@ def with_several_passes_per_update():
     return with_a_closure(make=lambda parameters: torch.optim.LBFGS(parameters, 0.1, max_iter=3))
 
 
+class _TellsItsClosure(torch.optim.SGD):
+    def step(self, closure):
+        closure(step=7)
+        return super().step()
+
+
+class _TakesTheModel(torch.optim.SGD):
+    def step(self, model):
+        assert isinstance(model, nn.Module)
+        return super().step()
+
+
+def with_optimizers_of_its_own():
+    net = toy.Net(toy.Setup())
+    model, optimizer = wrap(net), _TakesTheModel(net.parameters(), lr=0.1)
+    loss_of(model, 0).backward()
+    optimizer.step(model)
+    other = with_a_closure(make=lambda parameters: _TellsItsClosure(parameters, lr=0.1))
+    return {**toy.weights_of(net), **{f'other {name}': own for name, own in other.items()}}
+
+
 def two_optimizers_in_turn(spoil=None):
     net, first = _pair()
     model = wrap(net)

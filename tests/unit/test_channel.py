@@ -29,6 +29,13 @@ def test_each_topic_keeps_its_order(messages):
             assert receiver.collect(topic, 'to send') == {0: payload * times}
 
 
+def test_a_system_without_poll(monkeypatch):
+    monkeypatch.delattr('select.poll')
+    with pair() as (sender, receiver):
+        sender.post('topic', bytes(2**22))
+        assert receiver.collect('topic', 'to send') == {0: bytes(2**22)}
+
+
 def test_last_words_arrive_and_then_the_end_is_named():
     with pair() as (leaving, staying):
         leaving.post('topic', b'bye')

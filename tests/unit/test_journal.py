@@ -14,6 +14,8 @@ from mmddp_guard.cli.main import main
 from mmddp_guard.diagnosis import codec
 from mmddp_guard.diagnosis.records import Batch, Call, Job, Site, State
 from mmddp_guard.watch import journal, runs
+from mmddp_guard.watch.failures import Failures
+from mmddp_guard.watch.recorder import Recorder
 from mmddp_guard.watch.sites import Sites
 from tests.support import stack
 from tests.support.simulation import World, all_reduce
@@ -185,3 +187,16 @@ def test_site_always_fits_its_slot(tmp_path):
     known = scope['f'](10)
     assert len(known.encoded) <= journal.SITE_BYTES
     assert codec.site(json.loads(known.encoded)) == known.site != Site()
+
+
+def test_too_many_lanes_are_told_once(ends, caplog):
+    recorder = Recorder(ends[0], Failures(ends[0]), 0)
+    tracks = [recorder.track(f'pair {n}', (0, n + 1)) for n in range(journal.MOST_LANES + 2)]
+    assert (tracks.count(None), ends[1].read().unordered) == (2, True)
+    assert caplog.text.count('than its journal holds') == 1
+
+
+def test_a_file_past_the_limit_is_refused_by_its_size(tmp_path, capsys):
+    with (tmp_path / 'rank0.journal').open('wb') as file:
+        file.truncate(65 * 2**20)
+    assert 'larger than 64 MiB' in explain(capsys, tmp_path)[2]
