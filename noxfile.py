@@ -17,7 +17,8 @@ PINNED_TORCH = 'torch==2.13.0'
 CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'scripts', 'views']
 # What some model families, and the slow tests, import. CI does without.
 EXTRAS = {
-    'mmengine': 'scikit-image scikit-learn lap mmpretrain timm fairscale openmim torch==2.1.*',
+    'mmengine': 'scikit-image scikit-learn lap motmetrics mmpretrain timm fairscale openmim '
+    'torch==2.1.*',
     'mmcv1': 'scikit-learn mmcls==0.25.0 timm<1',
     'mmrotate1': 'mmcls==1.0.0rc6',
 }

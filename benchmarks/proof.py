@@ -42,6 +42,7 @@ def config_for(found, guard):
     batches = [scenes.ORDINARY, *zoo.odd_batches(found), scenes.ORDINARY]
     dataset = dict(type='SyntheticImages', targets=own._asdict(), side=side, batches=batches)
     hooks = [h for h in config.get('custom_hooks') or () if _KEPT_HOOKS.search(configs.type_of(h))]
+    hooks.append(dict(type='FrozenStatisticsHook'))
     imports = (config.get('custom_imports') or {}).get('imports') or []
     kept = ('default_scope', 'find_unused_parameters', 'sync_bn', 'model_wrapper_cfg')
     common = dict(

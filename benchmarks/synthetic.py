@@ -1,13 +1,29 @@
-"""A data set of ``check``'s images, for a toolbox's own ``train.py``. A config imports this."""
+"""``check``'s images and statistics, for a toolbox's own ``train.py``. A config imports this."""
 
 import importlib
 
 from mmddp_guard import hosts
 from mmddp_guard.check import scenes
+from mmddp_guard.check.statistics import FrozenStatistics
 from mmddp_guard.hosts.check import samples
 from mmddp_guard.hosts.check.targets import Targets
 
+if hosts.has_mmcv1():
+    from mmcv.runner import HOOKS, Hook
+else:
+    from mmengine import HOOKS
+    from mmengine.hooks import Hook
+
 RANKS = 2
+
+
+@HOOKS.register_module()
+class FrozenStatisticsHook(Hook):
+    """The first batch is the same on both ranks, and so are the statistics."""
+
+    def before_train_iter(self, runner, **_):
+        if runner.iter == 0:
+            FrozenStatistics().give_to(runner.model)
 
 
 class SyntheticImages:

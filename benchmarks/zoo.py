@@ -28,6 +28,7 @@ VARIANTS = {
     'rotated_fcos_kld': 'rotated_fcos/rotated?fcos*kld*dota*.py',
 }
 _NO_FAMILY = ('_base_', 'common')
+_UNTYPICAL = re.compile(r'_tta|test|_base\.|-update|-ins_|fcos.*kld')
 _SMALL = re.compile(r'[-_](r18|r50|tiny|t|s|b0|hr18s|w18|mit-b0)([-_.]|$)')
 
 
@@ -40,9 +41,7 @@ def families(toolbox):
     root = stack.folder(toolbox[:-1]) / '.mim' / 'configs'
     found = {name: sorted(root.glob(pattern))[:1] for name, pattern in VARIANTS.items()}
     for folder in sorted(root.iterdir()):
-        configs = [
-            p for p in folder.glob('*.py') if not re.search(r'_tta|test|-update|-ins_', p.name)
-        ]
+        configs = [path for path in folder.glob('*.py') if not _UNTYPICAL.search(path.name)]
         if folder.name not in _NO_FAMILY:
             found[folder.name] = sorted(
                 configs or folder.glob('*.py'),

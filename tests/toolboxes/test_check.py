@@ -109,6 +109,23 @@ def test_agrees_with_how_stock_trains(name, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+UNUSUAL_INPUTS = {
+    'a shrunken semantic map': ('mmdet2', 'scnet/scnet_r50_fpn_1x_coco.py', 1),
+    'video': ('mmdet3', 'masktrack_rcnn/*_r50_fpn_8xb1-12e_youtubevis2019.py', 0),
+    'one image size only': ('mmseg1', 'beit/beit-base_*-640x640.py', 0),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('kind', [k for k, own in UNUSUAL_INPUTS.items() if own[0] in TOOLBOXES])
+def test_unusual_inputs_are_made_and_stay_small(kind, tmp_path):
+    toolbox, pattern, status = UNUSUAL_INPUTS[kind]
+    (config,) = (stack.folder(toolbox[:-1]) / '.mim/configs').glob(pattern)
+    found = json.loads(command(tmp_path, config, '--json').stdout)
+    assert (found['status'], found['reason']) == (status, '')
+    assert found['image_size'] <= 128
+
+
 @pytest.mark.slow
 @with_mmdet
 def test_set_up_mistakes_and_the_same_answer_twice(tmp_path):

@@ -55,6 +55,7 @@ def _run(path: str, settings: Sequence[str], device: str) -> Report:
             return dict(found)
         is_killed = status < 0 and -status != signal.SIGALRM
         how = f'was killed by {signal.Signals(-status).name}' if is_killed else _last_words(log)
+        how += ', as when memory runs out' * (-status == signal.SIGKILL)
         if batch != scenes.ORDINARY and -status in _CRASHES:
             report.add(found, batch, [compare.crash(how)])
     return report.conclude(found, f'on {scenes.DESCRIPTIONS[batch]} the process {how}.')

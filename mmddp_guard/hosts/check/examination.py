@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 from typing import Any, Callable, Sequence
@@ -104,6 +105,7 @@ class _Examination:
     def _try(self, subject: models.Subject, batch: str, ordinary: Outcome | None) -> Outcome:
         self._progress(self._found, batch)
         self._peer.begin(is_ordinary=ordinary is None)
+        gc.collect()  # hooks keep the last batch's model and gradients in a cycle
         model = subject.fresh_model()
         return Trial(model).run(
             lambda: subject.losses(model, batch),

@@ -49,6 +49,8 @@ def light_model(config: Mapping[str, Any], toolbox: str, side: int) -> Any:
     for part in configs.dicts_in(model):
         for key in {'pretrained', 'teacher_ckpt'}.intersection(part):
             part[key] = False if part[key] is True else None
+        if part.get('img_size'):  # a transformer that takes one size only
+            part['img_size'] = side if isinstance(part['img_size'], int) else (side, side)
         inits = part.get('init_cfg') or []
         if any(configs.type_of(own).startswith('Pretrained') for own in configs.dicts_in(inits)):
             part['init_cfg'] = None

@@ -30,6 +30,7 @@ class Picture:
             inside = np.s_[..., box[1] : box[3], box[0] : box[2]]
             mask[inside], self.semantic[inside] = 1, label
             self.pixels[inside] += np.uint8(25)
+        self.semantic = self.semantic[:, :: targets.stride, :: targets.stride].copy()
 
     def boxes(self) -> Any:
         if self.targets.boxes != 'qbox':
@@ -128,7 +129,8 @@ def _with_instances(picture: Picture) -> Any:
     from mmengine.structures import InstanceData
 
     targets = picture.targets
-    _, box_type = structures.bbox.get_box_type(targets.boxes)
+    # The pipelines for video hand on plain tensors.
+    box_type = torch.as_tensor if targets.video else structures.bbox.get_box_type(targets.boxes)[1]
     found = InstanceData(bboxes=box_type(picture.boxes()), labels=torch.from_numpy(picture.labels))
     if targets.masks:
         found.masks = picture.instance_masks(structures.mask)

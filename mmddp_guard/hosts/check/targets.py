@@ -17,6 +17,7 @@ class Targets(NamedTuple):
     Attributes:
         boxes: 'hbox', 'rbox', 'qbox', or empty for segmentation.
         masks: 'bitmap', 'polygon' or empty.
+        stride: by how much the pipeline shrinks a detector's semantic map.
         stuff: the first label that is no object's, in a panoptic map.
         keys: what an MMCV 1.x pipeline collects.
         branches: those of a semi-supervised batch.
@@ -27,6 +28,7 @@ class Targets(NamedTuple):
     boxes: str = ''
     masks: str = ''
     semantic: bool = False
+    stride: int = 1
     stuff: int = 0
     ignored: int = 255
     edges: bool = False
@@ -59,10 +61,12 @@ def of(config: Config) -> Targets:
     )
     has_masks = (has_masks or is_panoptic) and 'ConvertMask2BoxType' not in names
     is_polygon = any(part.get('poly2mask') is False for part in parts)
+    scales = (p.get('scale_factor') for p, name in zip(parts, names) if name == 'SegRescale')
     return common._replace(
         boxes=_box_type(parts, toolbox),
         masks=('polygon' if is_polygon else 'bitmap') if has_masks else '',
         semantic=is_panoptic or any(part.get('with_seg') for part in parts),
+        stride=max(1, round(1 / (next(scales, 1) or 1))),
         stuff=common.classes if is_panoptic else 0,
         proposals='LoadProposals' in names,
         video='PackTrackInputs' in names,
