@@ -23,6 +23,13 @@ from tests.support.launchers import Command
 _HANG_SECONDS, _START_SECONDS = 8, 120
 _LOGGED_STEP = re.compile(r'Epoch.{0,9}\[1\]\[ *\d+/')
 _KEPT_HOOKS = re.compile(r'EMA|MeanTeacher|SetEpochInfo')
+# Untrained boxes of no size make a KLD loss NaN on every batch, stock or guarded.
+_BOXES_WITH_A_SIZE = dict(
+    type='Normal',
+    layer='Conv2d',
+    std=0.01,
+    override=dict(type='Normal', name='conv_reg', std=0.001, bias=2.0),
+)
 _STOCK_FAILURES = {
     'unused parameters': 'Expected to have finished reduction',
     'key count': 'loss log variables are different',
@@ -45,9 +52,12 @@ def config_for(found, guard):
     hooks.append(dict(type='FrozenStatisticsHook'))
     imports = (config.get('custom_imports') or {}).get('imports') or []
     kept = ('default_scope', 'find_unused_parameters', 'sync_bn', 'model_wrapper_cfg')
+    model = models.light_model(config, own.toolbox, side)
+    if configs.type_of(model.get('bbox_head')) == 'RotatedFCOSHead':
+        model['bbox_head']['init_cfg'] = _BOXES_WITH_A_SIZE
     common = dict(
         {key: config[key] for key in kept if key in config},
-        model=models.light_model(config, own.toolbox, side),
+        model=model,
         custom_imports=dict(imports=['mmddp_guard', 'benchmarks.synthetic', *imports]),
         custom_hooks=[*hooks, *([dict(guard, type='DDPGuardHook')] if guard else [])],
         log_level='INFO',

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import textwrap
 from pathlib import Path
 
 from benchmarks import zoo
@@ -49,7 +50,7 @@ def totals(name, results):
 def row(family, found):
     name, proof = f'`{Path(found["config"]).stem}`', found.get('proof')
     if answer(found) != YES:
-        reason = found['reason'].partition(' at mm')[0][:110].replace('`', "'")
+        reason = textwrap.shorten(found['reason'].partition(' at mm')[0], 120).replace('`', "'")
         return [family, name, answer(found) + f': `{reason}`' * (answer(found) == UNKNOWN), '', '']
     kinds = ', '.join(dict.fromkeys(finding['kind'] for finding in found['findings']))
     told = f'**yes**: {kinds} ({", ".join(zoo.odd_batches(found))})'

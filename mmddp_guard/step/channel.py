@@ -15,7 +15,7 @@ import struct
 import threading
 import time
 import weakref
-from typing import TYPE_CHECKING, Callable, Iterator, Mapping, NoReturn, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, NoReturn, Sequence
 
 from mmddp_guard.diagnosis.wording import name_ranks
 from mmddp_guard.errors import GuardError, LostPeerError, StepDropped
