@@ -22,7 +22,8 @@ def broken(tensor, *args, **kwargs):
         tensor[-1] += 1
 
 
-if {b'probe', b'tests.doctor.job'} & set(Path('/proc/self/cmdline').read_bytes().split(b'\0')):
+words = Path('/proc/self/cmdline').read_bytes().split(b'\0')
+if {b'doctor.probe', b'tests.doctor.job'}.intersection(words):
     import torch.distributed as dist
 
     all_reduce, dist.all_reduce = dist.all_reduce, broken
