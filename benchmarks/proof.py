@@ -19,17 +19,11 @@ from mmddp_guard.hosts.check import loading, models, targets
 from mmddp_guard.watch.runs import write_whole
 from tests.support import launch, stack
 from tests.support.launchers import Command
+from tests.toolboxes.models import BOXES_WITH_A_SIZE
 
 _HANG_SECONDS, _START_SECONDS = 8, 120
 _LOGGED_STEP = re.compile(r'Epoch.{0,9}\[1\]\[ *\d+/')
 _KEPT_HOOKS = re.compile(r'EMA|MeanTeacher|SetEpochInfo')
-# Untrained boxes of no size make a KLD loss NaN on every batch, stock or guarded.
-_BOXES_WITH_A_SIZE = dict(
-    type='Normal',
-    layer='Conv2d',
-    std=0.01,
-    override=dict(type='Normal', name='conv_reg', std=0.001, bias=2.0),
-)
 _STOCK_FAILURES = {
     'unused parameters': 'Expected to have finished reduction',
     'key count': 'loss log variables are different',
@@ -54,7 +48,7 @@ def config_for(found, guard):
     kept = ('default_scope', 'find_unused_parameters', 'sync_bn', 'model_wrapper_cfg')
     model = models.light_model(config, own.toolbox, side)
     if configs.type_of(model.get('bbox_head')) == 'RotatedFCOSHead':
-        model['bbox_head']['init_cfg'] = _BOXES_WITH_A_SIZE
+        model['bbox_head']['init_cfg'] = BOXES_WITH_A_SIZE
     common = dict(
         {key: config[key] for key in kept if key in config},
         model=model,

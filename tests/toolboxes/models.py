@@ -50,15 +50,14 @@ def _fcn(head='FCNHead', **parts):
     )
 
 
-# Untrained boxes of no size would make the KLD loss infinite.
-_ROTATED_FCOS = _one_stage(
-    init_cfg=dict(
-        type='Normal',
-        layer='Conv2d',
-        std=0.01,
-        override=dict(type='Normal', name='conv_reg', std=0.001, bias=2.0),
-    )
+# Untrained boxes of no size make a KLD loss NaN on every batch, stock or guarded.
+BOXES_WITH_A_SIZE = dict(
+    type='Normal',
+    layer='Conv2d',
+    std=0.01,
+    override=dict(type='Normal', name='conv_reg', std=0.001, bias=2.0),
 )
+_ROTATED_FCOS = _one_stage(init_cfg=BOXES_WITH_A_SIZE)
 _SEG_INPUT = dict(data_preprocessor=dict(size=recipes.SCALE))
 _EXAMPLE_HEAD = ('mmddp_guard.hosts.demo.mmseg_head',)
 _FCN0 = 'fcn/fcn_r18-d8_512x1024_80k_cityscapes.py'
