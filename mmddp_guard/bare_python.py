@@ -1,4 +1,4 @@
-"""Starts one of our modules in a new interpreter, past the package's ``__init__``."""
+"""Starts helper processes, past the package's ``__init__``, and ties them to their parent."""
 
 from __future__ import annotations
 
@@ -7,24 +7,38 @@ import os
 import sys
 from typing import Any
 
-# Without the current folder's modules. prctl(1, 9) has Linux kill the child when its parent dies.
+# Without the current folder's modules.
 _BOOT = """import sys
 sys.path[:] = [path for path in sys.path if path]
 import importlib, json, types
-if sys.platform == 'linux' and not sys.flags.isolated:
-    import ctypes
-    ctypes.CDLL(None).prctl(1, ctypes.c_ulong(9))
 package = sys.modules['mmddp_guard'] = types.ModuleType('mmddp_guard')
 package.__path__ = [sys.argv[1]]
+if sys.argv[4:]:
+    importlib.import_module('mmddp_guard.bare_python').die_with(int(sys.argv[4]))
 importlib.import_module('mmddp_guard.' + sys.argv[2]).main(**json.loads(sys.argv[3]))"""
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
+_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
 
 
 def helper(module: str, **arguments: Any) -> list[str]:
     """The command for ``main(**arguments)``. A killed job must leave no helper on the GPUs."""
-    return [sys.executable, '-c', _BOOT, _PACKAGE, module, json.dumps(arguments)]
+    return [sys.executable, *_boot(module, arguments), str(os.getpid())]
 
 
 def survivor(module: str, **arguments: Any) -> list[str]:
     """The same for a process that outlives its parent, and has the standard library only."""
-    return [sys.executable, '-I', '-S', *helper(module, **arguments)[1:]]
+    return [sys.executable, '-I', '-S', *_boot(module, arguments)]
+
+
+def _boot(module: str, arguments: dict[str, Any]) -> list[str]:
+    return ['-c', _BOOT, _PACKAGE, module, json.dumps(arguments)]
+
+
+def die_with(parent: int) -> None:
+    """Has Linux kill this process when the thread that started it ends."""
+    if sys.platform == 'linux':
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
+        if os.getppid() != parent:  # it died before we asked, so no signal will come
+            os._exit(1)

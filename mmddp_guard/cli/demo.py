@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import os
 import re
@@ -14,6 +15,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from mmddp_guard import bare_python
 from mmddp_guard.network import loopback_interface
 
 _RANKS = 2
@@ -71,7 +73,11 @@ def _train(mode: str) -> _Run:
             for rank, log in enumerate(logs):
                 output = stack.enter_context(log.open('wb'))
                 process = subprocess.Popen(
-                    command, env=_environment(rank, port), stdout=output, stderr=output
+                    command,
+                    env=_environment(rank, port),
+                    stdout=output,
+                    stderr=output,
+                    preexec_fn=functools.partial(bare_python.die_with, os.getpid()),
                 )
                 stack.callback(process.wait)
                 stack.callback(process.kill)

@@ -18,6 +18,7 @@ import time
 import traceback
 from typing import Mapping, Sequence
 
+from mmddp_guard import bare_python
 from mmddp_guard.check import compare, report, scenes
 from mmddp_guard.check.report import Report
 from mmddp_guard.hosts import cpu
@@ -74,14 +75,15 @@ def _last_words(log: str) -> str:
 
 def _await_child(arguments: list[str]) -> int:
     """A fork has the caller's imports, but may be unable to use a GPU."""
+    parent = str(os.getpid())
     if arguments[2] != 'cpu':
-        command = [sys.executable, '-m', __name__, *arguments]
+        command = [sys.executable, '-m', __name__, parent, *arguments]
         return subprocess.run(command, env=_ENVIRONMENT).returncode
     sys.stdout.flush()
     pid = os.fork()
     if not pid:
         try:
-            _main(*arguments)
+            _main(parent, *arguments)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -94,7 +96,8 @@ def _await_child(arguments: list[str]) -> int:
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
-def _main(answer: str, log: str, device: str, path: str, *settings: str) -> None:
+def _main(parent: str, answer: str, log: str, device: str, path: str, *settings: str) -> None:
+    bare_python.die_with(int(parent))
     started = time.monotonic()
 
     def tell(found: Mapping[str, object], batch: str | None) -> None:
