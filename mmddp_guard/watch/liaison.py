@@ -62,6 +62,7 @@ class Liaison:
                 start_new_session=True,  # launchers signal a rank's whole process group
             )
         self._wire, self._send_lock = Wire(ours), threading.RLock()
+        brief = {**brief, 'trainer': _thread_id()}
         self._thread = threading.Thread(
             target=self._serve, args=(brief,), name='mmddp_guard', daemon=True
         )

@@ -1,5 +1,7 @@
 """The monitor's parts that need no rank: its door, its wire, and what counts as idle."""
 
+import ast
+import functools
 import os
 import pickle
 import signal
@@ -14,7 +16,7 @@ from hypothesis import strategies as st
 from mmddp_guard.diagnosis.judge import judge
 from mmddp_guard.diagnosis.records import Job, Observation, Record
 from mmddp_guard.watch import meeting, wire
-from mmddp_guard.watch.dumps import Dumps
+from mmddp_guard.watch.dumps import STACKS, Dumps
 from mmddp_guard.watch.monitor import proc
 from mmddp_guard.watch.monitor.door import Door
 from mmddp_guard.watch.monitor.idleness import Idleness
@@ -98,3 +100,39 @@ def test_out_of_memory_killer_is_named_when_the_kernel_counted_a_kill(struck, mo
     finding = judge(records, {}, Job({0: 'a', 1: 'a'})).verdict
     assert finding.summary.startswith('rank 1 was killed by SIGKILL')
     assert ('out-of-memory killer' in finding.summary) == struck
+
+
+MANY_THREADS = """import faulthandler, os, signal, sys, threading
+faulthandler.register(signal.SIGUSR1, int(sys.argv[1]), all_threads=True)
+known = threading.Barrier(9)
+def wait():
+    names[threading.get_ident()] = int(os.readlink('/proc/thread-self').split('/')[-1])
+    known.wait()
+    threading.Event().wait()
+names = {}
+for _ in range(8):
+    threading.Thread(target=wait, daemon=True).start()
+known.wait()
+print(names, flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_woken_rank_takes_the_signal_in_the_thread_that_is_named():
+    """Else the training thread runs on during the dump, and the verdict names a later line."""
+    dumps = Dumps(with_endings=False)
+    file = dumps.files[STACKS]
+    command = [sys.executable, '-c', MANY_THREADS, str(file)]
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[file])
+    with subprocess.Popen(command, **pipes) as child:
+        process = RankProcess(child.pid, dumps.files)
+        process.check = lambda: None  # it takes a rank that is not its parent for dead
+        for name, thread in ast.literal_eval(child.stdout.readline().decode()).items():
+            child.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+            dump = functools.partial(process.dump, STACKS, process.dump_size(STACKS))
+            process.send(signal.SIGUSR1, thread)
+            process.send(signal.SIGCONT)
+            wait_until(lambda dump=dump: 'in <module>' in dump(), 'all stacks were written')
+            assert f'Current thread {name:#018x}' in dump()
+    dumps.close()

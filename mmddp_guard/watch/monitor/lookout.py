@@ -40,11 +40,8 @@ class Lookout:
         self.seen = Observation()
         self._journal = JournalReader(brief['journal'], brief['rank'])
         self._rank, self._job = rank, job
-        self._trainer, self._liaison, self._signal = (
-            brief['thread'],
-            brief['liaison'],
-            brief['signal'],
-        )
+        self._trainer_in_dumps, self._signal = brief['thread'], brief['signal']
+        self._trainer, self._liaison = brief['trainer'], brief['liaison']  # as Linux knows them
         self._record: Record | None = None
         self.progress, self._stage = -1, self._journal.stage
         self.timings, self._place = self._journal.timings, self._journal.place
@@ -176,8 +173,8 @@ class Lookout:
         if self._question is None or self._signal is None or self.seen.death is not None:
             return
         if self.seen.stopped:
-            if before_the_end:  # it cannot dump without being woken
-                self._dump(thread=None, wake=True)
+            if before_the_end:  # it must be woken to dump, and only the dumping thread stands still
+                self._dump(self._trainer, wake=True)
             return
         progress, asked_at = self._question
         unanswered = self.seen.waited - (asked_at if progress == self.progress else 0)
@@ -205,7 +202,7 @@ class Lookout:
         return dump
 
     def _site_in(self, dump: str) -> Site | None:
-        stack = parse_dump(dump, self._trainer)
+        stack = parse_dump(dump, self._trainer_in_dumps)
         return site_of(stack, depth=8) if stack else None
 
     def _last_stack(self) -> Site:

@@ -7,6 +7,7 @@ import contextlib
 import glob
 import os
 import signal
+import sys
 import time
 from typing import Mapping
 
@@ -23,6 +24,7 @@ _FATAL_SIGNALS = {
 }
 _LONGEST_DUMP = 2**18
 _SHARED_MEMORY = ('torch', '__KMP_REGISTERED_LIB')  # OpenMP removes its file at a normal exit only
+_TGKILL = {'x86_64': 234, 'aarch64': 131}  # glibc has no name for it before 2.30
 
 
 class RankProcess:
@@ -94,9 +96,8 @@ class RankProcess:
         return min((file.st_mtime for file in files if file.st_size), default=None)
 
     def send(self, number: int, thread: int | None = None) -> None:
-        """Linux hands a signal that is sent to a thread's id to that very thread."""
         self.check()
-        if self.death is None:
+        if self.death is None and not (thread and _signal_thread(self.pid, thread, number)):
             with contextlib.suppress(OSError):
                 os.kill(thread or self.pid, number)
 
@@ -118,3 +119,15 @@ class RankProcess:
                 for path in glob.glob(f'/dev/shm/{owner}_{pid}_*'):
                     with contextlib.suppress(OSError):
                         os.unlink(path)
+
+
+def _signal_thread(pid: int, thread: int, number: int) -> bool:
+    """``kill`` only prefers that thread: in a stopped process, the first to wake takes it."""
+    call = _TGKILL.get(os.uname().machine)
+    if call is None or sys.maxsize < 2**32:
+        return False
+    try:
+        import ctypes
+    except ImportError:
+        return False
+    return not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (call, pid, thread, number)))
