@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -36,9 +37,25 @@ def _boot(module: str, arguments: dict[str, Any]) -> list[str]:
 
 def die_with(parent: int) -> None:
     """Has Linux kill this process when the thread that started it ends."""
-    if sys.platform == 'linux':
+    if sys.platform != 'linux':
+        return
+    with contextlib.suppress(ImportError):  # a Python that was built without libffi
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
-        if os.getppid() != parent:  # it died before we asked, so no signal will come
-            os._exit(1)
+    if _is_orphan_of(parent):  # it died before we asked, so no signal will come
+        with contextlib.suppress(OSError):
+            os.write(2, b'mmddp_guard: a helper ends, as the process that started it is gone.\n')
+        os._exit(1)
+
+
+def _is_orphan_of(parent: int) -> bool:
+    """``sys.executable`` may be a wrapper script, which then stands between the two."""
+    ancestor = os.getppid()
+    while ancestor not in (parent, 0, 1):
+        try:
+            with open(f'/proc/{ancestor}/stat', 'rb') as file:
+                ancestor = int(file.read().rpartition(b')')[2].split()[1])
+        except OSError:  # another user's, so neither our parent nor its wrapper
+            break
+    return ancestor != parent

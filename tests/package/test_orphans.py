@@ -1,6 +1,7 @@
 """A command that is killed leaves no process behind, at whichever moment it is killed."""
 
 import os
+import subprocess
 import sys
 
 import pytest
@@ -51,3 +52,24 @@ def test_children_that_were_still_starting(name, child, tmp_path):
 def test_the_worker_of_check(tmp_path):
     (tmp_path / 'endless.py').write_text(ENDLESS_CONFIG)
     kill_once_held(['check', 'endless.py'], tmp_path, 1)
+
+
+TIED = 'from mmddp_guard.bare_python import die_with; die_with({}); print("lives")'
+
+
+@pytest.mark.parametrize(
+    ('wrapper', 'prelude'),
+    [(['sh', '-c', '"$@"; exit', 'sh'], ''), ([], 'import sys; sys.modules["ctypes"] = None; ')],
+    ids=['behind a wrapper script', 'without ctypes'],
+)
+def test_a_helper_lives_if_its_parent_does_and_else_says_why_not(wrapper, prelude):
+    def run(parent):
+        line = [*wrapper, sys.executable, '-c', prelude + TIED.format(parent)]
+        return subprocess.run(line, cwd=stack.ROOT, capture_output=True, text=True)
+
+    assert run(os.getpid()).stdout == 'lives\n'
+    with subprocess.Popen(['true']) as gone:
+        pass
+    orphan = run(gone.pid)
+    assert (orphan.returncode, orphan.stdout) == (1, '')
+    assert 'the process that started it is gone' in orphan.stderr
