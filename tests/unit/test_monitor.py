@@ -102,24 +102,24 @@ def test_out_of_memory_killer_is_named_when_the_kernel_counted_a_kill(struck, mo
     assert ('out-of-memory killer' in finding.summary) == struck
 
 
-MANY_THREADS = """import faulthandler, os, signal, sys, threading
+# Each thread ends in a line that blocks in C: dumping frames that still move can crash.
+MANY_THREADS = """import faulthandler, os, signal, sys, threading, time
 faulthandler.register(signal.SIGUSR1, int(sys.argv[1]), all_threads=True)
-known = threading.Barrier(9)
 def wait():
     names[threading.get_ident()] = int(os.readlink('/proc/thread-self').split('/')[-1])
-    known.wait()
-    threading.Event().wait()
+    time.sleep(10**6)
 names = {}
 for _ in range(8):
     threading.Thread(target=wait, daemon=True).start()
-known.wait()
-print(names, flush=True)
-sys.stdin.read()
+while len(names) < 8:
+    time.sleep(0.01)
+os.write(1, b'%a\\n' % names)
+os.read(0, 1)
 """
 
 
-def test_a_woken_rank_takes_the_signal_in_the_thread_that_is_named():
-    """Else the training thread runs on during the dump, and the verdict names a later line."""
+@pytest.fixture
+def threaded_rank():
     dumps = Dumps(with_endings=False)
     file = dumps.files[STACKS]
     command = [sys.executable, '-c', MANY_THREADS, str(file)]
@@ -127,12 +127,31 @@ def test_a_woken_rank_takes_the_signal_in_the_thread_that_is_named():
     with subprocess.Popen(command, **pipes) as child:
         process = RankProcess(child.pid, dumps.files)
         process.check = lambda: None  # it takes a rank that is not its parent for dead
-        for name, thread in ast.literal_eval(child.stdout.readline().decode()).items():
-            child.send_signal(signal.SIGSTOP)
-            os.waitid(os.P_PID, child.pid, os.WSTOPPED)
-            dump = functools.partial(process.dump, STACKS, process.dump_size(STACKS))
-            process.send(signal.SIGUSR1, thread)
-            process.send(signal.SIGCONT)
-            wait_until(lambda dump=dump: 'in <module>' in dump(), 'all stacks were written')
-            assert f'Current thread {name:#018x}' in dump()
+        yield child, process, ast.literal_eval(child.stdout.readline().decode())
+        child.kill()
     dumps.close()
+
+
+def test_a_woken_rank_takes_the_signal_in_the_thread_that_is_named(threaded_rank):
+    """Else the training thread runs on during the dump, and the verdict names a later line."""
+    child, process, threads = threaded_rank
+    for name, thread in threads.items():
+        child.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+        dump = functools.partial(process.dump, STACKS, process.dump_size(STACKS))
+        assert process.send(signal.SIGUSR1, thread)
+        process.send(signal.SIGCONT)
+        wait_until(lambda dump=dump: 'in <module>' in dump(), 'all stacks were written')
+        assert f'Current thread {name:#018x}' in dump()
+
+
+@pytest.mark.parametrize('has_tgkill', [True, False])
+def test_a_thread_id_that_is_now_another_process_gets_no_signal(threaded_rank, has_tgkill):
+    _, process, threads = threaded_rank
+    if not has_tgkill:
+        process._tgkill = None
+    with subprocess.Popen(['cat'], stdin=subprocess.PIPE) as stranger:
+        assert not process.send(signal.SIGUSR1, stranger.pid)
+    assert stranger.returncode == 0
+    assert process.send(signal.SIGUSR1, min(threads.values()))
+    wait_until(lambda: 'in <module>' in process.dump(STACKS), 'its own thread took the signal')

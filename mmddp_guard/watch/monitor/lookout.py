@@ -188,8 +188,10 @@ class Lookout:
     def _dump(self, thread: int | None, wake: bool) -> str:
         process = self.process
         start = size = process.dump_size(STACKS)
-        process.send(self._signal, thread)
+        is_sent = process.send(self._signal, thread)
         if wake:
+            if not is_sent:  # the guard was made in a thread that has ended
+                process.send(self._signal)
             process.send(signal.SIGCONT)
         deadline = time.monotonic() + _DUMP_SECONDS
         while time.monotonic() < deadline:

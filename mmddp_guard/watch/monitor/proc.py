@@ -38,6 +38,10 @@ def is_stopped(pid: int) -> bool:
     return _stat(f'/proc/{pid}')[3:4] in (['T'], ['t'])
 
 
+def has_thread(pid: int, thread: int) -> bool:
+    return os.path.exists(f'/proc/{pid}/task/{thread}')
+
+
 def wait_status(pid: int) -> int | None:
     """Known from the moment a process starts to exit until its parent has reaped it."""
     stat = _stat(f'/proc/{pid}')

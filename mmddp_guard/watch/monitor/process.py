@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import time
-from typing import Mapping
+from typing import Callable, Mapping
 
 from mmddp_guard.diagnosis.records import Death
 from mmddp_guard.watch.dumps import FATAL, REQUESTS
@@ -38,6 +38,7 @@ class RankProcess:
         self._oom_kills = collections.deque([proc.oom_kills()], maxlen=5)
         self._status: int | None = None
         self._was_terminated = False
+        self._tgkill = _find_tgkill()  # now, as the disk that Python is on may be what hangs
 
     def survey(self) -> None:
         """Called every second. Once the rank is dead, its workers no longer show as its own."""
@@ -95,11 +96,18 @@ class RankProcess:
         files = [os.fstat(self._dumps[name]) for name in names or REQUESTS]
         return min((file.st_mtime for file in files if file.st_size), default=None)
 
-    def send(self, number: int, thread: int | None = None) -> None:
+    def send(self, number: int, thread: int | None = None) -> bool:
+        """False if the rank or its thread has ended. That id may be another process's by now."""
         self.check()
-        if self.death is None and not (thread and _signal_thread(self.pid, thread, number)):
-            with contextlib.suppress(OSError):
-                os.kill(thread or self.pid, number)
+        if self.death is not None or (thread and not proc.has_thread(self.pid, thread)):
+            return False
+        if thread and self._tgkill is not None:
+            return not self._tgkill(self.pid, thread, number)
+        try:
+            os.kill(thread or self.pid, number)
+        except OSError:
+            return False
+        return True
 
     def kill_for_sigterm(self) -> None:
         self._was_terminated = True
@@ -121,13 +129,15 @@ class RankProcess:
                         os.unlink(path)
 
 
-def _signal_thread(pid: int, thread: int, number: int) -> bool:
-    """``kill`` only prefers that thread: in a stopped process, the first to wake takes it."""
+def _find_tgkill() -> Callable[[int, int, int], int] | None:
+    """``kill`` only prefers a thread: in a stopped process, the first to wake takes the signal."""
     call = _TGKILL.get(os.uname().machine)
-    if call is None or sys.maxsize < 2**32:
-        return False
+    if call is None or sys.platform != 'linux' or sys.maxsize < 2**32:
+        return None
     try:
         import ctypes
-    except ImportError:
-        return False
-    return not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (call, pid, thread, number)))
+
+        syscall = ctypes.CDLL(None).syscall
+    except (ImportError, OSError):
+        return None
+    return lambda *arguments: syscall(*map(ctypes.c_long, (call, *arguments)))
