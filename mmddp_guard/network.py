@@ -1,4 +1,4 @@
-"""Which address of this node the job's other nodes can reach."""
+"""Where the processes of a job can reach this node."""
 
 from __future__ import annotations
 
@@ -25,6 +25,14 @@ def loopback_interface() -> dict[str, str]:
     """For gloo within one node, where a cluster's interface or a dead host name is in the way."""
     name = next((name for _, name in socket.if_nameindex() if name in ('lo', 'lo0')), None)
     return {'GLOO_SOCKET_IFNAME': name} if name else {}
+
+
+def reserve_port() -> socket.socket:
+    """While it is open, no socket gets its port by chance. torch's store can still take it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((LOOPBACK, 0))
+    return holder
 
 
 def job_address(store_host: str | None) -> str | None:

@@ -7,7 +7,6 @@ import functools
 import importlib.util
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmddp_guard import bare_python
-from mmddp_guard.network import loopback_interface
+from mmddp_guard.network import loopback_interface, reserve_port
 
 _RANKS = 2
 _DEADLINE_SECONDS = 300
@@ -67,8 +66,8 @@ def _train(mode: str) -> _Run:
     with tempfile.TemporaryDirectory(prefix='mmddp-demo-') as folder:
         logs = [Path(folder, f'output{rank}') for rank in range(_RANKS)]
         command = [sys.executable, '-m', 'mmddp_guard.hosts.demo.train', mode, folder]
-        port = _free_port()
         with contextlib.ExitStack() as stack:
+            port = stack.enter_context(reserve_port()).getsockname()[1]
             ranks = []
             for rank, log in enumerate(logs):
                 output = stack.enter_context(log.open('wb'))
@@ -113,12 +112,6 @@ def _environment(rank: int, port: int) -> dict[str, str]:
         'LOCAL_RANK': str(rank),
         'OMP_NUM_THREADS': '1',
     }
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        return int(probe.getsockname()[1])
 
 
 def _highlights(output: str) -> list[str]:

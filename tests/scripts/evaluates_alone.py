@@ -73,9 +73,10 @@ def worker(rank, port, case):
 
 
 if __name__ == '__main__':
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        free_port = probe.getsockname()[1]
+    holder = socket.socket()  # stays open, so that no other job is given the port
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(('127.0.0.1', 0))
+    free_port = holder.getsockname()[1]
     os.makedirs('build', exist_ok=True)
     with open('build/lock', 'w'):
         pass

@@ -1,11 +1,11 @@
 """Runs a function on real, fresh rank processes."""
 
+import collections
 import datetime
 import faulthandler
 import multiprocessing
 import os
 import pickle
-import socket
 import tempfile
 import time
 import traceback
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from mmddp_guard.network import reserve_port
 from tests.support import stack
 from tests.support.processes import DEADLINE, assert_nothing_is_left
 
@@ -29,6 +30,7 @@ _SLOW_IMPORTS = (  # those that a stack lacks are passed over
 _context.set_forkserver_preload(
     _SLOW_IMPORTS + (['mmdet.models', 'mmseg.models'] if 'mmdet2' in stack.TOOLBOXES else [])
 )
+_reservations = collections.deque()
 
 
 class Outcome(NamedTuple):
@@ -46,9 +48,11 @@ def device():
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        return probe.getsockname()[1]
+    """Stays reserved, or the ranks of a test beside this one could get it before rank 0 binds."""
+    _reservations.append(reserve_port())
+    if len(_reservations) > 32:
+        _reservations.popleft().close()
+    return _reservations[-1].getsockname()[1]
 
 
 def run(size, function, *args, **kwargs):
