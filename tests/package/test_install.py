@@ -27,7 +27,9 @@ def run(*command, cwd, status=0):
 def repository(tmp_path):
     """A copy of the working tree, committed."""
     copy = tmp_path / 'source'
-    shutil.copytree(stack.ROOT, copy, ignore=shutil.ignore_patterns('.*', 'build', 'work_dirs'))
+    # In __pycache__, the temporary files of a test beside this one come and go during the copy.
+    ignore = shutil.ignore_patterns('.*', '__pycache__', 'build', 'work_dirs')
+    shutil.copytree(stack.ROOT, copy, ignore=ignore)
     identity = ['-c', 'user.name=test', '-c', 'user.email=test@example.invalid']
     for arguments in (['init'], ['add', '.'], [*identity, 'commit', '--no-gpg-sign', '-m', 'Copy']):
         run('git', *arguments, cwd=copy)
