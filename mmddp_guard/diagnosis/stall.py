@@ -90,8 +90,13 @@ def _timeout(record: Record, wait: Wait) -> float | None:
 
 
 def _has_timed_out(record: Record) -> bool:
+    """Whether the timeout of the group ran out."""
     error = follow_on_error(record).lower()
-    return 'timed out' in error or 'timeout' in error
+    return ('timed out' in error or 'timeout' in error) and not _set_its_own_timeout(record)
+
+
+def _set_its_own_timeout(record: Record) -> bool:
+    return 'Operation timed out!' in follow_on_error(record)
 
 
 def _gave_up_after(record: Record, wait: Wait) -> float:
@@ -128,6 +133,8 @@ def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], j
     fix = _fix(first) if blamed else 'make every rank call the same collectives, in the same order.'
     if any(_has_timed_out(records[rank]) for rank in waits):
         fix = f"torch's own timeout ended the wait. To allow more, raise {job.timeout_setting}."
+    elif any(_set_its_own_timeout(records[rank]) for rank in waits):
+        fix = 'the timeout passed to wait() ended the wait. To allow more, raise it.'
     elif near and not fatal:
         fix = (
             f"torch's own timeout ends this wait at {places.seconds(timeout or 0)}. "

@@ -15,6 +15,7 @@ from mmddp_guard.watch.sites import is_users, outwards, site_of
 # torch raises plain RuntimeErrors for these on old versions, so only the text tells.
 _BROKEN_LINK = re.compile(
     r'gloo/transport|Connection (closed|reset) by peer|Timed out waiting|monitoredBarrier'
+    r'|Application timeout caused pair closure|Operation timed out!'
     r'|NCCL (error|communicator was aborted)|ncclRemoteError|[Cc]ollective operation timeout'
 )
 _TRACEBACK_ENTRY = re.compile(r'^  File "(.*)", line .*\n(?:    .*\n)*', re.MULTILINE)

@@ -3,13 +3,15 @@
 import contextlib
 import re
 import subprocess
+import time
+from datetime import timedelta
 from typing import NamedTuple
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import faults, launch, launchers, processes, toy, verdicts
+from tests.support import faults, launch, launchers, loop, processes, toy, verdicts
 from tests.support.faults import FAULT_STEP, line_of
 from tests.support.marks import slow_on_new_torch
 from tests.support.verdicts import QUICK
@@ -172,6 +174,37 @@ def test_timeout_of_torch_is_foretold(tmp_path):
     (verdict,) = verdicts.stored_verdicts(tmp_path)
     assert (verdict['kind'], verdict['culprits']) == ('stall', [2])
     assert 'raise init_process_group(timeout=...)' in verdict['fix']
+
+
+def give_up_on_rank_1(patience, on_bad_step):
+    job = loop.Job(toy.Setup(), on_bad_step=on_bad_step)
+    job.step(0, toy.HEALTHY)
+    group = dist.new_group(timeout=timedelta(seconds=5))
+    with job.guard.step():
+        if dist.get_rank() == 1:
+            time.sleep(faults.FOREVER)
+        first = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        if patience:
+            first.wait(timedelta(seconds=patience))
+        with contextlib.suppress(RuntimeError):  # as with a bucket that DDP has yet to look at
+            first.wait()
+        dist.all_reduce(torch.ones(1), group=group)
+
+
+@pytest.mark.gloo_only
+@pytest.mark.parametrize(
+    ('patience', 'on_bad_step', 'error', 'fix'),
+    [
+        (None, 'stop', 'Application timeout caused pair closure', 'raise init_process_group('),
+        (None, 'skip', 'Application timeout caused pair closure', 'raise init_process_group('),
+        (0.5, 'skip', 'Operation timed out!', 'the timeout passed to wait()'),
+    ],
+)
+def test_a_rank_that_gives_up_waiting_is_not_blamed(patience, on_bad_step, error, fix, tmp_path):
+    stop = verdicts.stop(tmp_path, 2, give_up_on_rank_1, patience, on_bad_step)
+    assert (stop.verdict['kind'], stop.verdict['culprits']) == ('stall', [1]), stop.output
+    assert error in stop.text
+    assert fix in stop.verdict['fix']
 
 
 def stock_outcome(fault, folder):
