@@ -38,8 +38,9 @@ def test_hook_repairs(base, by_epoch):
 def test_the_import_alone_repairs_nothing(base):
     plan = plan_with({**HEALTHY, 'loss_box': 'constant'}, 2)
     outcomes = launch.attempt(2, job.train, Setup(), plan, hooks=[], base=base, group_timeout=5)
-    assert any(outcome.status for outcome in outcomes)
-    assert re.search('finished reduction|EnforceNotMet|Timed out', launch.report(outcomes))
+    output = launch.report(outcomes)
+    assert any(outcome.status for outcome in outcomes), output
+    assert re.search(f'finished reduction|EnforceNotMet|{launch.TIMED_OUT}', output), output
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.support.toy import HEALTHY, Setup, plan_with, without
 
 UNUSED = {**HEALTHY, 'loss_box': 'constant'}
 KERNEL_UNFED = {**HEALTHY, 'loss_kernel': 'constant'}
-ABORT_OR_HANG = 'EnforceNotMet|Timed out'
+ABORT_OR_HANG = f'EnforceNotMet|{launch.TIMED_OUT}'
 
 
 class Case(NamedTuple):
@@ -34,7 +34,7 @@ CASES = {
     'no loss has a graph': Case(dict.fromkeys(HEALTHY, 'detached'), 'does not require grad'),
     'unused parameters': Case(UNUSED, 'Expected to have finished reduction'),
     'unused in the first batch': Case(UNUSED, 'Expected to have finished reduction', step=0),
-    'unused in the last batch': Case(UNUSED, 'Timed out', step=4),
+    'unused in the last batch': Case(UNUSED, launch.TIMED_OUT, step=4),
     'unused with checkpoints': Case(
         UNUSED, 'ready only once', Setup(checkpoint='reentrant', find_unused=True)
     ),
@@ -57,8 +57,9 @@ def test_stock_fails(name):
     plan = plan_with(case.batch, 2, steps=[case.step])
     outcomes = launch.attempt(2, loop.train, case.setup, plan, guarded=False, group_timeout=5)
     if case.stock_fails_with:
-        assert any(outcome.status for outcome in outcomes)
-        assert re.search(case.stock_fails_with, launch.report(outcomes))
+        output = launch.report(outcomes)
+        assert any(outcome.status for outcome in outcomes), output
+        assert re.search(case.stock_fails_with, output), output
     else:
         _, logs = toy.replay(case.setup, plan)
         assert outcomes[0].value.logs[0] == pytest.approx(logs[0])

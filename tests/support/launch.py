@@ -31,6 +31,9 @@ _context.set_forkserver_preload(
     _SLOW_IMPORTS + (['mmdet.models', 'mmseg.models'] if 'mmdet2' in stack.TOOLBOXES else [])
 )
 _reservations = collections.deque()
+# gloo says the first in the call that times out, and the second in every other pending call.
+# Which of DDP's buckets is which is a matter of chance.
+TIMED_OUT = 'Timed out|Application timeout caused pair closure'
 
 
 class Outcome(NamedTuple):
@@ -49,10 +52,11 @@ def device():
 
 def free_port():
     """Stays reserved, or the ranks of a test beside this one could get it before rank 0 binds."""
-    _reservations.append(reserve_port())
+    reservation = reserve_port()
+    _reservations.append(reservation)
     if len(_reservations) > 32:
         _reservations.popleft().close()
-    return _reservations[-1].getsockname()[1]
+    return reservation.getsockname()[1]
 
 
 def run(size, function, *args, **kwargs):

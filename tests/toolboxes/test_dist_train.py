@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import stack
+from tests.support import launch, stack
 from tests.support.marks import slow
 from tests.toolboxes import recipes
 from tests.toolboxes.models import MODELS
@@ -46,7 +46,7 @@ def test_stock_hangs_in_the_last_batch(name, tmp_path):
     patience = dict(dist_cfg=dict(timeout=10))
     status, output = dist_train(tmp_path, MODELS[name], [LAST], guarded=False, env_cfg=patience)
     assert status != 0
-    assert 'Timed out' in output
+    assert re.search(launch.TIMED_OUT, output), output[-6000:]
 
 
 @pytest.mark.parametrize('name', sorted({'mmdet3 FoveaBox', 'mmdet2 Grid R-CNN'} & set(MODELS)))
