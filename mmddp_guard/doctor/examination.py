@@ -6,7 +6,7 @@ import dataclasses
 from typing import Callable, Iterator, Sequence
 
 from mmddp_guard.doctor import rules
-from mmddp_guard.doctor.facts import ENVIRONMENT, Facts
+from mmddp_guard.doctor.facts import ENVIRONMENT, Facts, meant_name
 from mmddp_guard.doctor.trials import UNKNOWN, Changes, Trial
 
 Run = Callable[[Sequence[Sequence[int]], Changes], 'list[Trial]']
@@ -62,7 +62,9 @@ def _removable(facts: Facts) -> list[str]:
     return [
         name
         for name, own in facts.settings.items()
-        if not name.startswith(_ONLY_TALK) and (own.origin == ENVIRONMENT or name not in _LISTS)
+        if name == meant_name(name)
+        and not name.startswith(_ONLY_TALK)
+        and (own.origin == ENVIRONMENT or name not in _LISTS)
     ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Mapping, NamedTuple, Sequence
 
 ENVIRONMENT = 'the environment'
@@ -73,3 +74,8 @@ class Facts(NamedTuple):
     @property
     def has_nvlink(self) -> bool:
         return any(link.has_nvlink for link in self.links)
+
+
+def meant_name(name: str) -> str:
+    """Of a line in one of NCCL's files, as it is typed or saved."""
+    return re.sub(r'^export\s+', '', name.lstrip('\ufeff').strip())

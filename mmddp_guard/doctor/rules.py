@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Callable, Iterator, NamedTuple, Sequence
 
-from mmddp_guard.doctor.facts import Facts
+from mmddp_guard.doctor.facts import Facts, meant_name
 
 _GEFORCE_WITHOUT_P2P = re.compile(r'RTX [45]0[5-9]0')  # not the professional RTX 4000 or 5000
 _ARCHITECTURE = re.compile(r'(sm|compute)_(\d+)(\d)([af]?)')
@@ -134,7 +134,12 @@ def _nvlink_off(facts: Facts) -> Iterator[str]:
 def _ignored(facts: Facts) -> Iterator[str]:
     nccl = facts.torch.nccl
     for name, (value, origin) in facts.settings.items():
-        if not is_read(name, nccl):
+        if name != meant_name(name):
+            yield (
+                f'NCCL ignores {meant_name(name)} in {origin}: the line must be just '
+                f'{meant_name(name)}={value}, without blanks, "export" or a byte order mark'
+            )
+        elif not is_read(name, nccl):
             version = f'NCCL {".".join(map(str, nccl))}' if nccl else 'this NCCL'
             yield f'{version} does not read {name}, which is set in {origin}'
         elif name == 'NCCL_P2P_DISABLE' and value not in ('', '0', '1'):

@@ -10,7 +10,7 @@ import socket
 from pathlib import Path
 from typing import Mapping
 
-from mmddp_guard.doctor.facts import Setting
+from mmddp_guard.doctor.facts import Setting, meant_name
 
 _OF_A_BACKEND = re.compile(r'(TORCH_)?NCCL_|GLOO_')
 _UP = 1
@@ -29,13 +29,17 @@ def config_files(environment: Mapping[str, str]) -> list[Path]:
 
 
 def settings(environment: Mapping[str, str]) -> dict[str, Setting]:
-    """As NCCL takes them: the environment first, and then the first line that sets a name."""
+    """As NCCL takes them: the environment first, and then the first line that sets a name.
+
+    NCCL strips nothing from a name, so one with a blank or a byte order mark is another name.
+    """
     found = {k: Setting(v) for k, v in sorted(environment.items()) if _OF_A_BACKEND.match(k)}
     for path in config_files(environment):
-        for line in (_read(path) or '').splitlines():
-            name, has_value, value = map(str.strip, line.partition('='))
-            if has_value and _OF_A_BACKEND.match(name):
-                found.setdefault(name, Setting(value, str(path)))
+        with contextlib.suppress(OSError):
+            for line in path.read_text(encoding='utf-8', errors='replace').splitlines():
+                name, has_value, value = line.partition('=')
+                if has_value and _OF_A_BACKEND.match(meant_name(name)):
+                    found.setdefault(name, Setting(value.strip(), str(path)))
     return found
 
 

@@ -105,6 +105,23 @@ def test_environment_comes_before_the_files(tmp_path):
     assert not {'NCCL_A', 'HOME'} & set(found)
 
 
+@pytest.mark.parametrize(
+    'line',
+    [
+        'NCCL_P2P_DISABLE = 1',
+        ' NCCL_P2P_DISABLE=1',
+        'export NCCL_P2P_DISABLE=1',
+        '\ufeffNCCL_P2P_DISABLE=1',
+    ],
+)
+def test_line_that_nccl_ignores_is_named_and_not_taken_as_set(line, tmp_path):
+    path = tmp_path / 'nccl.conf'
+    path.write_text(f'{line}\n', encoding='utf-8')
+    facts = Facts(settings=system.settings({'NCCL_CONF_FILE': str(path)}))
+    assert facts.setting('NCCL_P2P_DISABLE') == ''
+    assert f'NCCL ignores NCCL_P2P_DISABLE in {path}' in str(rules.advise(facts))
+
+
 def test_iommu_and_infiniband(tmp_path):
     files = {
         'bus/pci/devices/a/iommu_group/type': 'DMA\n',
