@@ -19,6 +19,7 @@ class _Layer:
         self.previous = vars(owner).get(name, _INHERITED)
         self.value: Any = None
         self.around: Callable[..., Any] | None = None
+        _layers.add(self)
 
     def lift(self) -> bool:
         """Put back what was there, unless a later patch lies on top."""
@@ -33,6 +34,7 @@ class _Layer:
 
 # Undone while under a later patch. They pass calls through until they can be lifted.
 _buried: list[_Layer] = []
+_layers: weakref.WeakSet[_Layer] = weakref.WeakSet()
 _replacements: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -85,13 +87,20 @@ class Patches:
         while True:
             lifted = [layer for layer in reversed(_buried) if layer.lift()]
             if not lifted:
-                return
+                break
             _buried[:] = [layer for layer in _buried if layer not in lifted]
+        _buried[:] = filter(_may_be_lifted, _buried)
 
     def _install(self, layer: _Layer, value: Any) -> None:
         layer.value = value
         setattr(layer.owner, layer.name, value)
         self._layers.append(layer)
+
+
+def _may_be_lifted(layer: _Layer) -> bool:
+    """Waiting for someone else's patch of an instance to go would keep that instance for good."""
+    is_lasting = isinstance(layer.owner, (type, types.ModuleType))
+    return is_lasting or any(other.previous is layer.value for other in list(_layers))
 
 
 def unpatched(function: Any) -> Any:

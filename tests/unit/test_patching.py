@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,3 +53,24 @@ def test_someone_elses_later_patch_is_kept():
     base.method = lambda self: [*ours(self), 'theirs']
     patches.undo()
     assert base().method() == ['theirs']
+
+
+def test_instance_whose_patch_was_overwritten_is_not_kept():
+    instance, patches = make_classes()[0](), Patches()
+    patches.wrap(instance, 'method', tagging('ours'))
+    instance.method = list
+    patches.undo()
+    held = weakref.ref(instance)
+    del instance
+    gc.collect()
+    assert held() is None
+
+
+@given(st.permutations(range(3)))
+def test_patches_of_an_instance_end_in_any_order(order):
+    instance, sets = make_classes()[0](), [Patches() for _ in order]
+    for tag, patches in enumerate(sets):
+        patches.wrap(instance, 'method', tagging(tag))
+    for tag in order:
+        sets[tag].undo()
+    assert vars(instance) == {}
