@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -93,11 +94,23 @@ class Guard:
         ranks = (0,) if group is None else torch_compat.group_ranks(group)
         logger = logger or logging.getLogger('mmddp_guard')
         self._log = RepairLog(logger, self.rank == ranks[0])
-        timeout = torch_compat.group_timeout(group, self.device)
-        self._patience = Patience(self.rank, self.options.warn_after, timeout)
+        self._timeout = None if group is None else torch_compat.group_timeout(group)
+        self._patience = Patience(
+            self.rank,
+            self.options.warn_after,
+            None if self._timeout is None else self._timeout.seconds,
+            functools.partial(torch_compat.is_timeout_extended, group),
+        )
         self._obstacle = obstacle_to_repair(model) if is_ddp or len(ranks) > 1 else None
         self._channel, self.oversight, alarms = connect(
-            ranks, self._patience, self.options, not self._obstacle, work_dir, logger, self.device
+            group,
+            ranks,
+            self._patience,
+            self.options,
+            not self._obstacle,
+            work_dir,
+            logger,
+            self.device,
         )
         self._losses = LossExchange(self._channel, self._note_repairs)
 
@@ -219,6 +232,8 @@ class Guard:
         error = None
         if watch is not None:
             watch.begin_step(progress.batch)
+            if self.steps_run == 1:  # by now a host has named its setting
+                self._announce_timeout(watch.timeout_setting)
         try:
             if gradients is not None:
                 gradients.begin_step()
@@ -429,6 +444,12 @@ class Guard:
         self._log.say(logging.INFO, notices.guarding(size))
         if self.options.on_bad_step == 'skip' and not self.protection.bad_steps.skips:
             self._log.say(logging.WARNING, notices.CANNOT_SKIP)
+
+    def _announce_timeout(self, setting: str) -> None:
+        timeout = self._timeout
+        if timeout is not None and timeout.is_default and not self._patience.is_extended():
+            level = logging.WARNING if timeout.aborts else logging.INFO
+            self._log.say(level, notices.timeout_stays(timeout.seconds, setting))
 
     def _announce_obstacle(self, obstacle: str) -> None:
         is_joining, skips = (

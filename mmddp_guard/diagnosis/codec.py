@@ -30,7 +30,7 @@ from mmddp_guard.diagnosis.records import (
 )
 from mmddp_guard.diagnosis.salvage import Offer, Outcome
 
-JOURNAL_FORMAT = 2  # it only adds fields to 1, so one reader serves both
+JOURNAL_FORMAT = 3  # each format only adds fields, so one reader serves all
 MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError)
 
 _T = TypeVar('_T')
@@ -115,7 +115,9 @@ finding = _fields(
 )
 offer = _fields(Offer, step=int, fingerprint=int, obstacle=str, last_good=str, resume=str)
 outcome = _fields(Outcome, path=str, resume=str, step=int, rank=int, obstacle=str)
-_death = _fields(Death, at=float, signal=str, status=_optional(int), out_of_memory=bool)
+_death = _fields(
+    Death, at=float, signal=str, status=_optional(int), out_of_memory=bool, in_native_thread=bool
+)
 observation = _fields(
     Observation,
     quiet=float,
@@ -132,6 +134,9 @@ observation = _fields(
     death=_optional(_death),
     activity=str,
     in_phase=float,
+    in_call=float,
+    device_stuck=float,
+    nccl_error=str,
 )
 job = _fields(
     Job,
@@ -141,7 +146,7 @@ job = _fields(
     starting=bool,
     timeout_setting=str,
 )
-_lane = _fields(Lane, members=_ints, calls=int, loose=bool, timeout=_seconds)
+_lane = _fields(Lane, members=_ints, calls=int, loose=bool, timeout=_seconds, on_timeout=str)
 _record = _fields(
     Record,
     rank=int,

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from typing import Collection, Mapping
 
-from mmddp_guard.diagnosis import places
+from mmddp_guard.diagnosis import drops, places
 from mmddp_guard.diagnosis.records import (
     EXITED,
+    EXTENDED,
     INTERRUPTED,
     RAISED,
     Absences,
+    Failure,
     Finding,
     Job,
     Record,
     Records,
+    State,
 )
 from mmddp_guard.diagnosis.waits import Wait, may_be_waiting
 from mmddp_guard.diagnosis.wording import name_ranks
@@ -36,13 +39,35 @@ def has_follow_on_error(record: Record) -> bool:
 
 
 def follow_on_error(record: Record) -> str:
-    """The error that ended this rank, if it only tells that communication broke down."""
+    """This rank's error, if it only tells that communication broke down."""
     if record.has_left and record.failure is not None and record.failure.follow_on:
         return record.failure.headline
-    timeouts = [lane.timeout for lane in record.lanes.values() if lane.timeout]
+    if _has_own_error(record):
+        return ''
+    lanes = record.lanes.values()
+    timeouts = [lane.timeout for lane in lanes if lane.timeout and lane.on_timeout != EXTENDED]
     if is_aborted(record) and timeouts and record.seen.waited >= 0.9 * min(timeouts):
         return "SIGABRT from NCCL's watchdog, at its timeout" if may_be_waiting(record) else ''
+    if record.seen.nccl_error == 'TIMEOUT':
+        return "a timeout from NCCL's watchdog"
+    return nccl_failure(record)
+
+
+def nccl_failure(record: Record) -> str:
+    """An error that NCCL found in a running collective. Only torch's log has its text."""
+    death = record.seen.death
+    if record.seen.nccl_error:
+        return "an error from NCCL's watchdog"
+    used_nccl = any(entry.state is State.QUEUED for entry in record.entries)
+    if death and is_aborted(record) and death.in_native_thread and used_nccl:
+        return "SIGABRT, most likely from NCCL's watchdog" if may_be_waiting(record) else ''
     return ''
+
+
+def _has_own_error(record: Record) -> bool:
+    """NCCL's watchdog also aborts a rank whose kernel has failed, while that rank reports it."""
+    failure = record.failure
+    return failure is not None and is_aborted(record) and drops.breaks_the_device(failure)
 
 
 def is_aborted(record: Record) -> bool:
@@ -104,7 +129,7 @@ def explain(records: Records, crashed: Collection[int], waits: Mapping[int, Wait
     headline, _, fix = _cause(first)
     lines = {rank: [_cause(records[rank])[0], *_cause(records[rank])[1]] for rank in crashed}
     alike = [rank for rank in crashed if lines[rank][0] == headline]
-    failure = first.failure if first.seen.death is None or first.ending else None
+    failure = _fatal_error(first)
     step = failure.step if failure else first.step
     ended_step = failure and first.abandoned and first.abandoned.headline == failure.headline
     in_step = first.phase.in_step or bool(ended_step)
@@ -126,14 +151,23 @@ def explain(records: Records, crashed: Collection[int], waits: Mapping[int, Wait
     return Finding('crash', tuple(sorted(crashed)), step, summary, paragraphs, fix, more_may_fail)
 
 
+def _fatal_error(record: Record) -> Failure | None:
+    is_cause = record.seen.death is None or record.ending is not None or _has_own_error(record)
+    return record.failure if is_cause else None
+
+
 def _cause(record: Record) -> tuple[str, list[str], str]:
     """A headline, the place, and the fix."""
-    death, ending, failure = record.seen.death, record.ending, record.failure
-    if failure is not None and (ending is not None or death is None):
+    death, ending, failure = record.seen.death, record.ending, _fatal_error(record)
+    if failure is not None:
         fix = 'mend the error at this line. The other ranks cannot go on without this one.'
-        if 'out of memory' in failure.headline.lower():
+        if drops.cause_of(failure).kind == drops.MEMORY:
             fix = 'lower the batch or image size, or turn on AMP or activation checkpointing.'
-        if record.abandoned and record.abandoned.step == failure.step and not record.dropped:
+        if drops.breaks_the_device(failure):
+            fix = drops.BROKEN_DEVICE_FIX
+        elif drops.is_from_nccl(failure):
+            fix = _nccl_fix(failure)
+        elif record.abandoned and record.abandoned.step == failure.step and not record.dropped:
             fix += " To drop such steps and train on, set on_bad_step='skip'."
         return f'raised {failure.headline}', places.describe_site(failure.site), fix
     if ending is not None and ending.how == EXITED:
@@ -160,6 +194,15 @@ def _cause(record: Record) -> tuple[str, list[str], str]:
     signal = death.signal if death is not None and death.signal else 'SIGKILL, most likely'
     fix = "the signal came from outside. Look at the scheduler's limits and log, and at dmesg."
     return f'was killed by {signal}', place, fix
+
+
+def _nccl_fix(failure: Failure) -> str:
+    if drops.cause_of(failure).kind == drops.MEMORY:
+        return (
+            "NCCL needs GPU memory outside torch's cache. Lower the batch or image size, and look "
+            'for other processes on this GPU.'
+        )
+    return 'NCCL failed on this rank itself. Rerun with NCCL_DEBUG=INFO for its full reason.'
 
 
 def _last_seen(record: Record) -> list[str]:

@@ -15,11 +15,18 @@ MOST_IN_A_ROW = 10
 MOST_RECENT, RECENT_STEPS = 20, 200
 
 LOSS, GRADIENT, MEMORY, EXCEPTION = 'nonfinite loss', 'nonfinite gradient', 'memory', 'exception'
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", re.I)
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|MemoryError|can't allocate memory|_STATUS_ALLOC_FAILED", re.I
+)
+# A refused launch and a failed allocation are CUDA errors too, but leave the context intact.
 _BROKEN_DEVICE = re.compile(
-    r'CUDA (runtime )?error|device-side assert|illegal (memory access|instruction)'
-    r'|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR)',
+    r'device-side assert|illegal (memory access|instruction)|misaligned address'
+    r'|unspecified launch failure|uncorrectable (ECC|NVLink) error',
     re.I,
+)
+BROKEN_DEVICE_FIX = (
+    'a kernel failed at or before this line, often on an index or a label out of range. Rerun with '
+    'CUDA_LAUNCH_BLOCKING=1 to get its own line.'
 )
 
 
@@ -37,7 +44,11 @@ def cause_of(failure: Failure) -> Cause:
 
 
 def breaks_the_device(failure: Failure) -> bool:
-    return cause_of(failure).kind != MEMORY and bool(_BROKEN_DEVICE.search(failure.headline))
+    return bool(_BROKEN_DEVICE.search(failure.headline))
+
+
+def is_from_nccl(failure: Failure) -> bool:
+    return 'NCCL error' in failure.headline
 
 
 class Drop(NamedTuple):
@@ -132,6 +143,7 @@ def over_budget(drop: Drop, label: str, exceeded: str, path: str) -> Finding:
 
 
 def cannot_drop(step: int, label: str, causes: Mapping[int, Cause], reason: str) -> Finding:
+    is_broken = any(cause.failure and breaks_the_device(cause.failure) for cause in causes.values())
     what = at_most([cause.what.partition(': ')[0] for cause in causes.values()], 1, 'faults')[0]
     return Finding(
         _kind(causes),
@@ -139,5 +151,5 @@ def cannot_drop(step: int, label: str, causes: Mapping[int, Cause], reason: str)
         step,
         f'{name_ranks(causes)} {what} at {label}, and the step cannot be dropped',
         [*_evidence(causes), [f'Dropping it is not safe: {reason}.']],
-        'mend the cause above, and resume.',
+        BROKEN_DEVICE_FIX if is_broken else 'mend the cause above, and resume.',
     )

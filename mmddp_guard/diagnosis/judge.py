@@ -16,7 +16,7 @@ from mmddp_guard.diagnosis.records import (
     Record,
     Records,
 )
-from mmddp_guard.diagnosis.stall import Delay, find_delay
+from mmddp_guard.diagnosis.stall import Delay, find_delay, has_timed_out
 from mmddp_guard.diagnosis.waits import Wait, find_waits
 
 
@@ -46,6 +46,11 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
     if proven is not None:
         return Judgement(proven)
 
+    # The watchdog would abort these ranks long before stall_timeout.
+    failed = [rank for rank, record in sorted(records.items()) if crash.nccl_failure(record)]
+    if failed and not any(map(has_timed_out, records.values())) and not _is_interrupted(records):
+        return Judgement(_broken_link(records, failed[0], waits))
+
     delay = find_delay(records, absences, waits, job)
     cancelled = {rank for rank, record in records.items() if _is_cancelled(record)}
     if cancelled and not job.starting:
@@ -64,7 +69,7 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
     ):
         return Judgement(delay.finding._replace(provisional=bool(broken)))
     if broken and not job.starting:
-        return Judgement(_broken_link(records, broken[0]))
+        return Judgement(_broken_link(records, broken[0], waits))
     return Judgement(delay=delay)
 
 
@@ -88,13 +93,18 @@ def _with_earlier_drop(finding: Finding | None, records: Records) -> Finding | N
 
 
 def _is_cancelled(record: Record) -> bool:
-    return crash.is_interrupted(record) or (record.seen.death is not None and not record.ending)
+    has_died = record.seen.death is not None and not record.ending
+    return crash.is_interrupted(record) or (has_died and not crash.has_follow_on_error(record))
+
+
+def _is_interrupted(records: Records) -> bool:
+    return any(map(crash.is_interrupted, records.values()))
 
 
 def _proof(
     records: Records, absences: Absences, waits: Mapping[int, Wait], job: Job
 ) -> Finding | None:
-    interrupted = any(map(crash.is_interrupted, records.values()))
+    interrupted = _is_interrupted(records)
     conflict = divergence.find_conflict(records)
     if conflict is not None:
         # A barrier in a `finally` block or an exit handler is part of the crash.
@@ -164,9 +174,16 @@ def _never_comes(peer: Record, wait: Wait, waiter: Record) -> bool:
     return has_ended or wait.entry.phase.in_step
 
 
-def _broken_link(records: Records, rank: int) -> Finding:
+def _broken_link(records: Records, rank: int, waits: Mapping[int, Wait]) -> Finding:
     record = records[rank]
     site = record.failure.site if record.failure else record.seen.stack
+    fix = 'no rank had failed before, so check the network, and rerun with NCCL_DEBUG=INFO.'
+    if crash.nccl_failure(record):
+        site = waits[rank].entry.site if rank in waits else site
+        fix = (
+            f"read the watchdog's reason in the output of rank {rank}. Unless that is a CUDA "
+            'error, check the network, and rerun with NCCL_DEBUG=INFO.'
+        )
     lines = [f'got {crash.follow_on_error(record)}', *places.describe_site(site)]
     return Finding(
         'transport',
@@ -174,6 +191,6 @@ def _broken_link(records: Records, rank: int) -> Finding:
         record.step,
         f'the connection between the ranks broke {places.describe_now(record)}',
         [places.sides({rank: lines})],
-        'no rank had failed before, so check the network, and rerun with NCCL_DEBUG=INFO.',
+        fix,
         provisional=True,
     )

@@ -102,19 +102,25 @@ class Entry(NamedTuple):
         return self.step, self.phase is Phase.BETWEEN
 
 
+ABORTS = 'aborts'  # NCCL's watchdog ends the process
+EXTENDED = 'extended'  # it is torch's default, which the guard has lifted
+
+
 class Lane(NamedTuple):
     """Calls that pair up by order: a group's, those from one rank to another, or messages.
 
     Attributes:
         calls: the number that this rank has made.
         loose: the order on record may not be the true one, so it proves nothing.
-        timeout: seconds after which torch ends a wait.
+        timeout: seconds after which torch ends a wait, if left to itself.
+        on_timeout: one of the two constants above. Else the waiting call raises.
     """
 
     members: tuple[int, ...]
     calls: int = 0
     loose: bool = False
     timeout: float | None = None
+    on_timeout: str = ''
 
 
 class Awaiting(NamedTuple):
@@ -179,12 +185,17 @@ INTERRUPTED = 'interrupted'  # Ctrl+C
 
 
 class Death(NamedTuple):
-    """The end of a rank's process. Without a ``signal`` or a ``status``, the cause is unknown."""
+    """The end of a rank's process. Without a ``signal`` or a ``status``, the cause is unknown.
+
+    Attributes:
+        in_native_thread: a thread that Python does not know raised the signal.
+    """
 
     at: float
     signal: str = ''
     status: int | None = None
     out_of_memory: bool = False
+    in_native_thread: bool = False
 
 
 class Observation(NamedTuple):
@@ -201,6 +212,9 @@ class Observation(NamedTuple):
         activity: what its whole stack suggests, such as "evaluating".
         in_phase: seconds since it entered its phase.
         signalled_at: when a signal asked it to end, by its node's clock.
+        in_call: seconds in one call for a loader's next batch, or of ``synchronize``.
+        device_stuck: as ``device_pending``, but also for work that was queued later.
+        nccl_error: what NCCL's watchdog has found, by torch's name for it.
     """
 
     quiet: float = 0.0
@@ -217,6 +231,9 @@ class Observation(NamedTuple):
     death: Death | None = None
     activity: str = ''
     in_phase: float = 0.0
+    in_call: float = 0.0
+    device_stuck: float = 0.0
+    nccl_error: str = ''
 
 
 class Finding(NamedTuple):

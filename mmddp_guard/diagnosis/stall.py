@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Collection, Mapping, NamedTuple
 
-from mmddp_guard.diagnosis import places
+from mmddp_guard.diagnosis import places, timeouts
 from mmddp_guard.diagnosis.crash import follow_on_error
 from mmddp_guard.diagnosis.records import (
+    EXTENDED,
     SILENT_AFTER,
     Absences,
     Finding,
     Job,
+    Lane,
     Record,
     Records,
     State,
@@ -27,7 +29,7 @@ class Delay(NamedTuple):
     Attributes:
         finding: worded for what is known now.
         fatal: it has lasted long enough, and is of the kind, to stop the job.
-        near_timeout: torch's own timeout is about to end it.
+        near_timeout: it is about to reach torch's own timeout.
     """
 
     finding: Finding
@@ -51,6 +53,7 @@ def find_delay(
     if silent and waits:
         return _unreachable(records, silent, waits, job)
     late = {rank for rank in awaited if rank in records and not _is_jammed(records, waits, rank)}
+    late = late or _behind_on_the_gpu(records, awaited)
     if late:
         return _stall(records, late, lacking, job)
     jammed = {rank: wait for rank, wait in waits.items() if _is_jammed(records, waits, rank)}
@@ -60,12 +63,15 @@ def find_delay(
         return _stall(records, stopped, jammed, job) if stopped else _jam(records, jammed, job)
     if lacking:
         return _stall(records, awaited, lacking, job)
-    return _standstill(records)
+    return _unseen_wait(records, job) or _standstill(records)
 
 
 def _members(record: Record, wait: Wait) -> tuple[int, ...]:
-    lane = record.lanes.get(wait.entry.lane)
-    return () if lane is None else lane.members
+    return _lane(record, wait).members
+
+
+def _lane(record: Record, wait: Wait) -> Lane:
+    return record.lanes.get(wait.entry.lane, Lane(()))
 
 
 def _is_jammed(records: Records, waits: Mapping[int, Wait], rank: int) -> bool:
@@ -79,17 +85,26 @@ def _is_jammed(records: Records, waits: Mapping[int, Wait], rank: int) -> bool:
     return seen.device_pending is not None and seen.device_pending >= min(seen.waited / 3, 10)
 
 
+def _behind_on_the_gpu(records: Records, awaited: Collection[int]) -> set[int]:
+    """A rank sends its losses once its GPU has them. So the waiting ranks' GPUs are past them."""
+    waits = (record.awaiting for record in records.values() if record.awaiting)
+    lacking = {peer for wait in waits if wait.lane.endswith(': losses') for peer, _ in wait.needs}
+    return lacking.intersection(awaited, records)
+
+
 def _longest(records: Records, waits: Mapping[int, Wait]) -> tuple[Record, float]:
     record = max((records[rank] for rank in sorted(waits)), key=lambda r: r.seen.waited)
     return record, max(record.seen.waited, *(_gave_up_after(records[r], waits[r]) for r in waits))
 
 
-def _timeout(record: Record, wait: Wait) -> float | None:
-    lane = record.lanes.get(wait.entry.lane)
-    return None if lane is None else lane.timeout
+def _is_about_to_abort(records: Records, waits: Mapping[int, Wait]) -> bool:
+    return any(
+        records[rank].seen.waited >= timeouts.verdict_deadline(_lane(records[rank], wait))
+        for rank, wait in waits.items()
+    )
 
 
-def _has_timed_out(record: Record) -> bool:
+def has_timed_out(record: Record) -> bool:
     """Whether the timeout of the group ran out."""
     error = follow_on_error(record).lower()
     return ('timed out' in error or 'timeout' in error) and not _set_its_own_timeout(record)
@@ -100,7 +115,7 @@ def _set_its_own_timeout(record: Record) -> bool:
 
 
 def _gave_up_after(record: Record, wait: Wait) -> float:
-    return (_timeout(record, wait) or 0) if _has_timed_out(record) else 0
+    return (_lane(record, wait).timeout or 0) if has_timed_out(record) else 0
 
 
 def _waiting_lines(waits: Mapping[int, Wait]) -> dict[int, list[str]]:
@@ -116,7 +131,13 @@ def _errors(records: Records, waits: Mapping[int, Wait]) -> list[str]:
 def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], job: Job) -> Delay:
     waiter, waited = _longest(records, waits)
     known = [records[rank] for rank in sorted(late) if rank in records]
-    stuck = [r for r in known if waited >= job.stall_timeout and _is_stuck(r, job.stall_timeout)]
+    replaced = timeouts.replaced_timeout(records, job)
+    stuck = [
+        record
+        for record in known
+        if (waited >= job.stall_timeout and _is_stuck(record, job.stall_timeout))
+        or min(waited, timeouts.blocked_seconds(record)) >= replaced
+    ]
     blamed = stuck or known
     culprits = tuple(record.rank for record in blamed) or tuple(sorted(late))
     lines = _waiting_lines(waits)
@@ -127,21 +148,30 @@ def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], j
     fatal = bool(stuck) or (
         not late and min(records[rank].seen.waited for rank in waits) >= job.stall_timeout
     )
-    timeout = _timeout(waiter, waits[waiter.rank])
+    fatal = fatal or (not known and waited >= replaced)  # nothing shows that they work
+    lane, must_end = _lane(waiter, waits[waiter.rank]), _is_about_to_abort(records, waits)
+    timeout, is_extended = lane.timeout, lane.on_timeout == EXTENDED
     near = timeout is not None and waited >= _NEAR_TIMEOUT * timeout
+    works = bool(blamed) and not _is_stuck(first, min(waited, job.stall_timeout) / 2)
     errors = _errors(records, waits)
+    notes = list(errors)
     fix = _fix(first) if blamed else 'make every rank call the same collectives, in the same order.'
-    if any(_has_timed_out(records[rank]) for rank in waits):
+    if any(has_timed_out(records[rank]) for rank in waits):
         fix = f"torch's own timeout ended the wait. To allow more, raise {job.timeout_setting}."
     elif any(_set_its_own_timeout(records[rank]) for rank in waits):
         fix = 'the timeout passed to wait() ended the wait. To allow more, raise it.'
-    elif near and not fatal:
+    elif near and not fatal and not is_extended:
         fix = (
             f"torch's own timeout ends this wait at {places.seconds(timeout or 0)}. "
             f'If the wait is expected, raise {job.timeout_setting}.'
-        )
-    elif blamed and not fatal and not _is_stuck(first, min(waited, job.stall_timeout) / 2):
+        ) + f' If not, {fix}' * (bool(blamed) and not works)
+    elif works and not fatal:
         fix = ''
+        if near:
+            notes.append(
+                f"torch's default timeout of {places.seconds(timeout or 0)} is lifted, so the job "
+                'goes on for as long as that rank works.'
+            )
     whom = name_ranks(culprits) if culprits else 'each other'
     in_step = [record.rank for record in blamed if record.phase.in_step]
     finding = Finding(
@@ -150,10 +180,10 @@ def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], j
         first.step if first.phase.in_step else waiter.step,
         f'{name_ranks(waits)} waited {places.seconds(waited)} for {whom} '
         + places.describe_now(first if first.phase.in_step else waiter),
-        [places.sides(lines), errors, places.describe_batches(records, in_step, first.step)],
+        [places.sides(lines), notes, places.describe_batches(records, in_step, first.step)],
         fix,
     )
-    return Delay(finding, waited, fatal or bool(errors), near)
+    return Delay(finding, waited, fatal or must_end or bool(errors), near)
 
 
 def _is_stuck(record: Record, limit: float) -> bool:
@@ -171,6 +201,10 @@ def _activity(record: Record, waited: float) -> list[str]:
         doing = 'is stopped, by SIGSTOP or a debugger,'
     else:
         doing = 'is idle' if seen.idle >= min(waited, seen.quiet) / 2 > 0 else 'is working'
+    if not seen.stopped and timeouts.waits_for_its_gpu(record, max(waited / 3, 1)):
+        doing = 'waits for its GPU'
+    elif not seen.stopped and doing == 'is working' and seen.in_call >= max(waited / 2, 1):
+        doing = f'has been loading one batch for {places.seconds(seen.in_call)}'
     notes = ', holding the GIL' * seen.holds_gil
     if seen.lock_file:
         notes += f', and waits for the lock file {seen.lock_file}'
@@ -184,6 +218,11 @@ def _fix(record: Record) -> str:
     if seen.stopped:
         return (
             'find what stopped this process: a debugger, `kill -STOP`, or a read from the terminal.'
+        )
+    if timeouts.waits_for_its_gpu(record, max(seen.waited / 3, 1)):
+        return (
+            'a kernel or a collective at or before this line never ends. Rerun with '
+            'CUDA_LAUNCH_BLOCKING=1 to get its own line, and look for Xid errors in dmesg.'
         )
     if seen.stack.via == 'DataLoader':
         return (
@@ -212,7 +251,8 @@ def _jam(records: Records, waits: Mapping[int, Wait], job: Job) -> Delay:
         [places.sides(_waiting_lines(waits)), [*note, *errors]],
         _transport_fix(job),
     )
-    return Delay(finding, waited, waited >= job.stall_timeout or bool(errors))
+    is_due = waited >= job.stall_timeout or _is_about_to_abort(records, waits)
+    return Delay(finding, waited, is_due or bool(errors))
 
 
 def _transport_fix(job: Job) -> str:
@@ -247,7 +287,39 @@ def _unreachable(
         [places.sides(_waiting_lines(held)), errors],
         'the link is cut, or the other side is down or frozen. Check that node, then the network.',
     )
-    return Delay(finding, waited, waited >= job.stall_timeout or bool(errors))
+    is_due = waited >= job.stall_timeout or _is_about_to_abort(records, held)
+    return Delay(finding, waited, is_due or bool(errors))
+
+
+def _unseen_wait(records: Records, job: Job) -> Delay | None:
+    """No rank works, and a collective is open that shows as no wait. torch would end this."""
+    limit = timeouts.replaced_timeout(records, job)
+    alive = {rank: r for rank, r in records.items() if r.seen.death is None}
+    still = [
+        min(r.seen.waited, max(r.seen.idle, timeouts.blocked_seconds(r))) for r in alive.values()
+    ]
+    if not alive or min(still) < limit:
+        return None
+    calls = {
+        (name, lane.calls)
+        for record in records.values()
+        for name, lane in record.lanes.items()
+        if lane.on_timeout == EXTENDED and name.startswith('group')
+    }
+    is_uneven = len(calls) > len({name for name, _ in calls})
+    if not (is_uneven or any(timeouts.waits_for_its_gpu(r, limit) for r in alive.values())):
+        return None
+    first = alive[min(alive)]
+    finding = Finding(
+        'stall',
+        (),
+        first.step,
+        f'no rank has made progress for {places.seconds(min(still))} {places.describe_now(first)}',
+        [places.sides({rank: _activity(record, min(still)) for rank, record in alive.items()})],
+        'make every rank call the same collectives, also asynchronous ones, and those of other '
+        'threads and of extensions.',
+    )
+    return Delay(finding, min(still), True)
 
 
 def _standstill(records: Records) -> Delay | None:

@@ -9,6 +9,7 @@ from typing import Any, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis.records import TOTAL
 
 _DIMS_OF_IMAGES = 4
@@ -35,6 +36,13 @@ class SampleDataParallel(nn.DataParallel):  # type: ignore[type-arg]
         ]
         names = list(arguments)[: len(inputs)]
         return tuple(tuple(map(part.pop, names)) for part in parts), tuple(parts)
+
+    def replicate(self, module: Any, device_ids: Sequence[Any]) -> Any:
+        """torch's replicas list no parameters, so ``model.device`` raises in transformers 5."""
+        replicas = super().replicate(module, device_ids)
+        for replica in replicas:
+            torch_compat.list_replicated_parameters(replica)
+        return replicas
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
         return _Joiner(self._counts, self.dim, output_device).join(list(outputs))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from mmengine.runner import EpochBasedTrainLoop
 
@@ -53,6 +53,18 @@ class MMEngineCheckpoints(RunnerCheckpoints):
             schedule = _Schedule.of(self.runner)
             self._after_update = schedule if follows_update else self._after_update
             self._at_epoch_start = schedule if starts_epoch else self._at_epoch_start
+
+    def snapshot(self) -> Callable[[], None]:
+        restore_position, is_kept = super().snapshot(), self._after_update.iteration >= 0
+        # Without accumulation or drops, the schedulers are where the last update left them.
+        latest = self._after_update if is_kept else _Schedule.of(self.runner)
+        earlier = latest, self._at_epoch_start
+
+        def restore() -> None:
+            restore_position()
+            self._after_update, self._at_epoch_start = earlier
+
+        return restore
 
     @property
     def _pointer(self) -> str:

@@ -8,6 +8,7 @@ import shlex
 import sys
 from typing import Sequence
 
+from mmddp_guard import torch_compat
 from mmddp_guard.watch.monitor import proc
 
 _LAUNCHER = re.compile(r'torch\.distributed\.(launch|run)$|(^|/)torchrun$')
@@ -16,6 +17,8 @@ _TAKES_A_PATH = re.compile(r"""['"]--resume['"],\s*nargs""")
 _RESUME_FLAGS = ('--resume', '--resume-from', '--auto-resume')
 # What dist_train.sh reads from the environment.
 _VARIABLES = ('CUDA_VISIBLE_DEVICES', 'MMDDP_GUARD_CPU', 'NNODES', 'NODE_RANK', 'PORT')
+# From torch 2.6, OpenMMLab loads none of its own checkpoints without this.
+_FULL_LOAD = 'TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1'
 
 
 class JobCommand:
@@ -25,6 +28,7 @@ class JobCommand:
         self._folder, self._words = os.getcwd(), _outermost_command()
         names = (*_VARIABLES, 'MASTER_ADDR') if 'NNODES' in os.environ else _VARIABLES
         self._variables = [f'{n}={shlex.quote(os.environ[n])}' for n in names if n in os.environ]
+        self._variables += [_FULL_LOAD] * torch_compat.loads_weights_only()
         try:
             with open(sys.argv[0], encoding='utf-8') as script:
                 self._resume_takes_a_path = bool(_TAKES_A_PATH.search(script.read()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Any
+from typing import Any, Callable
 
 from mmddp_guard.hosts.resuming import JobCommand
 from mmddp_guard.patching import Patches
@@ -28,6 +28,7 @@ class RunnerCheckpoints(Checkpoints):
     def __init__(self, runner: Any, patches: Patches) -> None:
         self.runner, self.command = runner, JobCommand()
         self.epoch_end = (-1, 0)
+        self._earlier_epoch: int | None = None
         self.swapped: list[Any] = []
         self.is_compared = self.is_spoilt = False
         for hook in runner.hooks:
@@ -59,6 +60,14 @@ class RunnerCheckpoints(Checkpoints):
     def note_step(self, follows_update: bool, starts_epoch: bool, may_drop: bool) -> None:
         """A step begins. A host whose schedules have a state remembers it here."""
 
+    def snapshot(self) -> Callable[[], None]:
+        earlier = self.runner.epoch, self.epoch_end
+
+        def restore() -> None:
+            self._earlier_epoch, self.epoch_end = earlier
+
+        return restore
+
     def await_hooks(self, step: int) -> None:
         """The schedulers and the EMA follow the update a moment later."""
         deadline = time.monotonic() + _HOOKS_SECONDS
@@ -70,12 +79,12 @@ class RunnerCheckpoints(Checkpoints):
 
         Where that would break a schedule, the count of iterations goes back as well.
         """
-        runner = self.runner
+        epoch = self.runner.epoch if self._earlier_epoch is None else self._earlier_epoch
         if loader is None:
-            return {'epoch': runner.epoch, 'iter': step}
+            return {'epoch': epoch, 'iter': step}
         if step == self.epoch_end[0]:
             return {'epoch': self.epoch_end[1] + 1, 'iter': step}
-        return {'epoch': runner.epoch, 'iter': step if may_overrun else runner.epoch * len(loader)}
+        return {'epoch': epoch, 'iter': step if may_overrun else epoch * len(loader)}
 
 
 def lenient(config: str) -> str:

@@ -68,7 +68,8 @@ class Protection:
         self.meter = Meter(log, self.drop_log, progress, None if watch is None else watch.journal)
         self.progress, self._watch = progress, watch
         self._reductions: Callable[[], int | None] = lambda: None
-        self.updates.on_done = self._note_update
+        self.updates.on_begin = torch_compat.never_compiled(self.rescue.before_update)
+        self.updates.on_done = torch_compat.never_compiled(self._note_update)
         self.checkups.watch_saving(patches)
         torch_compat.intercept_backward(patches, self._backward)
         if watch is not None:
@@ -90,6 +91,8 @@ class Protection:
         self.numerics.channel = self.checkups.channel = channel
 
     def close(self) -> None:
+        self.rescue.close()
+        self.numerics.forget()
         if self._watch is not None:
             self._watch.rescuers.remove(self.rescue.answer)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from typing import Any, Callable, Mapping, NoReturn
 
+from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis import codec, drops, nonfinite
 from mmddp_guard.diagnosis.drops import Budget, Cause, Drop
 from mmddp_guard.diagnosis.records import Finding
@@ -193,7 +194,7 @@ class BadSteps:
     def _refuse(self, reason: str) -> NoReturn:
         progress = self._progress
         causes = self._causes or {self._rank: Cause(drops.EXCEPTION, 'had to give up')}
-        if not self._is_updating:
+        if not self._is_updating and not torch_compat.has_broken_context(self._numerics.device):
             self._roll_back()  # for the emergency checkpoint
         self._stopper.stop(drops.cannot_drop(progress.steps, progress.label, causes, reason))
 
@@ -217,8 +218,12 @@ class BadSteps:
         failure = failures.describe(error, self._progress.steps)
         self._causes = {self._rank: drops.cause_of(failure)}
         reason = self._why_not()
-        if drops.breaks_the_device(failure):
+        if drops.breaks_the_device(failure) or torch_compat.has_broken_context(
+            self._numerics.device
+        ):
             reason = 'the CUDA context is broken'
+        elif drops.is_from_nccl(failure):
+            reason = 'NCCL has failed on this rank'
         elif self._is_settled and self.retreat is not None:
             reason = reason or 'the other ranks had gone on to their update'
         if reason and self.retreat is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ CHECKPOINT_FORMAT = 1
 
 
 class Checkpoints:
-    """A host overrides these. All but ``note_*`` may be called while training is blocked.
+    """A host overrides these. Only ``snapshot`` and ``note_*`` run in the training thread.
 
     Attributes:
         unit: the host's word for a step, as in its file names.
@@ -29,6 +29,10 @@ class Checkpoints:
     def obstacle(self) -> str:
         """Why the model does not hold the training state just now, if so."""
         return ''
+
+    def snapshot(self) -> Callable[[], None]:
+        """Before an update on a GPU. The result restores the host's counters and schedules."""
+        return lambda: None
 
     def write(self, path: str, step: int) -> None:
         states = [optimizer.state_dict() for optimizer in self._optimizers]

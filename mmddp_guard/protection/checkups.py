@@ -17,6 +17,7 @@ from mmddp_guard.patching import Patches
 from mmddp_guard.protection.progress import Progress
 from mmddp_guard.protection.rescue import Rescue
 from mmddp_guard.protection.stopper import Stopper
+from mmddp_guard.step import tensors
 from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.weights import Weights
 
@@ -123,9 +124,10 @@ class Checkups:
 
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         content, target = (*args, *(kwargs.get(name) for name in ('obj', 'f')[len(args) :]))[:2]
-        is_users = (
-            self._owner == (os.getpid(), threading.get_ident()) and not self._rescue.is_saving
-        )
+        if self._rescue.saving_thread == threading.get_ident() and args:
+            return original(tensors.moved_to_host(content), *args[1:], **kwargs)
+        is_users = self._owner == (os.getpid(), threading.get_ident())
+        is_users = is_users and self._rescue.saving_thread is None
         if not (is_users and self._progress.steps_run and self._holds_the_model(content)):
             return original(*args, **kwargs)
         self.require_finite()

@@ -24,6 +24,7 @@ class Connection(NamedTuple):
 
 
 def connect(
+    group: Any,
     ranks: Sequence[int],
     patience: Patience,
     options: Options,
@@ -44,9 +45,9 @@ def connect(
     in_lockstep, skips = map(all, zip(*gathering.board.share('wishes', wishes).values()))
     alarms = open_channel(gathering, patience, 'alarms') if skips else None
     channel = open_channel(gathering, patience)
-    oversight = Oversight(watch, channel, gathering.board.name)
+    oversight = Oversight(watch, channel, gathering.board.name, group)
     if watch is not None:
-        watch.note_earlier_collectives(torch.empty(0, device=device))
+        watch.note_earlier_collectives(group, torch.empty(0, device=device))
     if in_lockstep:
         oversight.use_lockstep()
     return Connection(channel, oversight, alarms)

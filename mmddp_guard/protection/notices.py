@@ -16,6 +16,13 @@ def guarding(size: int) -> str:
     return f'mmddp_guard: guarding losses and gradients, {size} ranks.'
 
 
+def timeout_stays(seconds: float, setting: str) -> str:
+    return (
+        f'mmddp_guard: this torch ends a wait after {seconds:.0f} s, even for a rank that is still '
+        f'working. If one rank evaluates or saves for longer, raise {setting}.'
+    )
+
+
 def repair_is_off(obstacle: str, is_joining: bool, wants_to_skip: bool) -> str:
     logs = 'Each rank logs its own losses' if is_joining else 'Loss keys are still synchronised'
     skip = ' A bad step cannot be dropped, and stops the job.' * wants_to_skip

@@ -56,6 +56,10 @@ class Numerics:
         self._twins = Twins()
         self.has_seen_backward = False
 
+    @property
+    def device(self) -> torch.device:
+        return self._weights.device
+
     def begin_step(self) -> None:
         self._parsed, self._used, self._own_parsed, self._flags = [], [], None, None
         self.has_seen_backward = False

@@ -81,7 +81,7 @@ def _log_files(logger: Any) -> list[str]:
 class Oversight:
     """Without a ``watch`` it records nothing, and still sends the messages that peers expect."""
 
-    def __init__(self, watch: Watch | None, channel: Channel, name: str) -> None:
+    def __init__(self, watch: Watch | None, channel: Channel, name: str, group: Any = None) -> None:
         self.watch = watch
         self.audit = Audit(channel)
         self._channel, self._late_audit = channel, LateAudit(channel)
@@ -91,7 +91,7 @@ class Oversight:
         if watch is not None:
             _overseers.append(self)
             ranks = sorted([channel.rank, *channel.peers])
-            channel.witness = ChannelWitness(watch, name, ranks, channel.patience.limit)
+            channel.witness = ChannelWitness(watch, name, ranks, group)
             watch.probe.channels.append(channel.severed)
             watch.backwards.listeners.append(self.after_votes)
 

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import shutil
-import time
+import threading
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from mmddp_guard.diagnosis.salvage import Offer, Outcome
 from mmddp_guard.protection.checkpoints import Checkpoints
 from mmddp_guard.protection.progress import Progress
 from mmddp_guard.step import tensors
+from mmddp_guard.step.queued_updates import CannotRewind, QueuedUpdates, Restore
 from mmddp_guard.step.updates import Updates
 from mmddp_guard.step.weights import Weights
 from mmddp_guard.watch.wire import Message
@@ -29,34 +30,53 @@ class Rescue:
 
     Attributes:
         host: knows the format. A host replaces it.
-        is_saving: so that the guard does not take our ``torch.save`` for the user's.
+        saving_thread: so that the guard tells our ``torch.save`` from the user's.
     """
 
     def __init__(
         self, weights: Weights, updates: Updates, progress: Progress, work_dir: str | None
     ) -> None:
         self.host = Checkpoints(weights.module, updates.optimizers)
-        self.is_saving = False
+        self.saving_thread: int | None = None
         self._weights, self._updates, self._progress = weights, updates, progress
         self._work_dir = work_dir
         self._holds_fence = False
         self._parameters = list(weights.module.parameters())
         self._marks: list[Any] = []
-        self._event: Any = None
+        self._queued = QueuedUpdates(weights.module, updates.optimizers)
+
+    def before_update(self) -> None:
+        progress = self._progress
+        if progress.updated_at != progress.steps or not progress.steps:  # the step's first
+            self._queued.before_update(self._snapshot)
+
+    def _snapshot(self) -> Restore:
+        progress, restore_host = self._progress, self.host.snapshot()
+        earlier = progress.updated_at, progress.is_local
+
+        def restore() -> None:
+            progress.updated_at, progress.is_local = earlier
+            restore_host()
+
+        return restore
+
+    def close(self) -> None:
+        self._queued.forget()
 
     def note_update(self) -> None:
         self._marks = torch_compat.edit_marks(self._parameters)
-        self._event = torch_compat.mark_stream(self._weights.device)
+        self._queued.after_update()
 
     def answer(self, question: Message) -> Message:
+        torch_compat.use_device(self._weights.device)
         if question['type'] == 'save':
             return {'type': 'saved', 'outcome': codec.plain(self._save())}
-        return {'type': 'offered', 'offer': codec.plain(self._offer(question['kind']))}
+        return {'type': 'offered', 'offer': codec.plain(self._offer(question['kind'], True))}
 
     def alone(self, kind: str) -> Outcome | None:
         """For a process without a monitor, which may catch the error and go on."""
         try:
-            offer = self._offer(kind)
+            offer = self._offer(kind, False)
             if offer is None:
                 return None
             outcome = Outcome(obstacle=offer.obstacle) if offer.obstacle else self._save()
@@ -66,26 +86,32 @@ class Rescue:
                 self._holds_fence = False
                 self._updates.fence.release()
 
-    def _offer(self, kind: str) -> Offer | None:
+    def _offer(self, kind: str, is_final: bool) -> Offer | None:
+        """``is_final``: the process ends after this, so its state may be taken back."""
         if self._work_dir is None:
             return None
         try:
             offer = Offer(0, 0, '', *self.host.last_good(kind == 'drift'))
         except Exception:  # it must not cost the save
             offer = Offer()
+        if torch_compat.has_broken_context(self._weights.device):
+            return offer._replace(obstacle='the CUDA context is broken')
         if kind == 'drift':
             return offer._replace(obstacle="the ranks' weights differ")
         try:
+            obstacle = self._freeze(is_final)
             with self._off_the_stream():
-                obstacle = self._freeze() or self._damage()
+                obstacle = obstacle or self._damage()
                 fingerprint = 0 if obstacle else self._weights.fingerprint()
+        except CannotRewind as error:
+            obstacle, fingerprint = str(error), 0
         except Exception as error:
             obstacle, fingerprint = f'reading the weights failed with {error!r}', 0
         return offer._replace(
             step=self._progress.updated_at, fingerprint=fingerprint, obstacle=obstacle
         )
 
-    def _freeze(self) -> str:
+    def _freeze(self, is_final: bool) -> str:
         """The fence is kept, so no update can start from now on."""
         updates, progress = self._updates, self._progress
         if not updates.optimizers:
@@ -99,17 +125,13 @@ class Rescue:
             return 'an update was under way'
         if not progress.updates:
             return 'no step had been completed'
-        if progress.is_local:
-            return 'the last update had gradients that were not averaged'
         if tensors.most_differ(
             self._marks, torch_compat.edit_marks(self._parameters), self._parameters
         ):
             return 'the weights have been replaced since the last update, as by an EMA'
-        deadline = time.monotonic() + _UPDATE_SECONDS
-        while self._event is not None and not self._event.query():
-            if time.monotonic() > deadline:
-                return 'the GPU has not finished the last update'
-            time.sleep(0.01)
+        self._queued.rewind(may_go_back=is_final)
+        if progress.is_local:
+            return 'the last update had gradients that were not averaged'
         return self.host.obstacle()
 
     def _damage(self) -> str:
@@ -120,15 +142,17 @@ class Rescue:
             *["the optimizer's state"]
             * bool(tensors.nonfinite_names(tensors.tensors_in(states), on_host=True)),
         ]
+        if self._queued.has_moved_on:  # asked after the reading, which it would have overtaken
+            return 'the GPU went on to an update that may have had wrong gradients'
         return f'{names[0]} is not finite' if names else ''
 
     def _off_the_stream(self) -> Any:
-        return torch_compat.fresh_stream(self._weights.device)
+        return torch_compat.idle_stream(self._weights.device)
 
     def _save(self) -> Outcome:
         step, folder = self._progress.updated_at, self._work_dir or ''
         unfinished = os.path.join(folder, f'.emergency-{os.urandom(4).hex()}.tmp')
-        self.is_saving, self.host.scaler = True, self._updates.scaler
+        self.saving_thread, self.host.scaler = threading.get_ident(), self._updates.scaler
         try:
             os.makedirs(folder, exist_ok=True)
             with self._off_the_stream(), torch.no_grad():
@@ -143,7 +167,7 @@ class Rescue:
         except Exception as error:
             return Outcome(obstacle=f'saving failed with {error!r}'[:300])
         finally:
-            self.is_saving = False
+            self.saving_thread = None
             with contextlib.suppress(OSError):
                 (shutil.rmtree if os.path.isdir(unfinished) else os.unlink)(unfinished)
 

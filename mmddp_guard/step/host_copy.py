@@ -10,6 +10,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
+from mmddp_guard import torch_compat
 from mmddp_guard.step.loss_values import Value
 
 
@@ -83,14 +84,15 @@ def start_copy(values: Tensor) -> tuple[Tensor, Callable[[], None] | None]:
     if not values.is_cuda:
         return values, None
     device, caller = values.device, threading.get_ident()
-    on_host = torch.empty(values.shape, dtype=values.dtype, device='cpu', pin_memory=True)
+    with torch.cuda.device(device):  # a script need not have set the current device
+        on_host = torch.empty(values.shape, dtype=values.dtype, device='cpu', pin_memory=True)
     on_host.copy_(values, non_blocking=True)
     done = torch.cuda.Event(blocking=True)
     done.record(torch.cuda.current_stream(device))
 
     def wait() -> None:
         if threading.get_ident() != caller:
-            torch.cuda.set_device(device)  # a new thread would open a context on GPU 0
+            torch_compat.use_device(device)
         done.synchronize()
 
     return on_host, wait

@@ -15,11 +15,15 @@ _LONGEST_SLICE = 1.0
 
 
 class Patience(NamedTuple):
-    """``limit`` is the process group's timeout: we wait as long as a collective would."""
+    """``limit`` is the process group's timeout: we wait as long as a collective would.
+
+    While ``is_extended()``, the monitors end a wait instead.
+    """
 
     rank: int
     warn_after: float
     limit: float | None
+    is_extended: Callable[[], bool] = bool
 
     def slices(
         self, missing: Callable[[], Sequence[int]], goal: str, warns: bool = True
@@ -31,7 +35,7 @@ class Patience(NamedTuple):
             ranks = missing()
             if not ranks:
                 return
-            overdue = self.limit is not None and waited >= self.limit
+            overdue = self.limit is not None and waited >= self.limit and not self.is_extended()
             if overdue or waited >= next_warning:
                 text = f'rank {self.rank} has waited {waited:.0f} s for {name_ranks(ranks)} {goal}.'
                 if overdue:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import zlib
 from typing import Any, Iterable, Iterator, Mapping, Sequence
@@ -44,6 +45,27 @@ def tensors_in(value: Any, name: str = '') -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, (Mapping, list, tuple)):
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from tensors_in(part, f'{name}.{key}' if isinstance(key, (str, int)) else name)
+
+
+def moved_to_host(content: Any) -> Any:
+    """For ``torch.save``, which in old torch copies on the default stream, where a GPU is stuck."""
+    copies: dict[Any, Tensor] = {}
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_cuda:
+            if not torch_compat.has_own_data(value) or value.is_sparse:
+                return value.cpu()
+            tied = value.data_ptr(), value.dtype, value.shape, value.stride()
+            if tied not in copies:
+                copies[tied] = value.detach().cpu()
+            return copies[tied]
+        if isinstance(value, dict):
+            moved = copy.copy(value)  # a state dict has attributes
+            moved.update({key: move(part) for key, part in value.items()})
+            return moved
+        return type(value)(map(move, value)) if type(value) in (list, tuple) else value
+
+    return move(content)
 
 
 def checksum(tensor: Tensor) -> int:

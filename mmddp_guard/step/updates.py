@@ -27,7 +27,7 @@ class Updates:
 
     Attributes:
         may_update: asked before gradients are used. It may raise, or return False to mute.
-        on_done: called after each update.
+        on_begin, on_done: called before and after each update.
         on_endless_overflow: called when the scaler no longer recovers.
         fence: held during an update. Whoever else holds it keeps the weights still.
         is_whole: no update is under way, and none has failed half-way.
@@ -36,6 +36,7 @@ class Updates:
     def __init__(self, patches: Patches) -> None:
         self.optimizers: list[Any] = []
         self.may_update: Callable[[], bool] = lambda: True
+        self.on_begin: Callable[[], None] = lambda: None
         self.on_done: Callable[[], None] = lambda: None
         self.on_endless_overflow: Callable[[], None] = lambda: None
         self.fence = threading.RLock()
@@ -45,7 +46,7 @@ class Updates:
         self._active = True
         self._depth = self._scalings = 0
         self._overflows: Any = 0
-        self._is_muted = False
+        self._is_muted = self._is_scaling = False
         patches.on_undo(self._close)
         for kind in torch_compat.scaler_types():
             for name in {'scale', 'unscale_', 'step', 'update'}.intersection(vars(kind)):
@@ -139,6 +140,7 @@ class Updates:
     @contextlib.contextmanager
     def _updating(self) -> Iterator[None]:
         with self.fence:
+            self.on_begin()
             was_whole, self.is_whole = self.is_whole, False
             self._depth += 1
             try:
@@ -154,14 +156,36 @@ class Updates:
         return original(scaler, *args, **kwargs)
 
     def _scaler_unscale(self, original: Any, scaler: Any, optimizer: Any) -> Any:
-        if self._depth or not self._follows(optimizer) or self._is_allowed():
+        if self._depth or self._is_scaling or not self._follows(optimizer) or self._is_allowed():
             original(scaler, optimizer)
 
     def _scaler_step(
         self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        run = functools.partial(original, scaler, optimizer, *args, **kwargs)
-        return self._update(run) if self._follows(optimizer) else run()
+        """The weights stay whole while the scaler waits for the GPU, which may be for good."""
+        if self._depth or not (self._active and self._follows(optimizer)):
+            return original(scaler, optimizer, *args, **kwargs)
+        if not self._is_allowed():
+            return None
+        with contextlib.ExitStack() as update:
+
+            def begin() -> None:
+                if not self._depth:
+                    update.enter_context(self._updating())
+
+            def step(run: Any, *its_args: Any, **its_kwargs: Any) -> Any:
+                begin()
+                return run(*its_args, **its_kwargs)
+
+            # Anew, since accelerate puts a step of its own in the place of ours.
+            patch = Patches()
+            update.callback(patch.undo)
+            patch.wrap(optimizer, 'step', step)
+            self._is_scaling = True
+            update.callback(setattr, self, '_is_scaling', False)
+            result = original(scaler, optimizer, *args, **kwargs)
+            begin()  # after an overflow too, the step is complete
+            return result
 
     def _scaler_update(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_muted:

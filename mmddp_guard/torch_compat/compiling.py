@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Callable
-
-import torch
 
 
 def is_compiled(target: Any) -> bool:
@@ -24,4 +23,5 @@ def uncompiled(model: Any) -> Any:
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep the compiler out of a function that compiled code calls."""
-    return torch._dynamo.disable(function)  # type: ignore[no-any-return]
+    dynamo = sys.modules.get('torch._dynamo')  # any optimizer has imported it, from torch 2.1
+    return function if dynamo is None else dynamo.disable(function)

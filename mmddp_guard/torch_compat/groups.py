@@ -1,4 +1,4 @@
-"""Process groups: their ranks, stores and timeouts."""
+"""Process groups: their ranks and stores, their creation and their end."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import contextlib
 import importlib
 import os
 import re
-import weakref
+import sys
+import traceback
 from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 
 from mmddp_guard.patching import Patches
+from mmddp_guard.torch_compat.timeouts import note_creation_timeout
 
 _COLLECTIVE = re.compile(
     r'_?(broadcast|all_?(reduce|gather|to_?all)|reduce|gather|scatter|barrier)'
@@ -43,28 +45,6 @@ def group_ranks(group: Any) -> tuple[int, ...]:
     if group is default_group():
         return tuple(range(dist.get_world_size()))
     return tuple(sorted(dist.distributed_c10d._pg_group_ranks.get(group, ())))
-
-
-def group_timeout(group: Any, device: torch.device) -> float | None:
-    """Seconds that torch lets a collective wait. None if it would wait for good, or won't tell."""
-    if group is None:
-        return None
-    if 'nccl' in str(dist.get_backend(group)) and not _nccl_enforces_timeout():
-        return None
-    try:
-        backend = group._get_backend(device) if hasattr(group, '_get_backend') else group
-        return float(backend.options._timeout.total_seconds())
-    except (AttributeError, RuntimeError):
-        return None
-
-
-def _nccl_enforces_timeout() -> bool:
-    def setting(name: str, default: str) -> str:
-        return os.environ.get(f'TORCH_NCCL_{name}', os.environ.get(f'NCCL_{name}', default))
-
-    on_by_default = tuple(map(int, torch.__version__.split('.')[:2])) >= (2, 2)
-    handling = setting('ASYNC_ERROR_HANDLING', '1' if on_by_default else '0')
-    return handling != '0' or setting('BLOCKING_WAIT', '0') != '0'
 
 
 def nccl_version() -> tuple[int, ...]:
@@ -109,19 +89,6 @@ def group_named(name: str) -> Any:
     return next((group for group in list(names) if str(names[group]) == name), None)
 
 
-# Old versions of torch do not tell a group's timeout, so it is noted when the group is made.
-_timeouts: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
-
-
-def longest_wait(group: Any) -> float | None:
-    """Like ``group_timeout``, for whichever device the group serves."""
-    if not ranks_in_order(group):
-        return None
-    if 'nccl' in str(dist.get_backend(group)):
-        return group_timeout(group, torch.device('cuda'))
-    return group_timeout(group, torch.device('cpu')) or _timeouts.get(group)
-
-
 def intercept_group_creation(patches: Patches, around: Callable[..., Any]) -> None:
     """Send it through ``around(run, store, rank, size, is_default)``, before any first barrier."""
 
@@ -132,11 +99,35 @@ def intercept_group_creation(patches: Patches, around: Callable[..., Any]) -> No
             store = vars(dist)['PrefixStore'](prefix, store)
             args = (*args[:4], store, *args[5:])
         result = around(lambda: original(*args, **kwargs), store, rank, size, not members)
-        with contextlib.suppress(TypeError, KeyError, AttributeError):
-            _timeouts[result] = kwargs['timeout'].total_seconds()
+        group = result[0] if isinstance(result, tuple) else result
+        with contextlib.suppress(TypeError, KeyError):  # this rank may be no member
+            note_creation_timeout(group, kwargs['timeout'])
         return result
 
     patches.wrap(dist.distributed_c10d, '_new_process_group_helper', create)
+
+
+def intercept_shutdown(patches: Patches, before: Callable[[], None]) -> None:
+    """Call ``before`` as ``destroy_process_group()`` ends all groups.
+
+    NCCL waits for the peers there, though not in old torch. The patch lies under that function,
+    which programs import by name.
+    """
+
+    def shut_down(original: Any, *args: Any, **kwargs: Any) -> Any:
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            is_destroying = frame.f_code.co_name == 'destroy_process_group'
+            if is_destroying and frame.f_locals.get('pg', False) is default_group():
+                before()
+                break
+        return original(*args, **kwargs)
+
+    for owner, name in (
+        (dist.ProcessGroup, 'shutdown'),
+        (dist.distributed_c10d, '_shutdown_backend'),
+    ):
+        if hasattr(owner, name):
+            patches.wrap(owner, name, shut_down)
 
 
 def pretend_two_ranks(patches: Patches) -> None:

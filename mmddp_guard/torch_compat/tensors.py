@@ -1,10 +1,10 @@
-"""Tensors and streams."""
+"""Tensors."""
 
 from __future__ import annotations
 
 import contextlib
 import operator
-from typing import Any, Collection, Iterator, Sequence
+from typing import Any, Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -45,33 +45,12 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def mark_stream(device: torch.device) -> Any:
-    """An event that finishes with all that this thread has queued on a GPU. None for the CPU."""
-    if device.type != 'cuda':
-        return None
-    event = torch.cuda.Event()
-    event.record(torch.cuda.current_stream(device))
-    return event
+def list_replicated_parameters(replica: nn.Module) -> None:
+    """Make ``parameters()`` of one of ``DataParallel``'s replicas yield its copies."""
+    for module in replica.modules():
+        module._parameters.update(getattr(module, '_former_parameters', {}))
 
 
-@contextlib.contextmanager
-def fresh_stream(device: torch.device) -> Iterator[None]:
-    """Copies on it do not queue up behind a collective that is stuck."""
-    with contextlib.ExitStack() as stack:
-        if device.type == 'cuda':
-            stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))
-        yield
-
-
-def is_on_device(tensor: Any) -> bool:
-    """Whether waiting for a collective on this tensor leaves the host free to run ahead."""
-    return tensor is not None and tensor.is_cuda
-
-
-def fence(device: torch.device) -> Any:
-    """An event whose ``query()`` turns true once all that the device has queued is done."""
-    with torch.cuda.device(device):
-        event = torch.cuda.Event()
-        event.record(torch.cuda.default_stream(device))
-    return event
+def loads_weights_only() -> bool:
+    """Whether ``torch.load`` refuses other objects by default."""
+    return tuple(map(int, torch.__version__.split('.')[:2])) >= (2, 6)

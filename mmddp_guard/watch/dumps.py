@@ -28,7 +28,7 @@ class Dumps:
 
     def __init__(self, with_endings: bool, may_save: bool = False) -> None:
         self.defers_sigterm = False
-        self._may_defer = may_save and 'TORCHELASTIC_RUN_ID' in os.environ
+        self._may_defer = may_save
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._patches = Patches()
         self.files = {name: nameless_file() for name in (FATAL, STACKS, *REQUESTS)}

@@ -18,6 +18,10 @@ _BROKEN_LINK = re.compile(
     r'|Application timeout caused pair closure|Operation timed out!'
     r'|NCCL (error|communicator was aborted)|ncclRemoteError|[Cc]ollective operation timeout'
 )
+# Every failure of NCCL begins "NCCL error". These are the rank's own.
+_LOCAL_NCCL_ERROR = re.compile(
+    r'unhandled cuda error|invalid (usage|argument)|out of memory|No space left|/dev/shm', re.I
+)
 _TRACEBACK_ENTRY = re.compile(r'^  File "(.*)", line .*\n(?:    .*\n)*', re.MULTILINE)
 _TRACEBACK_CHARACTERS = 4000
 _HEADLINE_CHARACTERS = 300
@@ -65,23 +69,27 @@ class Failures:
 def is_follow_on(error: BaseException) -> bool:
     *_, first = _chain(error)
     return isinstance(first, LostPeerError) or (
-        isinstance(first, RuntimeError) and bool(_BROKEN_LINK.search(str(first)))
+        isinstance(first, RuntimeError) and _is_broken_link(first)
     )
+
+
+def _is_broken_link(error: BaseException) -> bool:
+    message = _message(error)
+    is_local = 'NCCL error' in message and _LOCAL_NCCL_ERROR.search(message)
+    return bool(_BROKEN_LINK.search(message)) and not is_local
 
 
 def describe(error: BaseException, step: int) -> Failure:
     follow_on = is_follow_on(error)
     # A barrier in a `finally` block may fail in turn. The error before it is the news.
-    while not follow_on and error.__context__ and _BROKEN_LINK.search(_message(error)):
+    while not follow_on and error.__context__ and _is_broken_link(error):
         error = error.__context__
     walked = list(traceback.walk_tb(error.__traceback__))
     stack = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in reversed(walked)]
     stack += outwards(walked[0][0].f_back) if walked else []
     text = ''.join(traceback.format_exception(type(error), error, error.__traceback__))
     text = _TRACEBACK_ENTRY.sub(_unless_torchs, text)
-    lines = _message(error).strip().splitlines()
-    # A loader's worker sends its traceback as the message, with the cause at the end.
-    gist = lines[-1 if 'Original Traceback' in _message(error) else 0] if lines else ''
+    gist = _gist(_message(error))
     headline = f'{type(error).__name__}: {gist}' if gist else type(error).__name__
     return Failure(
         headline[:_HEADLINE_CHARACTERS],
@@ -90,6 +98,15 @@ def describe(error: BaseException, step: int) -> Failure:
         step,
         follow_on,
     )
+
+
+def _gist(message: str) -> str:
+    """The line with the cause. A loader's worker sends a traceback, and NCCL ends on its cause."""
+    lines = message.strip().splitlines() or ['']
+    nccl_cause = message.partition('Last error:\n')[2].strip().partition('\n')[0]
+    if nccl_cause:
+        return f'NCCL error: {nccl_cause}'
+    return lines[-1 if 'Original Traceback' in message else 0]
 
 
 def _cut(text: str) -> str:
@@ -115,5 +132,5 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
     """From the exception back to the first that led to it, through broken links only."""
     yield error
     cause = error.__cause__ or error.__context__
-    if cause is not None and (error.__cause__ or _BROKEN_LINK.search(_message(error))):
+    if cause is not None and (error.__cause__ or _is_broken_link(error)):
         yield from _chain(cause)

@@ -13,7 +13,6 @@ from mmddp_guard.diagnosis.tally import Tally
 from mmddp_guard.patching import Patches
 from mmddp_guard.watch import calls
 from mmddp_guard.watch.recorder import Recorder, Ticket
-from mmddp_guard.watch.sites import KnownSite
 
 
 class ReducerTraffic:
@@ -26,7 +25,7 @@ class ReducerTraffic:
     """
 
     def __init__(self, backwards: Backwards, ddp: Any, steps_run: Callable[[], int]) -> None:
-        self._backwards, self._recorder = backwards, backwards.recorder
+        self._recorder = backwards.recorder
         self._ddp, self._steps_run = ddp, steps_run
         self._track = self._recorder.track_of(ddp.process_group)
         self._tensor = next(ddp.parameters())
@@ -56,7 +55,7 @@ class ReducerTraffic:
         recorder = self._recorder
         if self._ticket is None and self._track is not None and recorder.active:
             call = calls.reduction(self._steps_run())
-            site = self._backwards.site
+            site = recorder.backward_site
             self._ticket = recorder.enter(self._track, call, State.FILLING, self._tensor, site)
             self._tallies = recorder.tally()
             recorder.announce(self._ticket, False)
@@ -102,13 +101,11 @@ class Backwards:
     they show who waits for whom, and prove nothing.
 
     Attributes:
-        site: the running ``backward()``. On a GPU, hooks run in a thread that lacks this stack.
         after: the phase that follows a backward inside a step.
     """
 
     def __init__(self, recorder: Recorder, ranks: Sequence[int]) -> None:
         self.recorder, self._ranks = recorder, ranks
-        self.site: KnownSite | None = None
         self.after = Phase.UPDATE
         self.followed: list[ReducerTraffic] = []
         self.listeners: list[Callable[[], None]] = []
@@ -140,7 +137,7 @@ class Backwards:
         if recorder.in_backward or not recorder.active or not recorder.on_trainer():
             run(roots, gradients)
             return
-        self.site, phase = recorder.sites.here(), journal.phase
+        recorder.backward_site, phase = recorder.sites.here(), journal.phase
         journal.enter(Phase.BACKWARD if phase.in_step else phase)
         recorder.in_backward = True
         try:
@@ -162,5 +159,5 @@ class Backwards:
             return None
         self.recorder.loosen(track)
         return self.recorder.enter(
-            track, calls.known(Call(GRADIENTS)), State.WAITING, site=self.site
+            track, calls.known(Call(GRADIENTS)), State.WAITING, site=self.recorder.backward_site
         )

@@ -106,14 +106,17 @@ class JournalWriter:
     def progress(self) -> int:
         return self._words[_PROGRESS]
 
-    def add_lane(self, name: str, members: tuple[int, ...], timeout: float | None) -> int | None:
+    def add_lane(
+        self, name: str, members: tuple[int, ...], timeout: float | None, on_timeout: str = ''
+    ) -> int | None:
         """The lane's index. None if it does not fit, and then no order is vouched for."""
         is_range = members == tuple(range(members[0], members[-1] + 1))
         packed = {'from': members[0], 'to': members[-1]} if is_range else members
         with self._lock:
             index = self._words[_LANES]
             at = _LANES_AT + index * _LANE
-            if index == MOST_LANES or not self._put(at, _LANE, encode([name, packed, timeout])):
+            lane = encode([name, packed, timeout, on_timeout])
+            if index == MOST_LANES or not self._put(at, _LANE, lane):
                 self.give_up_order()
                 return None
             self._words[_LANES] = index + 1
@@ -207,7 +210,7 @@ class JournalReader:
         self._memory = mmap.mmap(descriptor, _SIZE, access=mmap.ACCESS_READ)
         self._words = memoryview(self._memory)[:_LANES_AT].cast('q')
         self._rank = rank
-        self._lanes: list[tuple[str, tuple[int, ...], float | None]] = []
+        self._lanes: list[tuple[str, Lane]] = []
 
     @property
     def progress(self) -> int:
@@ -232,14 +235,15 @@ class JournalReader:
         words = self._words
         count = words[_ENTRIES]
         while len(self._lanes) < words[_LANES]:
-            name, members, timeout = self._get(_LANES_AT + len(self._lanes) * _LANE, _LANE, list)
+            at = _LANES_AT + len(self._lanes) * _LANE
+            name, members, *timeout = self._get(at, _LANE, list)
             if isinstance(members, dict):
                 members = range(members['from'], members['to'] + 1)
-            self._lanes.append((name, tuple(members), timeout))
+            self._lanes.append((name, Lane(tuple(members), 0, False, *timeout)))
         lanes = {}
-        for index, (name, members, timeout) in enumerate(self._lanes):
+        for index, (name, lane) in enumerate(self._lanes):
             calls, loose = words[_FIRST_LANE + 2 * index : _FIRST_LANE + 2 * index + 2]
-            lanes[name] = Lane(members, calls, bool(loose), timeout)
+            lanes[name] = lane._replace(calls=calls, loose=bool(loose))
 
         def note(which: Note, read: Callable[[Any], Any]) -> Any:
             return self._get(_NOTES_AT + which * _NOTE, _NOTE, read)

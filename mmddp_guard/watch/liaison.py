@@ -32,6 +32,7 @@ class Liaison:
         probe: Answers the monitor's questions.
         rescue: Answers those about an emergency checkpoint, which may take long.
         allow_sigterm: Lets a SIGTERM that was put off take its course.
+        on_end: Called once there is no monitor any more.
 
     Attributes:
         stopping: a verdict is out.
@@ -45,10 +46,11 @@ class Liaison:
         probe: Callable[[Message], Message],
         rescue: Callable[[Message], Message],
         allow_sigterm: Callable[[], None],
+        on_end: Callable[[], None],
     ) -> None:
         self.stopping = self.will_raise = False
         self._rank, self._probe = brief['rank'], probe
-        self._rescue, self._allow_sigterm = rescue, allow_sigterm
+        self._rescue, self._allow_sigterm, self._on_end = rescue, allow_sigterm, on_end
         self._questions: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._answered = threading.Event()
         self._may_go = self._quitting = False
@@ -72,11 +74,18 @@ class Liaison:
         with self._send_lock:
             self._wire.send(message)
 
-    def await_answer(self, seconds: float | None) -> None:
+    def await_answer(self, seconds: float) -> None:
         """Call the monitor's attention to the journal, and wait until it has judged."""
         self.send({'type': 'attention'})
-        if not self._answered.wait(seconds) and self.stopping:
-            self._answered.wait(seconds)  # the emergency checkpoint has a deadline of its own
+        if not self._wait(seconds) and self.stopping:
+            self._wait(seconds)  # the emergency checkpoint has a deadline of its own
+
+    def _wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while True:
+            # A launcher that ends the job kills the loader's workers, and torch's handler raises.
+            with contextlib.suppress(RuntimeError):
+                return self._answered.wait(max(deadline - time.monotonic(), 0))
 
     def finish(self, quit_now: bool = False) -> None:
         """The monitor stays only while other ranks need it, and may still stop this one."""
@@ -110,6 +119,7 @@ class Liaison:
         status = self._process.wait()
         wire.close()
         self._allow_sigterm()
+        self._on_end()
         if status and not self._quitting:
             _logger.warning(
                 "mmddp_guard: rank %d's monitor has ended with status %d. Training goes on, but "

@@ -7,13 +7,14 @@ import os
 import re
 import sys
 import time
+import traceback
 from types import FrameType
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis import codec
 from mmddp_guard.watch.recorder import Recorder
-from mmddp_guard.watch.sites import outwards, site_of
+from mmddp_guard.watch.sites import RawFrame, outwards, site_of, with_autograd_thread
 from mmddp_guard.watch.wire import Message
 
 _FENCE_SECONDS = 0.05
@@ -25,6 +26,22 @@ _ACTIVITIES = {
     'saving a checkpoint': r':_?save(_checkpoint|_ckpt|_model)?$',
     'loading data': r'utils/data/dataloader\.py:',
 }
+# Calls that can use a whole core and yet never return.
+_BLOCKING_CALL = re.compile(r'torch/(utils/data/dataloader\.py:__next__|\w+/\w+\.py:synchronize)$')
+
+
+class _Fence(NamedTuple):
+    """Events that finish after everything that the training streams had queued at that time."""
+
+    progress: int
+    since: float
+    events: list[Any]
+
+    def pending_seconds(self) -> float:
+        is_done = all(event.query() for event in self.events)
+        if is_done:
+            self.events.clear()
+        return -1 if is_done else time.monotonic() - self.since
 
 
 class Probe:
@@ -37,34 +54,72 @@ class Probe:
     def __init__(self, recorder: Recorder) -> None:
         self.channels: list[Callable[[], Iterable[int]]] = []
         self._recorder = recorder
-        self._fence: tuple[int, float, Any] | None = None  # progress, time, event
+        self._fences: tuple[_Fence, _Fence] | None = None  # the first since progress, the latest
+        self._call: tuple[FrameType | None, float] = None, 0
+
+    def forget(self) -> None:
+        """A frame keeps its tensors. An event that a forked worker frees aborts that worker."""
+        self._fences, self._call = None, (None, 0)
 
     def __call__(self, question: Message) -> Message:
-        frame = sys._current_frames().get(self._recorder.trainer)
-        answer = {
-            'stack': codec.plain(site_of(outwards(frame), depth=8)),
+        frames = sys._current_frames()
+        frame = frames.pop(self._recorder.trainer, None)
+        others = [list(outwards(other)) for other in frames.values()]
+        frames.clear()  # it has this very frame, which would make a cycle
+        stack = with_autograd_thread(list(outwards(frame)), others)
+        answer: Message = {
+            'stack': codec.plain(site_of(stack, depth=8)),
             'lock_file': _lock_file(frame),
-            'activity': _activity(frame),
+            'activity': _activity(stack),
             'severed': sorted({peer for severed in self.channels for peer in severed()}),
+            'in_call': self._seconds_in_one_call(frame),
         }
-        if question['device'] and self._recorder.device is not None:
+        if self._recorder.device is not None and self._recorder.active:
             with contextlib.suppress(RuntimeError):  # a broken context fails in the rank itself
-                answer['device_pending'] = self._device_pending()
+                answer['nccl_error'] = torch_compat.nccl_error()
+                if question['device']:
+                    answer['device_pending'], answer['device_stuck'] = self._device_pending(
+                        question['patience']
+                    )
         return answer
 
-    def _device_pending(self) -> float:
-        """An event that is queued now finishes after every collective queued so far."""
-        progress = self._recorder.journal.progress
-        if self._fence is None or self._fence[0] != progress:
-            self._fence = progress, time.monotonic(), torch_compat.fence(self._recorder.device)
-            time.sleep(_FENCE_SECONDS)
-        _, since, event = self._fence
-        return -1 if event.query() else time.monotonic() - since
+    def _device_pending(self, patience: float) -> tuple[float, float]:
+        """For the collectives queued so far, and for any later work."""
+        torch_compat.use_device(self._recorder.device)
+        fences = self._fences
+        if fences is None or fences[0].progress != self._recorder.journal.progress:
+            first = latest = self._new_fence()
+        else:
+            first, latest = fences
+            # Seldom, since an event from this thread would spoil the capture of a CUDA graph.
+            if not latest.events and time.monotonic() - latest.since >= patience:
+                latest = self._new_fence()
+        self._fences = first, latest
+        return first.pending_seconds(), max(latest.pending_seconds(), 0)
+
+    def _new_fence(self) -> _Fence:
+        recorder = self._recorder
+        progress, streams = recorder.journal.progress, list(recorder.streams.values())
+        events = [torch_compat.mark_stream(recorder.device, stream) for stream in streams]
+        fence = _Fence(progress, time.monotonic(), events)
+        time.sleep(_FENCE_SECONDS)
+        return fence
+
+    def _seconds_in_one_call(self, innermost: FrameType | None) -> float:
+        frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+        call = next(filter(_is_blocking_call, frames), None)
+        earlier, since = self._call
+        self._call = call, (since if call is earlier else time.monotonic())
+        return 0 if call is None or call is not earlier else time.monotonic() - since
 
 
-def _activity(frame: FrameType | None) -> str:
-    stack = '\n'.join(f'{path}:{function}' for path, _, function in outwards(frame))
-    return next((name for name, sign in _ACTIVITIES.items() if re.search(sign, stack, re.M)), '')
+def _is_blocking_call(frame: FrameType) -> bool:
+    return bool(_BLOCKING_CALL.search(f'{frame.f_code.co_filename}:{frame.f_code.co_name}'))
+
+
+def _activity(stack: Sequence[RawFrame]) -> str:
+    text = '\n'.join(f'{path}:{function}' for path, _, function in stack)
+    return next((name for name, sign in _ACTIVITIES.items() if re.search(sign, text, re.M)), '')
 
 
 def _lock_file(frame: FrameType | None) -> str:

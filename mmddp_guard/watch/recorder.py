@@ -12,10 +12,11 @@ import time
 import weakref
 from typing import Any, Callable, NamedTuple, Optional, Sequence
 
+import torch
 import torch.distributed as dist
 
 from mmddp_guard import torch_compat
-from mmddp_guard.diagnosis.records import Call, Site, State
+from mmddp_guard.diagnosis.records import ABORTS, EXTENDED, Call, Site, State
 from mmddp_guard.diagnosis.tally import Tally
 from mmddp_guard.errors import StepDropped
 from mmddp_guard.patching import Patches
@@ -29,6 +30,7 @@ from mmddp_guard.watch.stacked import StackedDicts
 _PAIRWISE = torch_compat.POINT_TO_POINT
 _SUMS = ('all_reduce', 'reduce')
 _TALLIED_SITES = 4096
+_MOST_STREAMS = 64
 _DIGESTS = 2**61
 _TOO_MANY_LANES = (
     'mmddp_guard: rank %d uses more groups and pairs of ranks than its journal holds (%d). '
@@ -36,7 +38,7 @@ _TOO_MANY_LANES = (
 )
 # Looked up once: these are on the way of every collective.
 _CALLING, _LAUNCHED, _WAITING = State.CALLING, State.LAUNCHED, State.WAITING
-_FINISHED = State.FINISHED
+_QUEUED, _FINISHED = State.QUEUED, State.FINISHED
 _exc_info, _get_ident, _clock = sys.exc_info, threading.get_ident, time.perf_counter
 _digest_of, _site_of = operator.attrgetter('digest'), operator.attrgetter('site')
 
@@ -89,6 +91,9 @@ class Recorder:
         heralds: told of each call first of all, with its group and whether it is pairwise.
         listeners: told of each collective that is certain to be launched.
         device: the GPU of the latest collective that had one.
+        streams: those that have waited for a collective.
+        backward_site: the running ``backward()``. On a GPU, its nodes run in another thread.
+        extends_timeouts: the monitors take the place of torch's default timeouts.
     """
 
     def __init__(self, journal: JournalWriter, failures: Failures, rank: int) -> None:
@@ -96,6 +101,9 @@ class Recorder:
         self.trainer = threading.get_ident()
         self.active, self.in_backward, self.ordered = True, False, True
         self.device: Any = None
+        self.streams: dict[Any, Any] = {}
+        self.backward_site: KnownSite | None = None
+        self.extends_timeouts = False
         self.gate: Gate | None = None
         self.before_launch_in_backward: Callable[[], None] = lambda: None
         self.heralds: list[Callable[[Any, bool], None]] = []
@@ -118,25 +126,35 @@ class Recorder:
         torch_compat.intercept_ddp_broadcasts(patches, self._ddp_broadcast, self._ddp_check)
 
     def track(
-        self, name: str, ranks: Sequence[int], timeout: float | None = None, is_group: bool = False
+        self, name: str, ranks: Sequence[int], group: Any = None, is_group: bool = False
     ) -> Track | None:
+        """A wait in it has the timeout of ``group``."""
         if name not in self._tracks:
-            index = self.journal.add_lane(name, tuple(sorted(ranks)), timeout)
+            index = self.journal.add_lane(name, tuple(sorted(ranks)), *self._timeout(group))
             self._tracks[name] = None if index is None else Track(name, index, ranks, is_group)
             if self.ordered and index is None:
                 self.ordered = False
                 logging.getLogger('mmddp_guard').warning(_TOO_MANY_LANES, self.rank, MOST_LANES)
         return self._tracks[name]
 
+    def _timeout(self, group: Any) -> tuple[float | None, str]:
+        timeout = torch_compat.group_timeout(group)
+        if timeout is None:
+            return None, ''
+        is_extended = self.extends_timeouts and torch_compat.extend_timeout(group)
+        return timeout.seconds, EXTENDED if is_extended else ABORTS * timeout.aborts
+
+    def restore_timeouts(self) -> None:
+        if self.extends_timeouts:
+            self.extends_timeouts = False
+            torch_compat.restore_timeouts()
+
     def track_of(self, group: Any) -> Track | None:
         """None for a group of one, and for one made behind torch's back."""
         if group not in self._groups:
             ranks, name = torch_compat.ranks_in_order(group), torch_compat.group_name(group)
-            timeout = torch_compat.longest_wait(group)
             known = len(ranks) > 1
-            self._groups[group] = (
-                self.track(f'group {name}', ranks, timeout, True) if known else None
-            )
+            self._groups[group] = self.track(f'group {name}', ranks, group, True) if known else None
         track = self._groups[group]
         self._latest_group = weakref.ref(group), track
         return track
@@ -171,7 +189,8 @@ class Recorder:
             self.give_up_order()
         ticket.done = _FINISHED
         if torch_compat.is_on_device(tensor):
-            self.device, ticket.done = tensor.device, State.QUEUED
+            self.device, ticket.done = tensor.device, _QUEUED
+            self._note_stream()
         ticket.index = journal.append(track.index, call.encoded, site.encoded, state, flags)
         ticket.number = number = track.calls
         ticket.background, ticket.track, ticket.call, ticket.site = background, track, call, site
@@ -179,6 +198,11 @@ class Recorder:
         track.digest = (track.digest * 1000003 + call.digest) % _DIGESTS
         track.sites.append((journal.moment + call.digest, site))
         return ticket
+
+    def _note_stream(self) -> None:
+        key = torch_compat.current_stream_id(self.device)
+        if key not in self.streams and len(self.streams) < _MOST_STREAMS:
+            self.streams[key] = torch.cuda.current_stream(self.device)
 
     def set_state(self, ticket: Ticket, state: State) -> None:
         self.journal.set_state(ticket.index, state, ticket.background)
@@ -262,19 +286,22 @@ class Recorder:
                 track, call.call, None, functools.partial(original, group, *args, **kwargs)
             )
         if is_pairwise:
-            track = self._pair(track, call.call, tensor, torch_compat.tag_of(args, kwargs))
+            track = self._pair(group, track, call.call, tensor, torch_compat.tag_of(args, kwargs))
             if track is None:
                 return original(group, *args, **kwargs)
         elif self.in_backward:
             self.before_launch_in_backward()
-        site = self.sites.here(skip=3)
+        in_autograd_thread = self.in_backward and _get_ident() != self.trainer
+        site = self.sites.here(3, self.backward_site if in_autograd_thread else None)
         if operation in _SUMS and call.call.shapes and call.call.shapes[0]:
             self._stacks.note(track.name, track.calls, call.call.shapes[0][0], site)
-        ticket = self.enter(track, call, _CALLING, tensor, site)
+        # NCCL's barrier waits inside the call.
+        blocks = operation == 'barrier' and not torch_compat.caller_asked_for_async()
+        ticket = self.enter(track, call, _WAITING if blocks else _CALLING, tensor, site)
         if self.gate is not None or self.listeners:
             waits = self.gate is not None and not torch_compat.caller_asked_for_async()
             self.announce(ticket, waits, method)
-        track.launching = True
+        track.launching, started = True, blocks and _clock()
         try:
             work = original(group, *args, **kwargs)
         except BaseException as error:
@@ -285,6 +312,8 @@ class Recorder:
             raise
         finally:
             track.launching = False
+        if blocks and not ticket.background:
+            self.journal.waited += _clock() - started
         if work is None:
             self.set_state(ticket, ticket.done)
         else:
@@ -300,15 +329,16 @@ class Recorder:
         if work is not None:
             self._works[work] = ticket
 
-    def _pair(self, group: Track, call: Call, tensor: Any, tag: int) -> Track | None:
+    def _pair(self, group: Any, whole: Track, call: Call, tensor: Any, tag: int) -> Track | None:
         if call.root is None:  # from any source, so the senders' counts match nothing here
-            for peer in group.ranks:
-                track = self.track(f'{group.name} from {peer} to {self.rank}', (peer, self.rank))
+            for peer in whole.ranks:
+                name = f'{whole.name} from {peer} to {self.rank}'
+                track = self.track(name, (peer, self.rank), group)
                 if track is not None:
                     self.loosen(track)
             return None
         ends = (self.rank, call.root) if call.operation == 'send' else (call.root, self.rank)
-        track = self.track(f'{group.name} from {ends[0]} to {ends[1]}', ends)
+        track = self.track(f'{whole.name} from {ends[0]} to {ends[1]}', ends, group)
         if track is not None and tag and not torch_compat.is_on_device(tensor):
             self.loosen(track)  # on gloo, tags let messages overtake each other
         return track
@@ -324,6 +354,8 @@ class Recorder:
         journal, trains = self.journal, self.in_backward or _get_ident() == self.trainer
         if trains:
             journal.set_state(ticket.index, _WAITING, ticket.background)
+            if ticket.done is _QUEUED:
+                self._note_stream()
         started = _clock()
         try:
             result = original(work, *args, **kwargs)

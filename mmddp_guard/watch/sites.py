@@ -10,7 +10,7 @@ import re
 import sys
 import zlib
 from types import CodeType, FrameType
-from typing import Any, Iterable, Iterator, NamedTuple, Tuple
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 from mmddp_guard.diagnosis.records import Frame, Site
 from mmddp_guard.watch.journal import SITE_BYTES, encode
@@ -19,12 +19,13 @@ RawFrame = Tuple[str, int, str]  # path, line, function
 
 _FRAMES = 6
 _MOST_SITES = 8192
-_BOTTOM = (0, 0)
 _OWN_CODE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r'.*/(?:site|dist)-packages/')
 _DUMPED_FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
 _SYNC_NORM = re.compile(r'(nn/modules/_functions|sync_batchnorm)\.py$')
+_ENGINE_CALL = re.compile(r'torch/autograd/__init__\.py:(backward|grad)$')
+_THREAD_STARTS = ('_bootstrap', '<module>', '_run_module_as_main')
 _NAMED_CALLS = re.compile(
     r'\w+_object(_list)?|init_process_group|new_group|batch_isend_irecv|synchronize'
 )
@@ -84,13 +85,29 @@ def outwards(frame: FrameType | None) -> Iterator[RawFrame]:
         frame = frame.f_back
 
 
+def with_autograd_thread(
+    own: list[RawFrame], others: Iterable[Sequence[RawFrame]]
+) -> list[RawFrame]:
+    """On a GPU, backward's hooks and functions run in a thread that Python did not start."""
+    if any(_ENGINE_CALL.search(f'{path}:{function}') for path, _, function in own):
+        for stack in others:
+            if stack and stack[-1][2] not in _THREAD_STARTS:
+                return [*stack, *own]
+    return own
+
+
 def parse_dump(text: str, thread: int) -> list[RawFrame]:
     """One thread's stack from faulthandler's last dump, or the only stack in it."""
     blocks = re.split(r'^(?=(?:Current t|T)hread 0x|Stack \()', text, flags=re.MULTILINE)[1:]
-    own = [b for b in blocks if b.startswith('Stack') or f'{thread:x} ' in b.partition('\n')[0]]
-    lines = own[-1].splitlines()[1:] if own else []
-    matches = itertools.takewhile(bool, map(_DUMPED_FRAME.match, lines))
-    return [(_unescaped(m.group(1)), int(m.group(2)), m.group(3)) for m in matches if m]
+    own, others = [], []
+    for head, *lines in map(str.splitlines, blocks):
+        matches = itertools.takewhile(bool, map(_DUMPED_FRAME.match, lines))
+        stack = [(_unescaped(m.group(1)), int(m.group(2)), m.group(3)) for m in matches if m]
+        if head.startswith('Stack') or f'{thread:x} ' in head:
+            own = stack
+        else:
+            others.append(stack)
+    return with_autograd_thread(own, others)
 
 
 def _unescaped(path: str) -> str:
@@ -114,19 +131,22 @@ class Sites:
         self._codes: list[CodeType] = []  # kept alive, as the tree has their ids
         self._count = 0
 
-    def here(self, skip: int = 1) -> KnownSite:
-        """``skip`` counts frames of the guard's own, which need not be walked."""
+    def here(self, skip: int = 1, outer: KnownSite | None = None) -> KnownSite:
+        """``skip`` counts frames of the guard's own. ``outer`` continues this thread's stack."""
         frame: Any = sys._getframe(skip)
         node: Any = self._tree
+        bottom = 0, 0 if outer is None else outer.digest
         try:
             while node.__class__ is dict:
-                node = node[id(frame.f_code), frame.f_lasti] if frame else node[_BOTTOM]
+                node = node[id(frame.f_code), frame.f_lasti] if frame else node[bottom]
                 frame = frame and frame.f_back
         except KeyError:
-            return self._learn(sys._getframe(skip))
+            return self._learn(sys._getframe(skip), bottom, outer)
         return node  # type: ignore[no-any-return]
 
-    def _learn(self, start: FrameType) -> KnownSite:
+    def _learn(
+        self, start: FrameType, bottom: tuple[int, int], outer: KnownSite | None
+    ) -> KnownSite:
         if self._count >= _MOST_SITES:
             self._tree, self._codes, self._count = {}, [], 0
         frame: FrameType | None = start
@@ -136,11 +156,14 @@ class Sites:
             self._codes.append(frame.f_code)
             left -= is_users(frame.f_code.co_filename)
             frame = frame.f_back
-        *branches, leaf = [*path, *[_BOTTOM] * bool(left)]
+        *branches, leaf = [*path, *[bottom] * bool(left)]
         node = self._tree
         for key in branches:
             node = node.setdefault(key, {})
-        known = node[leaf] = _fitted(site_of(outwards(start)))
+        site = site_of(outwards(start))
+        if outer is not None:
+            site = site._replace(frames=site.frames + outer.site.frames[:left])
+        known = node[leaf] = _fitted(site)
         self._count += 1
         return known
 

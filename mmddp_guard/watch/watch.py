@@ -6,6 +6,7 @@ import os
 import threading
 from typing import Any, Callable, Sequence
 
+from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis import codec
 from mmddp_guard.diagnosis.records import (
     BUFFERS,
@@ -68,6 +69,8 @@ class Watch:
         self.run = meeting.invitation.run
         self.rescuers: list[Callable[[Message], Message]] = []
 
+        self.recorder.extends_timeouts = not job.starting
+        self.timeout_setting = job.timeout_setting
         self._dumps = Dumps(with_endings=not job.starting, may_save=work_dir is not None)
         brief = {
             **meeting.invitation._asdict(),
@@ -88,7 +91,12 @@ class Watch:
         descriptors += [] if meeting.link is None else [meeting.link.fileno()]
         try:
             self._liaison = Liaison(
-                brief, descriptors, self.probe, self._rescue, self._dumps.allow_sigterm
+                brief,
+                descriptors,
+                self.probe,
+                self._rescue,
+                self._dumps.allow_sigterm,
+                self.recorder.restore_timeouts,
             )
         except BaseException:
             self._dumps.close()
@@ -102,13 +110,16 @@ class Watch:
         if not job.starting:
             self.backwards.install(self.patches)
             self.endings.install(self.patches)
+            torch_compat.intercept_shutdown(self.patches, self.close)
 
     def set_timeout_setting(self, name: str) -> None:
+        self.timeout_setting = name
         self._liaison.send({'type': 'job', 'timeout_setting': name})
 
-    def note_earlier_collectives(self, tensor: Any) -> None:
+    def note_earlier_collectives(self, group: Any, tensor: Any) -> None:
         """Those from before this watch may still be on the GPU, and hang the first step."""
-        track = self.recorder.track('before the guard', sorted(self._job.nodes))
+        self.recorder.track_of(group)
+        track = self.recorder.track('before the guard', sorted(self._job.nodes), group)
         if track is not None:
             ticket = self.recorder.enter(track, known(Call(BUFFERS)), State.WAITING, tensor)
             self.recorder.set_state(ticket, ticket.done)
@@ -119,6 +130,7 @@ class Watch:
         if self._open_steps == 1:
             self.recorder.trainer = threading.get_ident()
             self.recorder.let_go()
+            self.probe.forget()
             self._failures.begin_step()
             self.endings.begin_step()
             self.journal.write_batch(batch)
@@ -199,6 +211,8 @@ class Watch:
             return
         _watches.remove(self)
         self.recorder.active = False
+        self.recorder.restore_timeouts()
+        self.probe.forget()
         self.patches.undo()
         self._liaison.finish(quit_now=self._job.starting)
         self._dumps.close()

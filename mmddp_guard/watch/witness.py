@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 from mmddp_guard.diagnosis.records import Awaiting
 from mmddp_guard.errors import GuardError
@@ -14,16 +14,14 @@ from mmddp_guard.watch.watch import Watch
 class ChannelWitness:
     """``name`` tells this guard's channel from another's, and is the same on every rank."""
 
-    def __init__(
-        self, watch: Watch, name: str, ranks: Sequence[int], timeout: float | None
-    ) -> None:
-        self._watch, self._name, self._ranks, self._timeout = watch, name, ranks, timeout
+    def __init__(self, watch: Watch, name: str, ranks: Sequence[int], group: Any) -> None:
+        self._watch, self._name, self._ranks, self._group = watch, name, ranks, group
         self._tracks: dict[str, Track | None] = {}
 
     def _track(self, topic: str) -> Track | None:
         if topic not in self._tracks:
             name = f'{self._name}: {topic}'
-            self._tracks[topic] = self._watch.recorder.track(name, self._ranks, self._timeout)
+            self._tracks[topic] = self._watch.recorder.track(name, self._ranks, self._group)
         return self._tracks[topic]
 
     def posted(self, topic: str) -> None:

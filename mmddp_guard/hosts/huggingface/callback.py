@@ -10,10 +10,12 @@ from typing import Any, Mapping
 
 import torch
 
+from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis.records import TOTAL, Phase
 from mmddp_guard.errors import GuardError
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.huggingface.checkpoints import TrainerCheckpoints
+from mmddp_guard.hosts.huggingface.images import Images
 from mmddp_guard.hosts.huggingface.parallel import split_by_sample
 from mmddp_guard.hosts.open_step import OpenStep
 from mmddp_guard.options import Options
@@ -99,6 +101,9 @@ class _Training:
             optimizer = optimizer.optimizer  # the one that the scaler is given
         # Below transformers' own logger, so that it has the Trainer's level and handlers.
         logger = logging.getLogger('transformers.mmddp_guard')
+        group, default = torch_compat.default_group(), type(trainer.args).ddp_timeout
+        if group is not None and trainer.args.ddp_timeout == default:
+            torch_compat.note_framework_default(group, default)
         self.guard = guard = Guard(
             trainer.model_wrapped, optimizer, trainer.args.output_dir, logger=logger, **options
         )
@@ -112,6 +117,7 @@ class _Training:
             guard.oversight.watch.set_timeout_setting('ddp_timeout in TrainingArguments')
             guard.oversight.watch.backwards.after = Phase.BETWEEN  # other callbacks may take long
         _unfinished.add(self)
+        self._images = Images(self._patches)
         self._patches.wrap(trainer, 'training_step', self._training_step)
         self._patches.wrap(trainer, 'compute_loss', self._compute_loss)
         self._patches.wrap(trainer, '_save_checkpoint', self._save_checkpoint)
@@ -120,7 +126,7 @@ class _Training:
     def _training_step(self, original: Any, model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
         guard, state = self.guard, self.trainer.state
         self.step.begin(f'update {state.global_step + 1} of {state.max_steps}')
-        guard.note_images(*_images_of(inputs))
+        guard.note_images(*self._images.of(inputs))
         guard.protection.bad_steps.ends_window = bool(self.trainer.accelerator.sync_gradients)
 
         def forward_and_backward() -> Any:
@@ -174,17 +180,3 @@ class _Training:
         with contextlib.closing(self.guard):
             self._patches.undo()
             self.step.end()
-
-
-def _images_of(inputs: Any) -> tuple[list[str], list[bool]]:
-    """From a detector's labels. The ids are read only on the CPU, as that waits for no device."""
-    try:
-        labels = inputs['labels']
-        ids = [label.get('image_id') for label in labels] if isinstance(labels, list) else []
-        names = [
-            f'number {place + 1}' if its is None or its.is_cuda else f'image_id {int(its)}'
-            for place, its in enumerate(ids)
-        ]
-        return names, [len(label['class_labels']) > 0 for label in labels[: len(ids)]]
-    except Exception:  # a batch of another kind
-        return [], []

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -20,6 +21,17 @@ class TrainerCheckpoints(Checkpoints):
     def __init__(self, trainer: Any, optimizer: Any, progress: Progress) -> None:
         super().__init__(trainer.model, [optimizer])
         self._trainer, self._progress = trainer, progress
+        self._earlier_state: Any = None
+
+    def snapshot(self) -> Callable[[], None]:
+        trainer = self._trainer
+        state, schedule = copy.copy(trainer.state), trainer.lr_scheduler.state_dict()
+
+        def restore() -> None:
+            self._earlier_state = state
+            trainer.lr_scheduler.load_state_dict(schedule)
+
+        return restore
 
     def write(self, path: str, step: int) -> None:
         trainer, deadline = self._trainer, time.monotonic() + _CALLBACKS_SECONDS
@@ -38,7 +50,9 @@ class TrainerCheckpoints(Checkpoints):
         for name, part in {**parts, 'scaler': self.scaler}.items():
             if part is not None:
                 torch.save(part.state_dict(), os.path.join(path, f'{name}.pt'))
-        trainer.state.save_to_json(os.path.join(path, 'trainer_state.json'))
+        (self._earlier_state or trainer.state).save_to_json(
+            os.path.join(path, 'trainer_state.json')
+        )
 
     def resume_command(self, path: str) -> str:
         return f'trainer.train(resume_from_checkpoint={path!r})'

@@ -8,6 +8,7 @@ import time
 
 from mmddp_guard.diagnosis import codec
 from mmddp_guard.diagnosis.records import (
+    ABORTS,
     INTERRUPTED,
     RAISED,
     Ending,
@@ -132,12 +133,14 @@ class Lookout:
         pulse: Message = {'type': 'pulse', 'in_step': self._stage[1] and not attention}
         if attention or self.seen.quiet >= SETTLED_AFTER:
             record = self.record()
+            lanes = record.lanes.values()
+            aborts = [(lane.timeout or 0) / 4 for lane in lanes if lane.on_timeout == ABORTS]
             pulse.update(
                 progress=self.progress,
                 attention=attention,
                 dead=self.seen.death is not None,
                 waiting=may_be_waiting(record) and not self.seen.stopped,
-                overdue=self.seen.waited >= self._patience / 2,
+                overdue=self.seen.waited >= min([self._patience / 2, *aborts]),
             )
         return pulse
 
@@ -149,7 +152,8 @@ class Lookout:
     def ask(self, device: bool) -> None:
         if self._question is None and not self._rank.ended:
             self._question = self.progress, self.seen.waited
-            self._rank.send({'type': 'probe', 'id': self.progress, 'device': device})
+            question = {'id': self.progress, 'device': device, 'patience': self._patience}
+            self._rank.send({'type': 'probe', **question})
 
     def take_answer(self, answer: Message) -> None:
         self._question = None
@@ -161,6 +165,9 @@ class Lookout:
                 activity=answer['activity'],
                 severed=tuple(answer['severed']),
                 device_pending=answer.get('device_pending', self.seen.device_pending),
+                device_stuck=answer.get('device_stuck', self.seen.device_stuck),
+                in_call=answer['in_call'],
+                nccl_error=answer.get('nccl_error', ''),
                 holds_gil=False,
             )
 

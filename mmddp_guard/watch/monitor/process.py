@@ -70,7 +70,7 @@ class RankProcess:
                 time.sleep(0.001)
 
     def _death(self) -> Death:
-        status, name = self._status, ''
+        status, name, fatal = self._status, '', self.dump(FATAL)
         if self._was_terminated:
             return Death(time.time(), 'SIGTERM')
         if status is not None and not os.WIFSIGNALED(status):
@@ -79,11 +79,11 @@ class RankProcess:
             known = {member.value: member.name for member in signal.Signals}
             name = known.get(os.WTERMSIG(status), f'signal {os.WTERMSIG(status)}')
         else:  # its parent was quicker
-            fatal = self.dump(FATAL)
             names = [name for text, name in _FATAL_SIGNALS.items() if f'error: {text}' in fatal]
             name = next(iter([*names, *filter(self.dump, REQUESTS)]), '')
         out_of_memory = name in ('', 'SIGKILL') and proc.oom_kills() > self._oom_kills[0]
-        return Death(time.time(), name, out_of_memory=out_of_memory)
+        in_native_thread = bool(fatal) and 'Current thread' not in fatal
+        return Death(time.time(), name, None, out_of_memory, in_native_thread)
 
     def dump(self, name: str, start: int = 0) -> str:
         start = max(start, self.dump_size(name) - _LONGEST_DUMP)

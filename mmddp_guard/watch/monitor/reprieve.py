@@ -1,6 +1,7 @@
 """When a SIGTERM that the rank has put off takes effect. Pure logic.
 
-torchrun ends all ranks a moment after one has died, which would leave none to save the run.
+torchrun, srun, mpirun and mp.spawn end all ranks a moment after one has died, which would leave
+none to save the run.
 """
 
 from __future__ import annotations
