@@ -8,13 +8,15 @@ from typing import NamedTuple
 import nox
 
 nox.options.reuse_existing_virtualenvs = True
-nox.options.sessions = ['lint', 'latest', 'oldest', 'mmengine', 'mmcv1', 'mmrotate1']
+nox.options.sessions = ['lint', 'latest', 'oldest', 'mmengine', 'mmcv1', 'mmrotate1', 'cuda_quick']
 
 INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
 CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
 TEST_TOOLS = ['pytest', 'pytest-xdist', 'hypothesis']
 PINNED_TORCH = 'torch==2.13.0'
 CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'scripts', 'views']
+ON_CUDA = ['cuda', *CORE[2:], 'mmengine_host', 'huggingface', 'toolboxes']
+TRAINER = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
 # What some model families, and the slow tests, import. CI does without.
 EXTRAS = {
     'mmengine': 'scikit-image scikit-learn lap motmetrics mmpretrain timm fairscale openmim '
@@ -109,10 +111,17 @@ def onedl(session):
 
 
 @nox.session
-def nccl(session):
-    """The cases of the rank tests, on GPUs. Each is skipped, with the reason, if there is none."""
-    _install_latest(session)
-    _pytest(session, ['ranks', 'verdicts', 'bad_steps', 'mmengine_host'], '--nccl', '-n0')
+def cuda(session):
+    """Every test that can run on CUDA and NCCL: on GPUs, or else on the software GPU."""
+    _install_cuda(session)
+    _pytest(session, ON_CUDA, '--nccl')
+
+
+@nox.session
+def cuda_quick(session):
+    """The share of those that CI runs, with some of every kind."""
+    _install_cuda(session)
+    _pytest(session, ON_CUDA, '--nccl', '--quick')
 
 
 @nox.session
@@ -126,11 +135,23 @@ def benchmark(session):
 
 def _install_latest(session, torch=PINNED_TORCH, engine='mmengine-lite==0.10.7'):
     engine = [engine, 'matplotlib', 'opencv-python-headless']
-    trainer = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
-    session.install('-q', '--upgrade', torch, 'nvidia-ml-py', *engine, *trainer, *TEST_TOOLS)
+    session.install('-q', '--upgrade', torch, 'nvidia-ml-py', *engine, *TRAINER, *TEST_TOOLS)
     session.run(
         'python', '-c', 'import mmengine.runner, torch, transformers; print(torch.__version__)'
     )
+
+
+def _install_cuda(session):
+    torch = ['torch==2.14.1', 'torchvision==0.29.1', 'nvidia-ml-py']
+    headers = ['nvidia-cuda-crt==13.0.*', 'nvidia-cuda-cccl==13.0.*']
+    toolboxes = ['mmengine-lite==0.10.7', 'mmdet==3.3.0', 'mmsegmentation==1.2.2', 'ftfy', 'regex']
+    others = ['opencv-python-headless', 'setuptools<80', *TRAINER, *TEST_TOOLS]
+    session.install('-q', *torch, *headers, *toolboxes, *others)
+    # No mmcv is built for this torch, and its compiled kernels could not run without a GPU.
+    session.install('-q', '--no-deps', 'mmcv-lite==2.1.0')
+    (mmcv,) = Path(session.virtualenv.location).glob('lib/python3*/site-packages/mmcv')
+    shutil.copy('tools/softgpu/mmcv_ops.py', mmcv / '_ext.py')
+    session.run('python', '-c', 'import mmdet.models, mmseg.models, transformers')
 
 
 def _is_thorough(session):

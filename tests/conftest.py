@@ -1,4 +1,8 @@
+import collections
+import itertools
 import os
+import subprocess
+import sys
 
 import hypothesis
 import pytest
@@ -26,20 +30,65 @@ collect_ignore = [
 
 
 def pytest_addoption(parser):
-    parser.addoption('--nccl', action='store_true', help='run the ranks on GPUs, over NCCL')
+    parser.addoption('--nccl', action='store_true', help='run the ranks on CUDA and NCCL')
+    parser.addoption('--quick', action='store_true', help="with --nccl: only CI's share")
 
 
 def pytest_configure(config):
-    config.addinivalue_line('markers', 'gloo_only: relies on how gloo behaves')
+    config.addinivalue_line('markers', 'gloo_only(reason): cannot run on NCCL')
+    config.addinivalue_line('markers', 'nccl_only: has no meaning on gloo')
+    config.addinivalue_line('markers', 'softgpu_only: plants a fault that hardware cannot be given')
     config.addinivalue_line('markers', 'slow: left out unless asked for with -m')
     os.environ['TEST_BACKEND'] = 'nccl' if config.getoption('--nccl') else 'gloo'
+    if config.getoption('--nccl') and not hasattr(config, 'workerinput'):
+        _provide_gpus()
+
+
+def _provide_gpus():
+    from tools.softgpu import run as softgpu
+
+    # Ranks are forked, which CUDA forbids once it has started. NVML counts GPUs without it.
+    os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'
+    look = [sys.executable, '-c', 'import torch; exit(not torch.cuda.is_available())']
+    if 'SOFTGPU' in os.environ or subprocess.run(look).returncode:
+        if softgpu.missing():
+            raise pytest.UsageError(
+                f'torch sees no GPU, and the software GPU needs {softgpu.missing()}. '
+                '`nox -s cuda` builds an environment that has it.'
+            )
+        os.environ.update(softgpu.environment())
+
+
+def pytest_report_header(config):
+    if config.getoption('--nccl'):
+        return f'ranks: NCCL on {"the software GPU" if "SOFTGPU" in os.environ else "real GPUs"}'
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption('--nccl'):
+        items[:] = [item for item in items if not item.get_closest_marker('nccl_only')]
+    elif config.getoption('--quick'):
+        places = collections.defaultdict(itertools.count)
+        items[:] = [item for item in items if _is_quick(item, next(places[item.path]))]
+
+
+def _is_quick(item, place):
+    """Every fourth test of each file, and those that only run here, unless they take long."""
+    folder = item.path.parent.name
+    if item.get_closest_marker('nccl_only') or folder == 'cuda':
+        return folder != 'toolboxes' or place % 3 == 0
+    return place % 4 == 0
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == 'cuda' and not config.getoption('--nccl')) or None
 
 
 def pytest_runtest_setup(item):
-    if item.config.getoption('--nccl'):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip('NCCL needs a GPU, and torch sees none')
-        if item.get_closest_marker('gloo_only'):
-            pytest.skip('relies on how gloo behaves')
+    gloo_only = item.get_closest_marker('gloo_only')
+    reason = gloo_only and gloo_only.args[0]
+    if reason and item.config.getoption('--nccl'):
+        pytest.skip(f'gloo only: {reason}')
+    if item.get_closest_marker('softgpu_only') and 'SOFTGPU' not in os.environ:
+        pytest.skip('needs the software GPU')

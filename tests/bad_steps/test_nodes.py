@@ -1,10 +1,9 @@
 """A dropped step on two nodes that share no folder."""
 
-import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import mishaps
+from tests.support import launch, mishaps
 from tests.support.marks import slow_on_new_torch
 from tests.support.mishaps import Mishap
 from tests.support.nodes import NODE_OF_RANK, ranks_on
@@ -13,7 +12,6 @@ from tests.support.toy import Setup
 PLANNED = [Mishap(1, 2, 'memory'), Mishap(3, 0, 'exception', 'backward'), Mishap(4, 2, 'nan')]
 
 
-@pytest.mark.gloo_only
 @slow_on_new_torch
 def test_drops_across_nodes(nodes, tmp_path):
     with ranks_on(nodes, tmp_path, ['-m', __name__]) as ranks:
@@ -24,7 +22,7 @@ def test_drops_across_nodes(nodes, tmp_path):
 
 
 if __name__ == '__main__':
-    dist.init_process_group('gloo')
+    launch.join_from_launcher()
     torch.save(mishaps.train(Setup('torch'), PLANNED).extra, f'state{dist.get_rank()}')
     dist.barrier()
     dist.destroy_process_group()

@@ -1,14 +1,18 @@
 """The emergency checkpoint of a plain loop."""
 
+import contextlib
+import multiprocessing
 import os
 import signal
+import threading
 import time
 
 import pytest
 import torch
 
 from mmddp_guard.cli.main import main
-from tests.support import faults, launch, mishaps, toy, verdicts
+from mmddp_guard.watch.monitor import proc
+from tests.support import faults, launch, mishaps, processes, toy, verdicts
 from tests.support.checks import assert_close
 from tests.support.faults import FAULT_STEP
 from tests.support.launchers import Command, fault_script, launcher
@@ -93,18 +97,12 @@ def test_failed_save_leaves_earlier_files_whole(how, words, tmp_path):
     assert [path.read_text() for path in tmp_path.glob('**/*.pth')] == ['earlier']
 
 
-def train_under_torchrun(fault, folder):
-    os.environ['TORCHELASTIC_RUN_ID'] = 'none'
-    faults.train(fault, folder, [0, 1, 2])
-
-
 def test_sigterm_still_ends_a_rank_that_puts_it_off(tmp_path):
-    outcomes = verdicts.run(tmp_path, 3, train_under_torchrun, 'SIGTERM', tmp_path)
+    outcomes = verdicts.run(tmp_path, 3, faults.train, 'SIGTERM', tmp_path, [0, 1, 2])
     assert [outcome.status for outcome in outcomes] == [-signal.SIGTERM] * 3
     assert verdicts.stored_verdicts(tmp_path) == []
 
 
-@pytest.mark.gloo_only
 @pytest.mark.skipif(toy.TORCH < (1, 9), reason='this launcher sends no signal')
 def test_survivors_save_although_torchrun_ends_them(tmp_path):
     script = fault_script('SIGKILL', culprits=[0], workers=1)
@@ -112,6 +110,30 @@ def test_survivors_save_although_torchrun_ends_them(tmp_path):
         assert job.wait() != 0
     assert 'closing signal SIGTERM' in job.output
     (verdict,) = verdicts.stored_verdicts(tmp_path)
+    assert (verdict['culprits'], verdict['checkpoint']['step']) == ([0], FAULT_STEP - 1)
+
+
+def end_the_job_when_rank_0_dies(folder):
+    """As ``srun --kill-on-bad-exit`` does: every process gets SIGTERM, the loaders' workers too."""
+    processes.wait_until((folder / 'struck').exists, 'the fault')
+    pid, others = int((folder / 'pid0').read_text()), processes.processes_in(folder)
+    while proc.birth(pid):
+        time.sleep(0.001)
+    for other in others:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(other, signal.SIGTERM)
+
+
+def train_with_workers(folder):
+    multiprocessing.current_process()._config['daemon'] = False
+    faults.train('SIGKILL', folder, [0], workers=1)
+
+
+def test_survivors_save_although_slurm_ends_them(tmp_path):
+    srun = threading.Thread(target=end_the_job_when_rank_0_dies, args=(tmp_path,))
+    srun.start()
+    verdict = verdicts.stop(tmp_path, 3, train_with_workers, tmp_path).verdict
+    srun.join()
     assert (verdict['culprits'], verdict['checkpoint']['step']) == ([0], FAULT_STEP - 1)
 
 

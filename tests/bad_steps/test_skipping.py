@@ -97,7 +97,6 @@ def test_single_process(size):
     assert_left_no_trace([result.extra], Setup('torch'), planned, 50)
 
 
-@pytest.mark.gloo_only
 @pytest.mark.parametrize('kind', KINDS)
 def test_stock_fails(kind):
     arguments = (Setup(), [Mishap(2, 1, kind)])
@@ -191,7 +190,7 @@ def fail_with(case):
             raise RuntimeError(text)
 
     def forward_and_more(step, batch):
-        if case == 'broken device':
+        if case == 'broken device':  # tests/cuda breaks a real context
             fail('CUDA error: an illegal memory access was encountered')
         elif case != 'in the update':
             fail()

@@ -17,7 +17,8 @@ from tests.mmengine_host import job
 from tests.support import checks, launch, loop, stack, toy
 from tests.support.launchers import Command
 
-pytestmark = pytest.mark.gloo_only
+pytestmark = pytest.mark.gloo_only("the manual's commands are rehearsed on the CPU")
+
 PLAN = toy.plan_with(toy.BACKGROUND, 2)
 COMMANDS = [
     words

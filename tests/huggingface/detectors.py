@@ -51,6 +51,7 @@ def detr():
 def sample(index, boxes):
     generator = torch.Generator().manual_seed(index)
     labels = dict(
+        image_id=torch.tensor([100 + index]),
         class_labels=torch.randint(3, (boxes,), generator=generator),
         boxes=0.2 + 0.3 * torch.rand(boxes, 4, generator=generator),
     )

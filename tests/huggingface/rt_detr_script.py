@@ -6,11 +6,14 @@ import torch
 import torch.distributed as dist
 
 from tests.huggingface import detectors
+from tests.support import launch
 
 
 def train(find_unused):
     model = torch.nn.parallel.DistributedDataParallel(
-        detectors.rt_detr().train(), find_unused_parameters=find_unused
+        detectors.rt_detr().train().to(launch.device()),
+        [launch.device()] if launch.on_gpu() else None,
+        find_unused_parameters=find_unused,
     )
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     for step in range(4):
@@ -19,10 +22,10 @@ def train(find_unused):
         model(**detectors.collate([detectors.sample(i, boxes) for i in indices])).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    return {name: parameter.detach() for name, parameter in model.module.named_parameters()}
+    return {name: parameter.detach().cpu() for name, parameter in model.module.named_parameters()}
 
 
 if __name__ == '__main__':
-    dist.init_process_group('gloo')
+    launch.join_from_launcher()
     torch.save(train(find_unused=False), f'{sys.argv[-1]}{dist.get_rank()}')
     dist.destroy_process_group()

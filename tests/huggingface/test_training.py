@@ -1,7 +1,12 @@
 """RT-DETRv2 on background batches: in an unedited script, and under the Trainer."""
 
+import datetime
+import gc
+import json
 import os
 import sys
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,11 +14,9 @@ import torch.distributed as dist
 
 from tests.huggingface import detectors, rt_detr_script
 from tests.scripts.loops import unedited
-from tests.support import checks, launch, stack, toy, verdicts
+from tests.support import checks, gpu, launch, stack, toy, verdicts
 from tests.support.launchers import Command
 from tests.support.marks import slow
-
-pytestmark = pytest.mark.gloo_only
 
 BACKGROUNDS = (3, 7)  # rank 1's second and last batch
 
@@ -50,7 +53,7 @@ def train(options, spoil=None, resume=None, scaler=False, **arguments):
     model = detectors.rt_detr()
 
     def spoil_the_loss(_, __, inputs, outputs):
-        if torch.equal(inputs['pixel_values'][0], samples[5]['pixel_values']):
+        if torch.equal(inputs['pixel_values'][0].cpu(), samples[5]['pixel_values']):
             if spoil == 'raise':
                 raise ValueError('bad sample')
             outputs['loss'] = outputs['loss'] * float('nan')
@@ -59,9 +62,11 @@ def train(options, spoil=None, resume=None, scaler=False, **arguments):
         model.register_forward_hook(spoil_the_loss, with_kwargs=True)
     callbacks = [] if options is None else [DDPGuardCallback(**options)]
     arguments.setdefault('ddp_find_unused_parameters', options is None)
-    trainer = detectors.trainer(model, samples, callbacks, **arguments)
-    if scaler:  # accelerate makes one only for a GPU
-        trainer.accelerator.scaler = torch.amp.GradScaler('cpu', init_scale=4.0)
+    trainer = detectors.trainer(
+        model, samples, callbacks, fp16=scaler and launch.on_gpu(), **arguments
+    )
+    if scaler:  # accelerate makes one only for a GPU, and its first scale overflows
+        trainer.accelerator.scaler = torch.amp.GradScaler(launch.device().type, init_scale=4.0)
         assert trainer.accelerator.scaler.is_enabled()
     trainer.train(resume_from_checkpoint=resume)
     assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
@@ -95,6 +100,7 @@ def test_the_trainer_fails_unguarded():
 def test_a_nan_stops_the_trainer_and_it_resumes(tmp_path):
     stop = verdicts.stop(tmp_path, 2, train, {}, 'nan')
     assert 'rank 1 had a non-finite loss at step 3 (update 3 of 4)' in stop.text
+    assert "rank 1's batch had ground truth: image_id 105" in stop.text
     path = stop.verdict['checkpoint']['path']
     assert f'resume_from_checkpoint={path!r}' in stop.output
     (weights, history), _ = launch.run(2, train, {}, resume=path)
@@ -147,3 +153,70 @@ def _fails_then_trains_anew():
 def test_a_new_trainer_after_one_that_failed():
     for _, history in launch.run(2, _fails_then_trains_anew):
         assert history[-2]['guard/repairs'] == 2
+
+
+def is_model_freed_after_fp16():
+    from mmddp_guard import DDPGuardCallback
+
+    samples = [detectors.sample(index, 2) for index in range(4)]
+    trainer = detectors.trainer(detectors.rt_detr(), samples, [DDPGuardCallback()], fp16=True)
+    trainer.train()
+    held = [weakref.ref(part) for part in (trainer.model, trainer.optimizer.optimizer)]
+    del trainer
+    gc.collect()
+    return [part() is None for part in held]
+
+
+@pytest.mark.nccl_only
+def test_fp16_leaks_neither_model_nor_optimizer():
+    assert launch.run(2, is_model_freed_after_fp16) == [[True, True]] * 2
+
+
+def timeout_in_training(**arguments):
+    """The Trainer makes the group, and passes ``ddp_timeout`` whether or not it was set."""
+    from mmddp_guard import DDPGuardCallback
+
+    seconds, seen = arguments.get('ddp_timeout', 1800), []
+    backend = dist.group.WORLD._get_backend(launch.device())
+    backend._set_default_timeout(datetime.timedelta(seconds=seconds))
+    model, samples = detectors.rt_detr(), [detectors.sample(index, 2) for index in range(2)]
+    model.register_forward_pre_hook(lambda *_: seen.append(backend.options._timeout))
+    detectors.trainer(model, samples, [DDPGuardCallback()], **arguments).train()
+    return seen[0].total_seconds()
+
+
+@pytest.mark.nccl_only
+def test_only_the_trainers_default_timeout_is_lifted():
+    assert launch.run(2, timeout_in_training)[0] > 86400
+    assert launch.run(2, timeout_in_training, ddp_timeout=900) == [900, 900]
+
+
+def train_into_a_dead_link():
+    from mmddp_guard import DDPGuardCallback
+
+    model, samples = detectors.rt_detr(), [detectors.sample(index, 2) for index in range(8)]
+    unread = dict(logging_nan_inf_filter=False, logging_steps=100)  # so the host runs ahead
+    saving = dict(save_strategy='steps', save_steps=2)
+    trainer = detectors.trainer(model, samples, [DDPGuardCallback()], **unread, **saving)
+
+    def cut(*_):
+        if trainer.state.global_step == 2:
+            gpu.cut_link(noticed=True)
+
+    model.register_forward_hook(cut)
+    trainer.train()
+
+
+@pytest.mark.nccl_only
+@pytest.mark.softgpu_only
+def test_checkpoint_of_a_trainer_that_ran_ahead(tmp_path):
+    checkpoint = verdicts.stop(tmp_path, 2, train_into_a_dead_link).verdict['checkpoint']
+    assert checkpoint['step'] == 2, checkpoint['text']
+    folders = Path(checkpoint['path']), tmp_path / 'out' / 'checkpoint-2'
+    for name in ('optimizer.pt', 'scheduler.pt'):
+        saved, expected = (torch.load(folder / name, map_location='cpu') for folder in folders)
+        torch.testing.assert_close(
+            saved.pop('state', {}), expected.pop('state', {}), rtol=0, atol=0
+        )
+        assert saved == expected
+    assert json.loads((folders[0] / 'trainer_state.json').read_text())['global_step'] == 2

@@ -33,7 +33,6 @@ def test_hook_repairs(base, by_epoch):
     assert results[0].messages[-1].startswith('mmddp_guard: repaired 9 of 10 steps')
 
 
-@pytest.mark.gloo_only
 @pytest.mark.parametrize('base', job.BASES)
 def test_the_import_alone_repairs_nothing(base):
     plan = plan_with({**HEALTHY, 'loss_box': 'constant'}, 2)

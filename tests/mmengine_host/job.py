@@ -136,6 +136,8 @@ def build(setup, plan, config, model_type=Model, hooks=(), train_cfg=None):
         optim_wrapper={
             'type': 'AmpOptimWrapper' if setup.scaler else 'OptimWrapper',
             'optimizer': {'type': 'SGD', **toy.SGD},
+            # The usual first scale overflows in fp16.
+            **({'loss_scale': {'init_scale': 256.0}} if setup.scaler else {}),
             'accumulative_counts': setup.accumulate,
             'clip_grad': {'max_norm': setup.clip} if setup.clip else None,
         },

@@ -8,7 +8,7 @@ import torch
 from mmengine.hooks import EMAHook, Hook
 
 from tests.mmengine_host import job
-from tests.support import hosted, launch, loop, mishaps, toy, verdicts
+from tests.support import gpu, hosted, launch, loop, mishaps, toy, verdicts
 from tests.support.checks import assert_close
 from tests.support.mishaps import Mishap
 from tests.support.toy import HEALTHY, Setup
@@ -117,3 +117,57 @@ def test_resume_flag_picks_up_the_emergency_checkpoint(accumulate, by_epoch, tmp
         assert_close(resumed[0], whole[0])
     if accumulate == 1:
         assert resumed[1] == whole[1]
+
+
+class CutsTheLink(Hook):
+    """Just before one step's reduction, so that the host queues that step's update."""
+
+    def __init__(self, iteration):
+        self.iteration = iteration
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        if runner.iter + 1 == self.iteration:
+            gpu.cut_link(noticed=True)
+
+
+def train_until(length, cut_at, accumulate, by_epoch):
+    setup, unit = Setup(accumulate=accumulate), 'max_epochs' if by_epoch else 'max_iters'
+    config = {
+        **job.HOOK,
+        'default_hooks': {
+            'checkpoint': {'type': 'CheckpointHook', 'by_epoch': by_epoch, 'interval': 1}
+        },
+    }
+    config['default_hooks']['logger'] = {
+        'type': 'LoggerHook',
+        'interval': 100,
+        'log_metric_by_epoch': by_epoch,
+    }
+    runner = job.build(
+        setup,
+        PLAN[:4],
+        config,
+        hooks=[CutsTheLink(cut_at)],
+        train_cfg={'by_epoch': by_epoch, unit: length},
+    )
+    runner.param_schedulers = [{'type': 'ExponentialLR', 'gamma': 0.9, 'by_epoch': False}]
+    runner.train()
+
+
+@pytest.mark.nccl_only
+@pytest.mark.softgpu_only
+@pytest.mark.parametrize(
+    ('accumulate', 'by_epoch', 'cut_at', 'length', 'name'),
+    [(1, False, 3, 2, 'iter_2'), (2, False, 6, 4, 'iter_4'), (1, True, 5, 1, 'epoch_1')],
+)
+def test_checkpoint_of_a_host_that_ran_ahead(accumulate, by_epoch, cut_at, length, name, tmp_path):
+    """It equals the one that MMEngine itself wrote after the last finished update."""
+    stop = verdicts.stop(tmp_path, 2, train_until, 4 * length, cut_at, accumulate, by_epoch)
+    paths = stop.verdict['checkpoint']['path'], tmp_path / 'work' / f'{name}.pth'
+    assert 'emergency' in paths[0], stop.output
+    saved, expected = (torch.load(path, weights_only=False) for path in paths)
+    for part in ('iter', 'epoch'):
+        assert saved['meta'][part] == expected['meta'][part]
+    torch.testing.assert_close(saved['state_dict'], expected['state_dict'], rtol=0, atol=0)
+    torch.testing.assert_close(saved['optimizer'], expected['optimizer'], rtol=0, atol=0)
+    assert saved['param_schedulers'] == expected['param_schedulers']

@@ -42,9 +42,8 @@ def test_none_losses_in_one_process(way):
     assert_matches_replay(launch.run(0, job.train, Setup(), plan, WAYS[way]), Setup(), plan)
 
 
-@pytest.mark.gloo_only
 def test_the_import_alone_repairs_nothing():
-    outcomes = launch.attempt(2, job.train, Setup(), plan_with(BACKGROUND, 2), {})
+    outcomes = launch.attempt(2, job.train, Setup(), plan_with(BACKGROUND, 2), {}, group_timeout=10)
     assert 'Expected to have finished reduction' in outcomes[1].output
 
 

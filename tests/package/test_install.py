@@ -11,7 +11,7 @@ import pytest
 from tests.support import stack
 from tests.support.marks import slow
 
-pytestmark = pytest.mark.gloo_only
+pytestmark = pytest.mark.gloo_only('the demo runs on the CPU')
 
 
 def run(*command, cwd, status=0):

@@ -9,7 +9,7 @@ import pytest
 from tests.support import processes, stack
 from tests.support.launchers import Command
 
-pytestmark = pytest.mark.gloo_only
+pytestmark = pytest.mark.gloo_only('the demo runs on the CPU')
 
 # Holds a new interpreter back until its parent is dead, and hangs it if it then turns to torch.
 SLOW_START = """import os, sys, time

@@ -50,7 +50,6 @@ def test_guarded_matches_one_process(name, size):
     assert_matches_replay(launch.run(size, loop.train, case.setup, plan), case.setup, plan)
 
 
-@pytest.mark.gloo_only
 @pytest.mark.parametrize('name', CASES)
 def test_stock_fails(name):
     case = CASES[name]

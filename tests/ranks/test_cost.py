@@ -10,6 +10,12 @@ from mmddp_guard import Guard, GuardError
 from tests.support import checks, faults, launch, loop, toy, verdicts
 
 
+def _is_outermost_operator(event):
+    """What an operator calls in turn can depend on how busy the GPU is."""
+    parent = event.cpu_parent
+    return event.name.startswith('aten::') and not (parent and parent.name.startswith('aten::'))
+
+
 def extra_operations(layers):
     counts = []
     for guarded in (False, True):
@@ -23,7 +29,7 @@ def extra_operations(layers):
                 loss = model(torch.ones(1, 2, device=launch.device())).sum()
                 (guard.parse_losses({'loss': loss})[0] if guard else loss).backward()
                 optimizer.step()
-        counts.append(sum(event.name.startswith('aten::') for event in profile.function_events))
+        counts.append(sum(map(_is_outermost_operator, profile.function_events)))
     guard.close()
     return counts[1] - counts[0]
 

@@ -7,7 +7,8 @@ from torch import nn
 
 from tests.support import launch
 
-pytestmark = pytest.mark.gloo_only
+pytestmark = pytest.mark.gloo_only('it tests the mode that moves ranks to the CPU')
+
 SIZES = [3, 0, 2]  # uneven, with an empty batch
 
 

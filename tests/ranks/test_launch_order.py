@@ -68,7 +68,7 @@ def record_without_holding(setup, plan):
 
 
 @needs_recorder
-@pytest.mark.gloo_only
+@pytest.mark.gloo_only('it shows an order of launches on which NCCL deadlocks')
 def test_the_recording_shows_an_order_that_only_gloo_tolerates():
     plan = plan_with(toy.without('loss_box'), 2)
     first, second = launch.run(2, record_without_holding, Setup('torch', norm_group=True), plan)

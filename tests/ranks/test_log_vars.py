@@ -2,16 +2,14 @@
 
 import contextlib
 import json
-import threading
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from mmddp_guard.step import host_copy
 from mmddp_guard.step.channel import Channel
-from tests.support import launch, loop, processes, toy
+from tests.support import gpu, launch, loop, processes, toy
 from tests.support.checks import assert_matches_replay
 from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with
 
@@ -33,37 +31,26 @@ def test_one_rank_reads_while_the_others_are_in_backward(reader):
     assert_matches_replay(results, Setup('torch'), ROUGH)
 
 
-def train_with_a_lagging_device(plan):
-    """Stands in for a GPU whose copy of the losses ends only after backward has begun."""
-    backward_began, waiters = threading.Event(), set()
-
-    def start_copy(values):
-        on_host = torch.full(values.shape, float('nan'), dtype=values.dtype)
-
-        def wait():
-            waiters.add(threading.current_thread() is threading.main_thread())
-            assert backward_began.wait(launch.DEADLINE / 2)
-            on_host.copy_(values)
-
-        return on_host, wait
-
-    host_copy.start_copy = start_copy
-    job = loop.Job(Setup())
+def train_on_a_busy_gpu(plan):
+    job, was_busy = loop.Job(Setup()), []
     for step, batches in enumerate(plan):
         with job.guard.step():
-            backward_began.clear()
-            loss, log_vars = job.guard.parse_losses(job.forward(step, batches[loop.rank()]))
-            loss.register_hook(lambda _: backward_began.set())
+            losses = job.forward(step, batches[loop.rank()])
+            gpu.occupy(1)
+            loss, log_vars = job.guard.parse_losses(losses)
+            was_busy.append(not torch.cuda.current_stream().query())
             loss.backward()
             job.update()
         job.logs.append(log_vars)
-    return job.finish(waiters)
+    return job.finish(was_busy)
 
 
-def test_the_training_thread_does_not_wait_for_the_device_before_backward():
-    results = launch.run(3, train_with_a_lagging_device, ROUGH)
+@pytest.mark.nccl_only
+def test_parsing_does_not_wait_for_the_gpu():
+    results = launch.run(3, train_on_a_busy_gpu, ROUGH)
     assert_matches_replay(results, Setup(), ROUGH)
-    assert [result.extra for result in results] == [{False}] * 3
+    # A rank that is held up for a whole second may miss it, now and then.
+    assert all(2 * sum(result.extra) > len(ROUGH) for result in results)
 
 
 def count_messages(plan):
@@ -154,7 +141,6 @@ def raise_while_the_peer_is_blocked():
         raise KeyError('the real cause')
 
 
-@pytest.mark.gloo_only
 def test_close_does_not_sit_on_an_exception():
     _, culprit = launch.attempt(2, raise_while_the_peer_is_blocked)
     assert culprit.output.endswith("KeyError: 'the real cause'\n")

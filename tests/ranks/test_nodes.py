@@ -13,8 +13,6 @@ from tests.support.marks import slow_on_new_torch
 from tests.support.nodes import ADDRESSES, NODE_OF_RANK, python_on, variables
 from tests.support.toy import ROUGH, Setup
 
-pytestmark = pytest.mark.gloo_only
-
 
 @pytest.mark.parametrize('first_node_sees', [ADDRESSES[0], '127.0.1.1'])
 @slow_on_new_torch
@@ -36,7 +34,7 @@ def test_repairs_across_nodes(nodes, first_node_sees, tmp_path):
 
 
 if __name__ == '__main__':
-    dist.init_process_group('gloo')
+    launch.join_from_launcher()
     with open(os.environ['RANK'], 'wb') as file:
         pickle.dump(loop.train(Setup('torch'), ROUGH), file)
     dist.barrier()

@@ -131,7 +131,12 @@ def assert_towers_match(states, expected):
 
 
 @pytest.mark.parametrize(
-    'kind', [pytest.param('sparse', marks=pytest.mark.gloo_only), 'tied', 'checkpointed twice']
+    'kind',
+    [
+        pytest.param('sparse', marks=pytest.mark.gloo_only('NCCL reduces no sparse tensor')),
+        'tied',
+        'checkpointed twice',
+    ],
 )
 def test_odd_parameters(kind):
     skips = [(0, 0), (2, 1), (3, 0), (3, 1)]

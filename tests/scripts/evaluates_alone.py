@@ -15,6 +15,8 @@ import torch.multiprocessing as mp
 from torch import nn
 from torch.utils.file_baton import FileBaton
 
+ON_GPU = os.environ.get('TEST_BACKEND') == 'nccl'
+
 
 def evaluate(model, case):
     if case == 'slow':
@@ -51,8 +53,10 @@ def train(rank, case):
 
 
 def _barrier(group, *args, **kwargs):
-    """A dead link, as a real receive for which nobody sends."""
-    if any(jammed):
+    """A dead link. On gloo it is a real receive, for which nobody sends."""
+    if any(jammed) and ON_GPU:
+        sys.modules['softgpu'].cut_link()
+    elif any(jammed):
         return _receive(group, [torch.ones(1)], 1 - dist.get_rank(), 99)
     return _real_barrier(group, *args, **kwargs)
 
@@ -63,7 +67,11 @@ dist.ProcessGroup.barrier = _barrier
 
 
 def worker(rank, port, case):
-    dist.init_process_group('gloo', f'tcp://127.0.0.1:{port}', world_size=2, rank=rank)
+    if ON_GPU:
+        torch.cuda.set_device(rank)
+        torch.set_default_device('cuda')
+    backend = 'nccl' if ON_GPU else 'gloo'
+    dist.init_process_group(backend, f'tcp://127.0.0.1:{port}', world_size=2, rank=rank)
     dist.new_group([0, 1])
     dist.barrier()
     try:

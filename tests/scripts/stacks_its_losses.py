@@ -3,11 +3,14 @@
 import atexit
 import builtins
 import math
+import os
 import sys
 
 import torch
 import torch.distributed as dist
 from torch import nn
+
+ON_GPU = os.environ.get('TEST_BACKEND') == 'nccl'
 
 
 def reduce_dict(data):
@@ -47,7 +50,10 @@ def criterion(outputs, labels):
 
 
 def main():
-    dist.init_process_group('gloo')
+    if ON_GPU:
+        torch.cuda.set_device(int(os.environ['LOCAL_RANK']))
+        torch.set_default_device('cuda')
+    dist.init_process_group('nccl' if ON_GPU else 'gloo')
     if dist.get_rank():
         builtins.print = lambda *_, **__: None
     model = nn.parallel.DistributedDataParallel(Detector())

@@ -8,9 +8,7 @@ import pytest
 
 from tests.support import launchers, processes, stack, verdicts
 from tests.support.launchers import Command
-from tests.support.marks import slow
-
-pytestmark = pytest.mark.gloo_only
+from tests.support.marks import cuts_the_link, slow
 
 RUN = ['-m', 'mmddp_guard.run']
 SELF_PORTRAIT = """import json, sys
@@ -103,7 +101,7 @@ def test_a_slow_evaluation_is_left_alone(start, tmp_path):
         ('stale lock', 'fork', 'stall', 'build/lock'),
         ('collective', 'fork', 'mismatch', 'dist.all_reduce(torch.ones(3))'),
         ('forward', 'spawn', 'mismatch', 'call model.module instead'),
-        ('dead link', 'fork', 'transport', 'barrier()'),
+        pytest.param('dead link', 'fork', 'transport', 'barrier()', marks=cuts_the_link),
         slow('stale lock', 'spawn', 'stall', 'Delete'),
     ],
 )

@@ -229,7 +229,7 @@ def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, 
 
 
 if __name__ == '__main__':
-    dist.init_process_group('gloo')
+    launch.join_from_launcher()
     given = [argument for argument in sys.argv[1:] if not argument.startswith('--local')]
     is_restart = os.environ.get('TORCHELASTIC_RESTART_COUNT', '0') != '0'
     train('' if is_restart else given[0], given[1], **json.loads(given[2] if given[2:] else '{}'))

@@ -120,6 +120,20 @@ def with_messages(step, rank, groups):
         dist.send(ones(1), 0, tag=5)
 
 
+def with_a_batch_of_messages(step, rank, groups):
+    size = dist.get_world_size()
+    send = dist.P2POp(dist.isend, ones(2), (rank + 1) % size)
+    for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, ones(2), (rank - 1) % size)]):
+        work.wait()
+
+
+def along_a_pipeline(step, rank, groups):
+    if rank:
+        dist.recv(ones(rank), rank - 1)
+    if rank + 1 < dist.get_world_size():
+        dist.send(ones(rank + 1), rank + 1)
+
+
 def with_objects(step, rank, groups):
     everyones = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, 'x' * 100 * rank)
@@ -177,6 +191,7 @@ ODD = {
     'sub-groups': {'inside': in_subgroups, 'between': in_subgroups},
     'asynchronous calls': {'inside': asynchronously},
     'send and receive': {'inside': with_messages},
+    'a pipeline': {'inside': along_a_pipeline},
     'objects and roots': {'between': with_objects},
     'a call that torch refuses': {'inside': refused},
     'a handled error': {'inside': while_handling_an_error},
@@ -187,11 +202,17 @@ ODD = {
 }
 if toy.TORCH >= (1, 9):
     ODD["a user's comm hook"] = {'setup': Setup(comm_hook=True)}
+    ODD['a batch of sends and receives'] = {'inside': with_a_batch_of_messages}
 if loop.HAS_CPU_SCALER:
     ODD['AMP overflow'] = {'setup': Setup(scaler=True, dtype=torch.float32), 'overflow': True}
 # Lockstep compares a call before torch has had the chance to refuse it.
 IN_LOCKSTEP = [name for name in ODD if name != 'a call that torch refuses']
 ODD_JOBS = [*((name, False) for name in ODD), *((name, True) for name in IN_LOCKSTEP)]
+NOT_ON_NCCL = {
+    'asynchronous calls': 'on NCCL, two ranks that launch in different orders deadlock',
+    'send and receive': 'NCCL has no tags, and no receive from any source',
+    'a second thread': 'on NCCL, two threads that launch at once can deadlock',
+}
 
 
 def train(name, folder, **options):

@@ -33,7 +33,7 @@ _context.set_forkserver_preload(
 _reservations = collections.deque()
 # gloo says the first in the call that times out, and the second in every other pending call.
 # Which of DDP's buckets is which is a matter of chance.
-TIMED_OUT = 'Timed out|Application timeout caused pair closure'
+TIMED_OUT = 'Timed out|Application timeout caused pair closure|collective operation timeout'
 
 
 class Outcome(NamedTuple):
@@ -44,6 +44,10 @@ class Outcome(NamedTuple):
 
 def on_gpu():
     return os.environ.get('TEST_BACKEND') == 'nccl'
+
+
+def backend():
+    return 'nccl' if on_gpu() else 'gloo'
 
 
 def device():
@@ -66,8 +70,11 @@ def run(size, function, *args, **kwargs):
     return [outcome.value for outcome in outcomes]
 
 
-def attempt(size, function, *args, group_timeout=2 * DEADLINE, **kwargs):
-    """Every rank's outcome. A size of 0 means one process without a process group."""
+def attempt(size, function, *args, group_timeout=None, **kwargs):
+    """Every rank's outcome. A size of 0 means one process without a process group.
+
+    A ``group_timeout`` of None leaves torch's default.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder, port = Path(name), free_port()
         job = (size, port, group_timeout, folder, function, args, kwargs)
@@ -127,8 +134,13 @@ def choose_device(rank, size):
         return
     if size > torch.cuda.device_count():
         # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-        os.environ.update(NCCL_HOSTID=f'rank{rank}', NCCL_SOCKET_IFNAME='lo', NCCL_IB_DISABLE='1')
+        os.environ.update(NCCL_HOSTID=f'rank{rank}', NCCL_IB_DISABLE='1')
+        os.environ.setdefault('NCCL_SOCKET_IFNAME', 'lo')
     torch.cuda.set_device(rank % torch.cuda.device_count())
+    if size and 'SOFTGPU' in os.environ:
+        import softgpu
+
+        softgpu.use_only(torch.cuda.current_device())
 
 
 def join(rank, size, port, group_timeout):
@@ -141,5 +153,13 @@ def join(rank, size, port, group_timeout):
         GLOO_SOCKET_IFNAME='lo',
     )
     os.environ.setdefault('TORCH_FR_BUFFER_SIZE', '4000')
-    backend = 'nccl' if on_gpu() else 'gloo'
-    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=group_timeout))
+    if group_timeout:  # else NCCL's watchdog lingers for a minute
+        os.environ['TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC'] = '1'
+    timeout = {'timeout': datetime.timedelta(seconds=group_timeout)} if group_timeout else {}
+    dist.init_process_group(backend(), **timeout)
+
+
+def join_from_launcher():
+    if on_gpu():
+        choose_device(int(os.environ['RANK']), int(os.environ['WORLD_SIZE']))
+    dist.init_process_group(backend())

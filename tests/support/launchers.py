@@ -16,7 +16,11 @@ class Command:
 
     def __init__(self, command, folder, name='output', **environment):
         self.folder, self._output = folder, folder / name
-        variables = {'MMDDP_GUARD_CPU': '1', 'GLOO_SOCKET_IFNAME': 'lo', **environment}
+        variables = {
+            'MMDDP_GUARD_CPU': str(int(not launch.on_gpu())),
+            'GLOO_SOCKET_IFNAME': 'lo',
+            **environment,
+        }
         with self._output.open('w') as stream:
             self.process = subprocess.Popen(
                 list(map(str, command)),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import toy
+from tests.support import launch, toy
 
 
 def slow_on_new_torch(test):
@@ -12,3 +12,6 @@ def slow_on_new_torch(test):
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+cuts_the_link = [pytest.mark.softgpu_only] * launch.on_gpu()

@@ -28,7 +28,7 @@ class BadBatch(Exception):
 
 def spoil(kind, tensor):
     if kind == 'memory':
-        torch.empty(2**60, dtype=torch.uint8, device=tensor.device)
+        torch.empty(2**40 if tensor.is_cuda else 2**60, dtype=torch.uint8, device=tensor.device)
     if kind == 'exception':
         raise BadBatch('corrupt annotation')
     return tensor * float('nan')

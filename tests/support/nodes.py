@@ -45,10 +45,10 @@ def python_on(node):
 
 def variables(rank, master=ADDRESSES[0]):
     return dict(
-        MMDDP_GUARD_CPU='1',
         MASTER_ADDR=master,
         MASTER_PORT='29500',
         GLOO_SOCKET_IFNAME='wire',
+        NCCL_SOCKET_IFNAME='wire',
         RANK=str(rank),
         WORLD_SIZE=str(len(NODE_OF_RANK)),
     )

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from mmdet.models import ATSSHead
 
+from tests.support import gpu
+
 try:
     from mmdet.registry import MODELS
     from mmdet.utils import reduce_mean
@@ -30,7 +32,9 @@ class FaultyHead(ATSSHead):
         reduce, receive = dist.ProcessGroup.allreduce, dist.ProcessGroup.recv
 
         def allreduce(group, *args):
-            if self.steps < 2:
+            if self.steps >= 2 and args[0][0].is_cuda:
+                gpu.cut_link()
+            if self.steps < 2 or args[0][0].is_cuda:
                 return reduce(group, *args)
             return receive(group, [torch.ones(1)], 1 - dist.get_rank(), 99)
 
@@ -38,7 +42,7 @@ class FaultyHead(ATSSHead):
 
     def get_targets(self, anchors, flags, truths, *args, **kwargs):
         self.steps += 1
-        boxes = torch.tensor(float(sum(map(len, truths))))
+        boxes = next(self.parameters()).new_full((), sum(map(len, truths)))
         if boxes or self.fault != 'mismatch':
             boxes = reduce_mean(boxes)
         if not sum(map(len, truths)) and self.fault == 'crash':

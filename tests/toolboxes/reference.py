@@ -25,9 +25,11 @@ else:
     from mmengine.optim import build_optim_wrapper
     from mmengine.registry import HOOKS
 
+FULL_LOAD = {} if stack.HAS_MMCV1 else {'weights_only': False}
+
 
 def _weights(model):
-    return {name: value.clone() for name, value in model.state_dict().items()}
+    return {name: value.cpu().clone() for name, value in model.state_dict().items()}
 
 
 @HOOKS.register_module()
@@ -63,7 +65,7 @@ def _build(config):
 
 
 def replay(config_file):
-    records = [torch.load(f'record{rank}.pth') for rank in range(2)]
+    records = [torch.load(f'record{rank}.pth', **FULL_LOAD) for rank in range(2)]
     model, optimizer, losses_of = _build(Config.fromfile(config_file, import_custom_modules=False))
     model.load_state_dict(records[0][0])
     model.train()

@@ -35,11 +35,11 @@ def run(folder, command, **environment):
     return status, job.output
 
 
-def dist_train(folder, recipe, backgrounds, guarded=True, **more):
+def dist_train(folder, recipe, backgrounds, guarded=True, flags=(), **more):
     data.write(folder / 'data', backgrounds)
     write_config(folder, recipe, guarded, **more)
     script = tools_of(recipe) / 'dist_train.sh'
-    return run(folder, ['bash', script, 'config.py', '2', '--work-dir', 'work'])
+    return run(folder, ['bash', script, 'config.py', '2', '--work-dir', 'work', *flags])
 
 
 def log_file(folder):

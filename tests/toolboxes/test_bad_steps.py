@@ -10,7 +10,6 @@ from tests.toolboxes import data, running
 from tests.toolboxes.models import CENTERNET, MODELS, TOOLBOXES
 from tests.toolboxes.running import MIDDLE, dist_train, log_file, with_faulty_head
 
-pytestmark = pytest.mark.gloo_only
 SKIP = [dict(type='DDPGuardHook', on_bad_step='skip')]
 IMAGE = f'data/train/images/{MIDDLE}.png'
 
@@ -72,7 +71,8 @@ def test_stock_tools_resume_from_the_emergency_checkpoint(name, tmp_path):
     running.write_config(tmp_path, MODELS[name], False, custom_imports=dict(imports=[]))
     flag = '--resume' if 'mmdet3' in name else '--resume-from'
     script = [running.tools_of(MODELS[name]) / 'train.py', 'config.py', flag, checkpoint['path']]
-    assert_resumes(*running.run(tmp_path, [sys.executable, *script], PYTHONPATH=''))
+    variables = dict(PYTHONPATH='', TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD='1')
+    assert_resumes(*running.run(tmp_path, [sys.executable, *script], **variables))
 
 
 @pytest.mark.parametrize('name', ATSS)

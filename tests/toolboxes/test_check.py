@@ -15,7 +15,6 @@ from tests.support.marks import slow
 from tests.toolboxes.models import CENTERNET, MODELS, TOOLBOXES
 from tests.toolboxes.running import tools_of
 
-pytestmark = pytest.mark.gloo_only
 with_mmdet = pytest.mark.skipif(TOOLBOXES == ['mmrotate1'], reason='covered by the main stack')
 
 OWN = """custom_imports = dict(imports=['tests.toolboxes.own_models'])

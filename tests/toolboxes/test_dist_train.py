@@ -13,8 +13,6 @@ from tests.toolboxes import recipes
 from tests.toolboxes.models import MODELS
 from tests.toolboxes.running import LAST, MIDDLE, dist_train, log_file
 
-pytestmark = pytest.mark.gloo_only
-
 VALIDATED = r'bbox_mAP|mAP: |mIoU'
 
 

@@ -16,7 +16,7 @@ from tests.toolboxes.models import MODELS, TOOLBOXES
 from tests.toolboxes.running import MIDDLE, tools_of
 from tests.views.asking import await_status, status
 
-pytestmark = [pytest.mark.gloo_only, pytest.mark.slow]
+pytestmark = [pytest.mark.gloo_only('it follows the steps for the CPU'), pytest.mark.slow]
 on_mmengine = pytest.mark.skipif('mmdet3' not in TOOLBOXES, reason='needs mmdet 3')
 DIVERGING = [name for name in ('mmdet3 FoveaBox', 'mmdet2 YOLOX') if name in MODELS]
 WORK = '我的 work'

@@ -4,11 +4,10 @@ import pytest
 
 from mmddp_guard.cli.main import main
 from tests.support import verdicts
-from tests.support.marks import slow
+from tests.support.marks import cuts_the_link, slow
 from tests.toolboxes.models import MODELS
 from tests.toolboxes.running import MIDDLE, dist_train, log_file, with_faulty_head
 
-pytestmark = pytest.mark.gloo_only
 LINES = {
     'mismatch': 'boxes = reduce_mean(boxes)',
     'crash': "raise IndexError('no box to pick')",
@@ -17,7 +16,15 @@ LINES = {
 }
 
 
-@pytest.mark.parametrize('kind', ['mismatch', 'stall', slow('crash'), slow('transport')])
+@pytest.mark.parametrize(
+    'kind',
+    [
+        'mismatch',
+        'stall',
+        slow('crash'),
+        pytest.param('transport', marks=[pytest.mark.slow, *cuts_the_link]),
+    ],
+)
 @pytest.mark.parametrize('name', [name for name in MODELS if name.endswith('ATSS')])
 def test_verdict(name, kind, tmp_path, capsys):
     model = with_faulty_head(MODELS[name], kind)

@@ -11,7 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import faults, launch, launchers, loop, processes, toy, verdicts
+from mmddp_guard import Guard, torch_compat
+from mmddp_guard.watch import startup
+from tests.support import faults, healthy, launch, launchers, loop, processes, toy, verdicts
+from tests.support.checks import Messages
 from tests.support.faults import FAULT_STEP, line_of
 from tests.support.marks import slow_on_new_torch
 from tests.support.verdicts import QUICK
@@ -176,6 +179,41 @@ def test_timeout_of_torch_is_foretold(tmp_path):
     assert 'raise init_process_group(timeout=...)' in verdict['fix']
 
 
+def first_step_in_a_group_with_the_default_timeout():
+    startup.begin()  # as the import does under a launcher
+    group = dist.new_group()
+    model = loop.wrap(torch.nn.Linear(1, 1), process_group=group)
+    messages, guard = Messages(), Guard(model)
+    with guard.step():
+        is_extended = torch_compat.is_timeout_extended(group)
+    guard.close()
+    return is_extended, [line for line in messages.lines if 'ends a wait after' in line]
+
+
+def test_default_timeout_is_lifted_or_a_line_says_what_to_set():
+    (is_extended, lines), _ = launch.run(2, first_step_in_a_group_with_the_default_timeout)
+    assert is_extended == (launch.on_gpu() or hasattr(dist.ProcessGroup, 'set_timeout'))
+    assert ['raise init_process_group(timeout=...)' in line for line in lines] == [True] * (
+        not is_extended
+    )
+
+
+def evaluate_past_the_default_timeout(folder):
+    dist.distributed_c10d.default_pg_timeout = timedelta(seconds=3)
+    group = dist.new_group(backend='gloo')
+    job = loop.Job(toy.Setup())
+    job.step(0, toy.HEALTHY)
+    for _ in range(2 * dist.get_rank()):
+        healthy.compute()
+    dist.all_reduce(torch.ones(1), group=group)
+    job.finish()
+
+
+@pytest.mark.skipif(not hasattr(dist.ProcessGroup, 'set_timeout'), reason='this gloo cannot')
+def test_default_timeout_of_a_gloo_group_is_lifted_too(tmp_path):
+    verdicts.finish(tmp_path, 2, evaluate_past_the_default_timeout, tmp_path)
+
+
 def give_up_on_rank_1(patience, on_bad_step):
     job = loop.Job(toy.Setup(), on_bad_step=on_bad_step)
     job.step(0, toy.HEALTHY)
@@ -191,7 +229,7 @@ def give_up_on_rank_1(patience, on_bad_step):
         dist.all_reduce(torch.ones(1), group=group)
 
 
-@pytest.mark.gloo_only
+@pytest.mark.gloo_only("NCCL's timeout raises no error: see tests/cuda/test_timeouts.py")
 @pytest.mark.parametrize(
     ('patience', 'on_bad_step', 'error', 'fix'),
     [
@@ -221,7 +259,6 @@ def stock_outcome(fault, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.gloo_only
 @pytest.mark.parametrize('fault', CASES)
 def test_stock_fails(fault, tmp_path):
     """It hangs or dies, or it ends well although the fault has changed the weights."""

@@ -26,8 +26,12 @@ def test_slow_rank_is_named_and_left_alone(name, tmp_path):
     assert 'healthy.py:' in output
 
 
-@pytest.mark.gloo_only
-@pytest.mark.parametrize(('name', 'lockstep'), healthy.ODD_JOBS)
+def odd_job(name, lockstep):
+    reason = healthy.NOT_ON_NCCL.get(name)
+    return pytest.param(name, lockstep, marks=[pytest.mark.gloo_only(reason)] if reason else [])
+
+
+@pytest.mark.parametrize(('name', 'lockstep'), [odd_job(*job) for job in healthy.ODD_JOBS])
 def test_odd_job_raises_no_alarm(name, lockstep, tmp_path, capsys):
     output = verdicts.finish(tmp_path, 3, healthy.train, name, tmp_path, lockstep=lockstep)
     assert 'The job goes on' not in output

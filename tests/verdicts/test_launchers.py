@@ -13,7 +13,6 @@ from tests.support.faults import line_of
 from tests.support.launchers import Command, fault_script, launcher
 from tests.support.marks import slow_on_new_torch
 
-pytestmark = pytest.mark.gloo_only
 IS_ELASTIC = toy.TORCH >= (1, 9)
 
 

@@ -8,8 +8,6 @@ from tests.support.launchers import fault_script
 from tests.support.marks import slow_on_new_torch
 from tests.support.nodes import ADDRESSES, NODE_OF_RANK, ip, ranks_on
 
-pytestmark = pytest.mark.gloo_only
-
 
 def verdict_of(ranks):
     """These ranks are all of one node."""

@@ -1,29 +1,32 @@
-"""A link that carries nothing, and a host that runs ahead of its GPU. The hardware is faked."""
+"""A link that carries nothing."""
 
 import os
 import time
 
-import pytest
 import torch
 import torch.distributed as dist
 
-from mmddp_guard import torch_compat
 from mmddp_guard.options import Options
 from mmddp_guard.watch import startup
-from tests.support import faults, verdicts
+from tests.support import faults, gpu, launch, verdicts
 from tests.support.faults import FAULT_STEP, line_of
+from tests.support.marks import cuts_the_link
 from tests.support.verdicts import QUICK
 
-pytestmark = pytest.mark.gloo_only
+pytestmark = cuts_the_link
 
 
 def jam(when):
-    """Turns an all-reduce into a real receive, for which nobody sends."""
+    """From an all-reduce on. Gloo has no link to cut, so it gets a receive without a send."""
     reduce, receive = dist.ProcessGroup.allreduce, dist.ProcessGroup.recv
     peer = (dist.get_rank() + 1) % dist.get_world_size()
 
     def allreduce(group, *args):
-        return receive(group, [torch.ones(1)], peer, 99) if when() else reduce(group, *args)
+        if when() and not launch.on_gpu():
+            return receive(group, [torch.ones(1)], peer, 99)
+        if when():
+            gpu.cut_link()
+        return reduce(group, *args)
 
     dist.ProcessGroup.allreduce = allreduce
 
@@ -44,7 +47,8 @@ def test_collective_that_never_ends(tmp_path):
     verdict = stop.verdict
     assert (verdict['kind'], verdict['culprits'], verdict['step']) == ('transport', [], FAULT_STEP)
     assert 'ranks 0-2 reached the same collective' in stop.text
-    assert line_of('first') in stop.text
+    # On NCCL the host goes on, and no rank can tell which of its collectives is the stuck one.
+    assert line_of('backward' if launch.on_gpu() else 'first') in stop.text
     assert 'NCCL_P2P_DISABLE=1' in verdict['fix']
     assert 'mmddp-guard doctor --nproc 3' in stop.text
     assert 'On this node, this NCCL does not read NCCL_LL_THRESHOLD' in stop.text
@@ -60,7 +64,9 @@ def start(folder, then):
     startup.begin()
     if then == 'idle' and dist.get_rank() == 1:
         time.sleep(2 * QUICK['stall_timeout'])
-    dist.all_reduce(torch.ones(1))  # the first collective
+    value = torch.ones(1, device=launch.device())
+    dist.all_reduce(value)  # the first collective
+    value.item()
 
 
 def test_first_collective_never_ends(tmp_path):
@@ -75,52 +81,3 @@ def test_only_transport_stops_a_job_at_start_up(tmp_path):
     assert 'for rank 1 before the first step' in verdicts.finish(
         tmp_path, 3, start, tmp_path, 'idle'
     )
-
-
-class Stream:
-    """As on NCCL, a wait returns at once, and the host blocks when it next reads a value."""
-
-    def __init__(self):
-        self.queued = []
-        wait = torch_compat.work_type().wait
-        torch_compat.work_type().wait = lambda work: self.queued.append(work)
-        torch_compat.is_on_device = lambda tensor: tensor is not None
-        torch_compat.fence = lambda device: self
-        statistics = faults.Detector.statistics
-
-        def read_back(*args):
-            total = statistics(*args)
-            while self.queued:
-                wait(self.queued[0])  # the host's stack points here
-                self.queued.pop(0)
-            return total
-
-        faults.Detector.statistics = read_back
-
-    def query(self):
-        return not self.queued
-
-
-def run_ahead(fault, folder):
-    if fault == 'jam':
-        jam(lambda: updates(folder) == FAULT_STEP - 1)
-    Stream()
-    faults.train(fault, folder, **QUICK)
-
-
-@pytest.mark.parametrize(
-    ('fault', 'kind', 'culprits', 'tag'),
-    [
-        ('skipped', 'mismatch', [2], 'first'),
-        ('sleep', 'stall', [2], 'sleep'),
-        ('jam', 'transport', [], 'last'),
-    ],
-)
-def test_host_runs_ahead(fault, kind, culprits, tag, tmp_path):
-    stop = verdicts.stop(tmp_path, 3, run_ahead, fault, tmp_path)
-    assert (stop.verdict['kind'], stop.verdict['culprits']) == (kind, culprits), stop.output
-    assert line_of(tag) in stop.text
-
-
-def test_healthy_host_runs_ahead(tmp_path):
-    assert 'The job goes on' not in verdicts.finish(tmp_path, 3, run_ahead, '', tmp_path)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from tests.support import loop, toy
+from tests.support import launch, loop, toy
 
 
 def evaluate():
@@ -15,7 +15,7 @@ def evaluate():
 
 
 def main(late_by):
-    dist.init_process_group('gloo')
+    launch.join_from_launcher()
     job, stop = loop.Job(toy.Setup()), [False]
     job.net.register_forward_pre_hook(lambda *_: time.sleep(0.05))
     while not stop[0]:

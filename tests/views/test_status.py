@@ -10,8 +10,6 @@ from tests.support.launchers import Command, launcher
 from tests.support.marks import slow_on_new_torch
 from tests.views.asking import await_status, status
 
-pytestmark = pytest.mark.gloo_only
-
 
 def paced(folder, late_by):
     return Command(launcher('-m', 'tests.views.paced_job', late_by, size=2), folder)
