@@ -55,7 +55,7 @@ class Probe:
         self.channels: list[Callable[[], Iterable[int]]] = []
         self._recorder = recorder
         self._fences: tuple[_Fence, _Fence] | None = None  # the first since progress, the latest
-        self._call: tuple[FrameType | None, float] = None, 0
+        self._call: tuple[FrameType | None, float] = (None, 0)
 
     def forget(self) -> None:
         """A frame keeps its tensors. An event that a forked worker frees aborts that worker."""

@@ -69,7 +69,7 @@ def test_amp(accumulate):
     setup = Setup(scaler=True, clip=0.3, accumulate=accumulate)
     results = launch.run(3, scale_after_training, setup, ROUGH)
     assert_matches_replay(results, setup, ROUGH)
-    assert results[0].extra == 2**16
+    assert results[0].extra == 256
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_journal_is_bounded_and_keeps_the_latest(ends):
     assert [e.call.size[0] for e in record.entries] == list(range(5000))[-journal.KEPT_ENTRIES :]
     assert (record.entries[-1].number, record.entries[-1].state) == (4999, State.WAITING)
     assert record.entries[-1].site.frames[0].source.startswith('index = writer.append(')
-    assert record.lanes['g'] == ((0, 2, 5), 5000, False, 60)
+    assert record.lanes['g'] == ((0, 2, 5), 5000, False, 60, '')
     assert os.fstat(writer.descriptor).st_size == size
 
 
@@ -133,10 +133,10 @@ def test_explain_with_damaged_records(tmp_path, capsys):
 
 def test_explain_with_a_newer_format(tmp_path, capsys):
     for path in store(tmp_path, hung_job()).iterdir():
-        path.write_text(path.read_text().replace('"format": 2', '"format": 3'))
+        path.write_text(path.read_text().replace('"format": 3', '"format": 4'))
     status, out, err = explain(capsys, tmp_path)
     assert (status, out) == (2, '')
-    assert 'it has format 3, and this version reads up to 2. Upgrade mmddp_guard' in err
+    assert 'it has format 4, and this version reads up to 2. Upgrade mmddp_guard' in err
 
 
 @pytest.mark.parametrize('name', ['empty', 'missing', 'file', '\x1b[2J'])
