@@ -136,7 +136,7 @@ def test_explain_with_a_newer_format(tmp_path, capsys):
         path.write_text(path.read_text().replace('"format": 3', '"format": 4'))
     status, out, err = explain(capsys, tmp_path)
     assert (status, out) == (2, '')
-    assert 'it has format 4, and this version reads up to 2. Upgrade mmddp_guard' in err
+    assert 'it has format 4, and this version reads up to 3. Upgrade mmddp_guard' in err
 
 
 @pytest.mark.parametrize('name', ['empty', 'missing', 'file', '\x1b[2J'])
