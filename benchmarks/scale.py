@@ -17,8 +17,8 @@ from mmddp_guard import Guard
 from mmddp_guard.diagnosis import verdict
 from mmddp_guard.diagnosis.judge import judge
 from mmddp_guard.step import channel
-from mmddp_guard.watch.monitor import proc
 from tests.support import crowds
+from tests.support.processes import own_monitors
 
 USUAL = dict(layers=15, keys=12)
 
@@ -39,7 +39,7 @@ def _sample(step, count):
     for _ in range(count):
         step()
     seconds, channel._Link.send = time.thread_time() - started, send
-    monitors = sum(map(_mebibytes, proc.descendants(os.getpid())))
+    monitors = sum(map(_mebibytes, own_monitors()))
     return sent[0] / count, seconds / count, _mebibytes(os.getpid()), monitors
 
 

@@ -7,10 +7,10 @@ import statistics
 import sys
 from pathlib import Path
 
-from mmddp_guard.watch.monitor import proc
 from tests.support import launch, mishaps
 from tests.support.checks import assert_identical
 from tests.support.mishaps import KINDS, PLACES, Mishap
+from tests.support.processes import own_monitors
 from tests.support.toy import BACKGROUND, HEALTHY, Setup
 
 SIZE, SETUP = 4, Setup('torch')
@@ -31,7 +31,7 @@ def make_plan(steps):
 
 def usage():
     """Of this rank and its monitor. The list of dropped steps is meant to grow, and is left out."""
-    processes = [Path('/proc', str(pid)) for pid in [os.getpid(), *proc.descendants(os.getpid())]]
+    processes = [Path('/proc', str(pid)) for pid in [os.getpid(), *own_monitors()]]
     return {
         'memory': sum(int((it / 'statm').read_text().split()[1]) for it in processes),
         'descriptors': sum(len(os.listdir(it / 'fd')) for it in processes),

@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis.repairs import Repair
 from mmddp_guard.errors import GuardError, StepDropped
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Patches
 from mmddp_guard.protection import notices
@@ -102,6 +103,7 @@ class Guard:
             functools.partial(torch_compat.is_timeout_extended, group),
         )
         self._obstacle = obstacle_to_repair(model) if is_ddp or len(ranks) > 1 else None
+        self._joined_channel: Channel | None = None  # set aside under join()
         self._channel, self.oversight, alarms = connect(
             group,
             ranks,
@@ -112,10 +114,25 @@ class Guard:
             logger,
             self.device,
         )
+        try:
+            self._install(group is not None, is_ddp, optimizer, alarms)
+            self._announce(len(ranks))
+        except BaseException:
+            self._patches.undo()
+            self.oversight.close(at_exit=False)
+            for channel in filter(None, (self._channel, alarms)):
+                channel.close()
+            raise
+        _guarded_models.add(model)
+        atexit.register(self._release, at_exit=True)
+
+    def _install(
+        self, has_group: bool, is_ddp: bool, optimizer: Any, alarms: Channel | None
+    ) -> None:
         self._losses = LossExchange(self._channel, self._note_repairs)
 
         recorder = None if self.oversight.watch is None else self.oversight.watch.recorder
-        self.collectives = None if group is None else CollectiveWatch(self._patches, recorder)
+        self.collectives = CollectiveWatch(self._patches, recorder) if has_group else None
         self._gradients: GradientRepair | None = None
         if is_ddp and self.collectives is not None and self._obstacle is None:
             self._gradients = GradientRepair(
@@ -130,9 +147,9 @@ class Guard:
             self.collectives.listeners.append(self._gradients.note_collective)
         torch_compat.let_scaler_step_without_gradients(self._patches, optimizer)
         self.protection = self._protect(alarms)
-        self._announce(len(ranks))
-        _guarded_models.add(model)
-        atexit.register(self._release, at_exit=True)
+        torch_compat.watch_end_of_join(self._patches)
+        if self.oversight.watch is not None and self._obstacle is not None:
+            self.oversight.watch.rule_out_skipping()
 
     def _protect(self, alarms: Channel | None) -> Protection:
         watch, gradients = self.oversight.watch, self._gradients
@@ -199,6 +216,10 @@ class Guard:
         """None where gradients are not repaired."""
         return None if self._gradients is None else self._gradients.reduction
 
+    @property
+    def gradients(self) -> GradientRepair | None:
+        return self._gradients
+
     def scalars(self) -> dict[str, float]:
         """For a logger: the steps repaired and dropped so far, and the wait since the last call.
 
@@ -237,7 +258,7 @@ class Guard:
         try:
             if gradients is not None:
                 gradients.begin_step()
-            self.protection.bad_steps.begin_step()
+            self.protection.begin_step(gradients)
             try:
                 yield
                 self._conclude_step()
@@ -374,9 +395,10 @@ class Guard:
             if not self._closed and sys.exc_info()[0] is None:
                 # Whoever still holds unread log_vars gets this error when reading them.
                 with contextlib.suppress(GuardError):
+                    self.finish_backward()
                     self._losses.finish()
                 if self._progress.updates:
-                    self.protection.checkups.require_finite()
+                    self.protection.checkups.require_finite(on_all_ranks=True)
         finally:
             self._release()
 
@@ -397,11 +419,18 @@ class Guard:
             self.oversight.close(at_exit)
         finally:
             self.protection.close()
-            self._channel.close()
+            for channel in filter(None, (self._channel, self._joined_channel)):
+                channel.close()
+
+    def finish_backward(self) -> None:
+        """Complete a reduction that still waits for a further backward. For the hosts."""
+        if self._gradients is not None:
+            self._gradients.finish_deferred()
 
     def _require_open(self) -> None:
         if self._closed:
             raise GuardError('this Guard is closed. Create a new one.')
+        self.finish_backward()
         # These can be switched on after the guard was made.
         if self._obstacle is None and self._gradients is not None:
             self._obstacle = torch_compat.reducer_mode(self._wrapper)
@@ -410,12 +439,27 @@ class Guard:
                 self._announce_obstacle(self._obstacle)
         if self._channel.peers and torch_compat.is_joining(self._wrapper):
             self._losses.finish()
-            self._losses.close()
             self.oversight.go_alone()
-            self._channel.close()
-            self._channel = Channel({}, self._patience)
-            self._losses = LossExchange(self._channel, self._note_repairs)
-            self.protection.go_alone(self._channel)
+            self._joined_channel = self._channel
+            self._use_channel(Channel({}, self._patience))
+        elif self._joined_channel is not None and not torch_compat.is_joining(self._wrapper):
+            self._resume_after_join(self._joined_channel)
+
+    def _use_channel(self, channel: Channel) -> None:
+        self._losses.close()
+        self._channel, self._losses = channel, LossExchange(channel, self._note_repairs)
+        self.protection.use_channel(channel)
+
+    def _resume_after_join(self, channel: Channel) -> None:
+        """The ranks have run different numbers of steps, and go on from the highest."""
+        self._losses.finish()
+        self._joined_channel = None
+        self._use_channel(channel)
+        counts = self.protection.checkups.share('after join', [self.steps, self.steps_run])
+        self.steps, self.steps_run = map(max, zip(*counts.values()))
+        if self._obstacle == 'join()' and self._gradients is not None:
+            self._obstacle = torch_compat.reducer_mode(self._wrapper)
+            self._gradients.reset(must_hold=True)
 
     def _place(self, reduces_again: bool = False) -> int:
         """A number that is equal on ranks which are at the same point of training."""
@@ -461,6 +505,7 @@ class Guard:
     def _refuse_empty_backward(self, _: Tensor) -> None:
         raise notices.empty_backward(self.rank, self._obstacle)
 
+    @failsafe('parameters that nobody uses go unmentioned')
     def _warn_never_used(self) -> None:
         if self._gradients is None or not self._gradients.reduction.count:
             return

@@ -19,20 +19,36 @@ class _Layer:
         self.previous = vars(owner).get(name, _INHERITED)
         self.value: Any = None
         self.around: Callable[..., Any] | None = None
+        self.original: Any = None
         _layers.add(self)
 
     def lift(self) -> bool:
-        """Put back what was there, unless a later patch lies on top."""
+        """Put back what was there, unless someone else's patch lies on top."""
         if vars(self.owner).get(self.name) is not self.value:
-            return False
+            return self._leave_from_under()
         if self.previous is _INHERITED:
             delattr(self.owner, self.name)
         else:
             setattr(self.owner, self.name, self.previous)
         return True
 
+    def _leave_from_under(self) -> bool:
+        """Else patches would pile up where each is made before the last one is undone."""
+        for upper in list(_layers):
+            if upper.previous is self.value and upper.owner is self.owner:
+                if upper.original is not None and self.original is None:
+                    return False  # it calls this value
+                upper.previous = self.previous
+                if upper.original is not None:
+                    upper.original = self.original
+                    vars(getattr(upper.value, '__func__', upper.value))['__wrapped__'] = (
+                        self.original
+                    )
+                return True
+        return False
 
-# Undone while under a later patch. They pass calls through until they can be lifted.
+
+# Undone while under someone else's patch. They pass calls through until they can be lifted.
 _buried: list[_Layer] = []
 _layers: weakref.WeakSet[_Layer] = weakref.WeakSet()
 _replacements: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -61,14 +77,14 @@ class Patches:
         """
         layer = _Layer(owner, name)
         layer.around = around
-        original, describe = _unbound(owner, name)
+        layer.original, describe = _unbound(owner, name)
 
         @functools.wraps(getattr(owner, name))
         def patched(*args: Any, **kwargs: Any) -> Any:
             current = layer.around
             if current is not None:
-                return current(original, *args, **kwargs)
-            return original(*args, **kwargs)
+                return current(layer.original, *args, **kwargs)
+            return layer.original(*args, **kwargs)
 
         _replacements.add(patched)
         self._install(layer, describe(patched))
@@ -85,10 +101,11 @@ class Patches:
         _buried.extend(self._layers)
         self._layers = []
         while True:
-            lifted = [layer for layer in reversed(_buried) if layer.lift()]
-            if not lifted:
+            lifted = next((layer for layer in reversed(_buried) if layer.lift()), None)
+            if lifted is None:
                 break
-            _buried[:] = [layer for layer in _buried if layer not in lifted]
+            _buried.remove(lifted)
+            _layers.discard(lifted)
         _buried[:] = filter(_may_be_lifted, _buried)
 
     def _install(self, layer: _Layer, value: Any) -> None:

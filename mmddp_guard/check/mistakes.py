@@ -8,9 +8,15 @@ from mmddp_guard.check.configs import Config, type_of
 from mmddp_guard.options import OPTION_NAMES, Options, merge_options
 
 HOOK, WRAPPER = 'DDPGuardHook', 'GuardedDistributedDataParallel'
+AUTO, OPTIONS_KEY = 'mmddp_guard.auto', 'ddp_guard'
 IMPORT_LINE = "custom_imports = dict(imports=['mmddp_guard'], allow_failed_imports=False)"
+AUTO_LINE = f"custom_imports = dict(imports=['{AUTO}'], allow_failed_imports=False)"
+_ONLY_CHECKS = ('NumClassCheckHook',)  # in the base of every config of mmdet 2
 HOOK_LINE = f"custom_hooks = [dict(type='{HOOK}')]"
-PURE_PYTHON_LINES = (f'from mmddp_guard import {HOOK}', f'custom_hooks = [dict(type={HOOK})]')
+PURE_PYTHON_LINES = (
+    f'from mmddp_guard import {HOOK}',
+    f'default_hooks.update(guard=dict(type={HOOK}))',
+)
 
 
 def _hooks(config: Config) -> list[Any]:
@@ -20,6 +26,37 @@ def _hooks(config: Config) -> list[Any]:
 def guards_in(config: Config) -> list[Any]:
     parts = [*_hooks(config), config.get('model_wrapper_cfg')]
     return [part for part in parts if type_of(part) in (HOOK, WRAPPER)]
+
+
+def is_guarded(config: Config) -> bool:
+    imports = (config.get('custom_imports') or {}).get('imports', ())
+    return bool(guards_in(config)) or OPTIONS_KEY in config or AUTO in imports
+
+
+def _names(config: Config) -> list[str]:
+    return [type_of(hook) for hook in config.get('custom_hooks') or ()]
+
+
+def has_only_the_guard(config: Config) -> bool:
+    return set(_names(config)) == {HOOK}
+
+
+def refusal(files: Sequence[Config]) -> str:
+    """For a config whose ``custom_hooks`` hold only the guard."""
+    lists = [
+        _names(file) for file in files if 'custom_hooks' in file and not has_only_the_guard(file)
+    ]
+    lost = [name for own in lists[-1:] for name in own if name not in (HOOK, *_ONLY_CHECKS)]
+    if not lost:
+        return ''
+    return (
+        f"custom_hooks = [{HOOK}] replaces the base config's list, and so drops "
+        f'{", ".join(lost)}.\n'
+        f'  To keep those hooks, delete that line, and write:\n    {AUTO_LINE}\n'
+        f'  To drop them, write:\n    {AUTO_LINE}\n    custom_hooks = []\n'
+        f"  The hook's options go in {OPTIONS_KEY} = dict(...). In a pure-Python config, write "
+        f'{PURE_PYTHON_LINES[1]} in place of custom_imports.'
+    )
 
 
 def find(
@@ -36,7 +73,7 @@ def find(
     found = [
         *_lost_hooks(config, bases, 'Repeat those hooks in the list.' if is_mmcv1 else keep),
         *_wrapper(config, is_mmcv1),
-        *_options(guards),
+        *_options([*guards, {**(config.get(OPTIONS_KEY) or {}), 'type': HOOK}]),
     ]
     if not is_imported and any(isinstance(guard['type'], str) for guard in guards):
         fix = (
@@ -45,20 +82,19 @@ def find(
             else f"Add 'mmddp_guard' to custom_imports: {IMPORT_LINE}"
         )
         found.append(f'{type_of(guards[0])} is named, but nothing imports it. {fix}')
-    if is_imported and not guards:
-        found.append(f'mmddp_guard is imported, but training is not guarded. Add: {HOOK_LINE}')
+    if not is_imported and OPTIONS_KEY in config and not guards:
+        found.append(f'{OPTIONS_KEY} is set, but nothing imports the guard. Add: {AUTO_LINE}')
+    if is_imported and not is_guarded(config):
+        found.append(f'mmddp_guard is imported, but training is not guarded. Write: {AUTO_LINE}')
     return found
 
 
 def _lost_hooks(config: Config, bases: Sequence[Config], fix: str) -> Iterator[str]:
-    def names(own: Config) -> list[str]:
-        return [type_of(hook) for hook in own.get('custom_hooks') or ()]
-
     unguarded = [
-        names(base) for base in bases if 'custom_hooks' in base and HOOK not in names(base)
+        _names(base) for base in bases if 'custom_hooks' in base and HOOK not in _names(base)
     ]
-    lost = [name for own in unguarded[-1:] for name in own if name not in names(config)]
-    if lost and HOOK in names(config):
+    lost = [name for own in unguarded[-1:] for name in own if name not in _names(config)]
+    if lost and HOOK in _names(config):
         yield f"custom_hooks replaces the base config's list, and so drops {', '.join(lost)}. {fix}"
 
 

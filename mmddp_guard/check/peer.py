@@ -37,6 +37,27 @@ class _Done:
         return future
 
 
+def pretend_equal_peers(patches: Patches) -> None:
+    """Collectives send nothing, and end as if every rank had given this one's values."""
+
+    def answer(operation: str, _: Any, group: Any, *args: Any, **kwargs: Any) -> _Done:
+        values = [*args, *kwargs.values()]
+        first, second = (tensors_in(value) for value in (*values, None, None)[:2])
+        if operation in ('all_reduce', 'reduce') and torch_compat.reduce_operator(values[1:]) in (
+            '',
+            'sum',
+        ):
+            for own in first:
+                own.data.mul_(group.size())
+        elif operation in ('all_gather', 'gather') and second:
+            for output in first:
+                output.data.view(-1, second[0].numel()).copy_(second[0].data.reshape(1, -1))
+        return _Done(first)
+
+    for method in torch_compat.communication_methods():
+        patches.wrap(dist.ProcessGroup, method, functools.partial(answer, operation_of(method)))
+
+
 class Peer:
     """Rank 1 has the ordinary batch: it adds what this process added when it ran that batch.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Dict, Mapping, Sequence
 
-from mmddp_guard.check.mistakes import HOOK_LINE, IMPORT_LINE, PURE_PYTHON_LINES
+from mmddp_guard.check.mistakes import AUTO_LINE, PURE_PYTHON_LINES
 from mmddp_guard.check.outcome import CHANGE, REPAIRED, SKIP, Difference
 from mmddp_guard.check.scenes import DESCRIPTIONS, MIXED
 from mmddp_guard.diagnosis.wording import printable
@@ -72,7 +72,7 @@ def as_text(report: Report) -> str:
     if report['status'] == 1 and report['reason']:
         blocks.append([f'  Not every batch was run: {report["reason"]}'])
     if report['status'] == 1 and not (report['guarded'] or report['setup']):
-        own = PURE_PYTHON_LINES if report['pure_python'] else (IMPORT_LINE, HOOK_LINE)
+        own = PURE_PYTHON_LINES if report['pure_python'] else (AUTO_LINE,)
         blocks.append(['  To turn the guard on, add:', *(f'    {line}' for line in own)])
     if report['status'] != 2:
         size, device = report['image_size'], report['device'].upper()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from typing import Any, Callable, Mapping
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from mmddp_guard import torch_compat
 from mmddp_guard.check.outcome import Outcome
-from mmddp_guard.diagnosis.records import TOTAL, Entry, Phase
+from mmddp_guard.diagnosis.records import TOTAL, Entry, Frame, Phase
 from mmddp_guard.patching import Patches
 from mmddp_guard.step import loss_values, tensors
 from mmddp_guard.step.branches import SyncedBranches
@@ -21,6 +22,7 @@ from mmddp_guard.step.patience import Patience
 from mmddp_guard.watch import failures
 from mmddp_guard.watch.journal import JournalWriter
 from mmddp_guard.watch.recorder import Launch, Recorder
+from mmddp_guard.watch.sites import outwards, site_of
 
 Parser = Callable[[Any], Any]  # the model's own way to a total, or None for the usual one
 
@@ -30,6 +32,7 @@ class Trial:
         self._model, self._patches = model, Patches()
         self._entries: list[Entry] = []
         self._phase = Phase.FORWARD
+        self._outside: tuple[Frame, ...] = ()  # the command's own
         journal = JournalWriter()
         os.close(journal.descriptor)
         self._recorder = Recorder(journal, failures.Failures(journal), 0)
@@ -38,6 +41,7 @@ class Trial:
         self._recorder.install(self._patches)
 
     def run(self, forward: Callable[[], Any], parse: Parser, ordinary: Outcome | None) -> Outcome:
+        self._outside = site_of(outwards(sys._getframe()), depth=64).frames
         try:
             self._branches.recording = True
             losses = forward()
@@ -49,8 +53,9 @@ class Trial:
             self._patches.undo()
 
     def _note(self, launch: Launch) -> None:
-        lane = launch.track.name
-        self._entries.append(Entry(lane, launch.number, launch.call, launch.site, 1, self._phase))
+        frames = tuple(frame for frame in launch.site.frames if frame not in self._outside)
+        lane, site = launch.track.name, launch.site._replace(frames=frames)
+        self._entries.append(Entry(lane, launch.number, launch.call, site, 1, self._phase))
         self._branches.note_collective(torch_compat.default_group())
 
     def _after_forward(self, losses: Any, parse: Parser, ordinary: Outcome | None) -> Outcome:

@@ -48,9 +48,9 @@ def run() -> int:
     print(f'   rank {culprits[0]}: RuntimeError: {_STOCK_ERROR} ...')
     print('   The stock run failed.')
 
-    print('\n2. With two more lines in the config\n')
-    print("   custom_imports = dict(imports=['mmddp_guard'], allow_failed_imports=False)")
-    print("   custom_hooks = [dict(type='DDPGuardHook')]\n", flush=True)
+    print('\n2. With one more line in the config\n')
+    print("   custom_imports = dict(imports=['mmddp_guard.auto'], allow_failed_imports=False)")
+    print(flush=True)
     guarded = _train('guarded')
     if not guarded.finished:
         return _went_wrong('the guarded run did not finish', guarded)

@@ -32,7 +32,8 @@ class Run:
     def __init__(self, work_dir: str, command: str) -> None:
         self._command = command
         try:
-            found = _runs_under(Path(work_dir))
+            found = _runs_under(Path(work_dir)) or _runs_beside_log(Path(work_dir))
+            found = _with_the_cause_last(found)
         except OSError as error:
             raise NoRecords(f'cannot read {work_dir}: {error.strerror}.') from None
         if not found:
@@ -133,6 +134,36 @@ def _runs_under(path: Path) -> list[Path]:
             if found:
                 return sorted(found)
     return []
+
+
+def _runs_beside_log(path: Path) -> list[Path]:
+    """MMEngine's ``WORK_DIR/TIMESTAMP`` has the log. A later run began after its last line."""
+    log = path / f'{path.name}.log'
+    if not log.is_file():
+        return []
+    ended = time.strftime('%Y%m%d-%H%M%S', time.gmtime(log.stat().st_mtime + 1))
+    return [run for run in _runs_under(path.absolute().parent) if run.name < ended]
+
+
+def _with_the_cause_last(found: list[Path]) -> list[Path]:
+    """In a job with a guard for each sub-group, each has a run, and its own ranks' journals."""
+    seen: set[str] = set()
+    together: list[Path] = []
+    for run in reversed(found):
+        journals = {path.name for path in run.glob('*.journal')}
+        if together and (not journals or not seen or journals & seen):
+            break
+        seen |= journals
+        together.insert(0, run)
+    return found[: len(found) - len(together)] + sorted(together, key=_blame_in)
+
+
+def _blame_in(run: Path) -> tuple[bool, bool]:
+    try:
+        culprits = json.loads(_read(run / runs.VERDICT))['culprits']
+        return True, any((run / runs.journal_name(int(rank))).exists() for rank in culprits)
+    except (OSError, *codec.MALFORMED):
+        return False, False
 
 
 def _has_records(folder: Path) -> bool:

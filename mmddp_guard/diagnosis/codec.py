@@ -33,6 +33,7 @@ from mmddp_guard.diagnosis.salvage import Offer, Outcome
 JOURNAL_FORMAT = 3  # each format only adds fields, so one reader serves all
 MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError)
 
+_JOURNALS_ONLY = ('installed', 'in_native_thread')
 _T = TypeVar('_T')
 _Reader = Callable[[Any], Any]
 
@@ -53,6 +54,14 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): plain(part) for key, part in value.items()}
     return value
+
+
+def in_format_1(value: Any) -> Any:
+    """As ``plain``, for verdicts and dropped steps: without the fields that only journals have."""
+    return json.loads(
+        json.dumps(plain(value)),
+        object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k not in _JOURNALS_ONLY},
+    )
 
 
 def _fields(make: Callable[..., _T], **readers: _Reader) -> Callable[[Any], _T]:
@@ -84,7 +93,9 @@ def _phase(name: str) -> Phase:
 
 _ints, _seconds = _each(int), _optional(float)
 site = _fields(
-    Site, frames=_each(_fields(Frame, path=str, line=int, function=str, source=str)), via=str
+    Site,
+    frames=_each(_fields(Frame, path=str, line=int, function=str, source=str, installed=bool)),
+    via=str,
 )
 call = _fields(
     Call,
@@ -145,6 +156,7 @@ job = _fields(
     stall_timeout=float,
     starting=bool,
     timeout_setting=str,
+    can_skip=bool,
 )
 _lane = _fields(Lane, members=_ints, calls=int, loose=bool, timeout=_seconds, on_timeout=str)
 _record = _fields(

@@ -23,6 +23,7 @@ from mmddp_guard.diagnosis.wording import name_ranks
 
 _REQUESTS = ('SIGTERM', 'SIGHUP', 'SIGINT')  # those with which jobs are cancelled
 _TRACEBACK_LINES = 24
+_UNKNOWN_CAUSE = 'the guard does not know why this line raised. Start from the traceback above.'
 # A launcher signals all its ranks within this time.
 _TOGETHER = 0.03
 
@@ -84,7 +85,8 @@ def find_crashed(records: Records, waits: Mapping[int, Wait], job: Job) -> list[
     raised = [
         rank
         for rank, record in records.items()
-        if _has_ended(record, RAISED) or (_has_ended(record, EXITED) and rank in missed)
+        if _has_ended(record, RAISED)
+        or (_has_ended(record, EXITED) and (rank in missed or (record.failure and waits)))
     ]
     dead = [
         rank
@@ -160,7 +162,7 @@ def _cause(record: Record) -> tuple[str, list[str], str]:
     """A headline, the place, and the fix."""
     death, ending, failure = record.seen.death, record.ending, _fatal_error(record)
     if failure is not None:
-        fix = 'mend the error at this line. The other ranks cannot go on without this one.'
+        fix = _known_fix(failure) or _UNKNOWN_CAUSE
         if drops.cause_of(failure).kind == drops.MEMORY:
             fix = 'lower the batch or image size, or turn on AMP or activation checkpointing.'
         if drops.breaks_the_device(failure):
@@ -168,7 +170,7 @@ def _cause(record: Record) -> tuple[str, list[str], str]:
         elif drops.is_from_nccl(failure):
             fix = _nccl_fix(failure)
         elif record.abandoned and record.abandoned.step == failure.step and not record.dropped:
-            fix += " To drop such steps and train on, set on_bad_step='skip'."
+            fix += drops.SKIP_ADVICE
         return f'raised {failure.headline}', places.describe_site(failure.site), fix
     if ending is not None and ending.how == EXITED:
         fix = "look for the reason in this rank's output."
@@ -194,6 +196,23 @@ def _cause(record: Record) -> tuple[str, list[str], str]:
     signal = death.signal if death is not None and death.signal else 'SIGKILL, most likely'
     fix = "the signal came from outside. Look at the scheduler's limits and log, and at dmesg."
     return f'was killed by {signal}', place, fix
+
+
+def _known_fix(failure: Failure) -> str:
+    gathering = [frame for frame in failure.site.frames if frame.function == 'collect_results_cpu']
+    if gathering and failure.headline.startswith('FileNotFoundError'):
+        setting = (
+            "collect_device='gpu' in each evaluator"
+            if 'mmengine' in gathering[0].path
+            else 'evaluation.gpu_collect=True'
+        )
+        return (
+            'the ranks pass their results through a folder that the nodes do not share. Run from a '
+            f'shared one, or set {setting}.'
+        )
+    if 'training graph has changed' in failure.traceback:
+        return 'with static_graph=True, every step must use the same parameters. Turn it off.'
+    return ''
 
 
 def _nccl_fix(failure: Failure) -> str:

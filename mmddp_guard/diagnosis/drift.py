@@ -39,8 +39,10 @@ def differing(ranks: Mapping[int, Weights]) -> list[str]:
     ]
 
 
-def excuse(ranks: Mapping[int, Weights], names: Sequence[str]) -> str:
+def excuse(ranks: Mapping[int, Weights], names: Sequence[str], is_local_sgd: bool = False) -> str:
     """Why these differences may be harmless, if they may."""
+    if is_local_sgd:
+        return 'The job does its own averaging, as local SGD does, so this may be meant.'
     rows = [[own.parameters.get(name) for own in ranks.values()] for name in names]
     trained = [row for row in rows if any(part and part[2] != FROZEN for part in row)]
     if not trained:

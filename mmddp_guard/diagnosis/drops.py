@@ -24,6 +24,7 @@ _BROKEN_DEVICE = re.compile(
     r'|unspecified launch failure|uncorrectable (ECC|NVLink) error',
     re.I,
 )
+SKIP_ADVICE = " To drop such steps and train on, set on_bad_step='skip'."
 BROKEN_DEVICE_FIX = (
     'a kernel failed at or before this line, often on an index or a label out of range. Rerun with '
     'CUDA_LAUNCH_BLOCKING=1 to get its own line.'
@@ -90,7 +91,7 @@ class Drop(NamedTuple):
                 'rank': rank,
                 'kind': cause.kind,
                 'cause': cause.what,
-                'stack': codec.plain(cause.failure.site.frames) if cause.failure else [],
+                'stack': codec.in_format_1(cause.failure.site.frames) if cause.failure else [],
                 'images': [
                     {'path': path, 'ground_truth': truth}
                     for path, truth in self.batches[rank].images
@@ -151,5 +152,5 @@ def cannot_drop(step: int, label: str, causes: Mapping[int, Cause], reason: str)
         step,
         f'{name_ranks(causes)} {what} at {label}, and the step cannot be dropped',
         [*_evidence(causes), [f'Dropping it is not safe: {reason}.']],
-        BROKEN_DEVICE_FIX if is_broken else 'mend the cause above, and resume.',
+        BROKEN_DEVICE_FIX if is_broken else 'remove the cause above, and resume.',
     )

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple
 
-from mmddp_guard.diagnosis import crash, divergence, mismatch, places
+from mmddp_guard.diagnosis import crash, divergence, drops, mismatch, places
 from mmddp_guard.diagnosis.records import (
     CLOSED,
     FINISHED,
     MESSAGE,
+    START_LANE,
     Absences,
     Entry,
     Finding,
@@ -18,6 +19,8 @@ from mmddp_guard.diagnosis.records import (
 )
 from mmddp_guard.diagnosis.stall import Delay, find_delay, has_timed_out
 from mmddp_guard.diagnosis.waits import Wait, find_waits
+
+_START_UP_SECONDS = 1.0
 
 
 class Judgement(NamedTuple):
@@ -42,9 +45,13 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
     proven = _with_earlier_drop(_proof(records, absences, waits, job), records)
     if job.starting and proven is not None:
         waited = max((records[rank].seen.waited for rank in waits), default=0)
-        return Judgement(delay=Delay(proven, waited, False))
+        missed = {rank for wait in waits.values() for rank in wait.missing}
+        if proven.kind == 'crash' and missed.isdisjoint(proven.culprits):
+            proven = None
+        elif waited < _START_UP_SECONDS or not _were_all_watched(records, job):
+            return Judgement(delay=Delay(proven, waited, False))
     if proven is not None:
-        return Judgement(proven)
+        return Judgement(proven if job.can_skip else _without_skipping(proven))
 
     # The watchdog would abort these ranks long before stall_timeout.
     failed = [rank for rank, record in sorted(records.items()) if crash.nccl_failure(record)]
@@ -73,11 +80,20 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
     return Judgement(delay=delay)
 
 
+def _were_all_watched(records: Records, job: Job) -> bool:
+    """A rank that imported us later has made calls that are not on record."""
+    return all(rank in records and START_LANE in records[rank].lanes for rank in job.nodes)
+
+
+def _without_skipping(finding: Finding) -> Finding:
+    return finding._replace(fix=finding.fix.replace(drops.SKIP_ADVICE, ''))
+
+
 def with_batches(finding: Finding, records: Records) -> Finding:
     """A rank that finds a fault knows only its own images."""
     if finding.kind == 'drift':
         return finding
-    batches = places.describe_batches(records, finding.culprits, finding.step)
+    batches = places.describe_batches(records, finding.culprits or records, finding.step)
     return finding._replace(paragraphs=[*finding.paragraphs, batches])
 
 
@@ -106,6 +122,9 @@ def _proof(
 ) -> Finding | None:
     interrupted = _is_interrupted(records)
     conflict = divergence.find_conflict(records)
+    retry = None if conflict is None else mismatch.retried(records, conflict)
+    if retry is not None:
+        return retry
     if conflict is not None:
         # A barrier in a `finally` block or an exit handler is part of the crash.
         points = conflict.points
@@ -134,7 +153,7 @@ def _proof(
         return crash.explain_lost(records, lost, waits, job)
     deadlock = divergence.find_deadlock(records, waits)
     if deadlock is not None:
-        return mismatch.explain(records, deadlock)
+        return mismatch.retried(records, deadlock) or mismatch.explain(records, deadlock)
     return mismatch.objected(records, waits) if objection else None
 
 

@@ -7,6 +7,7 @@ from typing import Collection, Hashable, Mapping, NamedTuple, Sequence
 
 from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.divergence import Divergence, in_lane
+from mmddp_guard.diagnosis.drops import SKIP_ADVICE
 from mmddp_guard.diagnosis.records import (
     BUFFERS,
     FRAMEWORK_OPERATIONS,
@@ -40,6 +41,8 @@ def explain(records: Records, divergence: Divergence) -> Finding:
     finding = (
         _abandoned(records, divergence.points)
         or _out_of_batches(records, divergence)
+        or _lone_save(records, divergence)
+        or _fewer_steps(records, divergence)
         or _skipped(records, divergence)
         or _different(records, divergence)
     )
@@ -116,6 +119,79 @@ def _abandoned(records: Records, points: Mapping[int, Entry]) -> Finding | None:
     )
 
 
+def retried(records: Records, divergence: Divergence) -> Finding | None:
+    """A rank made a call again inside an ``except`` block, as code does that retries after OOM."""
+    step = min(entry.step for entry in divergence.points.values())
+    repeats = {}
+    for rank, record in records.items():
+        entries = [entry for entry in record.entries if entry.step == step]
+        made = {(e.lane, _label(e)) for e in entries if not e.unwinding}
+        usual = {e.site for e in record.entries if e.step < step}
+        again = [
+            e
+            for e in entries
+            if e.unwinding and (e.lane, _label(e)) in made and e.site not in usual
+        ]
+        if again and record.failure and record.ending is None and not record.recovering:
+            repeats[rank] = again[0], record.failure
+    if not repeats or len(repeats) == len(records):
+        return None
+    lines = {rank: places.doing(entry) for rank, entry in divergence.points.items()}
+    for rank, (entry, failure) in repeats.items():
+        lines[rank] = [
+            f'caught {failure.headline}',
+            *places.describe_site(failure.site, callers=0),
+            f'and then called {places.describe_entry(entry)} a second time',
+            *places.describe_site(entry.site),
+        ]
+    entry = repeats[min(repeats)][0]
+    return Finding(
+        'mismatch',
+        tuple(sorted(repeats)),
+        step,
+        f'{_disagree(records, entry, min(repeats))}: {name_ranks(repeats)} repeated '
+        f'{places.describe_entry(entry)} after an error that it caught',
+        [places.sides(lines), places.describe_batches(records, repeats, step)],
+        'the other ranks made this call once. Move it out of the code that is retried, or let the '
+        f'error through.{SKIP_ADVICE}',
+    )
+
+
+def _fewer_steps(records: Records, divergence: Divergence) -> Finding | None:
+    """Work for one rank alone is the first rank's. Any other has most likely left the loop."""
+    points = divergence.points
+    step = min(entry.step for entry in points.values())
+    out = sorted(r for r, entry in points.items() if entry.step == step and not entry.phase.in_step)
+    inside = [r for r, entry in points.items() if entry.step > step and entry.phase.in_step]
+    if not (step and out and inside) or min(divergence.members) in out:
+        return None
+    entry = points[out[0]]
+    if _label(entry) in map(_label, _step_before(records[inside[0]], divergence.lane, entry)):
+        return None
+    if entry.site.frames[:1] in [
+        e.site.frames[:1] for e in records[inside[0]].entries if e.moment == entry.moment
+    ]:
+        return None
+    lines = {rank: places.doing(point) for rank, point in points.items()}
+    for rank, (first, *rest) in lines.items():
+        place = (
+            f'had run {counted(step, "step")}'
+            if rank in out
+            else f'was in step {points[rank].step}'
+        )
+        lines[rank] = [f'{place}, and {first}', *rest]
+    return Finding(
+        'mismatch',
+        tuple(out),
+        step,
+        f'{_disagree(records, entry, out[0])}: {name_ranks(out)} alone called '
+        f'{places.describe_entry(entry)}, while the others ran one more step',
+        [places.sides(lines)],
+        f'if this line follows the loop, that side skipped a batch or had fewer: {_EVEN_BATCHES}. '
+        f'If not, {_fix_for_omission(entry, True, False)}',
+    )
+
+
 def _out_of_batches(records: Records, divergence: Divergence) -> Finding | None:
     points = divergence.points
     step = min(entry.step for entry in points.values())
@@ -174,6 +250,27 @@ class _Omission(NamedTuple):
     others: dict[int, Entry]  # what each did instead
 
 
+def _lone_save(records: Records, divergence: Divergence) -> Finding | None:
+    """A sharded optimizer's ``state_dict`` gathers its shards."""
+    points = divergence.points
+    savers = sorted(
+        rank for rank, entry in points.items() if entry.site.via == 'consolidate_state_dict'
+    )
+    if not savers or len(savers) == len(points):
+        return None
+    entry = points[savers[0]]
+    return Finding(
+        'mismatch',
+        tuple(savers),
+        entry.step,
+        f'{_disagree(records, entry, savers[0])}: {name_ranks(savers)} alone asked for the state '
+        'of a sharded optimizer',
+        [places.sides({rank: places.doing(point) for rank, point in points.items()})],
+        'that state is gathered from all ranks, so make this call on every rank: not under '
+        '`if rank == 0` or master_only. Only the writing of the file is for one rank.',
+    )
+
+
 def _skipped(records: Records, divergence: Divergence) -> Finding | None:
     omission = _find_omission(records, divergence)
     if omission is None:
@@ -186,6 +283,10 @@ def _skipped(records: Records, divergence: Divergence) -> Finding | None:
     culprits = tuple(sorted(others)) if usual else _minority([callers, others])
     if not culprits and len(divergence.points) < len(divergence.members) and entry.step > 1:
         culprits = tuple(sorted(callers))
+    counts = {r: _times_made(records[r], entry) for r in (*callers, *others)}
+    is_loop = min(counts.values()) > 0
+    if not culprits and is_loop and records[rank].entries[0].moment == entry.moment:
+        culprits = tuple(sorted(others))  # so many calls that no earlier step is on record
     extra = rank in culprits
     name = places.describe_entry(entry)
     lines = {rank: places.doing(call) for rank, call in callers.items()}
@@ -207,7 +308,25 @@ def _skipped(records: Records, divergence: Divergence) -> Finding | None:
             places.sides(lines),
             places.describe_batches(records, culprits or lines, entry.step) * entry.phase.in_step,
         ],
-        _fix_for_omission(entry, extra, any(e.step > entry.step for e in others.values())),
+        _fix_for_omission(entry, extra, any(e.step > entry.step for e in others.values()))
+        if not is_loop
+        or entry.call.operation in FRAMEWORK_OPERATIONS
+        or entry.site.via == 'SyncBatchNorm'
+        else _fix_for_loop(entry, others),
+    )
+
+
+def _times_made(record: Record, entry: Entry) -> int:
+    """From the same stack, in the same step."""
+    return sum((e.moment, e.site) == (entry.moment, entry.site) for e in record.entries)
+
+
+def _fix_for_loop(entry: Entry, fewer: Collection[int]) -> str:
+    return (
+        f'{name_ranks(fewer)} made this call fewer times than the others. If it runs once for each '
+        'key of a dict, a key was missing there: give every rank the same keys, with a zero for '
+        'one that it lacks, or use mmddp_guard.reduce_dict. If not, '
+        + _fix_for_omission(entry, False, False)
     )
 
 
@@ -362,6 +481,9 @@ def _difference(a: Entry, b: Entry) -> tuple[str, str]:
         return 'they wait for each other in different calls', _SAME_CALLS
     if len(operations) > 1:
         return 'the operation differs', _SAME_CALLS
+    functions = {frame.function for e in (a, b) for frame in places.own_frames(e.site)[:1]}
+    if len(functions) > 1:
+        return 'the calls of different functions paired up', _SAME_CALLS
     name = a.call.operation
     if a.call.dtype != b.call.dtype:
         return 'the dtype differs', f'convert the tensor to one dtype before {name}, on every rank.'

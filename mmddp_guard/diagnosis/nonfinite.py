@@ -6,8 +6,8 @@ import math
 from typing import Mapping, Sequence
 
 from mmddp_guard.diagnosis import places
-from mmddp_guard.diagnosis.drops import LOSS, Cause
-from mmddp_guard.diagnosis.records import TOTAL, Finding
+from mmddp_guard.diagnosis.drops import LOSS, SKIP_ADVICE, Cause
+from mmddp_guard.diagnosis.records import TOTAL, Call, Finding, Site
 from mmddp_guard.diagnosis.wording import at_most, by_module, name_ranks
 
 # A scale that starts at 2**32 has been halved to below 1e-5 by then.
@@ -37,23 +37,48 @@ def in_step(step: int, label: str, causes: Mapping[int, Cause], size: int) -> Fi
         step,
         f'{name_ranks(causes)} had a non-finite {subject} at {label}',
         [places.sides({rank: [cause.what] for rank, cause in causes.items()}), notes],
-        'look in this batch for boxes without area and for wrong labels. If it is sound, '
-        f"{_LOWER_THE_RATE}. To drop such steps and train on, set on_bad_step='skip'.",
+        (
+            'look for sqrt, log, pow or a norm at zero, whose gradients are not finite. Else '
+            * (subject == 'gradient')
+        )
+        + 'look in this batch for boxes without area and for wrong labels. If it is sound, '
+        f'{_LOWER_THE_RATE}.{SKIP_ADVICE}',
     )
 
 
-def in_weights(step: int, when: str, names: Sequence[str]) -> Finding:
+def through_collective(finding: Finding, call: Call, site: Site, ranks: Sequence[int]) -> Finding:
+    """The rank whose loss shows a NaN need not be the one that made it."""
+    others = [rank for rank in ranks if rank not in finding.culprits]
+    source = f', from {name_ranks(others)}' if others else ''
+    lines = [
+        f'The result of this {places.describe_call(call)} is not finite. The NaN may have come '
+        f'through it{source}:',
+        *places.describe_site(site),
+    ]
+    return finding._replace(
+        culprits=(),
+        paragraphs=[*finding.paragraphs, lines],
+        fix='check what each rank passes to this call. The mean of no rows, as on a batch without '
+        'boxes, is NaN: reduce a sum and a count instead.',
+    )
+
+
+def in_weights(
+    step: int, when: str, names: Sequence[str], culprits: tuple[int, ...] = ()
+) -> Finding:
+    whose = f' on {name_ranks(culprits)}' if culprits else ''
     return Finding(
         'nonfinite',
-        (),
+        culprits,
         step,
-        f'the weights are no longer finite {when}',
+        f'the weights are no longer finite{whose} {when}',
         [
-            ['An earlier update had a finite loss, and left NaN or infinity in:'],
+            ['These hold NaN or infinity:'],
             by_module(names, 6),
         ],
-        'that takes a non-finite gradient, as from sqrt or log at zero, or too large a step. '
-        f"on_bad_step='skip' checks every step's gradients. Otherwise {_LOWER_THE_RATE}.",
+        'look for code that writes to these weights on that side only.'
+        if culprits
+        else f'look for code that writes to these weights. If there is none, {_LOWER_THE_RATE}.',
     )
 
 

@@ -83,7 +83,8 @@ def describe_site(site: Site, callers: int = 2) -> list[str]:
     helpers = site.frames[: site.frames.index(frames[0])]
     if helpers:
         lines.append(f'through {_where(helpers[-1])}')
-    for frame in frames[1 : 1 + callers]:
+    own = [frame for frame in frames if not frame.installed][:1]
+    for frame in frames[1 : 1 + callers] + [it for it in own if it not in frames[: 1 + callers]]:
         lines.append(f'from {_where(frame)}' + (f':  {frame.source}' if frame.source else ''))
     return lines
 

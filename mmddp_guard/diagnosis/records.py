@@ -37,10 +37,13 @@ class State(enum.IntEnum):
 
 
 class Frame(NamedTuple):
+    """An ``installed`` one belongs to a package, and not to the user's own files."""
+
     path: str
     line: int
     function: str
     source: str = ''
+    installed: bool = False
 
     @property
     def code(self) -> str:
@@ -102,6 +105,7 @@ class Entry(NamedTuple):
         return self.step, self.phase is Phase.BETWEEN
 
 
+START_LANE = 'start'  # only a rank that was watched from init_process_group on has it
 ABORTS = 'aborts'  # NCCL's watchdog ends the process
 EXTENDED = 'extended'  # it is torch's default, which the guard has lifted
 
@@ -323,8 +327,9 @@ class Job(NamedTuple):
 
     Attributes:
         nodes: each rank's node, by name.
-        starting: no guard exists yet, so only ``transport`` stops the job.
+        starting: no guard exists yet, so no stall stops the job.
         timeout_setting: where users of this host set the process group's timeout.
+        can_skip: ``on_bad_step='skip'`` would work here, so a verdict may advise it.
     """
 
     nodes: Mapping[int, str]
@@ -332,6 +337,7 @@ class Job(NamedTuple):
     stall_timeout: float = 600
     starting: bool = False
     timeout_setting: str = 'init_process_group(timeout=...)'
+    can_skip: bool = True
 
 
 Records = Mapping[int, Record]

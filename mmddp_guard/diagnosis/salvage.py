@@ -32,7 +32,9 @@ def choose(offers: Mapping[int, Offer], culprits: Collection[int]) -> int | str:
     sound = {rank: offer for rank, offer in offers.items() if not offer.obstacle}
     if not sound:
         return offers[min(offers)].obstacle if offers else 'no rank could answer'
-    step = max(offer.step for offer in sound.values())
+    # A blamed rank that is ahead of the others may have updated with what they never agreed to.
+    others = {rank: offer for rank, offer in sound.items() if rank not in culprits}
+    step = max(offer.step for offer in (others or sound).values())
     latest = [rank for rank, offer in sound.items() if offer.step == step]
     if len({sound[rank].fingerprint for rank in latest}) > 1:
         return "the ranks' weights differ"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Collection, Mapping, NamedTuple
 
 from mmddp_guard.diagnosis import places, timeouts
@@ -17,10 +18,11 @@ from mmddp_guard.diagnosis.records import (
     Records,
     State,
 )
-from mmddp_guard.diagnosis.waits import Wait, awaited_by
+from mmddp_guard.diagnosis.waits import Wait, awaited_by, loose_lanes
 from mmddp_guard.diagnosis.wording import name_ranks
 
 _NEAR_TIMEOUT = 0.75
+_GROUP = re.compile(r'group \S+')
 
 
 class Delay(NamedTuple):
@@ -300,11 +302,13 @@ def _unseen_wait(records: Records, job: Job) -> Delay | None:
     ]
     if not alive or min(still) < limit:
         return None
+    loose = loose_lanes(records)
     calls = {
         (name, lane.calls)
         for record in records.values()
         for name, lane in record.lanes.items()
-        if lane.on_timeout == EXTENDED and name.startswith('group')
+        if lane.on_timeout == EXTENDED and _GROUP.fullmatch(name)
+        if not record.has_left and name not in loose
     }
     is_uneven = len(calls) > len({name for name, _ in calls})
     if not (is_uneven or any(timeouts.waits_for_its_gpu(r, limit) for r in alive.values())):

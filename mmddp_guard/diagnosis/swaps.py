@@ -22,11 +22,12 @@ _STAND_IN = re.compile(
 _DEEPEST = 4
 
 
-def swapped(ours: Sequence[Site], theirs: Sequence[Site]) -> list[int]:
+def swapped(ours: Sequence[Site], theirs: Sequence[Site], or_suspected: bool = False) -> list[int]:
     """The positions at which two ranks made the same calls in another order, if there are any.
 
     The sites are those of one step, with equal arguments, and the calls at equal positions were
-    paired up.
+    paired up. Two lines of one function in opposite orders are branches in a loop, and so at most
+    *suspected*, by their names.
     """
     differing = [i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b]
     if len(differing) < 2:
@@ -35,9 +36,9 @@ def swapped(ours: Sequence[Site], theirs: Sequence[Site]) -> list[int]:
     for depth in range(_DEEPEST + 2):
         edges = [(_label(ours[i], depth), _label(theirs[i], depth), i) for i in differing]
         for positions in _cycles([edge for edge in edges if edge[0] != edge[1]]):
-            if _is_fault(positions, ours, theirs):
+            if _is_fault(positions, ours, theirs, or_suspected):
                 return sorted(positions)
-    slips = (pair for pair in _slips(ours, theirs) if _is_fault(pair, ours, theirs))
+    slips = (pair for pair in _slips(ours, theirs) if _is_fault(pair, ours, theirs, or_suspected))
     return sorted(next(slips, ()))
 
 
@@ -80,7 +81,9 @@ def _cycles(edges: Sequence[tuple[Hashable, Hashable, int]]) -> Iterator[list[in
                 nodes.append(end)
 
 
-def _is_fault(positions: Sequence[int], ours: Sequence[Site], theirs: Sequence[Site]) -> bool:
+def _is_fault(
+    positions: Sequence[int], ours: Sequence[Site], theirs: Sequence[Site], or_suspected: bool
+) -> bool:
     in_a_loop = {ours[i] for i in positions} == {theirs[i] for i in positions}
     for position in positions:
         fork = _fork(ours[position], theirs[position])
@@ -92,7 +95,7 @@ def _is_fault(positions: Sequence[int], ours: Sequence[Site], theirs: Sequence[S
             if targets[0] and targets[0] == targets[1]:
                 return False
             calls = {frame.code.partition('=')[2].strip() for frame in fork}
-            if in_a_loop and (not all(targets) or len(calls) == 1):
+            if in_a_loop and (not or_suspected or not all(targets) or len(calls) == 1):
                 return False
         elif in_a_loop and max(ours.count(ours[position]), theirs.count(ours[position])) > 1:
             return False

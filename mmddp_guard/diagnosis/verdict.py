@@ -57,8 +57,8 @@ def _rank(
         'step': record.step,
         'phase': codec.plain(record.phase),
         'images': [{'path': path, 'ground_truth': truth} for path, truth in batch.images],
-        'last_collective': codec.plain(record.entries[-1]) if record.entries else None,
-        'stack': codec.plain(record.seen.stack.frames),
-        'exception': codec.plain(record.failure),
-        'death': codec.plain(record.seen.death),
+        'last_collective': codec.in_format_1(record.entries[-1]) if record.entries else None,
+        'stack': codec.in_format_1(record.seen.stack.frames),
+        'exception': codec.in_format_1(record.failure),
+        'death': codec.in_format_1(record.seen.death),
     }

@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
+import sys
+import threading
+import traceback
 from typing import Any, Callable, Iterable, Mapping, TypeVar
 
 from torch import nn
@@ -48,6 +51,7 @@ class Attachment:
         self.patches = Patches()
         self.open_step = OpenStep(self.guard)
         self.has_hook = False
+        self._entry: tuple[int, int] | None = None
         self.checkpoints: RunnerCheckpoints | None = None
         self.bad_steps = self.guard.protection.bad_steps
         compiled = torch_compat.is_compiled(vars(model).get('train_step'))
@@ -57,6 +61,16 @@ class Attachment:
     @classmethod
     def of(cls: type[_Self], model: Any) -> _Self | None:
         return next((a for a in _attachments if a.model is model and isinstance(a, cls)), None)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether an error has ended its runner's training, of which no hook is told."""
+        if self._entry is None:
+            return False
+        runner, thread = self._entry
+        frames = traceback.walk_stack(sys._current_frames().get(thread) or sys._getframe())
+        runs = (frame for frame, _ in frames if frame.f_code.co_name in ('train', 'run'))
+        return not any(id(frame.f_locals.get('self')) == runner for frame in runs)
 
     def begin_step(self, detail: str = '', batch: Any = None, last: bool = False) -> None:
         self.open_step.begin(detail)
@@ -76,6 +90,7 @@ class Attachment:
     def join(self, runner: Any) -> None:
         """Learn what only the runner knows."""
         self.has_hook = True
+        self._entry = id(runner), threading.get_ident()
         self.guard.steps = runner.iter
         self.checkpoints = self.checkpoints_type(runner, self.patches)
         self.guard.protection.rescue.host = self.checkpoints
@@ -146,9 +161,9 @@ class GuardHook:
         options = merge_options(configured, vars(runner.model).get('guard_options', {}))
         for hook in hooks:
             options = merge_options(hook.options, options)
-        earlier = self.attachment_type.of(runner.model)
-        if earlier is not None:
-            earlier.close()
+        for earlier in list(_attachments):
+            if earlier.model is runner.model or earlier.has_failed:
+                earlier.close()
         self._attachment = self.attachment_type(
             runner.model, optimizer, runner.work_dir, runner.logger, options
         )

@@ -7,17 +7,20 @@ from collections import OrderedDict
 from typing import Any, Iterable, Mapping
 
 import torch
+from mmcv import Config
 from mmcv.cnn import MODELS
 from mmcv.parallel import MODULE_WRAPPERS, MMDistributedDataParallel
-from mmcv.runner import HOOKS, CheckpointHook, EpochBasedRunner, Hook, OptimizerHook
+from mmcv.runner import HOOKS, BaseRunner, CheckpointHook, EpochBasedRunner, Hook, OptimizerHook
 from mmcv.utils import get_logger
 from torch import Tensor, nn
 
 from mmddp_guard.diagnosis.records import Phase
 from mmddp_guard.guard import Guard
+from mmddp_guard.hosts import config_files
 from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_arguments
 from mmddp_guard.hosts.mmcv1_checkpoints import MMCV1Checkpoints
 from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.patching import Patches
 from mmddp_guard.protection.meter import WAIT_TIME
 
 
@@ -177,3 +180,15 @@ def _is_optimizer_hook(hook: Any) -> bool:
 def _single(optimizer: Any) -> Any:
     """A runner may have a dict of optimizers, or none."""
     return optimizer if hasattr(optimizer, 'step') else None
+
+
+def _register_with_hook(register: Any, runner: Any, *args: Any, **kwargs: Any) -> None:
+    config = config_files.of_caller(Config)
+    config_files.refuse_lost_hooks(config)
+    register(runner, *args, **kwargs)
+    options = config_files.wanted_options(config)
+    if options is not None:
+        runner.register_hook(DDPGuardHook(**options))
+
+
+Patches().wrap(BaseRunner, 'register_training_hooks', _register_with_hook)

@@ -14,6 +14,7 @@ from mmengine.registry import HOOKS, MODEL_WRAPPERS, MODELS
 from mmengine.runner import EpochBasedTrainLoop, Runner
 from torch import Tensor, nn
 
+from mmddp_guard.hosts import config_files
 from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_arguments
 from mmddp_guard.hosts.mmengine_checkpoints import MMEngineCheckpoints
 from mmddp_guard.hosts.parser import LossParser
@@ -189,7 +190,7 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
             epoch, batch_idx, data_batch, getattr(runner.train_loop, 'dataloader', None)
         )
 
-    def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
+    def after_train_iter(self, runner: Any, batch_idx: int, *_: Any, **__: Any) -> None:
         self.end_step()  # still open only if the loop bypasses train_step
         for name, value in self.scalars().items():
             hub, key = runner.message_hub, f'train/{name}'
@@ -197,6 +198,17 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
             if name == WAIT_TIME or earlier is None or earlier.current() != value:
                 hub.update_scalar(key, value, resumed=False)
                 hub.log_scalars[key].max_length = 1000  # each append copies the whole history
+                hub._resumed_keys.pop(key, None)  # else checkpoints name it, and a resume warns
+        self._correct_eta(runner, batch_idx)
+
+    def _correct_eta(self, runner: Any, batch_idx: int) -> None:
+        """A resume from mid-epoch repeats that epoch, so ``iter`` will pass ``max_iters``."""
+        loop, hub = runner.train_loop, runner.message_hub
+        if type(loop) is EpochBasedTrainLoop and 'train/time' in hub.log_scalars:
+            size = len(loop.dataloader)
+            if runner.iter != runner.epoch * size + batch_idx:
+                left = (runner.max_epochs - runner.epoch) * size - batch_idx - 1
+                hub.update_info('eta', left * hub.get_scalar('train/time').mean(50))
 
     def after_train(self, runner: Any) -> None:
         self.detach()
@@ -217,14 +229,17 @@ def _configured_wrapper_options(runner: Any) -> dict[str, Any] | None:
 
 
 def _train_with_hook(train: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
-    """Add the hook where the wrapper was asked for.
+    """Add the hook where the config asks for the guard in another way, such as by the wrapper.
 
     A wrapper never learns that training has ended, and in one process it is not even built.
     """
     wanted = isinstance(runner.model, GuardedDistributedDataParallel)
     wanted = wanted or _configured_wrapper_options(runner) is not None
-    if wanted and not any(isinstance(hook, DDPGuardHook) for hook in runner.hooks):
-        runner.register_hook(DDPGuardHook())
+    options = config_files.wanted_options(runner.cfg)
+    config_files.refuse_lost_hooks(runner.cfg)
+    has_hook = any(isinstance(hook, DDPGuardHook) for hook in runner.hooks)
+    if options or ((wanted or options is not None) and not has_hook):
+        runner.register_hook(DDPGuardHook(**options or {}))
     return train(runner, *args, **kwargs)
 
 

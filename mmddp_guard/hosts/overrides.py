@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any, Callable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
+from mmddp_guard.check.peer import pretend_equal_peers
+from mmddp_guard.errors import GuardError
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.stock_form import names_a_loss, stock_form
+from mmddp_guard.patching import Patches
 from mmddp_guard.step.loss_values import TOTAL, as_tensor, is_number, present_parts
 
 Parse = Callable[[Mapping[str, Any]], Any]
@@ -23,7 +28,8 @@ class OverrideRunner:
 
     It is not safe for a parser that launches collectives, usually one for each key: they pair up
     only if all ranks have the same keys in the same order. On a step where they do not, such a
-    parser gets zeros under the keys that its rank lacks.
+    parser gets zeros under the keys that its rank lacks. Those must not change its total, as they
+    would in a parser that counts its keys.
     """
 
     def __init__(self, guard: Guard) -> None:
@@ -62,6 +68,39 @@ class OverrideRunner:
         self._sums_loss_keys |= any(map(names_a_loss, keys.values()))
         return keys
 
+    def _rehearse(self, parse: Parse, losses: Mapping[str, Any]) -> Any:
+        """The total without the other ranks, or None. The model's state stays as it was."""
+        model, patches = self._guard.model, Patches()
+        modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+        attributes = [dict(vars(module)) for module in modules]
+        buffers = [(own, dict(own._buffers)) for own in modules]
+        pretend_equal_peers(patches)
+        try:
+            for module, earlier in buffers:
+                module._buffers.update({name: _copied(value) for name, value in earlier.items()})
+            result = parse(self.in_stock_form({key: _copied(it) for key, it in losses.items()}))
+        except Exception:  # it reads a key that this rank lacks, so it needs the zero
+            return None
+        finally:
+            patches.undo()
+            for (module, earlier), own in zip(buffers, attributes):
+                vars(module).clear()
+                vars(module).update(own)
+                module._buffers.update(earlier)
+        return result[0] if is_parsed(result) else None
+
+    def _without_zeros(self, total: Any, trials: Sequence[Any]) -> Any:
+        if not trials or any(trial is None for trial in trials) or _are_close(*trials):
+            return total
+        own, padded = trials
+        if _are_close(total, padded):  # the collectives serve only the logs
+            return own
+        raise GuardError(
+            f"rank {self._guard.rank} lacks some loss keys, and the total of this model's loss "
+            "parser depends both on the number of keys and on the other ranks' values. Make the "
+            'model return every key on every rank.'
+        )
+
     def _run_padded(
         self, parse: Parse, losses: Mapping[str, Any], keys: Mapping[int, tuple[str, ...]]
     ) -> Any:
@@ -72,14 +111,31 @@ class OverrideRunner:
         own, zero = set(keys[self._guard.rank]), as_tensor(0, self._guard.device)
         padded = {key: losses[key] if key in own else zero for key in holders}
         absent_everywhere = {key: value for key, value in losses.items() if key not in padded}
-        result = parse(self.in_stock_form({**padded, **absent_everywhere}))
+        padded.update(absent_everywhere)
+        trials = [
+            self._rehearse(parse, it) for it in (losses, padded) if own and len(own) < len(holders)
+        ]
+        result = parse(self.in_stock_form(padded))
         if is_parsed(result):
+            result = self._without_zeros(result[0], trials), result[1]
             # The zeros must not count in a key's mean over the ranks.
             log_vars = result[1]
             for key, count in holders.items():
                 if key != TOTAL and key in log_vars and count < len(keys):
                     log_vars[key] = log_vars[key] * (len(keys) / count)
         return result
+
+
+def _copied(value: Any) -> Any:
+    """With its graph. A parser may change a loss in place."""
+    if isinstance(value, (list, tuple)):
+        return list(map(_copied, value))
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _are_close(a: Any, b: Any) -> bool:
+    a, b = (float(it.detach() if isinstance(it, Tensor) else it) for it in (a, b))
+    return math.isclose(a, b, rel_tol=1e-6) or not math.isfinite(a + b)
 
 
 def is_parsed(result: Any) -> bool:

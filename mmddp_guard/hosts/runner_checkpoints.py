@@ -33,6 +33,7 @@ class RunnerCheckpoints(Checkpoints):
         self.is_compared = self.is_spoilt = False
         for hook in runner.hooks:
             if hasattr(hook, '_swap_ema_parameters'):
+                self.follows_swaps = True
                 patches.wrap(hook, '_swap_ema_parameters', lambda run, it=hook: self._swap(run, it))
 
     def _swap(self, run: Any, hook: Any) -> None:

@@ -6,6 +6,8 @@ import functools
 import logging
 from typing import Any, Callable
 
+from torch.nn.parallel import DistributedDataParallel
+
 from mmddp_guard import torch_compat
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Patches
@@ -66,7 +68,10 @@ class Protection:
             warn,
         )
         self.meter = Meter(log, self.drop_log, progress, None if watch is None else watch.journal)
-        self.progress, self._watch = progress, watch
+        self.progress, self._watch, self._wrapper = progress, watch, wrapper
+        self._is_ddp = isinstance(wrapper, DistributedDataParallel) and hasattr(wrapper, 'reducer')
+        self.bad_steps.sees_updates = self.rescue.sees_updates
+        self.bad_steps.is_unreduced = self._is_unreduced
         self._reductions: Callable[[], int | None] = lambda: None
         self.updates.on_begin = torch_compat.never_compiled(self.rescue.before_update)
         self.updates.on_done = torch_compat.never_compiled(self._note_update)
@@ -74,20 +79,43 @@ class Protection:
         torch_compat.intercept_backward(patches, self._backward)
         if watch is not None:
             watch.rescuers.append(self.rescue.answer)
+            self.checkups.has_averaged_weights = watch.recorder.sums.follow(weights.module)
 
     def follow(self, gradients: GradientRepair, is_repairing: Callable[[], bool]) -> None:
         reduction = gradients.reduction
-        gradients.after_reduction = self.bad_steps.after_reduction
+        gradients.after_reduction.append(self.bad_steps.after_reduction)
         self.bad_steps.reset_alone = gradients.reset_alone
         self.bad_steps.require_reduced = gradients.require_reduced
         reduction.on_local_gradients = self.numerics.note_local_gradients
         self._reductions = lambda: reduction.count if is_repairing() else None
+        self.numerics.clears_gradients = lambda: self._keeps_nan_from_hook() and not reduction.armed
+
+    def _keeps_nan_from_hook(self) -> bool:
+        """A communication hook may keep what it is given, as PowerSGD's does its errors."""
+        return (
+            self.bad_steps.skips
+            and self._is_ddp
+            and torch_compat.has_comm_hook_with_state(self._wrapper)
+        )
+
+    def begin_step(self, gradients: GradientRepair | None) -> None:
+        if gradients is not None and self._keeps_nan_from_hook():
+            gradients.reduction.hold_from_now_on()
+        self.rescue.begin_step()
+        self.bad_steps.begin_step()
+
+    def _is_unreduced(self) -> bool:
+        is_left_to_ddp = self._is_ddp and self._reductions() is None
+        return is_left_to_ddp and torch_compat.has_unfinished_reduction(self._wrapper)
 
     def _note_update(self) -> None:
-        self.progress.note_update(self._reductions())
+        reductions = self._reductions()
+        self.progress.note_update(reductions)
+        if reductions is None and self._is_ddp:
+            self.progress.is_local = self._is_unreduced()
         self.rescue.note_update()
 
-    def go_alone(self, channel: Channel) -> None:
+    def use_channel(self, channel: Channel) -> None:
         self.numerics.channel = self.checkups.channel = channel
 
     def close(self) -> None:

@@ -34,10 +34,11 @@ class BadSteps:
         retreat: comes with ``rollback`` where there are several ranks.
         reset_alone: stands in for it where DDP has a single rank.
         require_reduced, before_update: may raise, which keeps the step from the optimizer.
+        is_unreduced: the peers are still in backward, and DDP is about to raise on this rank.
         obstacle: why the open step could not be dropped, if so. A host may set it.
         ends_window: whether the open step has an update. A host sets it, since it knows.
         has_scaler: a host sets it for a scaler that is not torch's.
-        waits_for_update: a host sets it for a loop that may skip a NaN after backward, by itself.
+        sees_updates: whether a NaN can wait for the update, which the loop may skip by itself.
         is_void: the latest step was dropped, or lies in the window of one that was.
     """
 
@@ -57,10 +58,12 @@ class BadSteps:
         self.retreat: Retreat | None = None
         self.reset_alone: Callable[[], None] = lambda: None
         self.require_reduced: Callable[[], None] = lambda: None
-        self.before_update: Callable[[], None] = lambda: None
+        self.before_update: Callable[[], bool] = lambda: True
+        self.is_unreduced: Callable[[], bool] = lambda: False
         self.obstacle = ''
         self.ends_window: bool | None = None
-        self.has_scaler = self.waits_for_update = self.is_void = False
+        self.sees_updates: Callable[[], bool] = lambda: False
+        self.has_scaler = self.is_void = self._told_skipped = self._forbids_update = False
         self._unless_skipped: Finding | None = None
         self._rank, self._progress, self._numerics = rank, progress, numerics
         self._updates, self._checkups, self._stopper = updates, checkups, stopper
@@ -71,7 +74,7 @@ class BadSteps:
         self._was_dropped = False
         self._causes: dict[int, Cause] = {}
         self._streak = self._streak_at = self._overflows = 0
-        updates.may_update = self._may_update
+        updates.may_update, updates.check_gradients = self._may_update, self._check_gradients
         updates.on_endless_overflow = lambda: self._stop_scaling({})
 
     @property
@@ -108,17 +111,17 @@ class BadSteps:
     def after_reduction(self) -> None:
         if self._progress.in_step:
             self._is_settled = False
-            self.settle(may_ask=True)
+            self.settle(may_ask=True, is_reduced=True)
             if self.ends_window and self._window.is_surely_spoilt:
                 self._may_update()  # ahead of the clipping, whose norm the hosts log
 
-    def settle(self, may_ask: bool = False) -> None:
+    def settle(self, may_ask: bool = False, is_reduced: bool = False) -> None:
         """Raises unless every rank's step is sound so far."""
         if self._is_settled or not self._progress.in_step:
             return
         self._finish_losses()
-        is_scaled = self.has_scaler or self._updates.scaler is not None
-        self._numerics.checks_gradients = self.skips and not is_scaled
+        is_scaled = self._is_scaled
+        self._numerics.checks_gradients = not is_scaled
         causes = self._numerics.causes(may_ask, gradients_matter=not is_scaled)
         if causes:
             self._checkups.require_finite()
@@ -132,16 +135,45 @@ class BadSteps:
                 self._bear(causes)
             else:
                 self._stop_for(causes)
+                # With finite gradients, an update is not the loop's own remedy for a NaN.
+                self._forbids_update = is_reduced and self._numerics.has_finite_gradients()
         elif self._unless_skipped is not None and self._numerics.has_finite_gradients():
-            self._unless_skipped = None
+            self._go_on_after_nan()
         self._is_settled = True
 
     def _stop_for(self, causes: Mapping[int, Cause]) -> None:
         progress, size = self._progress, len(self._numerics.channel.peers) + 1
         finding = nonfinite.in_step(progress.steps, progress.label, causes, size)
-        if not self.waits_for_update:
+        if not self.sees_updates():
             self._stopper.stop(finding)
-        self._unless_skipped = finding
+        self._unless_skipped = self._unless_skipped or finding
+
+    @property
+    def _is_scaled(self) -> bool:
+        return self.has_scaler or self._updates.scaler is not None
+
+    def _check_gradients(self, optimizer: Any) -> None:
+        if self._is_scaled or (self.skips and self._progress.in_step):
+            return
+        progress, size = self._progress, len(self._numerics.channel.peers) + 1
+        if self._unless_skipped is not None:
+            if self._forbids_update or not self._numerics.has_finite_gradients(optimizer):
+                self._stopper.stop(self._unless_skipped)
+            self._go_on_after_nan()
+        causes = self._numerics.gradient_causes(optimizer)
+        if causes:
+            self._stopper.stop(nonfinite.in_step(progress.steps, progress.label, causes, size))
+
+    def _go_on_after_nan(self) -> None:
+        finding, self._unless_skipped = self._unless_skipped, None
+        if finding is not None and not self._told_skipped:
+            self._told_skipped = True
+            self._warn(
+                printable(
+                    f'mmddp_guard: {finding.summary}. It reached no update, so training goes on. '
+                    'This is said once.'
+                )
+            )
 
     def _bear(self, causes: Mapping[int, Cause]) -> None:
         """The scaler skips the update. Warnings come at growing intervals."""
@@ -168,11 +200,8 @@ class BadSteps:
 
     def _may_update(self) -> bool:
         self.require_reduced()
-        self.settle(may_ask=True)
-        finding, self._unless_skipped = self._unless_skipped, None
-        if finding is not None and not self._numerics.has_finite_gradients():
-            self._stopper.stop(finding)
-        self.before_update()
+        self.settle(may_ask=not self.is_unreduced())
+        self._progress.fits = self.before_update()
         if self._progress.in_step and self.retreat is not None and self.retreat.entered_no_sync:
             self._window.restart()  # the step has its micro-batches inside
         if self._window.close():

@@ -17,9 +17,11 @@ class Checkpoints:
     Attributes:
         unit: the host's word for a step, as in its file names.
         extension: empty if ``write`` makes a folder.
+        follows_swaps: the host knows when an EMA's weights are in the model.
     """
 
     unit, extension = 'step', '.pth'
+    follows_swaps = False
 
     def __init__(self, module: nn.Module, optimizers: Sequence[Any]) -> None:
         self._module, self._optimizers = module, optimizers
@@ -50,10 +52,13 @@ class Checkpoints:
         """Point the host's automatic resume at this file."""
 
     def resume_command(self, path: str) -> str:
+        optimizers = "optimizer.load_state_dict(state['optimizer'])"
+        if len(self._optimizers) > 1:
+            optimizers = "[o.load_state_dict(s) for o, s in zip(optimizers, state['optimizer'])]"
         return (
             f"state = torch.load({path!r}, map_location='cpu'); "
-            "model.load_state_dict(state['model']); optimizer.load_state_dict(state['optimizer'])"
-        )
+            f"getattr(model, 'module', model).load_state_dict(state['model']); {optimizers}"
+        ) + "; scaler.load_state_dict(state['scaler'])" * (self.scaler is not None)
 
     def last_good(self, has_drifted: bool) -> tuple[str, str]:
         """The path and its resume command. What a user's own file holds is not known."""

@@ -38,7 +38,7 @@ def connect(
         startup.end()
         channel = Channel({}, patience)
         return Connection(channel, Oversight(None, channel, ''), channel if skips else None)
-    gathering = gather(ranks, patience)
+    gathering = startup.waiting_for_guards(ranks, lambda: gather(ranks, patience))
     watch = start_watch(patience.rank, gathering, options, work_dir, logger)
     # A rank without a watch sees no collective, and the others would wait for it.
     wishes = [options.lockstep and bool(watch), skips and bool(watch)]

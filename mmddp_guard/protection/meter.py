@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.protection.drop_log import DropLog
 from mmddp_guard.protection.progress import Progress
 from mmddp_guard.step.repair_log import RepairLog
@@ -23,6 +24,7 @@ class Meter:
     def _waited(self) -> float:
         return 0.0 if self._journal is None else self._journal.waited
 
+    @failsafe('repairs are not logged')
     def end_step(self) -> None:
         counts, told = (self._repairs.repaired_steps, self._drops.count), self._repairs.told
         if counts != self._counts and self._journal is not None:
@@ -32,6 +34,7 @@ class Meter:
                 self._told = len(told)
                 self._journal.write(Note.REPAIRS, [text[:1500] for text in told])
 
+    @failsafe('repairs are not logged', lambda _: {})
     def scalars(self) -> dict[str, float]:
         (steps, waited), self._read_at = self._read_at, (self._progress.steps_run, self._waited)
         return {

@@ -5,22 +5,28 @@ from __future__ import annotations
 import collections
 import json
 import math
-from typing import Callable, Mapping, SupportsFloat
+from typing import Any, Callable, Mapping, SupportsFloat
 
 import torch
 from torch import Tensor
 
+from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis import drops, nonfinite
 from mmddp_guard.diagnosis.drops import Cause
 from mmddp_guard.diagnosis.samples import Twins
 from mmddp_guard.diagnosis.wording import name_ranks, printable
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.step import tensors
 from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.loss_values import TOTAL
 from mmddp_guard.step.messages import Losses
 from mmddp_guard.step.weights import Weights
 
-_TOPIC = 'status'
+_TOPIC, _GRADIENTS = 'status', 'gradients'
+_BLAME_SECONDS = 3.0
+_UNCHECKED = 'a NaN may reach the weights'
+_FROM_A_FINITE_LOSS = Cause(drops.GRADIENT, 'had gradients that are not finite, from a finite loss')
+_AFTER_BACKWARD = Cause(drops.GRADIENT, 'had gradients that became NaN or infinite after backward')
 
 
 class _Exchange:
@@ -37,13 +43,16 @@ class Numerics:
 
     Attributes:
         checks_gradients: on every step, and on each rank before they are averaged.
+        clears_gradients: says whether a NaN must be kept from DDP's buckets.
         has_seen_backward: in the latest step.
     """
 
     def __init__(
         self, weights: Weights, channel: Channel, warn: Callable[[str], None], skips: bool
     ) -> None:
-        self.channel, self.checks_gradients = channel, skips
+        self.channel, self.checks_gradients = channel, True
+        self.clears_gradients: Callable[[], bool] = lambda: False
+        self._flags_since_update: collections.deque[list[Tensor]] = collections.deque(maxlen=256)
         self._weights, self._warn, self._always_asks = weights, warn, skips
         self._parsed: list[_Exchange] = []
         self._used: list[_Exchange] = []
@@ -67,6 +76,7 @@ class Numerics:
     def forget(self) -> None:
         self.begin_step()
         self._own_used.clear()
+        self._flags_since_update.clear()
 
     def expect_losses(self, in_step: bool) -> Callable[[Mapping[int, Losses]], None]:
         exchange, is_training = _Exchange(), in_step and torch.is_grad_enabled()
@@ -92,10 +102,31 @@ class Numerics:
         self._own_used += [] if self._own_parsed is None else [self._own_parsed]
         self._parsed, self._own_parsed = [], None
 
+    @failsafe(_UNCHECKED)
     def note_local_gradients(self) -> None:
         """They are complete, and DDP has yet to write the averages over them."""
         if self.checks_gradients and self._flags is None:
-            self._flags = tensors.start_finite_check(self._gradients())
+            self._flags = tensors.start_finite_check(self._weights.gradients())
+            self._flags_since_update.append(self._flags)
+            if self.clears_gradients() and not all(map(bool, self._flags)):
+                for gradient in filter(torch_compat.has_own_data, self._weights.gradients()):
+                    gradient.zero_()  # type: ignore[union-attr]
+
+    def gradient_causes(self, optimizer: Any) -> dict[int, Cause]:
+        """Just before an update. Empty if its gradients are finite, which waits for the device."""
+        flags, self._flags_since_update = self._flags_since_update, collections.deque(maxlen=256)
+        if self.has_finite_gradients(optimizer):
+            return {}
+        first = next((at for at, own in enumerate(flags) if not all(map(bool, own))), len(flags))
+        # Averaged gradients bring all ranks here, and others may not.
+        self.channel.post(_GRADIENTS, str(first).encode())
+        replies = self.channel.collect_within(_BLAME_SECONDS, _GRADIENTS, lambda _: False)
+        firsts = {self.channel.rank: first, **{peer: int(own) for peer, own in replies.items()}}
+        return {
+            rank: _FROM_A_FINITE_LOSS if own < len(flags) else _AFTER_BACKWARD
+            for rank, own in sorted(firsts.items())
+            if own == min(firsts.values())
+        }
 
     def causes(self, may_ask: bool, gradients_matter: bool) -> dict[int, Cause]:
         """The same on every rank. All must call it, and with the same arguments."""
@@ -123,18 +154,16 @@ class Numerics:
             }
         return causes
 
-    def has_finite_gradients(self) -> bool:
-        return tensors.are_finite(self._gradients())
-
-    def _gradients(self) -> list[Tensor | None]:
-        return [parameter.grad for parameter in self._weights.module.parameters()]
+    @failsafe(_UNCHECKED, lambda *_: True)
+    def has_finite_gradients(self, optimizer: Any = None) -> bool:
+        return tensors.are_finite(self._weights.gradients(optimizer))
 
     def _gradient_cause(self) -> Cause | None:
         self.note_local_gradients()
         flags, self._flags = self._flags, None
         if all(map(bool, flags or ())):
             return None
-        return Cause(drops.GRADIENT, 'had gradients that are not finite, from a finite loss')
+        return _FROM_A_FINITE_LOSS
 
     def _ask(self, of_gradients: Cause | None, known: Mapping[int, Cause]) -> dict[int, Cause]:
         used = list(self._own_used)
@@ -170,6 +199,7 @@ class Numerics:
             if warning:
                 self._warn(warning)
 
+    @failsafe('a logged value that is not finite goes unmentioned')
     def _mention(self, rank: int, values: Mapping[str, float]) -> None:
         for key, value in values.items():
             if not math.isfinite(value) and key not in self._told and len(self._told) < 100:

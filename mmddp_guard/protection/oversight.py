@@ -9,6 +9,7 @@ from typing import Any, Iterator
 
 from mmddp_guard.diagnosis.records import Job
 from mmddp_guard.diagnosis.wording import printable
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.options import Options
 from mmddp_guard.step.audit import Audit, LateAudit, Lockstep
 from mmddp_guard.step.channel import Channel
@@ -85,7 +86,7 @@ class Oversight:
         self.watch = watch
         self.audit = Audit(channel)
         self._channel, self._late_audit = channel, LateAudit(channel)
-        self._calls_at_reduction: int | None = None
+        self._calls_at_reduction: dict[str, int] | None = None
         self._traffic: ReducerTraffic | None = None
         self._lockstep: Lockstep | None = None
         if watch is not None:
@@ -126,18 +127,23 @@ class Oversight:
         self.audit.check()
 
     def reduced(self) -> None:
-        if self._traffic is not None:
+        if self._traffic is not None and self.watch is not None:
             self._traffic.end()
-            self._calls_at_reduction = self._traffic.calls
+            self._calls_at_reduction = self.watch.recorder.calls()
 
-    def before_update(self) -> None:
-        traffic, earlier = self._traffic, self._calls_at_reduction
-        self._calls_at_reduction = None
-        if self.watch is None or traffic is None or earlier in (None, traffic.calls):
-            return
-        tally = self.watch.recorder.tally(keep=True).get(traffic.lane)
-        if tally is not None:
-            self._late_audit.check(tally)
+    @failsafe('collectives that do not fit may go unnoticed', lambda _: False)
+    def before_update(self) -> bool:
+        """Returns whether every collective since the reduction is known to fit."""
+        earlier, self._calls_at_reduction = self._calls_at_reduction, None
+        if self.watch is None or earlier is None or earlier == self.watch.recorder.calls():
+            return True
+        recorder = self.watch.recorder
+        late = {n: t for n, t in recorder.tally(keep=True).items() if t.calls != earlier.get(n, 0)}
+        checks = [
+            self._late_audit.check(lane, recorder.members(lane), late[lane])
+            for lane in sorted(late)
+        ]
+        return all(checks)
 
     def audit_without_reduction(self) -> None:
         """Where no vote follows backward, the tallies travel with the losses."""
@@ -153,6 +159,7 @@ class Oversight:
         gate, recorder.gate = recorder.gate, None
         self.audit.forget()
         yield
+        recorder.skip_unseen()
         recorder.tally()
         if self._lockstep is not None:
             self._lockstep.forget()

@@ -14,12 +14,15 @@ class Progress:
         updated_at: the step of the latest update, or 0.
         local_updates: the updates that no reduction of gradients came before.
         is_local: the latest update was one of them.
+        fits: the collectives just ahead of the coming update are known to fit the peers'.
+        is_verified: that held for the latest update.
     """
 
     def __init__(self) -> None:
         self.steps = self.steps_run = 0
         self.updates = self.local_updates = self.updated_at = 0
         self.in_step = self.is_local = False
+        self.fits = self.is_verified = True
         self.batch = Batch(0)
         self._reductions: int | None = 0
 
@@ -43,4 +46,5 @@ class Progress:
             self.is_local = reductions is not None and reductions == self._reductions
             self.updates += 1
             self.local_updates += self.is_local
+        self.is_verified = self.fits
         self.updated_at, self._reductions = self.steps, reductions

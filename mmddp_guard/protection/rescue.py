@@ -14,15 +14,18 @@ import torch
 from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis import codec, salvage
 from mmddp_guard.diagnosis.salvage import Offer, Outcome
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.protection.checkpoints import Checkpoints
 from mmddp_guard.protection.progress import Progress
-from mmddp_guard.step import tensors
+from mmddp_guard.step import buffers, tensors
 from mmddp_guard.step.queued_updates import CannotRewind, QueuedUpdates, Restore
 from mmddp_guard.step.updates import Updates
-from mmddp_guard.step.weights import Weights
+from mmddp_guard.step.weights import Weights, WeightSample
 from mmddp_guard.watch.wire import Message
 
 _UPDATE_SECONDS = 2.0
+_NO_CHECKPOINT = 'there will be no emergency checkpoint'
+_REPLACED = 'the weights have been replaced since the last update, as by an EMA'
 
 
 class Rescue:
@@ -42,9 +45,30 @@ class Rescue:
         self._work_dir = work_dir
         self._holds_fence = False
         self._parameters = list(weights.module.parameters())
-        self._marks: list[Any] = []
+        self._marks = torch_compat.edit_marks(self._parameters)
+        self._sample = WeightSample(self._parameters)
+        self._copier = buffers.BufferCopier(weights.module)
+        self._buffers: buffers.Snapshot | None = None  # None until a step follows the update
+        self._has_failed = False
         self._queued = QueuedUpdates(weights.module, updates.optimizers)
 
+    def _give_up(self) -> None:
+        self._has_failed = True
+
+    def sees_updates(self) -> bool:
+        """Whether the weights change through an optimizer that the guard follows."""
+        marks = torch_compat.edit_marks(self._parameters)
+        return bool(self._updates.optimizers) and not tensors.most_differ(
+            self._marks, marks, self._parameters
+        )
+
+    @failsafe(_NO_CHECKPOINT, _give_up)
+    def begin_step(self) -> None:
+        """The hooks that follow an update have run by now, and the forward has not."""
+        if self._buffers is None and self._progress.updates and self._work_dir is not None:
+            self._buffers = self._copier.snapshot()
+
+    @failsafe(_NO_CHECKPOINT, _give_up)
     def before_update(self) -> None:
         progress = self._progress
         if progress.updated_at != progress.steps or not progress.steps:  # the step's first
@@ -52,19 +76,24 @@ class Rescue:
 
     def _snapshot(self) -> Restore:
         progress, restore_host = self._progress, self.host.snapshot()
-        earlier = progress.updated_at, progress.is_local
+        earlier = progress.updated_at, progress.is_local, progress.is_verified, self._buffers
 
         def restore() -> None:
-            progress.updated_at, progress.is_local = earlier
+            progress.updated_at, progress.is_local, progress.is_verified, self._buffers = earlier
+            self._sample.forget()
             restore_host()
 
         return restore
 
     def close(self) -> None:
         self._queued.forget()
+        self._buffers = None
 
+    @failsafe(_NO_CHECKPOINT, _give_up)
     def note_update(self) -> None:
+        self._buffers = None
         self._marks = torch_compat.edit_marks(self._parameters)
+        self._sample.take()
         self._queued.after_update()
 
     def answer(self, question: Message) -> Message:
@@ -101,7 +130,7 @@ class Rescue:
         try:
             obstacle = self._freeze(is_final)
             with self._off_the_stream():
-                obstacle = obstacle or self._damage()
+                obstacle = obstacle or self._doubt(kind) or self._damage()
                 fingerprint = 0 if obstacle else self._weights.fingerprint()
         except CannotRewind as error:
             obstacle, fingerprint = str(error), 0
@@ -114,6 +143,8 @@ class Rescue:
     def _freeze(self, is_final: bool) -> str:
         """The fence is kept, so no update can start from now on."""
         updates, progress = self._updates, self._progress
+        if self._has_failed:
+            return 'the guard had failed to follow the updates'
         if not updates.optimizers:
             return 'the guard was given no optimizer'
         has_shards = any(hasattr(own, 'consolidate_state_dict') for own in updates.optimizers)
@@ -125,20 +156,26 @@ class Rescue:
             return 'an update was under way'
         if not progress.updates:
             return 'no step had been completed'
-        if tensors.most_differ(
-            self._marks, torch_compat.edit_marks(self._parameters), self._parameters
-        ):
-            return 'the weights have been replaced since the last update, as by an EMA'
+        if not self.sees_updates():
+            return _REPLACED
         self._queued.rewind(may_go_back=is_final)
         if progress.is_local:
             return 'the last update had gradients that were not averaged'
         return self.host.obstacle()
 
+    def _doubt(self, kind: str) -> str:
+        if kind == 'mismatch' and not self._progress.is_verified:
+            return 'the last update may have used a collective that did not fit'
+        return _REPLACED if not self.host.follows_swaps and self._sample.has_changed() else ''
+
+    def _buffers_to_save(self) -> dict[Any, dict[str, torch.Tensor]]:
+        return {} if self._buffers is None else self._buffers.by_module()
+
     def _damage(self) -> str:
         states = [list(getattr(own, 'state', {}).values()) for own in self._updates.optimizers]
         names = [
             *self._weights.nonfinite_parameters(on_host=True),
-            *self._weights.nonfinite_buffers(on_host=True),
+            *self._weights.nonfinite_buffers(on_host=True, instead=self._buffers_to_save()),
             *["the optimizer's state"]
             * bool(tensors.nonfinite_names(tensors.tensors_in(states), on_host=True)),
         ]
@@ -156,7 +193,8 @@ class Rescue:
         try:
             os.makedirs(folder, exist_ok=True)
             with self._off_the_stream(), torch.no_grad():
-                self.host.write(unfinished, step)
+                with buffers.in_state_dict(self._buffers_to_save()):
+                    self.host.write(unfinished, step)
                 damage = self._damage()  # a forward may have run on meanwhile
             if damage:
                 return Outcome(obstacle=damage)

@@ -10,6 +10,7 @@ import socket
 from typing import NoReturn
 
 from mmddp_guard.diagnosis import salvage, verdict
+from mmddp_guard.diagnosis.drops import SKIP_ADVICE
 from mmddp_guard.diagnosis.judge import with_batches
 from mmddp_guard.diagnosis.records import Finding, Job, Record
 from mmddp_guard.errors import GuardError
@@ -40,6 +41,10 @@ class Stopper:
         return runs.folder_of(self._work_dir or runs.temporary_work_dir(self._run), self._run)
 
     def stop(self, finding: Finding) -> NoReturn:
+        if self._watch is not None and not self._watch.can_skip:
+            finding = finding._replace(fix=finding.fix.replace(SKIP_ADVICE, ''))
+        if self._watch is not None and finding.kind == 'nonfinite':
+            finding = self._watch.recorder.sums.explain_nan(finding)
         if self._watch is None or not self._watch.submit(finding):
             self._publish(finding)
         raise GuardError(verdict.render(finding._replace(paragraphs=())))

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import collections
 import json
-from typing import Mapping, Sequence
+import logging
+from typing import Any, Mapping, Sequence
 
 from mmddp_guard.diagnosis import codec, tally
+from mmddp_guard.diagnosis.places import describe_site
 from mmddp_guard.diagnosis.records import Site
 from mmddp_guard.diagnosis.swaps import swapped
 from mmddp_guard.diagnosis.tally import Tally
+from mmddp_guard.diagnosis.wording import printable
 from mmddp_guard.errors import DisagreementError
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.step.channel import Channel
 
 _TALLIES, _SITES, _LATE = 'collectives', 'call sites', 'late collectives'
 _LATE_SECONDS, _MOST_MISSED = 2.0, 3
 _FIX = 'Make every rank call the same collectives with the same arguments, in the same order.'
 _MOST_CLEARED = 1024
+_SUSPECT = (
+    'mmddp_guard: ranks ran these two collectives in opposite orders. That is right if one stands '
+    'in for the other. If they carry different quantities, those were mixed. Training goes on.'
+)
 
 
 class Audit:
@@ -26,6 +34,7 @@ class Audit:
         self._channel = channel
         self._pending: tuple[Mapping[str, Tally], bytes, str] | None = None
         self._cleared: set[int] = set()  # the same on all ranks, as they all see all tallies
+        self._has_warned = False
 
     def post(self, tallies: Mapping[str, Tally], whole_lane: str = '') -> None:
         self.check()
@@ -33,6 +42,7 @@ class Audit:
         self._pending = tallies, data, whole_lane
         self._channel.post(_TALLIES, data)
 
+    @failsafe('collectives that do not fit may go unnoticed')
     def check(self) -> None:
         if self._pending is None:
             return
@@ -53,9 +63,21 @@ class Audit:
         )
         if any(tally.is_swap(pair, legend) for pair in pairs):
             self._channel.fail(DisagreementError(f'their collectives were swapped. {_FIX}'))
+        self._mention_suspects(pairs, legend)
         if len(self._cleared) > _MOST_CLEARED:
             self._cleared.clear()
         self._cleared.update(map(hash, pairs))
+
+    def _mention_suspects(self, pairs: Sequence[Any], legend: Mapping[int, Site]) -> None:
+        channel = self._channel
+        for pair in () if self._has_warned or channel.rank > min(channel.peers) else pairs:
+            ours, theirs = ([legend[digest] for digest in order] for order in pair)
+            lines = [describe_site(ours[at], 0) for at in swapped(ours, theirs, or_suspected=True)]
+            if lines:
+                self._has_warned = True
+                text = [_SUSPECT, *(line for own in lines[:2] for line in own)]
+                logging.getLogger('mmddp_guard').warning('\n  '.join(map(printable, text)))
+                return
 
     def forget(self) -> None:
         self._pending = None
@@ -83,28 +105,31 @@ class LateAudit:
         self._channel = channel
         self._missed = 0
 
-    def check(self, own: Tally) -> None:
+    def check(self, lane: str, members: Sequence[int], own: Tally) -> bool:
+        """Returns whether all members of the lane were heard to agree."""
         if self._missed >= _MOST_MISSED:
-            return
-        channel = self._channel
+            return False
+        channel, topic = self._channel, f'{_LATE} {lane}'
+        peers = [peer for peer in channel.peers if peer in members]
         sites = codec.plain([own.legend[digest] for digest in own.sites])
-        channel.post(_LATE, json.dumps([own.calls, own.digest, own.windows, sites]).encode())
+        channel.post(topic, json.dumps([own.calls, own.digest, own.windows, sites]).encode(), peers)
         replies = channel.collect_within(
-            _LATE_SECONDS, _LATE, lambda data: json.loads(data)[0] < own.calls
+            _LATE_SECONDS, topic, lambda data: json.loads(data)[0] < own.calls, peers
         )
-        self._missed = 0 if len(replies) == len(channel.peers) else self._missed + 1
+        self._missed = 0 if len(replies) == len(peers) else self._missed + 1
         for calls, digest, windows, theirs in map(json.loads, set(replies.values())):
             if calls == own.calls and digest != own.digest:
                 channel.fail(DisagreementError(f'their collectives did not fit. {_FIX}'))
             for window in (
                 set(windows) if (calls, windows) == (own.calls, list(own.windows)) else ()
             ):
-                pair = (
+                ours, other = (
                     [codec.site(site) for site, its in zip(order, windows) if its == window]
                     for order in (sites, theirs)
                 )
-                if sites != theirs and swapped(*pair):
+                if sites != theirs and swapped(ours, other):
                     channel.fail(DisagreementError(f'their collectives were swapped. {_FIX}'))
+        return not self._missed
 
 
 class Lockstep:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -20,6 +21,7 @@ from mmddp_guard.step.reduction import Observer, Reduction
 from mmddp_guard.torch_compat import Node
 
 _Run = Callable[[Sequence[Any], Sequence[Any]], None]
+_deferring: list[GradientRepair] = []
 
 
 class GradientRepair:
@@ -29,11 +31,14 @@ class GradientRepair:
     the only traffic. If backward has collectives of its own, all ranks hold their buckets until
     it has ended.
 
+    A backward that misses parameters may be followed by another that brings them. Unless it was the
+    step's whole loss, the reduction is *deferred* until something needs it to be complete.
+
     Args:
         require_same_backward: Raises unless all ranks are about to reduce a second time.
 
     Attributes:
-        after_reduction: may raise, which keeps the step from the optimizer.
+        after_reduction: each may raise, which keeps the step from the optimizer.
     """
 
     def __init__(
@@ -52,14 +57,19 @@ class GradientRepair:
         self._in_step = self._in_backward = False
         self._totals: set[Node] = set()  # those parsed in this step
         self._total_ran = False
+        self._deferred: tuple[int, Patches] | None = None  # with the thread that trains
+        self._own = set(map(id, self.reduction.parameters.tensors))
         self._launches = 0
         self._comm_hook_launches = False
-        self.after_reduction: Callable[[], None] = lambda: None
+        self.after_reduction: list[Callable[[], None]] = []
+        patches.on_undo(self._stop_deferring)
         torch_compat.intercept_backward(patches, self._intercept)
         # Another model's buckets are collectives in backward too, and Python never sees them.
         torch_compat.watch_other_models(patches, ddp, self.reduction.hold_from_now_on)
 
     def note_collective(self, group: Any, pairwise: bool) -> None:
+        if self._deferred is not None:
+            self.finish_deferred()
         self._launches += 1
         if not pairwise:
             self._branches.note_collective(group)
@@ -76,10 +86,11 @@ class GradientRepair:
                 self._totals.add(total.grad_fn)
 
     def begin_step(self) -> None:
-        self._in_step = self._branches.recording = True
+        self._in_step, self._branches.recording = True, self._is_repairing
 
     def end_step(self) -> None:
         self._in_step = self._branches.recording = False
+        self._stop_deferring()
         self.reduction.conclude()
         self._branches.forget()
         self._totals.clear()
@@ -87,6 +98,7 @@ class GradientRepair:
     @contextlib.contextmanager
     def standing_by(self) -> Iterator[None]:
         """For the backward by which a failed step's buckets are flushed."""
+        self._stop_deferring()
         self._in_backward, self._branches.recording = True, False
         try:
             yield
@@ -94,6 +106,7 @@ class GradientRepair:
             self._in_backward = False
 
     def reset(self, must_hold: bool) -> None:
+        self._stop_deferring()
         self.reduction.reset(must_hold)
         self._branches.restart()
 
@@ -105,6 +118,7 @@ class GradientRepair:
 
     def require_reduced(self) -> None:
         """Stop if the step ends with gradients that DDP was due to reduce, and did not."""
+        self.finish_deferred()
         if self.reduction.owed and self.reduction.parameters.ready:
             raise GuardError(
                 f"rank {self._rank}'s step ended with gradients that were never reduced: backward "
@@ -117,11 +131,58 @@ class GradientRepair:
     ) -> None:
         if self._in_backward:  # a reentrant checkpoint, or our own touch
             return run(roots, gradients)
+        if self._deferred is not None and not self._brings_missing_gradients(roots):
+            self.finish_deferred()
+        with self._inside_backward():
+            return self._backward(run, roots, gradients, retain_graph)
+
+    @property
+    def _is_repairing(self) -> bool:
+        return torch_compat.reducer_mode(self._ddp) is None
+
+    @contextlib.contextmanager
+    def _inside_backward(self) -> Iterator[None]:
+        self._stop_deferring()
+        was_recording = self._branches.recording
         self._in_backward, self._branches.recording = True, False
         try:
-            return self._backward(run, roots, gradients, retain_graph)
+            yield
         finally:
-            self._in_backward, self._branches.recording = False, self._in_step
+            self._in_backward, self._branches.recording = False, was_recording
+
+    def _brings_missing_gradients(self, roots: Sequence[Any]) -> bool:
+        index_of, missing = self.reduction.parameters.index_of, self.reduction.missing()
+        return any(index_of.get(node) in missing for node in nodes_behind(roots))
+
+    def _defer(self) -> None:
+        """Until a gradient is looked at, or this rank is about to communicate."""
+        patches = Patches()
+        self._deferred = threading.get_ident(), patches
+        _deferring.append(self)
+        patches.on_undo(lambda: _deferring.remove(self))
+        torch_compat.intercept_gradient_access(
+            patches,
+            lambda parameter: self.finish_deferred() if id(parameter) in self._own else None,
+        )
+        torch_compat.intercept_reducers(patches, lambda _: None, self._finish_before)
+
+    def _finish_before(self, run: Callable[[], Any], _: Any) -> Any:
+        self.finish_deferred()
+        return run()
+
+    @property
+    def is_deferred(self) -> bool:
+        return self._deferred is not None
+
+    def finish_deferred(self) -> None:
+        if self._deferred is not None and self._deferred[0] == threading.get_ident():
+            with self._inside_backward(), torch_compat.outside_inference_mode():
+                self._complete()
+
+    def _stop_deferring(self) -> None:
+        deferred, self._deferred = self._deferred, None
+        if deferred is not None:
+            deferred[1].undo()
 
     def _backward(
         self, run: _Run, roots: Sequence[Any], gradients: Sequence[Any], retain_graph: bool
@@ -146,10 +207,16 @@ class GradientRepair:
             reduction.reopen()
         if not reduction.owed:
             reduction.keep_local()
-        elif self._total_ran or not retain_graph or reduction.would_complete_unguarded():
+        elif self._total_ran or reduction.would_complete_unguarded():
+            self._complete()
+        elif not retain_graph and reached_model:
+            self._defer()
+        elif not retain_graph:
             self._complete()
 
     def _complete(self) -> None:
+        for earlier in list(_deferring):  # a rank that missed nothing has completed that one
+            earlier.finish_deferred()
         held, launches_before = not self.reduction.armed, self._launches
         self.reduction.complete()
         if held:
@@ -157,7 +224,8 @@ class GradientRepair:
         self._branches.met_new_function = False
         if not self._in_step:
             self.reduction.conclude()
-        self.after_reduction()
+        for listener in self.after_reduction:
+            listener()
 
     def _continues_repaired_backward(self, ready: Sequence[int]) -> bool:
         """Whether this backward brings gradients for which an earlier one was topped up."""

@@ -19,12 +19,14 @@ from torch import Tensor, nn
 
 from mmddp_guard import torch_compat
 from mmddp_guard.errors import GuardError
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.graph import nodes_behind
 from mmddp_guard.torch_compat import Node
 
 Members = Tuple[int, ...]  # the sorted global ranks of a process group
+_UNMATCHED = "a SyncBN layer that feeds only some ranks' losses stops the job"
 
 
 class _SyncedCall(NamedTuple):
@@ -70,6 +72,7 @@ class SyncedBranches:
         """After a failed step, in which the ranks counted different calls."""
         self._clocks.clear()
 
+    @failsafe(_UNMATCHED)
     def note_collective(self, group: Any) -> None:
         members = self._members.get(group)
         if members is None:
@@ -152,6 +155,7 @@ class SyncedBranches:
         return outputs
 
 
+@failsafe(_UNMATCHED, lambda _: _SyncedCall(None, None))
 def _synced_call(outputs: Any) -> _SyncedCall:
     for output in outputs if isinstance(outputs, (tuple, list)) else [outputs]:
         if isinstance(output, Tensor) and output.grad_fn is not None and not output.is_sparse:

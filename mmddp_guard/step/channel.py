@@ -120,10 +120,10 @@ class _Link:
         later = self.arrived[topic] - cuts[0].get(topic, 0) if cuts else 0
         return [inbox.popleft() for _ in range(len(inbox) - later)]
 
-    def close(self) -> None:
+    def close(self, deadline: float) -> None:
         flusher = self._flusher
         if flusher is not None:
-            flusher.join(_FLUSH_SECONDS)
+            flusher.join(max(deadline - time.monotonic(), 0))
         self.connection.close()
 
 
@@ -175,14 +175,18 @@ class Channel:
             return {peer: link.inbox[topic].popleft() for peer, link in links.items()}
 
     def collect_within(
-        self, seconds: float, topic: str, is_stale: Callable[[bytes], bool]
+        self,
+        seconds: float,
+        topic: str,
+        is_stale: Callable[[bytes], bool],
+        peers: Sequence[int] | None = None,
     ) -> dict[int, bytes]:
         """The next message that is not stale, from each peer that sends one in time."""
         deadline = time.monotonic() + seconds
         while True:
             self.discard(topic, is_stale)
             with self._receive_lock:
-                links = self._links
+                links = self._links if peers is None else {p: self._links[p] for p in peers}
                 absent = [
                     peer
                     for peer, link in links.items()
@@ -298,9 +302,9 @@ class Channel:
                     inbox.popleft()
 
     def close(self) -> None:
-        self._is_closed = True
+        self._is_closed, deadline = True, time.monotonic() + _FLUSH_SECONDS
         for link in self._links.values():
-            link.close()
+            link.close(deadline)
 
 
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()

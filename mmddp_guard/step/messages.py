@@ -63,6 +63,7 @@ class Vote(NamedTuple):
         anchored: lie behind a synchronised layer that fed only other ranks' losses.
         anchors: the number of such layers.
         hold: this model's buckets must wait for the end of backward from now on.
+        topped_up: DDP's reduction would not have ended by itself on this rank.
     """
 
     idle: frozenset[int] = frozenset()
@@ -70,19 +71,20 @@ class Vote(NamedTuple):
     anchored: frozenset[int] = frozenset()
     anchors: int = 0
     hold: bool = False
+    topped_up: bool = False
 
     def encode(self) -> bytes:
         if not any(self):
             return b''
         sets = (self.idle, self.unreached, self.anchored)
-        return json.dumps([*map(_bitmap, sets), self.anchors, self.hold]).encode()
+        return json.dumps([*map(_bitmap, sets), *self[3:]]).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> Vote:
         if not data:
             return cls()
-        idle, unreached, anchored, anchors, hold = json.loads(data)
-        return cls(_indices(idle), _indices(unreached), _indices(anchored), anchors, hold)
+        idle, unreached, anchored, *rest = json.loads(data)
+        return cls(_indices(idle), _indices(unreached), _indices(anchored), *rest)
 
 
 def _bitmap(indices: frozenset[int]) -> str:

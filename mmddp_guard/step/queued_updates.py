@@ -46,10 +46,9 @@ class _Queued(NamedTuple):
 
     start: Any
     previous_end: Any
-    buffers: list[tuple[dict[str, Any], dict[str, Any]]]
     parameters: list[int]
     optimizers: list[tuple[Any, dict[Any, Any], list[dict[str, Any]]]]
-    restore_others: Restore
+    restore_others: Restore | None
 
 
 class QueuedUpdates:
@@ -57,9 +56,7 @@ class QueuedUpdates:
 
     def __init__(self, module: nn.Module, optimizers: Sequence[Any]) -> None:
         self._parameters, self._optimizers = list(module.parameters()), optimizers
-        self._tables = [t for t in map(torch_compat.buffer_table, module.modules()) if t]
         self._queued: collections.deque[_Queued] = collections.deque(maxlen=_MOST_QUEUED)
-        self._buffers: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._end: Any = None
         self._stream: Any = None
         self._ended_at = 0.0
@@ -70,18 +67,24 @@ class QueuedUpdates:
             return
         while self._queued and self._queued[0].start.query():
             self._queued.popleft()
+        if self._stream.query():  # the host has just waited for the GPU, so nothing holds this up
+            return
         start = torch_compat.mark_stream(self._parameters[0].device)
+        is_known = all(map(_keeps_all_in_state, self._optimizers))
         optimizers = [
             (
                 optimizer,
-                {key: _on_host(state) for key, state in getattr(optimizer, 'state', {}).items()},
-                list(map(_settings, getattr(optimizer, 'param_groups', ()))),
+                {key: _on_host(state) for key, state in optimizer.state.items()},
+                list(map(_settings, optimizer.param_groups)),
             )
             for optimizer in self._optimizers
+            if is_known
         ]
         addresses = _addresses(self._parameters)
         self._queued.append(
-            _Queued(start, self._end, self._buffers, addresses, optimizers, snapshot_others())
+            _Queued(
+                start, self._end, addresses, optimizers, snapshot_others() if is_known else None
+            )
         )
 
     def after_update(self) -> None:
@@ -89,7 +92,6 @@ class QueuedUpdates:
             self._stream = torch.cuda.current_stream(self._parameters[0].device)
             self._end = torch_compat.mark_stream(self._stream.device, self._stream)
             self._ended_at = time.monotonic()
-            self._buffers = [(table, table.copy()) for table in self._tables]
 
     def rewind(self, may_go_back: bool) -> None:
         """Make the host's state fit the GPU's. No update may start from now on."""
@@ -101,21 +103,20 @@ class QueuedUpdates:
         if not self._end.query():
             self._go_back(may_go_back)
         self._rule_out_abort()
-        # A buffer that a forward assigns anew is unwritten until the GPU gets there.
-        for table, entries in self._buffers if may_go_back and not self._stream.query() else ():
-            table.update(entries)
 
     def _go_back(self, is_allowed: bool) -> None:
         first = next((update for update in self._queued if not update.start.query()), None)
         if first is None or not first.previous_end.query() or not is_allowed:
             raise CannotRewind('the GPU has not finished the last update')
+        if first.restore_others is None:
+            raise CannotRewind('the optimizer has counted an update that the GPU has not made')
         if _addresses(self._parameters) != first.parameters:
             raise CannotRewind('the GPU has not finished an update that replaces the weights')
         for optimizer, states, groups in first.optimizers:
-            _put_back(getattr(optimizer, 'state', {}), states)
-            for group, settings in zip(getattr(optimizer, 'param_groups', ()), groups):
+            _put_back(optimizer.state, states)
+            for group, settings in zip(optimizer.param_groups, groups):
                 group.update({key: _restored(group.get(key), old) for key, old in settings.items()})
-        self._buffers, self._must_stay_pending = first.buffers, first.start
+        self._must_stay_pending = first.start
         first.restore_others()
 
     def _rule_out_abort(self) -> None:
@@ -140,7 +141,13 @@ class QueuedUpdates:
         """An event that a forked worker frees aborts that worker."""
         self._queued.clear()
         self._end = self._must_stay_pending = None
-        self._buffers = []
+
+
+def _keeps_all_in_state(optimizer: Any) -> bool:
+    """Others may count in attributes of their own. accelerate's wrapper does not."""
+    if type(optimizer).__name__ == 'AcceleratedOptimizer':
+        optimizer = optimizer.optimizer
+    return type(optimizer).__module__.startswith('torch.optim')
 
 
 def _addresses(tensors: Iterable[Tensor]) -> list[int]:

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis.repairs import Kind, Repair
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.step.channel import Channel
 from mmddp_guard.step.graph import nodes_behind
@@ -21,6 +22,7 @@ else:
     Protocol = object
 
 _TOPIC = 'votes'
+_INEXACT = 'a parameter that no rank has used may get a gradient of zero instead of none'
 
 
 class Observer(Protocol):
@@ -114,6 +116,9 @@ class Reduction:
         """The parameters that some rank lacked in this step's reduction."""
         return frozenset().union(*(vote.idle for vote in self._votes.values()))
 
+    def missing(self) -> frozenset[int]:
+        return self._everything.difference(self.parameters.ready)
+
     def would_complete_unguarded(self) -> bool:
         expected = self._everything
         if self._ddp.find_unused_parameters:
@@ -140,12 +145,12 @@ class Reduction:
         self._still_idle = self._votes[self._channel.rank].idle
         self.owed = True
 
+    @failsafe('repairs are not logged')
     def conclude(self) -> None:
         """Report the last reduction's repairs, now that no further backward can add to it."""
-        repairs = list(self._repairs(self._votes)) if any(map(any, self._votes.values())) else []
-        self._votes, self._outputs = {}, []
+        votes, self._votes, self._outputs = self._votes, {}, []
         self._still_idle = self._everything
-        self._report(repairs)
+        self._report(list(self._repairs(votes)) if any(map(any, votes.values())) else [])
 
     def complete(self) -> None:
         """Called by every rank after backward, and before unscaling, clipping or stepping."""
@@ -214,6 +219,7 @@ class Reduction:
         self._observer.after_votes()
         return {self._channel.rank: own, **{peer: Vote.decode(v) for peer, v in replies.items()}}
 
+    @failsafe(_INEXACT, lambda _: Vote())
     def _cast_vote(self) -> Vote:
         tensors = self.parameters.tensors
         idle = self._everything - self.parameters.reached()
@@ -221,10 +227,14 @@ class Reduction:
             index for index in idle if index not in self._accumulated or tensors[index].grad is None
         )
         idle &= self._still_idle
-        vote = Vote(idle, unreached, frozenset(self._anchored), self._anchors, self._wants_hold)
+        topped_up = bool(self._anchors or self.missing())
+        vote = Vote(
+            idle, unreached, frozenset(self._anchored), self._anchors, self._wants_hold, topped_up
+        )
         self._accumulated, self._anchored, self._anchors = set(), set(), 0
         return vote
 
+    @failsafe(_INEXACT, lambda *_: {})
     def _save_gradients(self, unreached: frozenset[int]) -> dict[int, Tensor | None]:
         """Copy what the reducer is about to overwrite, in case no other rank reached it either."""
         handed_over = dict(self.parameters.blank) if self.armed else {}
@@ -233,6 +243,9 @@ class Reduction:
         return saved
 
     def _commit(self, votes: dict[int, Vote], saved: dict[int, Tensor | None]) -> None:
+        # A function may give a parameter None. Where stock gets through, its zeros stand.
+        if not (self._ddp.find_unused_parameters or any(vote.topped_up for vote in votes.values())):
+            votes = {rank: Vote(hold=vote.hold) for rank, vote in votes.items()}
         nobody = frozenset.intersection(*(vote.unreached for vote in votes.values()))
         self.parameters.restore_gradients({i: old for i, old in saved.items() if i in nobody})
         self.never_reached &= nobody

@@ -8,6 +8,7 @@ from typing import Sequence
 
 from mmddp_guard.diagnosis import repairs as wording
 from mmddp_guard.diagnosis.repairs import Kind, Repair
+from mmddp_guard.failsafe import failsafe
 
 
 class RepairLog:
@@ -31,6 +32,7 @@ class RepairLog:
     def forget_step(self) -> None:
         self._this_step = []
 
+    @failsafe('repairs are not logged')
     def end_step(self, label: str, exact: bool) -> None:
         repairs, self._this_step = self._this_step, []
         if not repairs:
@@ -47,6 +49,7 @@ class RepairLog:
             self._told_never_used = True
             self.say(logging.WARNING, wording.describe_never_used(parameters, steps))
 
+    @failsafe('repairs are not logged')
     def end_run(self, steps: int) -> None:
         # A warning, so that it shows in a script that has not set up logging.
         level = logging.WARNING if self.repaired_steps else logging.INFO

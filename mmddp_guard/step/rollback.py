@@ -63,7 +63,7 @@ class Rollback:
         batches: dict[Any, list[Tensor]] = {}
         for table in (*self._tables, self._moving):
             for buffer in table.values():
-                if torch_compat.has_own_data(buffer) and not buffer.is_sparse:
+                if torch_compat.has_own_data(buffer):
                     batches.setdefault((buffer.device, buffer.dtype), []).append(buffer)
         self._copies = []
         with torch.no_grad():

@@ -16,7 +16,9 @@ Named = Iterable['tuple[str, Tensor]']
 
 def _floats(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     dense = (t.coalesce().values() if t.is_sparse else t for t in tensors if t is not None)
-    return [t.detach() for t in dense if t.is_floating_point() and t.numel()]
+    return [
+        t.detach() if t.requires_grad else t for t in dense if t.is_floating_point() and t.numel()
+    ]
 
 
 def start_finite_check(tensors: Iterable[Tensor | None]) -> list[Tensor]:
@@ -53,7 +55,7 @@ def moved_to_host(content: Any) -> Any:
 
     def move(value: Any) -> Any:
         if isinstance(value, Tensor) and value.is_cuda:
-            if not torch_compat.has_own_data(value) or value.is_sparse:
+            if not torch_compat.has_own_data(value):
                 return value.cpu()
             tied = value.data_ptr(), value.dtype, value.shape, value.stride()
             if tied not in copies:
@@ -71,7 +73,7 @@ def moved_to_host(content: Any) -> Any:
 def checksum(tensor: Tensor) -> int:
     """Of the very bytes. A sum on the device would round differently on other hardware."""
     host = tensor.detach().cpu()
-    host = (host.to_dense() if host.is_sparse else host).contiguous()
+    host = host.contiguous()
     size = host.numel() * host.element_size()
     return zlib.crc32((ctypes.c_char * size).from_address(host.data_ptr())) if size else 0
 

@@ -27,6 +27,7 @@ class Updates:
 
     Attributes:
         may_update: asked before gradients are used. It may raise, or return False to mute.
+        check_gradients: given the optimizer that is about to use them. It may raise.
         on_begin, on_done: called before and after each update.
         on_endless_overflow: called when the scaler no longer recovers.
         fence: held during an update. Whoever else holds it keeps the weights still.
@@ -36,6 +37,7 @@ class Updates:
     def __init__(self, patches: Patches) -> None:
         self.optimizers: list[Any] = []
         self.may_update: Callable[[], bool] = lambda: True
+        self.check_gradients: Callable[[Any], None] = lambda _: None
         self.on_begin: Callable[[], None] = lambda: None
         self.on_done: Callable[[], None] = lambda: None
         self.on_endless_overflow: Callable[[], None] = lambda: None
@@ -53,23 +55,34 @@ class Updates:
                 patches.wrap(kind, name, getattr(self, f'_scaler_{name.rstrip("_")}'))
 
     def follow(self, optimizer: Any) -> None:
-        """On the instance, since a scheduler may have bound the class's method already."""
-        if not (hasattr(optimizer, 'step') and hasattr(optimizer, '__dict__')) or self._follows(
-            optimizer
-        ):
+        """On the class, as the instance's attributes may be saved and copied.
+
+        Only a ``step`` that the instance has already, as from a scheduler, is replaced there.
+        """
+        attributes, kind = getattr(optimizer, '__dict__', {}), type(optimizer)
+        if not hasattr(optimizer, 'step') or self._follows(optimizer):
             return
         self.optimizers.append(optimizer)
+        door = self._doors[id(optimizer)] = Patches()
+
+        def of_class(original: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+            if target is not optimizer:
+                return original(target, *args, **kwargs)
+            return self._step(optimizer, functools.partial(original, target), args, kwargs)
+
+        if 'step' not in attributes and inspect.isfunction(
+            inspect.getattr_static(kind, 'step', None)
+        ):
+            door.wrap(kind, 'step', of_class)
+            return
         original = optimizer.step
 
         @functools.wraps(original)
         def step(_: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._active and not self._depth and _has_closure(optimizer, args, kwargs):
-                return self._update_with_closure(optimizer, original, args, kwargs)
-            return self._update(lambda: original(*args, **kwargs))
+            return self._step(optimizer, original, args, kwargs)
 
         # Schedulers need a real method, and scalers read its signature.
-        vars(step)['__wrapped__'] = getattr(type(optimizer), 'step', original)
-        door = self._doors[id(optimizer)] = Patches()
+        vars(step)['__wrapped__'] = getattr(kind, 'step', original)
         door.set(optimizer, 'step', types.MethodType(step, optimizer))
 
     def unfollow(self, optimizer: Any) -> None:
@@ -96,13 +109,50 @@ class Updates:
         self._is_muted = self._is_muted or not self.may_update()
         return not self._is_muted
 
-    def _update(self, run: Callable[[], Any]) -> Any:
-        if self._depth or not self._active:
-            return run()
+    def _step(self, optimizer: Any, step: Any, args: Any, kwargs: Any) -> Any:
+        if self._depth or not self._active or torch_compat.is_capturing():
+            return step(*args, **kwargs)
+        if _has_closure(optimizer, args, kwargs):
+            return self._update_with_closure(optimizer, step, args, kwargs)
         if not self._is_allowed():
             return None
-        with self._updating():
-            return run()
+        with self._checking_gradients(optimizer), self._updating():
+            return step(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _checking_gradients(self, optimizer: Any) -> Iterator[None]:
+        """As late as can be: a wrapper or a hook may skip a NaN, or clear it, by itself."""
+        parts = getattr(optimizer, '__dict__', {}).values()
+        inner = [part for part in parts if isinstance(part, torch.optim.Optimizer)]
+        if not (inner or torch_compat.has_step_pre_hooks(optimizer)):
+            self.check_gradients(optimizer)
+            yield
+            return
+        is_whole, earlier = [self.is_whole], _host_state(optimizer, inner)
+
+        def check(target: Any, *_: Any) -> None:
+            # A wrapper has counted this update, which a checkpoint from in here must not show.
+            now = _host_state(optimizer, inner)
+            _put_back(earlier)
+            try:
+                with self._pausing(bool(is_whole) and is_whole.pop()):
+                    self.check_gradients(target)
+            finally:
+                _put_back(now)
+
+        def check_and_step(target: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
+            check(target)
+            return step(*args, **kwargs)
+
+        patches = Patches()
+        for part in inner:
+            patches.wrap(part, 'step', functools.partial(check_and_step, part))
+        if not inner:
+            patches.on_undo(optimizer.register_step_pre_hook(check).remove)
+        try:
+            yield
+        finally:
+            patches.undo()
 
     def _update_with_closure(self, optimizer: Any, step: Any, args: Any, kwargs: Any) -> Any:
         """The gradients come only inside the update, so each call of the closure asks again."""
@@ -110,14 +160,19 @@ class Updates:
         # torch's own optimizers touch no weight before the first call.
         is_untouched = type(optimizer).step.__module__.startswith('torch.optim')
 
+        has_checked = False
+
         @functools.wraps(closure)
         def asking(*its_args: Any, **its_kwargs: Any) -> Any:
-            nonlocal is_untouched
+            nonlocal is_untouched, has_checked
             is_first, is_untouched = is_untouched, False
             with self._pausing(was_whole) if is_first else contextlib.nullcontext():
                 loss = closure(*its_args, **its_kwargs)
                 if not self._is_allowed():
                     raise _Muted
+                if not has_checked:  # later calls may be a line search, which survives a NaN
+                    has_checked = True
+                    self.check_gradients(optimizer)
             return loss
 
         if not (is_untouched or self._is_allowed()):
@@ -200,6 +255,16 @@ class Updates:
             if is_due and self._overflows.item() >= MOST_OVERFLOWS:
                 self.on_endless_overflow()
         return result
+
+
+def _host_state(wrapper: Any, inner: list[Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    tables = [vars(wrapper), *(group for own in inner for group in own.param_groups)]
+    return [(table, dict(table)) for table in tables if inner]
+
+
+def _put_back(state: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    for table, content in state:
+        table.update(content)
 
 
 def _has_closure(optimizer: Any, args: Any, kwargs: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 from typing import Any, Iterator, Sequence
 
 import torch
@@ -12,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis import drift
 from mmddp_guard.step import tensors
+
+_AVERAGING_HOOKS = re.compile(r'ddp_comm_hooks\.(default_hooks|powerSGD_hook)$')
 
 
 class Weights:
@@ -30,12 +33,33 @@ class Weights:
         ddp, named = self._ddp, self.module.named_parameters()
         self._reduced = {name for name, p in named if ddp and torch_compat.is_reduced(ddp, name, p)}
         self._never_finite: set[str] = set()
+        # Each rank's forward rescales the rows that it looks up.
+        self.local_by_design = [
+            f'{name}.weight'.lstrip('.')
+            for name, part in self.module.named_modules()
+            if isinstance(part, (nn.Embedding, nn.EmbeddingBag)) and part.max_norm is not None
+        ]
         self._never_finite.update(self.nonfinite_parameters(), self.nonfinite_buffers())
+        named = self.module.named_parameters()
+        self._masks = {id(parameter) for name, parameter in named if name in self._never_finite}
+        self._parameters = list(self.module.parameters())
 
     @property
     def are_replicated(self) -> bool:
-        averages_later = any('LocalSGD' in type(own).__name__ for own in self._optimizers)
-        return self._ddp is not None and not self.is_sharded and not averages_later
+        return self._ddp is not None and not self.is_sharded
+
+    @property
+    def has_own_reduction(self) -> bool:
+        """Whether a communication hook may give the ranks different gradients on purpose."""
+        hooks = [] if self._ddp is None else torch_compat.comm_hooks(self._ddp)
+        return any(not _AVERAGING_HOOKS.search(str(getattr(h, '__module__', ''))) for h in hooks)
+
+    def gradients(self, optimizer: Any = None) -> list[Tensor | None]:
+        """The optimizer's, or else the model's. Not of shards, which are wrappers."""
+        groups = () if self.is_sharded else getattr(optimizer, 'param_groups', None)
+        own = self._parameters if groups is None else (p for g in groups for p in g['params'])
+        found = (parameter.grad for parameter in own if id(parameter) not in self._masks)
+        return [gradient for gradient in found if type(gradient) is Tensor]
 
     @property
     def device(self) -> torch.device:
@@ -48,10 +72,26 @@ class Weights:
             yield from group['params']
 
     def nonfinite_parameters(self, on_host: bool = False) -> list[str]:
-        return self._nonfinite(self.module.named_parameters(), on_host)
+        """A frozen one is the user's to set, to ``-inf`` too."""
+        named = self.module.named_parameters()
+        return self._nonfinite(((name, p) for name, p in named if p.requires_grad), on_host)
 
-    def nonfinite_buffers(self, on_host: bool = False) -> list[str]:
-        return self._nonfinite(self.module.named_buffers(), on_host)
+    def spoilt_parameters(self) -> list[str]:
+        """Nor is ``-inf`` in a trained one a reason to stop: it is how logits are pruned."""
+        names, named = self.nonfinite_parameters(), dict(self.module.named_parameters())
+        return [name for name in names if not bool((named[name] < float('inf')).all())]
+
+    def nonfinite_buffers(self, on_host: bool = False, instead: Any = None) -> list[str]:
+        """``instead`` has other values for some of them, by module and name."""
+        named = (
+            (f'{prefix}.{name}'.lstrip('.'), buffer)
+            for prefix, part in self.module.named_modules()
+            for name, buffer in {
+                **torch_compat.buffer_table(part),
+                **(instead or {}).get(part, {}),
+            }.items()
+        )
+        return self._nonfinite(named, on_host)
 
     def _nonfinite(self, named: tensors.Named, on_host: bool) -> list[str]:
         checked = ((name, tensor) for name, tensor in named if name not in self._never_finite)
@@ -78,7 +118,7 @@ class Weights:
         return [group for own in self._optimizers for group in getattr(own, 'param_groups', ())]
 
     def _shared(self) -> list[tuple[str, Tensor]]:
-        ignored = getattr(self._ddp, 'parameters_to_ignore', ())
+        ignored = {*getattr(self._ddp, 'parameters_to_ignore', ()), *self.local_by_design}
         named = self.module.named_parameters()
         return [(n, p) for n, p in named if n not in ignored and torch_compat.has_own_data(p)]
 
@@ -91,3 +131,34 @@ class Weights:
         if self.device.type == 'cuda':
             return f'{torch.cuda.get_device_name(self.device)}, torch {torch.__version__}'
         return f'{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}'
+
+
+class WeightSample:
+    """Values from a few parameters. They show a swap through ``.data``, which leaves no mark."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._all = parameters
+        self._chosen: list[Tensor] = []
+        self._addresses: list[int] = []
+        self._views: list[Tensor] = []
+        self._values: Tensor | None = None
+
+    def take(self) -> None:
+        if not self._chosen or self._addresses != list(map(Tensor.data_ptr, self._chosen)):
+            own = [p for p in self._all if p.requires_grad and torch_compat.has_own_data(p)]
+            alike = [p for p in own if (p.device, p.dtype) == (own[0].device, own[0].dtype)]
+            self._chosen = [p for p in alike[:: max(len(alike) // 8, 1)] if p.numel()]
+            self._addresses = list(map(Tensor.data_ptr, self._chosen))
+            self._views = [p.detach().as_strided([min(p.numel(), 16)], [1]) for p in self._chosen]
+        self._values = torch.cat(self._views) if self._views else None
+
+    def forget(self) -> None:
+        self._values = None
+
+    def has_changed(self) -> bool:
+        """In most of them: clamping one or two is part of a normal step. Launches no kernel."""
+        if self._values is None:
+            return False
+        earlier = self._values.cpu().split([len(view) for view in self._views])
+        changed = [tensors.checksum(a) != tensors.checksum(b) for a, b in zip(self._views, earlier)]
+        return 2 * sum(changed) > len(changed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import inspect
 import sys
 import types
 from typing import Any, Callable, Iterator, Sequence
@@ -20,7 +20,10 @@ class _EngineProxy:
     """Stands in for the autograd engine, whose own methods cannot be replaced."""
 
     def __init__(self, engine: Any) -> None:
-        self._engine = engine
+        self._engine: Any = engine._engine if isinstance(engine, _EngineProxy) else engine
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._engine.run_backward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -33,19 +36,19 @@ def intercept_backward(patches: Patches, around: Callable[..., None]) -> None:
     imported ``backward`` by name. ``torch.autograd.grad`` fills no ``.grad`` and goes past.
     """
 
-    def run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def run_backward(original: Any, proxy: Any, *args: Any, **kwargs: Any) -> Any:
         # torch 1.7 has no accumulate_grad; there only grad() passes more than four arguments.
         if len(args) < 3 or not kwargs.get('accumulate_grad', len(args) == 4):
-            return original(*args, **kwargs)
+            return original(proxy, *args, **kwargs)
 
         def run(roots: Sequence[Any], gradients: Sequence[Any]) -> None:
-            original(tuple(roots), tuple(gradients), *args[2:], **kwargs)
+            original(proxy, tuple(roots), tuple(gradients), *args[2:], **kwargs)
 
         return around(run, *args[:3])
 
     proxy = _EngineProxy(torch.autograd.Variable._execution_engine)
     patches.set(torch.autograd.Variable, '_execution_engine', proxy)
-    patches.wrap(proxy, 'run_backward', run_backward)
+    patches.wrap(_EngineProxy, 'run_backward', run_backward)
 
 
 def intercept_functions(patches: Patches, model: nn.Module, around: Callable[..., Any]) -> None:
@@ -63,7 +66,7 @@ def intercept_functions(patches: Patches, model: nn.Module, around: Callable[...
             for name, value in list(object.__getattribute__(owner, '__dict__').items()):
                 function = _aliased_function(value)
                 if function is not None:
-                    alias = functools.partial(_apply, function)
+                    alias = function.apply  # which is pickled by name, as the old one was
                     patches.set(
                         owner, name, staticmethod(alias) if isinstance(owner, type) else alias
                     )
@@ -78,8 +81,25 @@ def _aliased_function(value: Any) -> Any:
     return value.__self__ if is_function and value.__name__ == 'apply' else None
 
 
-def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    return function.apply(*args, **kwargs)
+def intercept_gradient_access(patches: Patches, notify: Callable[[Tensor], None]) -> None:
+    """Call ``notify(parameter)`` before Python code reads or sets its ``.grad``."""
+    inherited = inspect.getattr_static(Tensor, 'grad')
+
+    def after_notifying(action: str) -> Callable[..., Any]:
+        def access(parameter: Tensor, *value: Any) -> Any:
+            notify(parameter)
+            return getattr(inherited, action)(parameter, *value)
+
+        return access
+
+    actions = map(after_notifying, ('__get__', '__set__', '__delete__'))
+    patches.set(nn.Parameter, 'grad', property(*actions))  # type: ignore[arg-type]
+
+
+def outside_inference_mode() -> Any:
+    return (
+        torch.inference_mode(False) if hasattr(torch, 'inference_mode') else contextlib.ExitStack()
+    )
 
 
 def root_node(root: Any) -> Node | None:

@@ -58,3 +58,17 @@ def has_broken_context(device: torch.device) -> bool:
     except RuntimeError:
         return True
     return False
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is captured, nothing may wait for the device, or ask about it."""
+    ask = getattr(torch.cuda, 'is_current_stream_capturing', bool)
+    return torch.cuda.is_initialized() and ask()
+
+
+def all_streams(device: torch.device) -> list[Any]:
+    """Going round each pool once leaves it as it was."""
+    pooled = [
+        torch.cuda.Stream(device, priority) for priority in (0, -1) for _ in range(_POOLED_STREAMS)
+    ]
+    return [torch.cuda.default_stream(device), *pooled]

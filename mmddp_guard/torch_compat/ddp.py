@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any, Callable
 
@@ -12,8 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mmddp_guard.patching import Patches
 from mmddp_guard.torch_compat.autograd import accumulator
+from mmddp_guard.torch_compat.compiling import never_compiled
 
 _reduced_at_wrap: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+_ended_joins: dict[int, Any] = {}  # by identity, as equal ones may be in use
 
 
 def twin_of_new(ddp: DistributedDataParallel) -> DistributedDataParallel:
@@ -96,7 +99,11 @@ def intercept_reducers(
 
     reducer_type = vars(dist)['Reducer']
     patches.wrap(reducer_type, 'prepare_for_backward', prepare_for_backward)
-    patches.wrap(reducer_type, '_rebuild_buckets', lambda run, it: rebuild(lambda: run(it), it))
+    patches.wrap(
+        reducer_type,
+        '_rebuild_buckets',
+        never_compiled(lambda run, it: rebuild(lambda: run(it), it)),
+    )
 
 
 def intercept_ddp_broadcasts(
@@ -110,7 +117,7 @@ def intercept_ddp_broadcasts(
     def around_check(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         return check(lambda: original(group, *args, **kwargs), group)
 
-    patches.wrap(dist, '_broadcast_coalesced', around_broadcast)
+    patches.wrap(dist, '_broadcast_coalesced', never_compiled(around_broadcast))
     for name in ('_verify_params_across_processes', '_verify_model_across_ranks'):
         if hasattr(dist, name):
             patches.wrap(dist, name, around_check)
@@ -153,7 +160,8 @@ def is_joining(model: nn.Module) -> bool:
     """Whether ``join()`` lets ranks leave the loop while others train on."""
     attributes = vars(model)
     if '_join_config' in attributes:  # from torch 1.10
-        return bool(attributes['_join_config'].enable)
+        config = attributes['_join_config']
+        return bool(config.enable) and id(config) not in _ended_joins
     if 'ddp_uneven_inputs_config' in attributes:  # 1.8 and 1.9
         return bool(attributes['ddp_uneven_inputs_config'].ddp_join_enabled)
     return bool(attributes.get('ddp_join_enabled'))
@@ -182,3 +190,38 @@ def steps_in_backward(model: nn.Module) -> bool:
 def allow_cpu_sync_batchnorm(patches: Patches) -> None:
     """Remove the check by which DDP's constructor refuses SyncBatchNorm on the CPU."""
     patches.set(DistributedDataParallel, '_passing_sync_batchnorm_handle', lambda *_: None)
+
+
+def has_comm_hook_with_state(ddp: DistributedDataParallel) -> bool:
+    states = (state for _, state in vars(ddp).get('_comm_hooks', ()))
+    return any(state is not None and not isinstance(state, dist.ProcessGroup) for state in states)
+
+
+def comm_hooks(ddp: DistributedDataParallel) -> list[Any]:
+    """Torch lists them from 2.0."""
+    return [hook for hook, _ in vars(ddp).get('_comm_hooks', ())]
+
+
+def has_unfinished_reduction(ddp: DistributedDataParallel) -> bool:
+    """What the next forward would raise for. Old torch tells no sooner."""
+    try:
+        getattr(ddp.reducer, '_check_reducer_finalized', bool)()
+    except RuntimeError:
+        return True
+    return False
+
+
+def watch_end_of_join(patches: Patches) -> None:
+    """torch leaves its mark on the model when ``join()`` ends."""
+
+    def leave(original: Any, join: Any, *args: Any) -> Any:
+        result = original(join, *args)
+        for model in join._joinables:
+            _ended_joins[id(vars(model)['_join_config'])] = vars(model)['_join_config']
+        while len(_ended_joins) > 64:
+            del _ended_joins[next(iter(_ended_joins))]
+        return result
+
+    module = sys.modules.get('torch.distributed.algorithms.join')
+    if module is not None:
+        patches.wrap(module.Join, '__exit__', leave)

@@ -147,3 +147,11 @@ def _meets_stale_keys() -> bool:
     variable = os.environ.get
     is_restart = variable('TORCHELASTIC_RESTART_COUNT', '0') != '0'
     return is_restart and variable('LOCAL_WORLD_SIZE') == variable('WORLD_SIZE')
+
+
+def launch_count(group: Any) -> int | None:
+    """torch's own count of a group's collectives, with those launched from C++."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return None

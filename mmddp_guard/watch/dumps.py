@@ -23,6 +23,7 @@ class Dumps:
 
     Attributes:
         signal: asks for the stacks of all threads. None if no signal is free for that.
+        halting_signal: the same, and the thread that gets it stays in the handler for good.
         defers_sigterm: it only writes its dump, and the monitor says when it takes effect.
     """
 
@@ -39,16 +40,28 @@ class Dumps:
             faulthandler.register(self.signal, self.files[STACKS], all_threads=True)
             # Ignored from then on, since one may be on its way, and would be fatal.
             self._patches.on_undo(functools.partial(_unregister, self.signal, signal.SIG_IGN))
+        self.halting_signal = _free_signal(taken=self.signal) if with_endings else None
+        if self.halting_signal is not None:
+            self._install_halt(self.halting_signal)
         if with_endings:
             self._watch_endings()
 
+    def _install_halt(self, number: int) -> None:
+        try:
+            import ctypes
+        except ImportError:  # a Python that was built without libffi
+            self.halting_signal = None
+            return
+        libc = ctypes.CDLL(None)
+        libc.signal(number, libc.pause)
+        faulthandler.register(number, self.files[STACKS], all_threads=True, chain=True)
+        self._patches.on_undo(functools.partial(_unregister, number, signal.SIG_IGN))
+
     def _watch_endings(self) -> None:
         """Each of these signals goes on to do what it would have done."""
-        was_enabled = faulthandler.is_enabled()
-        faulthandler.enable(self.files[FATAL])
-        self._patches.on_undo(
-            lambda: faulthandler.enable(2) if was_enabled else faulthandler.disable()
-        )
+        if not faulthandler.is_enabled():  # the user's file could not be found again
+            faulthandler.enable(self.files[FATAL])
+            self._patches.on_undo(faulthandler.disable)
         for name in REQUESTS:
             number = getattr(signal, name)
             handler = signal.getsignal(number)
@@ -85,9 +98,9 @@ def _unregister(number: int, instead: Any) -> None:
             signal.signal(number, handler)
 
 
-def _free_signal() -> int | None:
+def _free_signal(taken: int | None = None) -> int | None:
     if not hasattr(signal, 'SIGRTMIN'):
         return None
-    candidates = range(signal.SIGRTMIN + 9, signal.SIGRTMIN + 14)
+    candidates = (n for n in range(signal.SIGRTMIN + 9, signal.SIGRTMIN + 14) if n != taken)
     unused = (signal.SIG_DFL, signal.SIG_IGN)
     return next((number for number in candidates if signal.getsignal(number) in unused), None)

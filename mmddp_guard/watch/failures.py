@@ -9,6 +9,7 @@ from typing import Iterator
 
 from mmddp_guard.diagnosis.records import Failure
 from mmddp_guard.errors import LostPeerError
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.watch.journal import JournalWriter, Note
 from mmddp_guard.watch.sites import is_users, outwards, site_of
 
@@ -40,6 +41,10 @@ class Failures:
         self._around_the_run = id(sys.exc_info()[1])
         self.forget()
 
+    @property
+    def has_noted(self) -> bool:
+        return self._noted is not None
+
     def forget(self) -> None:
         if self._noted is not None:
             self._noted = None
@@ -58,6 +63,7 @@ class Failures:
             self.note(error)
         return True
 
+    @failsafe('a verdict may lack an exception')
     def note(self, error: BaseException, ends_step: bool = False) -> None:
         failure = describe(error, self._journal.step)
         self._noted = id(error)

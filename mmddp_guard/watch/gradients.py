@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Any, Callable, Sequence
 
@@ -68,7 +69,8 @@ class ReducerTraffic:
 
     def end(self) -> None:
         if self._ticket is not None:
-            self._recorder.set_state(self._ticket, self._ticket.done)
+            self._recorder.finish(self._ticket)
+        self._recorder.skip_unseen(self._track)
         if self._waits_since is not None:
             self._recorder.journal.waited += time.perf_counter() - self._waits_since
         self._ticket, self.armed, self._waits_since = None, False, None
@@ -86,7 +88,7 @@ class ReducerTraffic:
         if not (self._rebuild_due and track is not None and recorder.active):
             return run()
         self._rebuild_due = False
-        ticket = recorder.enter(track, calls.known(Call(REBUILD)), State.WAITING)
+        ticket = recorder.enter(track, recorder.known(Call(REBUILD)), State.WAITING)
         recorder.announce(ticket, False)
         rebuilt = recorder.wait_in(ticket, run)
         if not rebuilt:
@@ -129,8 +131,12 @@ class Backwards:
     def _rebuild(self, run: Callable[[], Any], reducer: Any) -> Any:
         for traffic in self.followed:
             if traffic.owns(reducer) and torch.is_grad_enabled():
-                return traffic.rebuild(run)
-        return run()
+                run = functools.partial(traffic.rebuild, run)
+        self.recorder.count_unseen()
+        try:
+            return run()
+        finally:
+            self.recorder.skip_unseen()
 
     def _backward(self, run: Any, roots: Any, gradients: Any, retain_graph: bool) -> None:
         recorder, journal = self.recorder, self.recorder.journal
@@ -139,6 +145,7 @@ class Backwards:
             return
         recorder.backward_site, phase = recorder.sites.here(), journal.phase
         journal.enter(Phase.BACKWARD if phase.in_step else phase)
+        recorder.count_unseen()
         recorder.in_backward = True
         try:
             ticket = self._enter_other_models()
@@ -148,6 +155,7 @@ class Backwards:
                 recorder.wait_in(ticket, lambda: run(roots, gradients))
         finally:
             recorder.in_backward = False
+            recorder.skip_unseen()
             journal.enter(self.after if phase.in_step else phase)
         for listener in self.listeners:
             listener()
@@ -159,5 +167,8 @@ class Backwards:
             return None
         self.recorder.loosen(track)
         return self.recorder.enter(
-            track, calls.known(Call(GRADIENTS)), State.WAITING, site=self.recorder.backward_site
+            track,
+            self.recorder.known(Call(GRADIENTS)),
+            State.WAITING,
+            site=self.recorder.backward_site,
         )

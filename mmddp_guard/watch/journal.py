@@ -6,6 +6,7 @@ SIGBUS, and a slow network mount would hold it up. The monitor makes the copy on
 
 from __future__ import annotations
 
+import base64
 import enum
 import functools
 import itertools
@@ -21,6 +22,7 @@ from typing import Any, Callable, Iterator
 
 from mmddp_guard.diagnosis import codec
 from mmddp_guard.diagnosis.records import Batch, Entry, Lane, Phase, Record, State, Timing
+from mmddp_guard.failsafe import failsafe
 
 KEPT_ENTRIES, KEPT_TIMINGS = 1024, 200
 MOST_LANES = 512
@@ -65,6 +67,10 @@ def encode(value: Any) -> bytes:
     return _compact(codec.plain(value)).encode()
 
 
+def _bitmap(ranks: tuple[int, ...]) -> bytes:
+    return sum(1 << rank for rank in set(ranks)).to_bytes(max(ranks) // 8 + 1, 'little')
+
+
 def nameless_file(size: int = 0) -> int:
     """Without a name, nothing can be left behind. Filled now, so no later write lacks room."""
     if hasattr(os, 'memfd_create'):
@@ -106,12 +112,14 @@ class JournalWriter:
     def progress(self) -> int:
         return self._words[_PROGRESS]
 
+    @failsafe(
+        'a mismatch is now stopped only at stall_timeout', lambda self, *_: self.give_up_order()
+    )
     def add_lane(
         self, name: str, members: tuple[int, ...], timeout: float | None, on_timeout: str = ''
     ) -> int | None:
         """The lane's index. None if it does not fit, and then no order is vouched for."""
-        is_range = members == tuple(range(members[0], members[-1] + 1))
-        packed = {'from': members[0], 'to': members[-1]} if is_range else members
+        packed = base64.b64encode(zlib.compress(_bitmap(members), 9)).decode()
         with self._lock:
             index = self._words[_LANES]
             at = _LANES_AT + index * _LANE
@@ -173,6 +181,7 @@ class JournalWriter:
         self._step_began = time.perf_counter(), self.waited
         self.enter(Phase.FORWARD)
 
+    @failsafe('stragglers go unnoticed')
     def _note_timing(self) -> None:
         now, (began, waited) = time.perf_counter(), self._step_began
         since, waited_earlier = self._gap_began or self._step_began
@@ -185,11 +194,13 @@ class JournalWriter:
     def set_counts(self, repaired: int, dropped: int) -> None:
         self._words[_REPAIRED_STEPS], self._words[_DROPPED_STEPS] = repaired, dropped
 
+    @failsafe('a hang or a crash may get no verdict')
     def write(self, note: Note, value: Any) -> None:
         with self._lock:
             self._put(_NOTES_AT + note * _NOTE, _NOTE, b'' if value is None else encode(value))
             self._words[_PROGRESS] += 1
 
+    @failsafe("a verdict may lack the batch's images")
     def write_batch(self, batch: Batch) -> None:
         """Drops images from the end until it fits."""
         at = _BATCHES_AT + batch.step % _BATCHES * _BATCH
@@ -237,9 +248,9 @@ class JournalReader:
         while len(self._lanes) < words[_LANES]:
             at = _LANES_AT + len(self._lanes) * _LANE
             name, members, *timeout = self._get(at, _LANE, list)
-            if isinstance(members, dict):
-                members = range(members['from'], members['to'] + 1)
-            self._lanes.append((name, Lane(tuple(members), 0, False, *timeout)))
+            bits = int.from_bytes(zlib.decompress(base64.b64decode(members)), 'little')
+            ranks = tuple(rank for rank, bit in enumerate(f'{bits:b}'[::-1]) if bit == '1')
+            self._lanes.append((name, Lane(ranks, 0, False, *timeout)))
         lanes = {}
         for index, (name, lane) in enumerate(self._lanes):
             calls, loose = words[_FIRST_LANE + 2 * index : _FIRST_LANE + 2 * index + 2]

@@ -15,6 +15,7 @@ import time
 from typing import Callable, Sequence
 
 from mmddp_guard import bare_python
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.watch.wire import Message, Wire
 
 STOP_STATUS = 1
@@ -53,11 +54,13 @@ class Liaison:
         self._rescue, self._allow_sigterm, self._on_end = rescue, allow_sigterm, on_end
         self._questions: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._answered = threading.Event()
-        self._may_go = self._quitting = False
+        self._may_go = self._quitting = self._said_bye = False
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                bare_python.survivor('watch.monitor.main', descriptor=theirs.fileno()),
+                bare_python.survivor(
+                    'watch.monitor.main', descriptor=theirs.fileno(), rank_pid=os.getpid()
+                ),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *descriptors],
@@ -108,6 +111,7 @@ class Liaison:
 
     def _serve(self, brief: Message) -> None:
         self.send({**brief, 'liaison': _thread_id()})
+        self._process.wait()  # it has only forked the monitor
         wire, poller = self._wire, select.poll()
         while not wire.ended:
             poller.register(wire, select.POLLIN | select.POLLOUT * wire.has_backlog)
@@ -116,25 +120,26 @@ class Liaison:
                 wire.flush()
             for message in wire.receive():
                 self._obey(message)
-        status = self._process.wait()
         wire.close()
         self._allow_sigterm()
         self._on_end()
-        if status and not self._quitting:
+        if not (self._said_bye or self._quitting):
             _logger.warning(
-                "mmddp_guard: rank %d's monitor has ended with status %d. Training goes on, but "
-                'a hang or a crash of this rank may get no verdict.',
+                "mmddp_guard: rank %d's monitor has ended. Training goes on, but a hang or a crash "
+                'of this rank may get no verdict.',
                 self._rank,
-                status,
             )
         self._answered.set()
 
+    @failsafe('a verdict may lack a stack or a checkpoint')
     def _obey(self, message: Message) -> None:
         if message['type'] == 'probe':
             self.send({'type': 'probed', 'id': message['id'], **self._probe(message)})
         elif message['type'] == 'release':
             self._may_go = message['final']
             self._answered.set()
+        elif message['type'] == 'bye':
+            self._said_bye = True
         elif message['type'] == 'terminate':
             self._allow_sigterm()
         elif message['type'] in ('offer', 'save'):

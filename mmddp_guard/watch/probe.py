@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import os
 import re
 import sys
@@ -28,6 +29,7 @@ _ACTIVITIES = {
 }
 # Calls that can use a whole core and yet never return.
 _BLOCKING_CALL = re.compile(r'torch/(utils/data/dataloader\.py:__next__|\w+/\w+\.py:synchronize)$')
+_RECEIVING = re.compile(r'\.recv(_into|from|from_into|msg)?\(|_sslobj\.read\(')
 
 
 class _Fence(NamedTuple):
@@ -56,6 +58,7 @@ class Probe:
         self._recorder = recorder
         self._fences: tuple[_Fence, _Fence] | None = None  # the first since progress, the latest
         self._call: tuple[FrameType | None, float] = (None, 0)
+        self._was_busy = False
 
     def forget(self) -> None:
         """A frame keeps its tensors. An event that a forked worker frees aborts that worker."""
@@ -73,33 +76,43 @@ class Probe:
             'activity': _activity(stack),
             'severed': sorted({peer for severed in self.channels for peer in severed()}),
             'in_call': self._seconds_in_one_call(frame),
+            'receives': any(_RECEIVING.search(linecache.getline(*at[:2])) for at in stack[:1]),
         }
         if self._recorder.device is not None and self._recorder.active:
             with contextlib.suppress(RuntimeError):  # a broken context fails in the rank itself
                 answer['nccl_error'] = torch_compat.nccl_error()
                 if question['device']:
-                    answer['device_pending'], answer['device_stuck'] = self._device_pending(
-                        question['patience']
-                    )
+                    answer.update(self._device_pending(question))
         return answer
 
-    def _device_pending(self, patience: float) -> tuple[float, float]:
+    def _device_pending(self, question: Message) -> Message:
         """For the collectives queued so far, and for any later work."""
-        torch_compat.use_device(self._recorder.device)
-        fences = self._fences
-        if fences is None or fences[0].progress != self._recorder.journal.progress:
-            first = latest = self._new_fence()
+        recorder, fences = self._recorder, self._fences
+        torch_compat.use_device(recorder.device)
+        if fences is None or fences[0].progress != recorder.journal.progress:
+            first = latest = self._new_fence(False)
         else:
             first, latest = fences
             # Seldom, since an event from this thread would spoil the capture of a CUDA graph.
-            if not latest.events and time.monotonic() - latest.since >= patience:
-                latest = self._new_fence()
-        self._fences = first, latest
-        return first.pending_seconds(), max(latest.pending_seconds(), 0)
+            pause = question['patience'] / (4 if self._was_busy else 1)
+            if not latest.events and time.monotonic() - latest.since >= pause:
+                latest = self._new_fence(question['all_streams'])
+        was_pending = bool(latest.events) and fences is not None and latest is fences[1]
+        is_new = fences is None or latest is not fences[1]
+        self._fences, stuck = (first, latest), latest.pending_seconds()
+        self._was_busy = stuck >= 0 if is_new else self._was_busy
+        ends = list((recorder.ends or {}).values())
+        have_ended = bool(ends) and all(event.query() for event in ends)
+        return {
+            'device_pending': -1 if have_ended else first.pending_seconds(),
+            'device_stuck': max(stuck, 0),
+            'device_worked': was_pending and stuck < 0,
+        }
 
-    def _new_fence(self) -> _Fence:
+    def _new_fence(self, on_all_streams: bool) -> _Fence:
         recorder = self._recorder
         progress, streams = recorder.journal.progress, list(recorder.streams.values())
+        streams += torch_compat.all_streams(recorder.device) if on_all_streams else []
         events = [torch_compat.mark_stream(recorder.device, stream) for stream in streams]
         fence = _Fence(progress, time.monotonic(), events)
         time.sleep(_FENCE_SECONDS)

@@ -16,9 +16,10 @@ import torch
 import torch.distributed as dist
 
 from mmddp_guard import torch_compat
-from mmddp_guard.diagnosis.records import ABORTS, EXTENDED, Call, Site, State
+from mmddp_guard.diagnosis.records import ABORTS, EXTENDED, Call, Phase, Site, State
 from mmddp_guard.diagnosis.tally import Tally
 from mmddp_guard.errors import StepDropped
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.watch import calls
 from mmddp_guard.watch.calls import KnownCall
@@ -26,12 +27,15 @@ from mmddp_guard.watch.failures import Failures, is_follow_on
 from mmddp_guard.watch.journal import BACKGROUND, MOST_LANES, UNWINDING, JournalWriter
 from mmddp_guard.watch.sites import KnownSite, Sites
 from mmddp_guard.watch.stacked import StackedDicts
+from mmddp_guard.watch.sums import Sums
 
 _PAIRWISE = torch_compat.POINT_TO_POINT
 _SUMS = ('all_reduce', 'reduce')
 _TALLIED_SITES = 4096
 _MOST_STREAMS = 64
 _DIGESTS = 2**61
+_NO_ENTRY, _NO_CALL = -(2**40), calls.known(Call(''))
+_UNRECORDED = 'a mismatch is now stopped only at stall_timeout'
 _TOO_MANY_LANES = (
     'mmddp_guard: rank %d uses more groups and pairs of ranks than its journal holds (%d). '
     'Training goes on, but a mismatch is now stopped only at stall_timeout.'
@@ -48,15 +52,27 @@ Gate = Callable[[str, Sequence[int], Optional[int], bool], None]
 
 
 class Track:
-    """This rank's side of a lane. ``sites`` are those since the last ``Recorder.tally``."""
+    """This rank's side of a lane.
+
+    Attributes:
+        sites: those since the last ``Recorder.tally``.
+        launches: torch's own count of the group's collectives, as last seen.
+        unseen: a digest of the positions of those that Python did not launch.
+    """
 
     def __init__(self, name: str, index: int, ranks: Sequence[int], is_group: bool) -> None:
         self.name, self.index, self.ranks, self.is_group = name, index, ranks, is_group
         self.loose = self.launching = False
-        self.calls = self.digest = self.digest_before = 0
+        self.calls = self.digest = self.digest_before = self.launches = self.unseen = 0
+        self.group: Callable[[], Any] = lambda: None
         self.sites: collections.deque[tuple[int, KnownSite]] = collections.deque(
             maxlen=_TALLIED_SITES
         )
+
+
+def _tallied_name(track: Track) -> str:
+    """Ranks whose unseen collectives stand in other places cannot be compared."""
+    return f'{track.name} {track.unseen:x}' if track.unseen else track.name
 
 
 class Launch(NamedTuple):
@@ -92,6 +108,8 @@ class Recorder:
         listeners: told of each collective that is certain to be launched.
         device: the GPU of the latest collective that had one.
         streams: those that have waited for a collective.
+        ends: by stream, an event just after its latest collective. Kept only where torch's
+            timeout stays, since a GPU that is busy with later work is then no reason to stop.
         backward_site: the running ``backward()``. On a GPU, its nodes run in another thread.
         extends_timeouts: the monitors take the place of torch's default timeouts.
     """
@@ -102,6 +120,9 @@ class Recorder:
         self.active, self.in_backward, self.ordered = True, False, True
         self.device: Any = None
         self.streams: dict[Any, Any] = {}
+        self.ends: dict[Any, Any] | None = None
+        self.sums = Sums()
+        self._has_failed = False
         self.backward_site: KnownSite | None = None
         self.extends_timeouts = False
         self.gate: Gate | None = None
@@ -142,6 +163,8 @@ class Recorder:
         if timeout is None:
             return None, ''
         is_extended = self.extends_timeouts and torch_compat.extend_timeout(group)
+        if timeout.aborts and not is_extended and self.ends is None:
+            self.ends = {}
         return timeout.seconds, EXTENDED if is_extended else ABORTS * timeout.aborts
 
     def restore_timeouts(self) -> None:
@@ -154,7 +177,12 @@ class Recorder:
         if group not in self._groups:
             ranks, name = torch_compat.ranks_in_order(group), torch_compat.group_name(group)
             known = len(ranks) > 1
-            self._groups[group] = self.track(f'group {name}', ranks, group, True) if known else None
+            self._groups[group] = new = (
+                self.track(f'group {name}', ranks, group, True) if known else None
+            )
+            launches = torch_compat.launch_count(group)
+            if new is not None and launches is not None:
+                new.group, new.launches = weakref.ref(group), launches
         track = self._groups[group]
         self._latest_group = weakref.ref(group), track
         return track
@@ -165,6 +193,38 @@ class Recorder:
     def give_up_order(self) -> None:
         self.ordered = False
         self.journal.give_up_order()
+
+    def _fail(self) -> None:
+        self._has_failed = True
+        self.give_up_order()
+
+    def _compared(self) -> list[Track]:
+        tracks = filter(None, list(self._tracks.values()))
+        return [track for track in tracks if track.is_group and self.ordered and not track.loose]
+
+    def calls(self) -> dict[str, int]:
+        """By the lane's name in a tally."""
+        return {_tallied_name(track): track.calls for track in self._compared()}
+
+    def members(self, lane: str) -> Sequence[int]:
+        return next(track.ranks for track in self._compared() if _tallied_name(track) == lane)
+
+    def count_unseen(self, only: Track | None = None) -> None:
+        """Count collectives from C++, such as functional ones. A peer may pair ours with them."""
+        for track in self._compared() if only is None else (only,):
+            earlier = track.launches
+            self.skip_unseen(track)
+            if track.launches > earlier and not (self.in_backward or track.loose):
+                self.journal.count(track.index, track.launches - earlier)
+                track.unseen = hash((track.unseen, track.calls, track.launches - earlier))
+                track.calls += track.launches - earlier
+
+    def skip_unseen(self, only: Track | None = None) -> None:
+        """Those since the last look belong to a call on record, or to DDP's reducers."""
+        for track in self._compared() if only is None else (only,):
+            group = track.group()
+            if group is not None:
+                track.launches = torch_compat.launch_count(group) or track.launches
 
     def loosen(self, track: Track) -> None:
         track.loose = True
@@ -180,6 +240,8 @@ class Recorder:
     ) -> Ticket:
         journal, ticket = self.journal, Ticket()
         site = site or self.sites.here()
+        if state is not State.FILLING:  # by then, DDP may have launched buckets
+            self.count_unseen(track)
         flags = UNWINDING if _exc_info()[1] is not None and self._failures.note_in_flight() else 0
         background = not (self.in_backward or _get_ident() == self.trainer)
         if background or track.launching:
@@ -191,13 +253,49 @@ class Recorder:
         if torch_compat.is_on_device(tensor):
             self.device, ticket.done = tensor.device, _QUEUED
             self._note_stream()
-        ticket.index = journal.append(track.index, call.encoded, site.encoded, state, flags)
+        ticket.index = self._append(track.index, call.encoded, site.encoded, state, flags)
         ticket.number = number = track.calls
         ticket.background, ticket.track, ticket.call, ticket.site = background, track, call, site
         track.calls, track.digest_before = number + 1, track.digest
         track.digest = (track.digest * 1000003 + call.digest) % _DIGESTS
         track.sites.append((journal.moment + call.digest, site))
         return ticket
+
+    @failsafe(_UNRECORDED, lambda self, *_: self._fail() or _NO_CALL)
+    def known(self, call: Call) -> KnownCall:
+        return calls.known(call)
+
+    @failsafe(_UNRECORDED, lambda self, *_: self._fail() or _NO_ENTRY)
+    def _append(self, lane: int, call: bytes, site: bytes, state: State, flags: int) -> int:
+        return self.journal.append(lane, call, site, state, flags)
+
+    @failsafe(_UNRECORDED, lambda self, *_: self._fail() or (_NO_CALL, None))
+    def _read_call(self, *parts: Any) -> tuple[KnownCall, Any]:
+        return calls.read_call(*parts)
+
+    @failsafe('a verdict may lack the keys of a dict, or the source of a NaN')
+    def _note_sum(self, track: Track, call: Call, site: KnownSite, tensor: Any) -> None:
+        if call.shapes and call.shapes[0]:
+            self._stacks.note(track.name, track.calls, call.shapes[0][0], site)
+        phase = self.journal.phase
+        if tensor is None or self.in_backward:
+            return
+        if phase is Phase.FORWARD:
+            self.sums.note_in_forward(tensor, call, site.site, track.ranks)
+        else:
+            self.sums.note_after_update(tensor)
+
+    def finish(self, ticket: Ticket) -> None:
+        """The host has waited for it."""
+        if ticket.done is _QUEUED and self.ends is not None:
+            self._mark_end(self.ends)
+        self.journal.set_state(ticket.index, ticket.done, ticket.background)
+
+    @failsafe('a busy GPU may be taken for a stuck one')
+    def _mark_end(self, ends: dict[Any, Any]) -> None:
+        if not torch_compat.is_capturing():
+            key = torch_compat.current_stream_id(self.device)
+            ends[key] = torch_compat.mark_stream(self.device)
 
     def _note_stream(self) -> None:
         key = torch_compat.current_stream_id(self.device)
@@ -219,9 +317,10 @@ class Recorder:
     def announce(self, ticket: Ticket, waits: bool, method: str = '') -> None:
         """Between the entry and the launch. In lockstep the step may be dropped here."""
         track, call = ticket.track, ticket.call
-        if self.gate is not None and track.is_group and self.ordered:
+        if self.gate is not None and track.is_group and (self.ordered or self._has_failed):
+            digest = None if track.loose or self._has_failed else call.digest
             try:
-                self.gate(track.name, track.ranks, None if track.loose else call.digest, waits)
+                self.gate(track.name, track.ranks, digest, waits)
             except StepDropped:
                 self.take_back(ticket)
                 raise
@@ -233,7 +332,7 @@ class Recorder:
         """Record a call into C++ that launches collectives and waits for them."""
         if track is None or not self.active:
             return run()
-        ticket = self.enter(track, calls.known(call), State.WAITING, tensor)
+        ticket = self.enter(track, self.known(call), State.WAITING, tensor)
         self.announce(ticket, True)
         started = _clock()
         result = self.wait_in(ticket, run)
@@ -246,7 +345,9 @@ class Recorder:
         except BaseException:
             self.set_state(ticket, State.FAILED)
             raise
-        self.set_state(ticket, ticket.done)
+        finally:
+            self.skip_unseen(ticket.track)
+        self.finish(ticket)
         return result
 
     def tally(self, keep: bool = False) -> dict[str, Tally]:
@@ -257,7 +358,7 @@ class Recorder:
             if is_compared:
                 windows, sites = zip(*track.sites) if track.sites else ((), ())
                 digests = tuple(map(_digest_of, sites))
-                tallies[track.name] = Tally(
+                tallies[_tallied_name(track)] = Tally(
                     track.calls,
                     track.digest,
                     tuple([window & 0xFFFFFFFF for window in windows]),
@@ -280,12 +381,13 @@ class Recorder:
             track = self.track_of(group)
         if track is None or not self.active:
             return original(group, *args, **kwargs)
-        call, tensor = calls.read_call(operation, args, kwargs, track.ranks)
+        call, tensor = self._read_call(operation, args, kwargs, track.ranks)
         if operation == 'monitored_barrier':
             return self.blocking(
                 track, call.call, None, functools.partial(original, group, *args, **kwargs)
             )
         if is_pairwise:
+            track.group = lambda: None  # some versions of torch count these too
             track = self._pair(group, track, call.call, tensor, torch_compat.tag_of(args, kwargs))
             if track is None:
                 return original(group, *args, **kwargs)
@@ -293,8 +395,8 @@ class Recorder:
             self.before_launch_in_backward()
         in_autograd_thread = self.in_backward and _get_ident() != self.trainer
         site = self.sites.here(3, self.backward_site if in_autograd_thread else None)
-        if operation in _SUMS and call.call.shapes and call.call.shapes[0]:
-            self._stacks.note(track.name, track.calls, call.call.shapes[0][0], site)
+        if operation in _SUMS:
+            self._note_sum(track, call.call, site, tensor)
         # NCCL's barrier waits inside the call.
         blocks = operation == 'barrier' and not torch_compat.caller_asked_for_async()
         ticket = self.enter(track, call, _WAITING if blocks else _CALLING, tensor, site)
@@ -312,10 +414,11 @@ class Recorder:
             raise
         finally:
             track.launching = False
+            self.skip_unseen(track)
         if blocks and not ticket.background:
             self.journal.waited += _clock() - started
         if work is None:
-            self.set_state(ticket, ticket.done)
+            self.finish(ticket)
         else:
             if self._latest_work[0] is not None:
                 self.let_go()
@@ -364,7 +467,7 @@ class Recorder:
             raise
         if trains:
             journal.waited += _clock() - started
-        journal.set_state(ticket.index, ticket.done, ticket.background)
+        self.finish(ticket)
         return result
 
     def _get_future(self, original: Any, work: Any) -> Any:

@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 from mmddp_guard.diagnosis.records import Frame, Site
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.watch.journal import SITE_BYTES, encode
 
 RawFrame = Tuple[str, int, str]  # path, line, function
@@ -28,6 +29,7 @@ _ENGINE_CALL = re.compile(r'torch/autograd/__init__\.py:(backward|grad)$')
 _THREAD_STARTS = ('_bootstrap', '<module>', '_run_module_as_main')
 _NAMED_CALLS = re.compile(
     r'\w+_object(_list)?|init_process_group|new_group|batch_isend_irecv|synchronize'
+    r'|consolidate_state_dict'
 )
 
 
@@ -36,6 +38,11 @@ def is_users(path: str) -> bool:
     if path.startswith((_OWN_CODE, '<frozen', '<decorator')) or _is_torchs(path):
         return False
     return not path.startswith(_STANDARD_LIBRARY) or bool(_INSTALLED.match(path))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_installed(path: str) -> bool:
+    return bool(_INSTALLED.match(path)) or path.startswith('<')
 
 
 def _is_torchs(path: str) -> bool:
@@ -55,14 +62,18 @@ def _shortened(path: str) -> str:
 
 
 def site_of(stack: Iterable[RawFrame], depth: int = _FRAMES) -> Site:
-    """``stack`` starts with the innermost frame."""
+    """``stack`` starts with the innermost frame. Past ``depth``, only the user's own is added."""
     frames: list[Frame] = []
     via = ''
     for path, line, function in stack:
         if is_users(path):
-            source = linecache.getline(path, line).strip()[:160]
-            frames.append(Frame(_shortened(path)[-300:], line, function[:100], source))
-            if len(frames) == depth:
+            installed = _is_installed(path)
+            if len(frames) < depth or not installed:
+                source = linecache.getline(path, line).strip()[:160]
+                frames.append(
+                    Frame(_shortened(path)[-300:], line, function[:100], source, installed)
+                )
+            if len(frames) >= depth and not all(frame.installed for frame in frames):
                 break
         elif not frames:
             via = _what_it_serves(path, function) or via
@@ -123,6 +134,9 @@ class KnownSite(NamedTuple):
     digest: int
 
 
+_NOWHERE = KnownSite(Site(), encode(Site()), 0)
+
+
 class Sites:
     """Remembers stacks in a tree, since reading and encoding one costs far more than walking it."""
 
@@ -131,8 +145,10 @@ class Sites:
         self._codes: list[CodeType] = []  # kept alive, as the tree has their ids
         self._count = 0
 
+    @failsafe('a verdict may lack a line', lambda *_, **__: _NOWHERE)
     def here(self, skip: int = 1, outer: KnownSite | None = None) -> KnownSite:
         """``skip`` counts frames of the guard's own. ``outer`` continues this thread's stack."""
+        skip += 1
         frame: Any = sys._getframe(skip)
         node: Any = self._tree
         bottom = 0, 0 if outer is None else outer.digest
@@ -150,19 +166,23 @@ class Sites:
         if self._count >= _MOST_SITES:
             self._tree, self._codes, self._count = {}, [], 0
         frame: FrameType | None = start
-        path, left = [], _FRAMES
-        while frame is not None and left:
+        path, left, lacks_own = [], _FRAMES, True
+        while frame is not None and (left or lacks_own):
             path.append((id(frame.f_code), frame.f_lasti))
             self._codes.append(frame.f_code)
-            left -= is_users(frame.f_code.co_filename)
+            if is_users(frame.f_code.co_filename):
+                left = max(left - 1, 0)
+                lacks_own = lacks_own and _is_installed(frame.f_code.co_filename)
             frame = frame.f_back
-        *branches, leaf = [*path, *[bottom] * bool(left)]
+        *branches, leaf = [*path, *[bottom] * bool(left or lacks_own)]
         node = self._tree
         for key in branches:
             node = node.setdefault(key, {})
         site = site_of(outwards(start))
         if outer is not None:
-            site = site._replace(frames=site.frames + outer.site.frames[:left])
+            own = [frame for frame in outer.site.frames if not frame.installed][: int(lacks_own)]
+            frames = dict.fromkeys([*outer.site.frames[:left], *own])
+            site = site._replace(frames=(*site.frames, *frames))
         known = node[leaf] = _fitted(site)
         self._count += 1
         return known
@@ -172,5 +192,6 @@ def _fitted(site: Site) -> KnownSite:
     places = [(os.path.basename(f.path), f.line, f.function) for f in site.frames]
     digest = zlib.crc32(ascii(places).encode())
     while len(encode(site)) > SITE_BYTES:
-        site = site._replace(frames=site.frames[:-1])
+        spare = -2 if len(site.frames) > 2 and site.frames[-2].installed else -1
+        site = site._replace(frames=site.frames[:spare] + site.frames[spare:][1:])
     return KnownSite(site, encode(site), digest)

@@ -6,11 +6,12 @@ import atexit
 import json
 import logging
 import os
+import sys
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from mmddp_guard import network, torch_compat
-from mmddp_guard.diagnosis.records import Call, Job
+from mmddp_guard.diagnosis.records import START_LANE, Call, Job
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Patches
 from mmddp_guard.watch import meeting
@@ -45,6 +46,22 @@ def _stop() -> None:
         _watches.pop().close()
 
 
+def _at_exit() -> None:
+    error = getattr(sys, 'last_value', None)
+    if _watches and isinstance(error, Exception):
+        _watches.pop().exit_during_start_up(error)
+    elif error is not None:  # Ctrl+C
+        _stop()
+
+
+def waiting_for_guards(ranks: Sequence[int], run: Callable[[], Any]) -> Any:
+    """Record the wait in ``Guard()`` for the other ranks to make theirs."""
+    if not _watches:
+        return run()
+    recorder = _watches[-1].recorder
+    return recorder.blocking(recorder.track('Guard()', ranks), Call('Guard'), None, run)
+
+
 def _backward(run: Any, roots: Any, gradients: Any, retain_graph: bool) -> None:
     end()  # training has started unguarded
     run(roots, gradients)
@@ -59,7 +76,7 @@ def _create_group(
     watch = _start(store, rank, size)
     if watch is None:
         return run()
-    track = watch.recorder.track('start', range(size))
+    track = watch.recorder.track(START_LANE, range(size))
     return watch.recorder.blocking(track, Call('init_process_group'), None, run)
 
 
@@ -75,7 +92,7 @@ def _start(store: Any, rank: int, size: int) -> Watch | None:
         _logger.warning('mmddp_guard: start-up is not watched on rank %d: %s', rank, error)
         return None
     _watches.append(watch)
-    atexit.register(_stop)
+    atexit.register(_at_exit)
     return watch
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+import time
 from typing import Any, Callable, Sequence
 
 from mmddp_guard import torch_compat
@@ -24,7 +26,6 @@ from mmddp_guard.diagnosis.records import (
 from mmddp_guard.errors import DisagreementError, GuardError
 from mmddp_guard.patching import Patches
 from mmddp_guard.watch import facts
-from mmddp_guard.watch.calls import known
 from mmddp_guard.watch.dumps import Dumps
 from mmddp_guard.watch.endings import Endings
 from mmddp_guard.watch.failures import Failures
@@ -70,7 +71,7 @@ class Watch:
         self.rescuers: list[Callable[[Message], Message]] = []
 
         self.recorder.extends_timeouts = not job.starting
-        self.timeout_setting = job.timeout_setting
+        self.timeout_setting, self.can_skip = job.timeout_setting, job.can_skip
         self._dumps = Dumps(with_endings=not job.starting, may_save=work_dir is not None)
         brief = {
             **meeting.invitation._asdict(),
@@ -81,6 +82,7 @@ class Watch:
             'journal': self.journal.descriptor,
             'dumps': self._dumps.files,
             'signal': self._dumps.signal,
+            'halting_signal': self._dumps.halting_signal,
             'defers_sigterm': self._dumps.defers_sigterm,
             'link': None if meeting.link is None else meeting.link.fileno(),
             'work_dir': work_dir,
@@ -114,15 +116,21 @@ class Watch:
 
     def set_timeout_setting(self, name: str) -> None:
         self.timeout_setting = name
-        self._liaison.send({'type': 'job', 'timeout_setting': name})
+        self._liaison.send({'type': 'job', 'changes': {'timeout_setting': name}})
+
+    def rule_out_skipping(self) -> None:
+        self.can_skip = False
+        self._liaison.send({'type': 'job', 'changes': {'can_skip': False}})
 
     def note_earlier_collectives(self, group: Any, tensor: Any) -> None:
         """Those from before this watch may still be on the GPU, and hang the first step."""
         self.recorder.track_of(group)
         track = self.recorder.track('before the guard', sorted(self._job.nodes), group)
         if track is not None:
-            ticket = self.recorder.enter(track, known(Call(BUFFERS)), State.WAITING, tensor)
-            self.recorder.set_state(ticket, ticket.done)
+            ticket = self.recorder.enter(
+                track, self.recorder.known(Call(BUFFERS)), State.WAITING, tensor
+            )
+            self.recorder.finish(ticket)
 
     def begin_step(self, batch: Batch) -> None:
         """The steps of several guards may nest. The outermost counts."""
@@ -130,6 +138,7 @@ class Watch:
         if self._open_steps == 1:
             self.recorder.trainer = threading.get_ident()
             self.recorder.let_go()
+            self.recorder.sums.forget()
             self.probe.forget()
             self._failures.begin_step()
             self.endings.begin_step()
@@ -184,6 +193,8 @@ class Watch:
         """Stays until it is known that no rank misses this one. A verdict ends the process."""
         if os.getpid() != self._pid:
             return
+        if not self._has_left and ending.how in (CLOSED, FINISHED) and not self._failures.has_noted:
+            self._await_the_gpu()
         if not self._has_left and not self._liaison.stopping:
             self._declare(ending)
             self._liaison.await_answer(_VERDICT_SECONDS)
@@ -193,6 +204,24 @@ class Watch:
             self._liaison.exit()
         if not self._liaison.stopping:
             self._dismantle()
+
+    def _await_the_gpu(self) -> None:
+        """A collective keeps the lifted timeout that it was launched with, so we see it out."""
+        recorder, liaison = self.recorder, self._liaison
+        with contextlib.suppress(RuntimeError):  # a broken context
+            streams = list(recorder.streams.values()) if recorder.extends_timeouts else []
+            events = [torch_compat.mark_stream(stream.device, stream) for stream in streams]
+            while (
+                recorder.extends_timeouts
+                and not liaison.stopping
+                and not all(e.query() for e in events)
+            ):
+                time.sleep(0.002)
+
+    def exit_during_start_up(self, error: BaseException) -> None:
+        """The monitor stays, in case that another rank waits for this one."""
+        self._failures.note(error)
+        self._declare(Ending(RAISED))
 
     def close(self) -> None:
         if self._job.starting:
@@ -212,6 +241,8 @@ class Watch:
         _watches.remove(self)
         self.recorder.active = False
         self.recorder.restore_timeouts()
+        self.recorder.sums.forget()
+        self.recorder.ends = None
         self.probe.forget()
         self.patches.undo()
         self._liaison.finish(quit_now=self._job.starting)

@@ -32,6 +32,7 @@ class ChannelWitness:
     def waiting(self, topic: str, goal: str, numbers: Mapping[int, int]) -> None:
         recorder, track = self._watch.recorder, self._track(topic)
         if track is not None and (recorder.in_backward or recorder.on_trainer()):
+            recorder.count_unseen()
             needs = tuple(numbers.items())[:1024]
             note = Awaiting(track.name, goal, needs, recorder.sites.here().site)
             self._watch.journal.write(Note.AWAITING, note)

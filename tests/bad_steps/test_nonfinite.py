@@ -44,7 +44,9 @@ EDITS = {
     ('edit', 'setup', 'words'),
     [
         ('nan', Setup(), 'rank 1 had loss_box = nan'),
-        ('inf', Setup('torch', accumulate=2), 'rank 1 had loss_box = inf'),
+        ('inf', Setup('torch'), 'rank 1 had loss_box = inf'),
+        ('nan', Setup('torch', accumulate=2), 'rank 1 had loss_box = nan'),
+        ('gradient', Setup(), 'not finite, from a finite loss'),
         ('nan and missing', Setup(), 'loss_cls = nan, and no value for loss_box'),
         ('only missing', Setup(), 'loss_kernel, and the gradients are not finite'),
     ],
@@ -60,20 +62,25 @@ def test_stops_before_the_update(edit, setup, words, tmp_path):
     assert_close({name: saved['model'][name] for name in expected}, expected)
 
 
-def save_after_a_nan_gradient(how):
-    job = mishaps.Job(Setup(), [Mishap(2, 1, 'nan', 'backward')])
+def save_after_a_nan_in_the_weights(how):
+    job = mishaps.Job(Setup(), [])
     for step in range(4 if how == 'go on' else 3):
         job.step(step, HEALTHY)
+        if step == 2 and (how != 'close' or loop.rank()):
+            job.net.stem[0].bias.data.fill_(float('nan'))
         if how == 'save' and loop.rank() == 0:
             torch.save({'state_dict': job.model.state_dict()}, f'step{step + 1}.pth')
     job.finish()
 
 
 @pytest.mark.parametrize('how', ['go on', 'save', 'close'])
-def test_nan_gradient_reaches_no_checkpoint(how, tmp_path):
-    stop = verdicts.stop(tmp_path, 2, save_after_a_nan_gradient, how)
+def test_nan_weights_reach_no_checkpoint(how, tmp_path):
+    stop = verdicts.stop(tmp_path, 2, save_after_a_nan_in_the_weights, how)
     assert stop.verdict['kind'] == 'nonfinite'
     assert 'the weights are no longer finite' in stop.text
+    if how == 'close':
+        assert (stop.verdict['culprits'], stop.verdict['checkpoint']['rank']) == ([1], 0)
+        return
     assert not stop.verdict['checkpoint']['saved']
     files = sorted(path.name for path in tmp_path.glob('**/*.pth'))
     assert files == ['step1.pth', 'step2.pth'] * (how == 'save')

@@ -46,15 +46,16 @@ def test_resumed_run_ends_as_if_nothing_had_happened(tmp_path, capsys):
     assert_close(weights, toy.replay(Setup('torch'), [[HEALTHY] * 3] * 6)[0])
 
 
-@pytest.mark.parametrize(
-    ('mishap', 'obstacle'),
-    [(Mishap(0, 1), 'no step had been completed'), (Mishap(3, 1, 'nan'), 'is not finite')],
-)
-def test_no_sound_state(mishap, obstacle, tmp_path):
-    """SyncBN carries the NaN into every rank's statistics."""
-    stop = verdicts.stop(tmp_path, 2, crash, mishap=mishap)
-    assert obstacle in stop.verdict['checkpoint']['text']
+def test_no_step_to_save(tmp_path):
+    stop = verdicts.stop(tmp_path, 2, crash, mishap=Mishap(0, 1))
+    assert 'no step had been completed' in stop.verdict['checkpoint']['text']
     assert not list(tmp_path.glob('**/*.pth'))
+
+
+def test_nan_in_every_ranks_syncbn_statistics_is_not_saved(tmp_path):
+    checkpoint = verdicts.stop(tmp_path, 2, crash, mishap=Mishap(3, 1, 'nan')).verdict['checkpoint']
+    assert checkpoint['step'] == 3
+    assert all(part.isfinite().all() for part in torch.load(checkpoint['path'])['model'].values())
 
 
 @pytest.mark.parametrize('fault', ['SIGKILL', 'GIL', 'SIGSTOP', 'swapped', 'no backward'])

@@ -1,6 +1,6 @@
 """A plain loop on CUDA in which a test plants one fault. Runs inside a rank.
 
-It never reads a value, so the host runs ahead of its GPU.
+It never reads a value. With AMP and a fused optimizer, the host runs ahead through the updates too.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import signal
 import time
 from pathlib import Path
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -68,7 +67,16 @@ class OutOfPlace(torch.optim.SGD):
             parameter -= 0.1 * state['momentum']
 
 
+class Counting(torch.optim.AdamW):
+    count = 0
+
+    def step(self):
+        self.count += 1
+        super().step()
+
+
 OPTIMIZERS = {
+    'counting': lambda parameters: Counting(parameters, 0.1, fused=True),
     'SGD': lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9),
     'AdamW': lambda parameters: torch.optim.AdamW(parameters, 0.1),
     'fused AdamW': lambda parameters: torch.optim.AdamW(parameters, 0.1, fused=True),
@@ -124,11 +132,6 @@ def assert_saved(stop, step, **setup):
     assert (checkpoint['saved'], checkpoint['step']) == (True, step), stop.output
     saved = torch.load(checkpoint['path'])
     expected = launch.run(len(stop.statuses), train, steps=step, guarded=False, **setup)[0]
-    for state in (saved, expected):  # a buffer may have seen one more forward
-        assert state['model'].pop('normaliser') in [
-            pytest.approx(2 - 0.9**n) for n in (step, step + 1)
-        ]
-        state['model'] = {k: v for k, v in state['model'].items() if not k.startswith('norm.')}
     torch.testing.assert_close({key: saved[key] for key in expected}, expected, rtol=0, atol=0)
 
 

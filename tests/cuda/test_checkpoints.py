@@ -27,7 +27,8 @@ KILLED_IN_THE_REDUCTION = {'backward': job.occupy_for_good, 'after': die_soon}
     [
         dict(optimizer='SGD'),
         dict(optimizer='AdamW'),
-        dict(optimizer='AdamW', parses=False),  # the host queues every update that is left
+        dict(optimizer='out of place'),
+        dict(optimizer='fused AdamW', amp=True, parses=False),  # the host runs far ahead
         dict(optimizer='AdamW', side_stream=True),
         dict(optimizer='fused AdamW', amp=True),
     ],
@@ -62,10 +63,10 @@ def test_buffer_that_no_kernel_has_written_is_not_saved(tmp_path):
     assert_saved(stop, FAULT_STEP - 1)
 
 
-def test_optimizer_that_replaces_its_state_is_not_saved(tmp_path):
-    arguments = dict(planted=KILLED_IN_THE_REDUCTION, optimizer='out of place')
+def test_queued_update_of_an_unknown_optimizer_is_not_taken_back(tmp_path):
+    arguments = dict(planted=KILLED_IN_THE_REDUCTION, optimizer='counting', amp=True)
     checkpoint = verdicts.stop(tmp_path, 2, train, **arguments).verdict['checkpoint']
-    assert "replaces the optimizer's state" in checkpoint['text']
+    assert 'has counted an update that the GPU has not made' in checkpoint['text']
     assert not list(tmp_path.glob('*.pth'))
 
 
@@ -77,7 +78,7 @@ def await_the_abort():
 def test_update_that_ran_after_an_abort_is_not_saved(tmp_path):
     variables = {'TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC': '1', 'TORCH_NCCL_ASYNC_ERROR_HANDLING': '2'}
     planted = {'backward': functools.partial(gpu.cut_link, True), 'after': await_the_abort}
-    arguments = dict(variables=variables, planted=planted)
+    arguments = dict(variables=variables, planted=planted, optimizer='fused AdamW', amp=True)
     stop = verdicts.stop(tmp_path, 2, in_a_new_group, train, [0, 1], **arguments)
     assert stop.verdict['kind'] == 'transport', stop.output
     assert 'may have had wrong gradients' in stop.verdict['checkpoint']['text']

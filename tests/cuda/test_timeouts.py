@@ -1,18 +1,20 @@
 """Who ends a long wait on NCCL, whose watchdog aborts the process."""
 
+import datetime
 import functools
 import os
 import signal
-from pathlib import Path
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from mmddp_guard import Guard
 from mmddp_guard.watch import startup
 from tests.cuda import job
 from tests.cuda.job import FAULT_STEP, in_a_new_group, line_of, train, with_default_timeout
-from tests.support import gpu, launch, processes, verdicts
+from tests.support import gpu, launch, loop, processes, verdicts
 
 DEFAULT = 5  # seconds, for torch's default timeout and for stall_timeout, which are equal
 EVALUATION = {'before': functools.partial(job.work, 2 * DEFAULT)}
@@ -62,9 +64,16 @@ def evaluate_into_a_stuck_kernel():
     torch.ones(1, device='cuda').item()
 
 
+def prefetch_into_a_stuck_kernel():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        job.occupy_for_good()
+        torch.ones(1, device='cuda').item()
+
+
 @pytest.mark.parametrize(
     ('fault', 'words'),
     [
+        (prefetch_into_a_stuck_kernel, 'rank 1 waits for its GPU'),
         (load_for_good, 'rank 1 has been loading one batch for'),
         (evaluate_into_a_stuck_kernel, 'rank 1 waits for its GPU'),
     ],
@@ -110,6 +119,60 @@ def test_verdict_comes_before_a_timeout_that_the_user_set(planted, kind, words, 
     job.assert_saved(stop, FAULT_STEP - 1)
 
 
+def wait_for_a_long_kernel():
+    gpu.occupy(9)
+    torch.ones(1, device='cuda').item()
+
+
+def test_long_kernel_is_no_broken_link(tmp_path):
+    planted = {'before': wait_for_a_long_kernel}
+    verdicts.finish(tmp_path, 2, in_a_new_group, train, [0, 1], timeout=8, planted=planted)
+
+
+def sleep_while_the_gpu_works():
+    for _ in range(2 * DEFAULT):
+        gpu.occupy(1)
+        time.sleep(0.99)
+
+
+def test_progress_of_the_gpu_is_work(tmp_path):
+    planted = {'before': sleep_while_the_gpu_works}
+    verdicts.finish(tmp_path, 2, train, planted=planted, stall_timeout=DEFAULT, warn_after=1)
+
+
+def receive_from_anyone_and_pause():
+    group, value = dist.new_group(backend='gloo'), torch.ones(1)
+    dist.send(value, 0, group) if dist.get_rank() else dist.recv(value, group=group)
+    time.sleep(2 * DEFAULT)
+
+
+def with_short_defaults(**arguments):
+    short = datetime.timedelta(seconds=DEFAULT)
+    dist.constants.default_pg_timeout = dist.distributed_c10d.default_pg_timeout = short
+    with_default_timeout(DEFAULT, train, [0, 1], stall_timeout=DEFAULT, warn_after=1, **arguments)
+
+
+def test_pause_after_a_message_from_any_source(tmp_path):
+    verdicts.finish(
+        tmp_path, 2, with_short_defaults, planted={'before': receive_from_anyone_and_pause}
+    )
+
+
+def lose_the_link_in_the_last_collective(**options):
+    guard = Guard(loop.wrap(torch.nn.Linear(1, 1)), None, '.', **options)
+    torch.cuda.synchronize()
+    gpu.cut_link()
+    dist.all_reduce(torch.ones(1, device='cuda'))
+    guard.close()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.softgpu_only
+def test_collective_that_is_stuck_at_close(tmp_path):
+    stop = stop_with_the_defaults(tmp_path, lose_the_link_in_the_last_collective)
+    assert stop.verdict['kind'] == 'transport', stop.output
+
+
 def timeout():
     return dist.group.WORLD._get_backend(launch.device()).options._timeout.total_seconds()
 
@@ -119,20 +182,13 @@ def timeouts_around_a_guard(without_monitor=False):
 
     def look():
         if without_monitor:
-            (own,) = [p for p in processes.monitors_in(Path.cwd()) if _parent(p) == os.getpid()]
+            (own,) = processes.own_monitors()
             os.kill(own, signal.SIGKILL)
             processes.wait_until(lambda: timeout() == 600, "torch's timeout was back")
         during.append(timeout())
 
     train([0, 1], planted={'before': look})
     return during[0], timeout()
-
-
-def _parent(pid):
-    try:
-        return int(Path(f'/proc/{pid}/stat').read_text().rpartition(')')[2].split()[1])
-    except OSError:
-        return None
 
 
 def test_default_timeout_is_back_after_close():

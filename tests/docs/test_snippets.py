@@ -32,8 +32,14 @@ def as_a_config(snippet):
     with open(f'config{os.getpid()}.py', 'w') as file:
         file.write(snippet)
     config = Config.fromfile(file.name)
-    own = {key: config[key] for key in ('custom_hooks', 'model_wrapper_cfg') if key in config}
-    return job.train(toy.Setup(), PLAN, own or job.HOOK)
+    own = {
+        key: config[key]
+        for key in ('custom_hooks', 'model_wrapper_cfg', 'ddp_guard')
+        if key in config
+    }
+    if 'guard' in config.get('default_hooks', {}):
+        own['default_hooks'] = config.default_hooks
+    return job.train(toy.Setup(), PLAN, own if own or '.auto' in snippet else job.HOOK)
 
 
 def as_a_loop(snippet):

@@ -1,10 +1,12 @@
 """MMEngine's pure-Python configs, which ignore ``custom_imports``."""
 
 import os
+from pathlib import Path
 
 import pytest
 from mmengine.config import Config
 
+from mmddp_guard.check.mistakes import PURE_PYTHON_LINES
 from tests.mmengine_host import job
 from tests.support import checks, launch, toy
 
@@ -29,3 +31,16 @@ def test_it_trains():
 @pytest.mark.slow
 def test_a_misspelt_option_is_named():
     assert 'Did you mean warn_after?' in launch.attempt(0, train, 'warn_afer')[0].output
+
+
+def train_on_a_base():
+    name = f'base{os.getpid()}'
+    Path(f'{name}.py').write_text("default_hooks = dict(timer=dict(type='IterTimerHook'))")
+    lines = ['from mmengine import read_base', f'with read_base():\n    from .{name} import *']
+    Path(f'on_{name}.py').write_text('\n'.join([*lines, *PURE_PYTHON_LINES]))
+    config = Config.fromfile(f'on_{name}.py')
+    return job.train(toy.Setup(), PLAN, {'default_hooks': config.default_hooks})
+
+
+def test_the_lines_that_messages_advise():
+    checks.assert_matches_replay(launch.run(2, train_on_a_base), toy.Setup(), PLAN)

@@ -67,6 +67,7 @@ def count_messages(plan):
 
 def test_one_message_of_losses_a_step_and_keys_only_when_they_change():
     steady, changing = launch.run(2, count_messages, plan_with(BACKGROUND, 2))
+    assert len(steady.pop('finite weights')) == 1  # at close()
     assert steady.keys() == {'losses', 'votes', 'collectives'}
     first, *later = steady['losses']
     assert later == [13 + 8 * (len(HEALTHY) + 1)] * 4

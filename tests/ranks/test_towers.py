@@ -190,9 +190,14 @@ def test_healthy_towers_and_their_buffers_are_untouched(differentiate, find_unus
 
 
 @pytest.mark.parametrize('step', [2, 3])
-@pytest.mark.parametrize('differentiate', [per_tower, without_forward])
-def test_a_skipped_call_stops_the_job(differentiate, step):
-    arguments = ('plain', True, [(step, 1)], differentiate)
+def test_a_tower_without_its_backward_is_repaired(step):
+    results = launch.run(2, train_towers, 'plain', True, [(step, 1)], per_tower)
+    assert_towers_match(results, replay_towers('plain', 2, [(step, 1)]))
+
+
+@pytest.mark.parametrize('step', [2, 3])
+def test_a_skipped_call_stops_the_job(step):
+    arguments = ('plain', True, [(step, 1)], without_forward)
     outcomes = launch.attempt(2, train_towers, *arguments, broadcast_buffers=False)
     assert [outcome.status for outcome in outcomes] == [1, 1]
     assert re.search('mmddp_guard: .* Stopping all 2 ranks', launch.report(outcomes))

@@ -19,8 +19,18 @@ def processes_in(folder):
 
 
 def monitors_in(folder):
-    commands = {pid: Path(f'/proc/{pid}/cmdline').read_bytes() for pid in processes_in(folder)}
-    return sorted(pid for pid, command in commands.items() if b'monitor.main' in command)
+    return [pid for pid in sorted(processes_in(folder)) if b'monitor.main' in _command(pid)]
+
+
+def own_monitors():
+    mark = b'"rank_pid": %d}' % os.getpid()
+    return [pid for pid in monitors_in(Path.cwd()) if mark in _command(pid)]
+
+
+def _command(pid):
+    with contextlib.suppress(OSError):
+        return Path(f'/proc/{pid}/cmdline').read_bytes()
+    return b''
 
 
 def wait_until(condition, what):

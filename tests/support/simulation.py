@@ -41,7 +41,9 @@ def site(line, source, function='loss'):
 
 def all_reduce(members, line, size=(), lane=WORLD):
     call = Call('all_reduce', 'float32', size, 'sum', None, (size,))
-    return Launch(lane, members, call, site(line, f'value{line} = reduce_mean(x{line})'))
+    return Launch(
+        lane, members, call, site(line, f'value{line} = reduce_mean(x{line})', f'loss{line}')
+    )
 
 
 class Rank:

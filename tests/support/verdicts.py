@@ -35,6 +35,7 @@ def as_a_script(folder, function, *args, **kwargs):
     except BaseException:
         status, raised = 1, sys.exc_info()
     if raised:
+        sys.last_value = raised[1]
         sys.excepthook(*raised)
     atexit._run_exitfuncs()
     os._exit(status)

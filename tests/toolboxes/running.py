@@ -19,9 +19,9 @@ def write_config(folder, recipe, guarded=True, **more):
         '_base_': str(tools_of(recipe).parent / 'configs' / recipe.base),
         **recipe.overrides,
         'custom_imports': dict(
-            imports=['mmddp_guard', *recipe.imports], allow_failed_imports=False
+            imports=['mmddp_guard' + '.auto' * guarded, *recipe.imports], allow_failed_imports=False
         ),
-        'custom_hooks': [*recipe.hooks, *[dict(type='DDPGuardHook')] * guarded],
+        'custom_hooks': list(recipe.hooks),
         **more,
     }
     (folder / 'config.py').write_text(''.join(f'{k} = {v!r}\n' for k, v in config.items()))

@@ -10,7 +10,7 @@ from tests.toolboxes import data, running
 from tests.toolboxes.models import CENTERNET, MODELS, TOOLBOXES
 from tests.toolboxes.running import MIDDLE, dist_train, log_file, with_faulty_head
 
-SKIP = [dict(type='DDPGuardHook', on_bad_step='skip')]
+SKIP = dict(on_bad_step='skip')
 IMAGE = f'data/train/images/{MIDDLE}.png'
 
 
@@ -29,7 +29,7 @@ if 'mmdet3' in TOOLBOXES:
 
 @pytest.mark.parametrize('name', RAISING)
 def test_finishes_when_told_to_skip(name, tmp_path):
-    status, output = dist_train(tmp_path, RAISING[name], [MIDDLE], custom_hooks=SKIP)
+    status, output = dist_train(tmp_path, RAISING[name], [MIDDLE], ddp_guard=SKIP)
     assert status == 0, output[-6000:]
     assert 'dropped 1 of 4 steps' in log_file(tmp_path)
     assert 'bbox_mAP' in log_file(tmp_path)

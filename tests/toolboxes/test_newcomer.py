@@ -69,7 +69,7 @@ def test_torchrun_by_iterations_then_resume_then_test(tmp_path):
         test_evaluator=model.overrides['val_evaluator'],
         test_cfg={},
     )
-    longer = ['--resume', '--cfg-options', 'train_cfg.max_iters=4', 'custom_hooks.1.lockstep=True']
+    longer = ['--resume', '--cfg-options', 'train_cfg.max_iters=4', 'ddp_guard.lockstep=True']
     for more, text in (([], 'repaired 1 of 2 steps'), (longer, 'resumed epoch: 0, iter: 2')):
         command = torchrun(tools / 'train.py', 'config.py', '--work-dir', WORK, *more)
         code, output = running.run(tmp_path, command)

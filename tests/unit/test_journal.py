@@ -189,6 +189,12 @@ def test_site_always_fits_its_slot(tmp_path):
     assert codec.site(json.loads(known.encoded)) == known.site != Site()
 
 
+@pytest.mark.parametrize('members', [range(0, 16384, 8), range(3, 4096, 2), [*range(700), 9000]])
+def test_large_groups_fit_their_lane(members, ends):
+    assert ends[0].add_lane('g', tuple(members), 60) == 0
+    assert ends[1].read().lanes['g'].members == tuple(members)
+
+
 def test_too_many_lanes_are_told_once(ends, caplog):
     recorder = Recorder(ends[0], Failures(ends[0]), 0)
     tracks = [recorder.track(f'pair {n}', (0, n + 1)) for n in range(journal.MOST_LANES + 2)]

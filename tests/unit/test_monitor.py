@@ -61,8 +61,8 @@ def test_wire_ends_at_anything_but_a_message(rubbish, monkeypatch):
 
 
 def idle_after(rates):
-    """``rates`` gives the CPU seconds, bytes read and bytes written in each second."""
-    idleness, totals = Idleness(), (0, 0, 0)
+    """``rates`` gives the CPU seconds, bytes read, written, and written by the trainer."""
+    idleness, totals = Idleness(), (0, 0, 0, 0)
     idleness.add(0, proc.Usage(*totals))
     for second, rate in enumerate(rates, 1):
         totals = tuple(map(sum, zip(totals, rate)))
@@ -70,8 +70,8 @@ def idle_after(rates):
     return idleness.seconds()
 
 
-calm = st.tuples(st.floats(0, 0.019), st.integers(0, 200), st.just(0))
-busy = st.sampled_from([(0.05, 0, 0), (0, 4096, 0), (0, 0, 1)])
+calm = st.tuples(st.floats(0, 0.019), st.integers(0, 200), st.integers(0, 9000), st.just(0))
+busy = st.sampled_from([(0.05, 0, 0, 0), (0, 4096, 0, 0), (0, 0, 10**5, 0), (0, 0, 1, 1)])
 
 
 @given(st.lists(calm, min_size=1, max_size=30), st.lists(busy, min_size=1, max_size=30))
@@ -82,7 +82,7 @@ def test_idle_is_little_cpu_and_no_data(rest, work):
 
 
 def test_long_idleness_takes_bounded_memory():
-    assert idle_after([(0, 0, 0)] * 5000) == 5000
+    assert idle_after([(0, 0, 0, 0)] * 5000) == 5000
 
 
 @pytest.mark.parametrize('struck', [False, True])

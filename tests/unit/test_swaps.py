@@ -13,7 +13,7 @@ def lines(*sources, start=1, function='loss'):
 @given(st.permutations(range(6)))
 def test_any_other_order_of_distinct_calls_is_a_swap(order):
     calls = lines(*(f'n{i} = reduce_mean(x{i})' for i in range(6)))
-    positions = swapped(calls, [calls[i] for i in order])
+    positions = swapped(calls, [calls[i] for i in order], or_suspected=True)
     assert bool(positions) == (list(order) != sorted(order))
     assert all(order[position] != position for position in positions)
 
@@ -60,7 +60,8 @@ def test_two_functions_called_in_another_order():
 @pytest.mark.parametrize('value', ['.sum(0)', '.size(0)', '.nonzero()', '.clamp(min=0.)', ' * 0.5'])
 def test_a_zero_in_the_line_is_no_excuse(value):
     calls = lines(f'pos = reduce_mean(a{value})', f'neg = reduce_mean(b{value})')
-    assert swapped(calls, calls[::-1]) == [0, 1]
+    assert swapped(calls, calls[::-1], or_suspected=True) == [0, 1]
+    assert swapped(calls, calls[::-1]) == []  # names prove nothing
 
 
 def test_one_call_less_and_one_more_later():

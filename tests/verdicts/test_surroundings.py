@@ -6,7 +6,6 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -93,9 +92,8 @@ def test_stray_connection(tmp_path):
 def train_without_monitor(rank, folder):
     def kill_it():
         processes.wait_until((folder / 'struck').exists, 'the pause')
-        for pid in processes.monitors_in(folder):
-            if f'PPid:\t{os.getpid()}\n' in Path(f'/proc/{pid}/status').read_text():
-                os.kill(pid, signal.SIGKILL)
+        for pid in processes.own_monitors():
+            os.kill(pid, signal.SIGKILL)
         threading.Timer(1, (folder / 'go on').touch).start()
 
     if dist.get_rank() == rank:

@@ -50,7 +50,7 @@ class _Examination:
         config = loaded.config
         found['pure_python'] = loaded.is_pure_python
         try:
-            found['guarded'] = bool(mistakes.guards_in(config))
+            found['guarded'] = mistakes.is_guarded(config)
             found['setup'] = mistakes.find(
                 config, loaded.bases, loaded.is_imported, loaded.is_mmcv1, loaded.is_pure_python
             )

@@ -12,7 +12,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 from mmddp_guard import hosts
 from mmddp_guard.check import configs
-from mmddp_guard.patching import Patches
+from mmddp_guard.hosts import config_files
 
 _OTHER_GENERATION = (
     '{} is a config for {}, and this environment has {}. Run check where you would train it.'
@@ -41,18 +41,9 @@ def load(path: str, settings: Sequence[str] = ()) -> Loaded:
         raise CannotCheck('neither mmengine nor mmcv is installed. Run check where you train.')
     library: Any = importlib.import_module('mmcv' if is_mmcv1 else 'mmengine')
     sys.path.insert(0, os.getcwd())  # as dist_train.sh does, for custom_imports
-    files: list[Mapping[str, Any]] = []
-
-    def read(original: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        files.append({key: result[0][key] for key in {'custom_hooks'}.intersection(result[0])})
-        return result
-
-    patches, config = Patches(), {}
-    for reader in {'_file2dict', '_parse_lazy_import'}.intersection(vars(library.Config)):
-        patches.wrap(library.Config, reader, read)
     try:
-        config = library.Config.fromfile(path, import_custom_modules=False)
+        with config_files.noting_files(library.Config) as files:
+            config = library.Config.fromfile(path, import_custom_modules=False)
         _require_generation(path, configs.looks_like_mmcv1(config), is_mmcv1)
         is_pure_python = getattr(library.Config, '_is_lazy_import', lambda _: False)(path)
         imports = {} if is_pure_python else dict(config.get('custom_imports') or {})
@@ -65,8 +56,6 @@ def load(path: str, settings: Sequence[str] = ()) -> Loaded:
         if is_mmcv1 and ('::' in str(error) or "'mmengine" in str(error)):
             _require_generation(path, False, is_mmcv1)
         raise CannotCheck(f'{path} has an error{_line_in(path, error)}: {gist(error)}') from None
-    finally:
-        patches.undo()
     if not isinstance(config.get('model'), Mapping):
         raise CannotCheck(f'{path} defines no model.')
     modules = modules if isinstance(modules, list) else [modules]

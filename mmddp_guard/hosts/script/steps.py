@@ -35,6 +35,8 @@ class Steps:
 
     def note_optimizer(self, optimizer: Any) -> None:
         self.optimizers = [*(ref for ref in self.optimizers if ref()), weakref.ref(optimizer)]
+        for model in self.models:  # now, as the first forward may run inside its step()
+            model.follow_new_optimizers()
 
     def end(self, starting: ModelSteps | None = None) -> None:
         """End the steps that have had their backward."""
@@ -72,10 +74,13 @@ class ModelSteps:
         self._guard, self._wrapper, self._steps = guard, wrapper, steps
         self._ddp = cast(DistributedDataParallel, guard.model)
         self._step, self._patches = OpenStep(guard), Patches()
-        self._optimizers: Any = None
+        self._known: list[weakref.ref[Any]] = []
+        self._earlier: list[weakref.ref[Any]] = []  # a newer optimizer may have replaced these
         self._counts = self._has_updated = False
         protection = guard.protection
-        protection.bad_steps.waits_for_update = True
+        protection.bad_steps.sees_updates = lambda: True
+        if guard.gradients is not None:
+            guard.gradients.after_reduction.append(self._note_reduction)
         protection.checkups.follows_steps = False
         self._may_update, protection.updates.may_update = (
             protection.updates.may_update,
@@ -83,9 +88,11 @@ class ModelSteps:
         )
         if guard.oversight.watch is not None:  # an evaluation may come before the next forward
             guard.oversight.watch.backwards.after = Phase.BETWEEN
+            guard.oversight.watch.rule_out_skipping()
         torch_compat.intercept_forwards(self._patches, self._ddp, self._forward)
         torch_compat.intercept_backward(self._patches, self._backward)
         self._patches.wrap(torch.nn.Module, 'train', self._switch_mode)
+        self.follow_new_optimizers()
 
     @property
     def is_abandoned(self) -> bool:
@@ -101,8 +108,10 @@ class ModelSteps:
 
     @property
     def awaits_more_gradients(self) -> bool:
-        reduction = self._guard.reduction
-        return reduction is not None and reduction.owed and bool(reduction.parameters.ready)
+        gradients = self._guard.gradients
+        if gradients is None or gradients.is_deferred:
+            return False
+        return gradients.reduction.owed and bool(gradients.reduction.parameters.ready)
 
     def _forward(self) -> None:
         steps = self._steps
@@ -113,7 +122,7 @@ class ModelSteps:
 
     def _begin_step(self) -> None:
         if not self._guard.in_step:
-            self._follow_optimizers()
+            self._let_go_of_replaced_optimizers()
             self._guard.steps = self._steps.finished
             self._step.begin()
         elif not self.has_had_backward:
@@ -132,6 +141,7 @@ class ModelSteps:
             watch.recorder.journal.enter(phase)
 
     def end_step(self) -> None:
+        self._guard.finish_backward()
         if self._guard.in_step and not self._counts:
             self._guard.steps_run -= 1
         self.has_had_backward = self._counts = self._has_updated = False
@@ -142,18 +152,20 @@ class ModelSteps:
         is_outermost = not steps.in_backward
         if is_outermost:
             self._prepare_backward(roots)
-        reductions = self._reductions
         steps.in_backward = True
         try:
             run(roots, gradients)
         finally:
             steps.in_backward = not is_outermost
         self.has_had_backward = guard.in_step
-        if guard.in_step and self._reductions > reductions:
+
+    def _note_reduction(self) -> None:
+        protection = self._guard.protection
+        if self._guard.in_step:
             self._counts = True
             # Better at the update: some loops, such as SAM's, move the weights until then.
-            if not guard.protection.updates.optimizers:
-                guard.protection.checkups.compare_if_due()
+            if not protection.updates.optimizers:
+                protection.checkups.compare_if_due()
 
     def _prepare_backward(self, roots: Sequence[Any]) -> None:
         steps = self._steps
@@ -162,7 +174,6 @@ class ModelSteps:
         scalars = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
         total = PendingFloat(scalars[0]) if scalars else None
         for model in steps.models:
-            model._follow_optimizers()
             reduction = model._guard.reduction
             if reduction is not None and reduction.owed:  # also after a forward in eval mode
                 model._begin_step()
@@ -184,28 +195,28 @@ class ModelSteps:
             guard.protection.checkups.compare_if_due()
         return allowed
 
-    def _follow_optimizers(self) -> None:
-        if self._optimizers is self._steps.optimizers:
-            return
-        known, self._optimizers = self._optimizers or (), self._steps.optimizers
+    def follow_new_optimizers(self) -> None:
+        known, self._known = self._known, self._steps.optimizers
         updates, own = self._guard.protection.updates, set(map(id, self._ddp.parameters()))
-        new = [ref() for ref in self._optimizers if ref not in known]
+        new = [ref() for ref in self._known if ref not in known]
         new = [optimizer for optimizer in new if not _parameters_of(optimizer).isdisjoint(own)]
         if new:
-            self._let_go_of_replaced_optimizers()
+            self._earlier = list(map(weakref.ref, updates.optimizers))
         for optimizer in new:
             updates.follow(optimizer)
 
     def _let_go_of_replaced_optimizers(self) -> None:
         """Else we would keep their state in memory. Those that the script still holds, stay."""
-        updates = self._guard.protection.updates
-        earlier = list(map(weakref.ref, updates.optimizers))
+        updates, earlier, self._earlier = self._guard.protection.updates, self._earlier, []
         for reference in earlier:
             updates.unfollow(reference())
         if any(reference() for reference in earlier):
             gc.collect()
         for reference in earlier:
             updates.follow(reference())
+        if earlier:  # a checkpoint lists them in the order of their creation
+            order = [id(reference()) for reference in self._known]
+            updates.optimizers.sort(key=lambda optimizer: order.index(id(optimizer)))
 
     def check_at_exit(self) -> None:
         if self._guard.protection.progress.updates:

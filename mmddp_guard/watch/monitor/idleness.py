@@ -7,6 +7,7 @@ from mmddp_guard.watch.monitor.proc import Usage
 _IDLE_CPU = 0.02
 _CPU_RESOLUTION = 0.02  # the kernel counts in ticks
 _POLLING_BYTES_PER_SECOND = 256  # reading a lock file's few bytes over and over is no work
+_LOGGING_BYTES_PER_SECOND = 16384  # nor is a log that another thread or a child keeps
 _MOST_SAMPLES = 1000
 
 
@@ -17,7 +18,14 @@ class Idleness:
     def clear(self) -> None:
         self._samples.clear()
 
-    def add(self, clock: float, usage: Usage) -> None:
+    def add(self, clock: float, usage: Usage, is_receiving: bool = False) -> None:
+        """Linux counts no bytes from sockets. But a thread that wakes in ``recv`` has got some."""
+        if (
+            is_receiving
+            and self._samples
+            and self._samples[-1][1].trainer_wakeups != usage.trainer_wakeups
+        ):
+            self.clear()
         if len(self._samples) >= _MOST_SAMPLES:
             del self._samples[1::2]
         self._samples.append((clock, usage))
@@ -30,8 +38,9 @@ class Idleness:
         for then, first in self._samples:
             length = now - then
             # A counter falls when a child leaves unreaped, which is activity too.
-            cpu, read, written = (abs(new - old) for new, old in zip(last, first))
+            cpu, read, written, trainer_wrote, _ = (abs(new - old) for new, old in zip(last, first))
             is_calm = cpu <= _IDLE_CPU * length + _CPU_RESOLUTION
-            if is_calm and not written and read <= _POLLING_BYTES_PER_SECOND * length:
+            is_quiet = not trainer_wrote and written <= _LOGGING_BYTES_PER_SECOND * length
+            if is_calm and is_quiet and read <= _POLLING_BYTES_PER_SECOND * length:
                 return length
         return 0

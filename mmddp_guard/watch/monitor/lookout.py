@@ -47,7 +47,8 @@ class Lookout:
         self.progress, self._stage = -1, self._journal.stage
         self.timings, self._place = self._journal.timings, self._journal.place
         self._raised_after_sigterm: bool | None = None
-        self._idleness = Idleness()
+        self._idleness, self._is_receiving = Idleness(), False
+        self._halting_signal = brief['halting_signal']
         self._next_sample = self._next_stack = 0.0
         self._question: tuple[int, float] | None = None  # the progress and the quiet at asking
 
@@ -84,7 +85,7 @@ class Lookout:
             stage=self.seen.stage * (stage == self._stage),
             in_phase=self.seen.in_phase * (place == self._place),
         )
-        self._stage, self._place = stage, place
+        self._stage, self._place, self._is_receiving = stage, place, False
         self._idleness.clear()
         self._next_sample, self._next_stack = 0.2, min(_FIRST_STACK_AFTER, self._patience / 4)
 
@@ -96,9 +97,9 @@ class Lookout:
         quiet = self.seen.quiet
         if quiet >= self._next_sample:
             self._next_sample = quiet + min(max(self._patience / 16, 0.1), 2)
-            usage = proc.usage(self.process.pid, [self._liaison])
+            usage = proc.usage(self.process.pid, self._trainer, [self._liaison])
             if usage is not None:
-                self._idleness.add(quiet, usage)
+                self._idleness.add(quiet, usage, self._is_receiving)
                 self.seen = self.seen._replace(idle=self._idleness.seconds())
         if quiet >= max(self._next_stack, SETTLED_AFTER):
             self._next_stack = quiet + min(quiet, _STACK_EVERY)
@@ -153,12 +154,16 @@ class Lookout:
         if self._question is None and not self._rank.ended:
             self._question = self.progress, self.seen.waited
             question = {'id': self.progress, 'device': device, 'patience': self._patience}
-            self._rank.send({'type': 'probe', **question})
+            is_long = self.seen.waited >= self._job.stall_timeout
+            self._rank.send({'type': 'probe', 'all_streams': is_long, **question})
 
     def take_answer(self, answer: Message) -> None:
         self._question = None
         self._catch_up()
         if answer['id'] == self.progress and self.seen.death is None:
+            self._is_receiving = answer['receives']
+            if answer.get('device_worked'):
+                self._idleness.clear()
             self.seen = self.seen._replace(
                 stack=codec.site(answer['stack']),
                 lock_file=answer['lock_file'],
@@ -180,7 +185,8 @@ class Lookout:
         if self._question is None or self._signal is None or self.seen.death is not None:
             return
         if self.seen.stopped:
-            if before_the_end:  # it must be woken to dump, and only the dumping thread stands still
+            # It must be woken to dump. The signal's handler never returns, so it cannot train on.
+            if before_the_end and self._halting_signal is not None:
                 self._dump(self._trainer, wake=True)
             return
         progress, asked_at = self._question
@@ -195,10 +201,11 @@ class Lookout:
     def _dump(self, thread: int | None, wake: bool) -> str:
         process = self.process
         start = size = process.dump_size(STACKS)
-        is_sent = process.send(self._signal, thread)
+        number = self._halting_signal if wake else self._signal
+        is_sent = process.send(number, thread)
         if wake:
             if not is_sent:  # the guard was made in a thread that has ended
-                process.send(self._signal)
+                process.send(number)
             process.send(signal.SIGCONT)
         deadline = time.monotonic() + _DUMP_SECONDS
         while time.monotonic() < deadline:
@@ -206,6 +213,8 @@ class Lookout:
             previous, size = size, process.dump_size(STACKS)
             if start < previous == size:
                 break
+        if wake:
+            process.send(signal.SIGSTOP)
         dump = process.dump(STACKS, start)
         self.seen = self.seen._replace(stack=self._site_in(dump) or self.seen.stack)
         return dump

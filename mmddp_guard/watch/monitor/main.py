@@ -28,7 +28,10 @@ _EXIT_SECONDS = 0.4
 _RAISING_EXIT_SECONDS = 1.5
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int, rank_pid: int) -> None:
+    """``rank_pid`` is there for whoever reads ``ps``."""
+    if os.fork():  # a rank may wait until it has no child left
+        os._exit(0)
     # A scheduler signals every process of a job. We stay to record the end, and then leave.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -39,6 +42,7 @@ def main(descriptor: int) -> None:
         messages = rank.receive()
     if messages:
         Monitor(rank, messages[0]).run(messages[1:])
+        rank.send({'type': 'bye'})
     os._exit(0)  # past threads that a dead disk holds
 
 
@@ -140,7 +144,7 @@ class Monitor:
             if message['type'] == 'probed':
                 self._lookout.take_answer(message)
             elif message['type'] == 'job':
-                self._job = self._job._replace(timeout_setting=message['timeout_setting'])
+                self._job = self._job._replace(**message['changes'])
                 self._leader.job = self._outlets.job = self._job
             elif message['type'] in ('offered', 'saved'):
                 self._answer(message)
@@ -202,9 +206,8 @@ class Monitor:
         self._told_death = True
         record = self._lookout.record()
         death = record.seen.death
-        if self._job.starting:
-            self._is_done = True
-        elif record.ending is None and death is not None and not self._has_verdict:
+        is_news = not (self._job.starting or self._has_verdict)
+        if record.ending is None and death is not None and is_news:
             if record.seen.signalled_at is None:  # torchrun reads this before any verdict is out
                 how = death.signal or 'a signal or an exit in compiled code'
                 write_error_file(f'rank {self._number} was ended by {how}: see the verdict above.')

@@ -18,6 +18,7 @@ from mmddp_guard.watch.monitor.advice import with_advice
 from mmddp_guard.watch.wire import Message
 
 _DISK_SECONDS = 1.0
+_AHEAD_SECONDS = 2  # of the errors that the other ranks have got from this one's
 
 
 def _within_a_deadline(action: Callable[[], Any]) -> bool:
@@ -48,7 +49,7 @@ class Outlets:
         self._work_dir: str | None = brief['work_dir']
         self._writer: threading.Thread | None = None
         self._spoken: Message | None = None
-        self._root_cause = ''
+        self._root_cause, self._published_at = '', 0.0
 
     def _folder(self) -> str:
         if self._work_dir is None:
@@ -95,14 +96,18 @@ class Outlets:
         """Without a leader, each monitor reaches its own verdict. The first on a node speaks."""
         node = self.job.nodes[self._rank]
         first = min(rank for rank, name in self.job.nodes.items() if name == node)
-        try:
+        answers = [bool(self._rank == first)]
+
+        def create() -> None:
             os.makedirs(self._folder(), exist_ok=True)
-            with open(os.path.join(self._folder(), f'.told-by-node-of-rank{first}'), 'x'):
-                return True
-        except FileExistsError:
-            return False
-        except OSError:
-            return bool(self._rank == first)
+            try:
+                with open(os.path.join(self._folder(), f'.told-by-node-of-rank{first}'), 'x'):
+                    answers.append(True)
+            except FileExistsError:
+                answers.append(False)
+
+        _within_a_deadline(create)
+        return answers[-1]
 
     def publish(self, document: Message, speaks: bool, record: Record) -> None:
         text = document['text']
@@ -116,8 +121,8 @@ class Outlets:
         node = self.job.nodes[self._rank]
         culprits = [rank for rank in document['culprits'] if self.job.nodes[rank] == node]
         if self._rank == culprits[0] if culprits else speaks:
-            self._root_cause = text
-            write_error_file(text, age=60)
+            self._root_cause, self._published_at = text, time.time() - _AHEAD_SECONDS
+            write_error_file(text, when=self._published_at)
         else:
             write_error_file(printable(f'Stopped by mmddp_guard: {document["summary"]}.'))
         with contextlib.suppress(OSError):
@@ -129,7 +134,7 @@ class Outlets:
             self._store({**self._spoken, 'checkpoint': account})
             self._say(account['text'])
         if self._root_cause:
-            write_error_file(f'{self._root_cause}\n\n{account["text"]}', age=60)
+            write_error_file(f'{self._root_cause}\n\n{account["text"]}', when=self._published_at)
 
     def _store(self, document: Message) -> str:
         """The text, with the place of the record if one could be written."""
@@ -163,12 +168,12 @@ class Outlets:
         _within_a_deadline(log_it)
 
 
-def write_error_file(text: str, age: int = 0) -> None:
+def write_error_file(text: str, when: float | None = None) -> None:
     path = os.environ.get('TORCHELASTIC_ERROR_FILE')
     if path:
         # The form that @record writes, which torchrun reads and also passes on.
-        when = str(int(time.time()) - age)
+        stamp = str(int(when or time.time()))
         content = {
-            'message': {'message': text, 'extraInfo': {'py_callstack': text, 'timestamp': when}}
+            'message': {'message': text, 'extraInfo': {'py_callstack': text, 'timestamp': stamp}}
         }
         _within_a_deadline(lambda: runs.write_whole(path, json.dumps(content)))

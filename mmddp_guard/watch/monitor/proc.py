@@ -77,7 +77,6 @@ def oom_kills() -> int:
 
 
 def descendants(pid: int) -> list[int]:
-    """Without this monitor, which is one of them."""
     if os.path.exists(f'/proc/{pid}/task/{pid}/children'):
         children = _children
     else:
@@ -91,7 +90,7 @@ def descendants(pid: int) -> list[int]:
 
     found = [pid]
     for parent in found:
-        found += [child for child in children(parent) if child != os.getpid()]
+        found += children(parent)
     return found[1:]
 
 
@@ -101,12 +100,16 @@ def _children(pid: int) -> list[int]:
 
 
 class Usage(NamedTuple):
+    """The last two are the training thread's alone."""
+
     cpu_seconds: float
     bytes_read: float
     bytes_written: float
+    trainer_wrote: float = 0
+    trainer_wakeups: float = 0
 
 
-def usage(pid: int, without_threads: Collection[int | None]) -> Usage | None:
+def usage(pid: int, trainer: int | None, without_threads: Collection[int | None]) -> Usage | None:
     """Of a process and all its descendants, living or reaped."""
     own = _usage(f'/proc/{pid}', with_reaped=True)
     if own is None:
@@ -118,9 +121,11 @@ def usage(pid: int, without_threads: Collection[int | None]) -> Usage | None:
         if task in without_threads
         or _read(f'/proc/{pid}/task/{task}/comm').startswith(_HOUSEKEEPING)
     ]
-    return Usage(
-        *(sum(u[i] for u in added if u) - sum(u[i] for u in removed if u) for i in range(3))
-    )
+    totals = (sum(u[i] for u in added if u) - sum(u[i] for u in removed if u) for i in range(3))
+    thread = f'/proc/{pid}/task/{trainer}'
+    wakeups = _read(f'{thread}/status').partition('\nvoluntary_ctxt_switches:')[2].split()
+    wrote = (_usage(thread, with_reaped=False) or own).bytes_written
+    return Usage(*totals)._replace(trainer_wrote=wrote, trainer_wakeups=int([*wakeups, '0'][0]))
 
 
 def _usage(folder: str, with_reaped: bool) -> Usage | None:

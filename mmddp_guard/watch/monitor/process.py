@@ -33,7 +33,7 @@ class RankProcess:
     def __init__(self, pid: int, dumps: Mapping[str, int]) -> None:
         self.pid, self._dumps = pid, dumps
         self.death: Death | None = None
-        self._command = proc.command(pid)
+        self._command, self._birth, self._hung_up = proc.command(pid), proc.birth(pid), False
         self._workers: dict[int, str | None] = {}
         self._oom_kills = collections.deque([proc.oom_kills()], maxlen=5)
         self._status: int | None = None
@@ -42,11 +42,14 @@ class RankProcess:
 
     def survey(self) -> None:
         """Called every second. Once the rank is dead, its workers no longer show as its own."""
-        if self.death is None and os.getppid() == self.pid:
+        if self.death is None and not self._is_gone():
             self._oom_kills.append(proc.oom_kills())
             workers = {p: proc.birth(p) for p in proc.descendants(self.pid) if self._is_worker(p)}
             known = {pid: born for pid, born in self._workers.items() if born == proc.birth(pid)}
             self._workers = {**known, **workers}
+
+    def _is_gone(self) -> bool:
+        return self._hung_up if self._birth is None else proc.birth(self.pid) != self._birth
 
     def _is_worker(self, pid: int) -> bool:
         """Not the helpers that remove shared memory after the rank, nor programs it has started."""
@@ -57,8 +60,9 @@ class RankProcess:
     def check(self, hung_up: bool = False) -> None:
         """Its socket closes just before it dies, which is the moment to read its exit status."""
         deadline = time.monotonic() + 0.05 * hung_up
+        self._hung_up |= hung_up
         while self.death is None:
-            is_gone = os.getppid() != self.pid
+            is_gone = self._is_gone()
             if is_gone or hung_up:
                 status = proc.wait_status(self.pid)
                 self._status = self._status if status is None else status

@@ -1,0 +1,8 @@
+"""Importing this guards every OpenMMLab runner that trains, and leaves its config's hooks alone.
+
+custom_imports = dict(imports=['mmddp_guard.auto'], allow_failed_imports=False)
+"""
+
+from mmddp_guard.hosts import config_files as _config_files
+
+_config_files.guard_every_runner()

@@ -1,0 +1,103 @@
+"""The buffers as the last update left them, for a checkpoint. A forward changes them at once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from typing import Any, Iterator, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mmddp_guard import torch_compat
+
+_LARGEST = 2**16  # elements. Running statistics are far smaller, and a memory bank far larger.
+
+
+class Snapshot(NamedTuple):
+    """Small buffers are copied. Others are held, in case a forward assigns new ones.
+
+    Attributes:
+        batches: for each copy in ``flat``, the places in ``tensors`` that it has, and their shapes.
+        done: an event that finishes with the copies. None on the CPU.
+    """
+
+    names: list[tuple[nn.Module, str]]
+    tensors: list[Tensor]
+    batches: list[list[tuple[int, torch.Size]]]
+    flat: list[Tensor]
+    done: Any
+
+    def by_module(self) -> dict[nn.Module, dict[str, Tensor]]:
+        """Launches no kernel. Until the GPU has made the copies, no later forward has run."""
+        values = list(self.tensors)
+        for places, flat in (
+            zip(self.batches, self.flat) if self.done is None or self.done.query() else ()
+        ):
+            parts = flat.cpu().split([shape.numel() for _, shape in places])
+            for (place, shape), part in zip(places, parts):
+                values[place] = part.view(shape).clone()
+        found: dict[nn.Module, dict[str, Tensor]] = {}
+        for (module, name), value in zip(self.names, values):
+            found.setdefault(module, {})[name] = value
+        return found
+
+
+class BufferCopier:
+    """While the buffers stay where they are, a snapshot is one kernel for each dtype."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._tables: list[dict[str, Any]] = []
+        self._modules: list[nn.Module] = []
+        self._layout = Snapshot([], [], [], [], None)
+        self._views: list[list[Tensor]] = []
+        self._identities: list[int] = []
+        self._addresses: list[int] = []
+        self._snapshots = 0
+
+    def snapshot(self) -> Snapshot:
+        if self._snapshots < 2:  # hooks and lazy layers add theirs up to the first step
+            self._modules = list(filter(torch_compat.buffer_table, self._model.modules()))
+            self._tables = list(map(torch_compat.buffer_table, self._modules))
+        self._snapshots += 1
+        identities = list(map(id, itertools.chain.from_iterable(map(dict.values, self._tables))))
+        addresses = list(map(Tensor.data_ptr, self._layout.tensors))
+        if (identities, addresses) != (self._identities, self._addresses):
+            self._lay_out()
+            self._identities = identities
+        flat = list(map(torch.cat, self._views))
+        done = torch_compat.mark_stream(flat[0].device) if flat else None
+        return self._layout._replace(flat=flat, done=done)
+
+    def _lay_out(self) -> None:
+        names = [
+            (module, name)
+            for module, table in zip(self._modules, self._tables)
+            for name, buffer in table.items()
+            if torch_compat.has_own_data(buffer)
+        ]
+        tensors = [torch_compat.buffer_table(module)[name] for module, name in names]
+        batches: dict[Any, list[tuple[int, torch.Size]]] = {}
+        for place, tensor in enumerate(tensors):
+            if 0 < tensor.numel() <= _LARGEST and tensor.is_contiguous():
+                batches.setdefault((tensor.device, tensor.dtype), []).append((place, tensor.shape))
+        self._layout = Snapshot(names, tensors, list(batches.values()), [], None)
+        self._views = [[tensors[at].detach().view(-1) for at, _ in own] for own in batches.values()]
+        self._addresses = list(map(Tensor.data_ptr, tensors))
+
+
+@contextlib.contextmanager
+def in_state_dict(buffers: dict[nn.Module, dict[str, Tensor]]) -> Iterator[None]:
+    """``state_dict()`` gives these. The model keeps its own, on which a forward may be running."""
+
+    def replace(own: dict[str, Tensor], _: Any, state: Any, prefix: str, __: Any) -> None:
+        state.update(
+            {prefix + name: value for name, value in own.items() if prefix + name in state}
+        )
+
+    with contextlib.ExitStack() as stack:
+        for module, own in buffers.items():
+            stack.callback(torch_compat.edit_state_dict(module, functools.partial(replace, own)))
+        yield
