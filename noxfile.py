@@ -14,7 +14,7 @@ INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
 CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
 TEST_TOOLS = ['pytest', 'pytest-xdist', 'hypothesis']
 PINNED_TORCH = 'torch==2.13.0'
-CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'scripts', 'views']
+CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'programs', 'scripts', 'views']
 ON_CUDA = ['cuda', *CORE[2:], 'mmengine_host', 'huggingface', 'toolboxes']
 TRAINER = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
 # What some model families, and the slow tests, import. CI does without.
@@ -91,7 +91,7 @@ def latest(session):
     _install_latest(session)
     # CI leaves the rest of the core to the oldest stack, whose ranks start sooner.
     part = ['unit/test_imports.py', 'doctor', 'ranks']
-    part += ['bad_steps/test_skipping.py', 'bad_steps/test_nonfinite.py']
+    part += ['bad_steps/test_skipping.py', 'bad_steps/test_nonfinite.py', 'programs']
     hosts = ['mmengine_host', 'huggingface', 'package', 'docs']
     _pytest(session, [*(CORE if _is_thorough(session) else part), *hosts])
 

@@ -1,0 +1,15 @@
+"""A share of the sweep in ``python -m tests.programs``."""
+
+import pytest
+
+from tests.programs import features, properties
+
+
+@pytest.mark.parametrize('first', range(0, 60, 15))
+def test_healthy_programs_end_on_stocks_bits(first):
+    assert properties.unaltered(list(map(features.draw, range(first, first + 15)))) == []
+
+
+@pytest.mark.parametrize('seed', range(8))
+def test_a_fault_gets_a_verdict_and_no_wrong_checkpoint(seed):
+    assert properties.stopped_soundly(seed)[0] == []
