@@ -60,6 +60,7 @@ def test_each_kind_of_finding(tmp_path):
     texts = {fault: report.as_text(own) for fault, own in reports.items()}
     assert 'total = reduce_mean(total)  # <reduce>' in texts['skipped']
     assert 'run this SyncBN branch on every rank' in texts['skipped SyncBN']
+    assert not any('_check_all' in text for text in texts.values())  # no line of the caller
     assert 'own_models.py:' in texts['raises']
     assert '\x1b' not in texts['raises']
     assert 'random weights, and is left out' in texts['always NaN']
@@ -178,3 +179,10 @@ def test_the_zoo_and_its_proof(family, tmp_path):
     assert proof['stock'].startswith(('fails', 'hangs'))
     assert (proof['finished'], proof['dropped']) == (True, 0)
     assert proof['repaired'] > 0
+
+
+@pytest.mark.skipif('mmrotate0' not in TOOLBOXES, reason="needs the oneDNN of that stack's torch")
+def test_model_on_which_onednn_loops_for_good():
+    config = 'oriented_rcnn/oriented_rcnn_r50_fpn_1x_dota_le90.py'
+    path = stack.folder('mmrotate') / '.mim/configs' / config
+    assert launch.run(0, apart.check, str(path))[0]['status'] == 0

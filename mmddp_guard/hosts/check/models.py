@@ -96,8 +96,8 @@ class Subject:
         if hasattr(model, 'set_epoch'):
             model.set_epoch(0)
         model.to(self._device).train()
-        if sum(parameter.numel() for parameter in model.parameters()) < 10**6:
-            torch.set_num_threads(1)  # old torch can hang as it splits a tiny convolution
+        # oneDNN's backward of a 1x1 convolution can loop for good on a tiny feature map.
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         return model
 
     def fresh_model(self) -> Any:
