@@ -124,7 +124,7 @@ class Guard:
                 channel.close()
             raise
         _guarded_models.add(model)
-        atexit.register(self._release, at_exit=True)
+        atexit.register(self.release, at_exit=True)
 
     def _install(
         self, has_group: bool, is_ddp: bool, optimizer: Any, alarms: Channel | None
@@ -400,14 +400,14 @@ class Guard:
                 if self._progress.updates:
                     self.protection.checkups.require_finite(on_all_ranks=True)
         finally:
-            self._release()
+            self.release()
 
-    def _release(self, at_exit: bool = False) -> None:
-        """Waits for no peer without a limit, so it is safe in an exit handler."""
+    def release(self, at_exit: bool = False) -> None:
+        """``close()`` without its checks. It waits for no peer without a limit."""
         if self._closed:
             return
         self._closed = True
-        atexit.unregister(self._release)
+        atexit.unregister(self.release)
         _guarded_models.discard(self.model)
         self._patches.undo()
         self._losses.close()

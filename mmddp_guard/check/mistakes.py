@@ -28,9 +28,28 @@ def guards_in(config: Config) -> list[Any]:
     return [part for part in parts if type_of(part) in (HOOK, WRAPPER)]
 
 
+def imports_of(config: Config) -> list[str]:
+    names = (config.get('custom_imports') or {}).get('imports') or []
+    return [names] if isinstance(names, str) else list(names)
+
+
+def imports_only_the_guard(config: Config) -> bool:
+    names = imports_of(config)
+    return AUTO in names and all(name.startswith('mmddp_guard') for name in names)
+
+
+def lost_imports(files: Sequence[Config]) -> dict[str, Any]:
+    """The ``custom_imports`` that a list of only our modules has replaced."""
+    own = [file for file in files if 'custom_imports' in file and not imports_only_the_guard(file)]
+    return (
+        {**(own[-1]['custom_imports'] or {}), 'imports': imports_of(own[-1])}
+        if own
+        else {'imports': []}
+    )
+
+
 def is_guarded(config: Config) -> bool:
-    imports = (config.get('custom_imports') or {}).get('imports', ())
-    return bool(guards_in(config)) or OPTIONS_KEY in config or AUTO in imports
+    return bool(guards_in(config)) or OPTIONS_KEY in config or AUTO in imports_of(config)
 
 
 def _names(config: Config) -> list[str]:

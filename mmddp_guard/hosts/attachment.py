@@ -135,6 +135,12 @@ class Attachment:
     def end_step(self) -> None:
         self.open_step.end()
 
+    def discard(self) -> None:
+        """Checks nothing: what is wrong with its model must not stop the next run."""
+        _attachments.remove(self)
+        self.patches.undo()
+        self.guard.release()
+
     def close(self) -> None:
         if self not in _attachments:
             return
@@ -162,7 +168,9 @@ class GuardHook:
         for hook in hooks:
             options = merge_options(hook.options, options)
         for earlier in list(_attachments):
-            if earlier.model is runner.model or earlier.has_failed:
+            if earlier.has_failed:
+                earlier.discard()
+            elif earlier.model is runner.model:
                 earlier.close()
         self._attachment = self.attachment_type(
             runner.model, optimizer, runner.work_dir, runner.logger, options

@@ -20,23 +20,31 @@ _guards_every_runner = False
 def guard_every_runner() -> None:
     global _guards_every_runner
     _guards_every_runner = True
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        kind = frame.f_globals.get('Config')
+    for frame, _ in traceback.walk_stack(sys._getframe()):  # the config that imports us
+        kind, variables = frame.f_globals.get('Config'), frame.f_locals
         if frame.f_code.co_name == 'fromfile' and hasattr(kind, '_file2dict'):
-            _keep_imports_of_bases(kind, frame.f_locals['filename'])
+            _import_those_of_bases(kind, variables['filename'], variables['cfg_dict'])
 
 
-def _keep_imports_of_bases(kind: Any, path: str) -> None:
-    library = importlib.import_module(kind.__module__.partition('.')[0])
-    for file in reversed(_files(kind, path)):
-        imports = dict(file.get('custom_imports') or {})
-        names = imports.get('imports', [])
-        packages = {
-            name.partition('.')[0] for name in ([names] if isinstance(names, str) else names)
-        }
-        if 'custom_imports' in file and packages != {'mmddp_guard'}:
-            library.utils.import_modules_from_strings(**{'imports': [], **imports})
-            return
+def follow_loading(kind: Any) -> None:
+    """For each later config, which finds us imported already."""
+
+    def load(original: Any, *args: Any, **kwargs: Any) -> Any:
+        config = original(*args, **kwargs)
+        if _guards_every_runner and kwargs.get('import_custom_modules', (*args[2:], True)[0]):
+            _import_those_of_bases(kind, config.filename, config)
+        return config
+
+    Patches().wrap(kind, 'fromfile', load)
+
+
+def _import_those_of_bases(kind: Any, path: str, config: Any) -> None:
+    if mistakes.imports_only_the_guard(config):
+        lost = mistakes.lost_imports(_files(kind, path))
+        library = importlib.import_module(kind.__module__.partition('.')[0])
+        library.utils.import_modules_from_strings(**lost)
+        # The copy in the work folder needs them too.
+        config['custom_imports']['imports'] = [*lost['imports'], *mistakes.imports_of(config)]
 
 
 def wanted_options(config: Any) -> dict[str, Any] | None:

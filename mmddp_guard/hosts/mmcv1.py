@@ -192,3 +192,4 @@ def _register_with_hook(register: Any, runner: Any, *args: Any, **kwargs: Any) -
 
 
 Patches().wrap(BaseRunner, 'register_training_hooks', _register_with_hook)
+config_files.follow_loading(Config)

@@ -6,12 +6,13 @@ import os
 from collections import OrderedDict
 from typing import Any, Callable, Dict, Mapping
 
+import mmengine.runner
 import torch
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.logging import MMLogger
 from mmengine.model import BaseModel, MMDistributedDataParallel
 from mmengine.registry import HOOKS, MODEL_WRAPPERS, MODELS
-from mmengine.runner import EpochBasedTrainLoop, Runner
+from mmengine.runner import EpochBasedTrainLoop
 from torch import Tensor, nn
 
 from mmddp_guard.hosts import config_files
@@ -243,4 +244,6 @@ def _train_with_hook(train: Callable[..., Any], runner: Any, *args: Any, **kwarg
     return train(runner, *args, **kwargs)
 
 
-Patches().wrap(Runner, 'train', _train_with_hook)
+for _name in {'Runner', 'FlexibleRunner'}.intersection(vars(mmengine.runner)):
+    Patches().wrap(getattr(mmengine.runner, _name), 'train', _train_with_hook)
+config_files.follow_loading(mmengine.Config)

@@ -75,6 +75,7 @@ class Protection:
         self._reductions: Callable[[], int | None] = lambda: None
         self.updates.on_begin = torch_compat.never_compiled(self.rescue.before_update)
         self.updates.on_done = torch_compat.never_compiled(self._note_update)
+        self.updates.on_undone = self.rescue.note_weights
         self.checkups.watch_saving(patches)
         torch_compat.intercept_backward(patches, self._backward)
         if watch is not None:

@@ -75,6 +75,9 @@ class BadSteps:
         self._causes: dict[int, Cause] = {}
         self._streak = self._streak_at = self._overflows = 0
         updates.may_update, updates.check_gradients = self._may_update, self._check_gradients
+        updates.would_refuse = lambda optimizer: (
+            self._checks_updates and not numerics.has_finite_gradients(optimizer)
+        )
         updates.on_endless_overflow = lambda: self._stop_scaling({})
 
     @property
@@ -152,8 +155,12 @@ class BadSteps:
     def _is_scaled(self) -> bool:
         return self.has_scaler or self._updates.scaler is not None
 
+    @property
+    def _checks_updates(self) -> bool:
+        return not (self._is_scaled or (self.skips and self._progress.in_step))
+
     def _check_gradients(self, optimizer: Any) -> None:
-        if self._is_scaled or (self.skips and self._progress.in_step):
+        if not self._checks_updates:
             return
         progress, size = self._progress, len(self._numerics.channel.peers) + 1
         if self._unless_skipped is not None:

@@ -87,6 +87,7 @@ class Oversight:
         self.audit = Audit(channel)
         self._channel, self._late_audit = channel, LateAudit(channel)
         self._calls_at_reduction: dict[str, int] | None = None
+        self._fits = True
         self._traffic: ReducerTraffic | None = None
         self._lockstep: Lockstep | None = None
         if watch is not None:
@@ -129,21 +130,22 @@ class Oversight:
     def reduced(self) -> None:
         if self._traffic is not None and self.watch is not None:
             self._traffic.end()
-            self._calls_at_reduction = self.watch.recorder.calls()
+            self._calls_at_reduction, self._fits = self.watch.recorder.calls(), True
 
     @failsafe('collectives that do not fit may go unnoticed', lambda _: False)
     def before_update(self) -> bool:
         """Returns whether every collective since the reduction is known to fit."""
         earlier, self._calls_at_reduction = self._calls_at_reduction, None
         if self.watch is None or earlier is None or earlier == self.watch.recorder.calls():
-            return True
+            return self._fits
         recorder = self.watch.recorder
         late = {n: t for n, t in recorder.tally(keep=True).items() if t.calls != earlier.get(n, 0)}
         checks = [
             self._late_audit.check(lane, recorder.members(lane), late[lane])
             for lane in sorted(late)
         ]
-        return all(checks)
+        self._fits = all(checks)
+        return self._fits
 
     def audit_without_reduction(self) -> None:
         """Where no vote follows backward, the tallies travel with the losses."""

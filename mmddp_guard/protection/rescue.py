@@ -85,6 +85,9 @@ class Rescue:
 
         return restore
 
+    def note_weights(self) -> None:
+        self._marks = torch_compat.edit_marks(self._parameters)
+
     def close(self) -> None:
         self._queued.forget()
         self._buffers = None
@@ -92,7 +95,7 @@ class Rescue:
     @failsafe(_NO_CHECKPOINT, _give_up)
     def note_update(self) -> None:
         self._buffers = None
-        self._marks = torch_compat.edit_marks(self._parameters)
+        self.note_weights()
         self._sample.take()
         self._queued.after_update()
 
@@ -181,6 +184,11 @@ class Rescue:
         ]
         if self._queued.has_moved_on:  # asked after the reading, which it would have overtaken
             return 'the GPU went on to an update that may have had wrong gradients'
+        edited = [] if self._buffers is None else self._buffers.edited()
+        if edited and not names:
+            return (
+                f'the unfinished step has changed the buffer {edited[0]}, of which there is no copy'
+            )
         return f'{names[0]} is not finite' if names else ''
 
     def _off_the_stream(self) -> Any:

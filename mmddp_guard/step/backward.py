@@ -165,8 +165,9 @@ class GradientRepair:
             lambda parameter: self.finish_deferred() if id(parameter) in self._own else None,
         )
         torch_compat.intercept_reducers(patches, lambda _: None, self._finish_before)
+        torch_compat.intercept_ddp_broadcasts(patches, self._finish_before, self._finish_before)
 
-    def _finish_before(self, run: Callable[[], Any], _: Any) -> Any:
+    def _finish_before(self, run: Callable[[], Any], *_: Any) -> Any:
         self.finish_deferred()
         return run()
 

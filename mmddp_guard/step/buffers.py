@@ -12,15 +12,17 @@ from torch import Tensor, nn
 
 from mmddp_guard import torch_compat
 
-_LARGEST = 2**16  # elements. Running statistics are far smaller, and a memory bank far larger.
+# In elements. Running statistics are far smaller than the first, and MoCo's queue than the second.
+_SMALL, _LARGEST = 2**16, 2**25
 
 
 class Snapshot(NamedTuple):
-    """Small buffers are copied. Others are held, in case a forward assigns new ones.
+    """Small or changing buffers are copied. Others are held, in case a forward assigns new ones.
 
     Attributes:
         batches: for each copy in ``flat``, the places in ``tensors`` that it has, and their shapes.
         done: an event that finishes with the copies. None on the CPU.
+        marks: by place, what shows an edit of a buffer that is only held.
     """
 
     names: list[tuple[nn.Module, str]]
@@ -28,6 +30,19 @@ class Snapshot(NamedTuple):
     batches: list[list[tuple[int, torch.Size]]]
     flat: list[Tensor]
     done: Any
+    marks: dict[int, tuple[int, int]]
+
+    def moved(self) -> list[int]:
+        now = torch_compat.edit_marks([self.tensors[place] for place in self.marks])
+        return [place for place, mark in zip(self.marks, now) if mark != self.marks[place]]
+
+    def edited(self) -> list[str]:
+        """The buffers whose earlier values are lost."""
+        return [
+            self.names[at][1]
+            for at in self.moved()
+            if self.tensors[at].is_contiguous() and self.tensors[at].numel()
+        ]
 
     def by_module(self) -> dict[nn.Module, dict[str, Tensor]]:
         """Launches no kernel. Until the GPU has made the copies, no later forward has run."""
@@ -51,11 +66,12 @@ class BufferCopier:
         self._model = model
         self._tables: list[dict[str, Any]] = []
         self._modules: list[nn.Module] = []
-        self._layout = Snapshot([], [], [], [], None)
+        self._layout = Snapshot([], [], [], [], None, {})
         self._views: list[list[Tensor]] = []
         self._identities: list[int] = []
         self._addresses: list[int] = []
         self._snapshots = 0
+        self._changing: set[tuple[nn.Module, str]] = set()
 
     def snapshot(self) -> Snapshot:
         if self._snapshots < 2:  # hooks and lazy layers add theirs up to the first step
@@ -64,11 +80,16 @@ class BufferCopier:
         self._snapshots += 1
         identities = list(map(id, itertools.chain.from_iterable(map(dict.values, self._tables))))
         addresses = list(map(Tensor.data_ptr, self._layout.tensors))
-        if (identities, addresses) != (self._identities, self._addresses):
+        moved = {self._layout.names[place] for place in self._layout.moved()} - self._changing
+        self._changing |= moved
+        if moved or (identities, addresses) != (self._identities, self._addresses):
             self._lay_out()
             self._identities = identities
         flat = list(map(torch.cat, self._views))
         done = torch_compat.mark_stream(flat[0].device) if flat else None
+        held = list(self._layout.marks)
+        marks = dict(zip(held, torch_compat.edit_marks([self._layout.tensors[at] for at in held])))
+        self._layout = self._layout._replace(marks=marks)
         return self._layout._replace(flat=flat, done=done)
 
     def _lay_out(self) -> None:
@@ -80,10 +101,17 @@ class BufferCopier:
         ]
         tensors = [torch_compat.buffer_table(module)[name] for module, name in names]
         batches: dict[Any, list[tuple[int, torch.Size]]] = {}
+        held: dict[int, tuple[int, int]] = {}
         for place, tensor in enumerate(tensors):
-            if 0 < tensor.numel() <= _LARGEST and tensor.is_contiguous():
+            is_changing = names[place] in self._changing
+            if (
+                0 < tensor.numel() <= (_LARGEST if is_changing else _SMALL)
+                and tensor.is_contiguous()
+            ):
                 batches.setdefault((tensor.device, tensor.dtype), []).append((place, tensor.shape))
-        self._layout = Snapshot(names, tensors, list(batches.values()), [], None)
+            else:
+                held[place] = 0, 0
+        self._layout = Snapshot(names, tensors, list(batches.values()), [], None, held)
         self._views = [[tensors[at].detach().view(-1) for at, _ in own] for own in batches.values()]
         self._addresses = list(map(Tensor.data_ptr, tensors))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import threading
@@ -13,7 +14,8 @@ import torch
 
 from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis.nonfinite import MOST_OVERFLOWS
-from mmddp_guard.patching import Patches
+from mmddp_guard.patching import Patches, unpatched
+from mmddp_guard.step import tensors
 
 _READ_OVERFLOWS_EVERY = 10  # reading waits for the device
 
@@ -28,6 +30,8 @@ class Updates:
     Attributes:
         may_update: asked before gradients are used. It may raise, or return False to mute.
         check_gradients: given the optimizer that is about to use them. It may raise.
+        would_refuse: whether that would raise for gradients that are not finite.
+        on_undone: called when an update has been taken back.
         on_begin, on_done: called before and after each update.
         on_endless_overflow: called when the scaler no longer recovers.
         fence: held during an update. Whoever else holds it keeps the weights still.
@@ -38,6 +42,8 @@ class Updates:
         self.optimizers: list[Any] = []
         self.may_update: Callable[[], bool] = lambda: True
         self.check_gradients: Callable[[Any], None] = lambda _: None
+        self.would_refuse: Callable[[Any], bool] = lambda _: False
+        self.on_undone: Callable[[], None] = lambda: None
         self.on_begin: Callable[[], None] = lambda: None
         self.on_done: Callable[[], None] = lambda: None
         self.on_endless_overflow: Callable[[], None] = lambda: None
@@ -116,14 +122,34 @@ class Updates:
             return self._update_with_closure(optimizer, step, args, kwargs)
         if not self._is_allowed():
             return None
+        if _has_own_step(optimizer) and self.would_refuse(optimizer):
+            return self._try_update(optimizer, functools.partial(step, *args, **kwargs))
         with self._checking_gradients(optimizer), self._updating():
             return step(*args, **kwargs)
+
+    def _try_update(self, optimizer: Any, step: Callable[[], Any]) -> Any:
+        """With gradients that are not finite, for a ``step`` that may deal with those itself."""
+        parameters = [p for group in optimizer.param_groups for p in group['params']]
+        weights, was_whole = [p.detach().clone() for p in parameters], self.is_whole
+        state = {key: copy.deepcopy(own) for key, own in optimizer.state.items()}
+        tables = [(table, dict(table)) for table in (vars(optimizer), *optimizer.param_groups)]
+        with self._updating():
+            result = step()
+            if not tensors.are_finite(parameters):
+                for parameter, earlier in zip(parameters, weights):
+                    parameter.data.copy_(earlier)
+                _put_back(tables)
+                optimizer.state.clear()
+                optimizer.state.update(state)
+                self.on_undone()
+                with self._pausing(was_whole):
+                    self.check_gradients(optimizer)
+        return result
 
     @contextlib.contextmanager
     def _checking_gradients(self, optimizer: Any) -> Iterator[None]:
         """As late as can be: a wrapper or a hook may skip a NaN, or clear it, by itself."""
-        parts = getattr(optimizer, '__dict__', {}).values()
-        inner = [part for part in parts if isinstance(part, torch.optim.Optimizer)]
+        inner = _inner_optimizers(optimizer)
         if not (inner or torch_compat.has_step_pre_hooks(optimizer)):
             self.check_gradients(optimizer)
             yield
@@ -218,7 +244,7 @@ class Updates:
         self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """The weights stay whole while the scaler waits for the GPU, which may be for good."""
-        if self._depth or not (self._active and self._follows(optimizer)):
+        if self._depth or not (self._active and self._follows(optimizer) and scaler.is_enabled()):
             return original(scaler, optimizer, *args, **kwargs)
         if not self._is_allowed():
             return None
@@ -255,6 +281,18 @@ class Updates:
             if is_due and self._overflows.item() >= MOST_OVERFLOWS:
                 self.on_endless_overflow()
         return result
+
+
+def _has_own_step(optimizer: Any) -> bool:
+    """Not a wrapper, whose inner optimizer shows whether it updates."""
+    if not isinstance(optimizer, torch.optim.Optimizer) or _inner_optimizers(optimizer):
+        return False
+    return not unpatched(type(optimizer).step).__module__.startswith('torch.')
+
+
+def _inner_optimizers(optimizer: Any) -> list[Any]:
+    parts = getattr(optimizer, '__dict__', {}).values()
+    return [part for part in parts if isinstance(part, torch.optim.Optimizer)]
 
 
 def _host_state(wrapper: Any, inner: list[Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]:

@@ -11,7 +11,8 @@ from mmddp_guard import torch_compat
 from mmddp_guard.diagnosis import codec, places
 from mmddp_guard.diagnosis.records import BUFFERS, Call, Site
 from mmddp_guard.watch import calls
-from mmddp_guard.watch.recorder import Launch, Recorder, Track
+from mmddp_guard.watch.recorder import Launch, Recorder
+from mmddp_guard.watch.tracks import Track
 
 
 class CannotMirror(Exception):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import logging
-import operator
 import sys
 import threading
 import time
@@ -28,10 +26,10 @@ from mmddp_guard.watch.journal import BACKGROUND, MOST_LANES, UNWINDING, Journal
 from mmddp_guard.watch.sites import KnownSite, Sites
 from mmddp_guard.watch.stacked import StackedDicts
 from mmddp_guard.watch.sums import Sums
+from mmddp_guard.watch.tracks import Track
 
 _PAIRWISE = torch_compat.POINT_TO_POINT
 _SUMS = ('all_reduce', 'reduce')
-_TALLIED_SITES = 4096
 _MOST_STREAMS = 64
 _DIGESTS = 2**61
 _NO_ENTRY, _NO_CALL = -(2**40), calls.known(Call(''))
@@ -44,35 +42,10 @@ _TOO_MANY_LANES = (
 _CALLING, _LAUNCHED, _WAITING = State.CALLING, State.LAUNCHED, State.WAITING
 _QUEUED, _FINISHED = State.QUEUED, State.FINISHED
 _exc_info, _get_ident, _clock = sys.exc_info, threading.get_ident, time.perf_counter
-_digest_of, _site_of = operator.attrgetter('digest'), operator.attrgetter('site')
 
 # Told of a collective before its launch: lane, members, digest, and whether the caller will wait.
 # The digest is None where the order is not known for certain.
 Gate = Callable[[str, Sequence[int], Optional[int], bool], None]
-
-
-class Track:
-    """This rank's side of a lane.
-
-    Attributes:
-        sites: those since the last ``Recorder.tally``.
-        launches: torch's own count of the group's collectives, as last seen.
-        unseen: a digest of the positions of those that Python did not launch.
-    """
-
-    def __init__(self, name: str, index: int, ranks: Sequence[int], is_group: bool) -> None:
-        self.name, self.index, self.ranks, self.is_group = name, index, ranks, is_group
-        self.loose = self.launching = False
-        self.calls = self.digest = self.digest_before = self.launches = self.unseen = 0
-        self.group: Callable[[], Any] = lambda: None
-        self.sites: collections.deque[tuple[int, KnownSite]] = collections.deque(
-            maxlen=_TALLIED_SITES
-        )
-
-
-def _tallied_name(track: Track) -> str:
-    """Ranks whose unseen collectives stand in other places cannot be compared."""
-    return f'{track.name} {track.unseen:x}' if track.unseen else track.name
 
 
 class Launch(NamedTuple):
@@ -204,27 +177,25 @@ class Recorder:
 
     def calls(self) -> dict[str, int]:
         """By the lane's name in a tally."""
-        return {_tallied_name(track): track.calls for track in self._compared()}
+        return {track.tallied_name: track.calls for track in self._compared()}
 
     def members(self, lane: str) -> Sequence[int]:
-        return next(track.ranks for track in self._compared() if _tallied_name(track) == lane)
+        return next(track.ranks for track in self._compared() if track.tallied_name == lane)
 
     def count_unseen(self, only: Track | None = None) -> None:
         """Count collectives from C++, such as functional ones. A peer may pair ours with them."""
         for track in self._compared() if only is None else (only,):
-            earlier = track.launches
-            self.skip_unseen(track)
-            if track.launches > earlier and not (self.in_backward or track.loose):
-                self.journal.count(track.index, track.launches - earlier)
-                track.unseen = hash((track.unseen, track.calls, track.launches - earlier))
-                track.calls += track.launches - earlier
+            count = track.new_launches()
+            if count > 0 and track.has_pairs and not self.in_backward:
+                self.loosen(track)
+            elif count > 0 and not (self.in_backward or track.loose):
+                self.journal.count(track.index, count)
+                track.add_unseen(count)
 
     def skip_unseen(self, only: Track | None = None) -> None:
         """Those since the last look belong to a call on record, or to DDP's reducers."""
         for track in self._compared() if only is None else (only,):
-            group = track.group()
-            if group is not None:
-                track.launches = torch_compat.launch_count(group) or track.launches
+            track.new_launches()
 
     def loosen(self, track: Track) -> None:
         track.loose = True
@@ -352,21 +323,9 @@ class Recorder:
 
     def tally(self, keep: bool = False) -> dict[str, Tally]:
         """What each group has carried so far, with the sites that no earlier tally has taken."""
-        tallies = {}
-        for track in list(filter(None, self._tracks.values())):
-            is_compared = track.is_group and self.ordered and not track.loose
-            if is_compared:
-                windows, sites = zip(*track.sites) if track.sites else ((), ())
-                digests = tuple(map(_digest_of, sites))
-                tallies[_tallied_name(track)] = Tally(
-                    track.calls,
-                    track.digest,
-                    tuple([window & 0xFFFFFFFF for window in windows]),
-                    digests,
-                    dict(zip(digests, map(_site_of, sites))),
-                )
-            if not keep:
-                track.sites.clear()
+        tallies = {track.tallied_name: track.tally() for track in self._compared()}
+        for track in [] if keep else filter(None, list(self._tracks.values())):
+            track.sites.clear()
         return tallies
 
     def _launch(
@@ -386,8 +345,10 @@ class Recorder:
             return self.blocking(
                 track, call.call, None, functools.partial(original, group, *args, **kwargs)
             )
+        whole = track
         if is_pairwise:
-            track.group = lambda: None  # some versions of torch count these too
+            track.has_pairs = True
+            self.count_unseen(track)
             track = self._pair(group, track, call.call, tensor, torch_compat.tag_of(args, kwargs))
             if track is None:
                 return original(group, *args, **kwargs)
@@ -414,7 +375,7 @@ class Recorder:
             raise
         finally:
             track.launching = False
-            self.skip_unseen(track)
+            self.skip_unseen(whole)
         if blocks and not ticket.background:
             self.journal.waited += _clock() - started
         if work is None:

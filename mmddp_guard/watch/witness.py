@@ -7,7 +7,7 @@ from typing import Any, Mapping, Sequence
 from mmddp_guard.diagnosis.records import Awaiting
 from mmddp_guard.errors import GuardError
 from mmddp_guard.watch.journal import Note
-from mmddp_guard.watch.recorder import Track
+from mmddp_guard.watch.tracks import Track
 from mmddp_guard.watch.watch import Watch
 
 

@@ -1,6 +1,7 @@
 """The emergency checkpoint from a stuck GPU, whose host has run ahead."""
 
 import functools
+import threading
 import time
 
 import pytest
@@ -18,8 +19,13 @@ def die_soon():
     job.die()
 
 
-# Its host launches the reduction and votes, so the survivor queues its update.
-KILLED_IN_THE_REDUCTION = {'backward': job.occupy_for_good, 'after': die_soon}
+def hang_and_die():
+    job.occupy_for_good()
+    threading.Thread(target=die_soon).start()
+
+
+# Its host launches the reduction and votes, so the survivor gets as far as its update.
+KILLED_IN_THE_REDUCTION = {'backward': hang_and_die}
 
 
 @pytest.mark.parametrize(

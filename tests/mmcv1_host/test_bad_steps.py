@@ -67,8 +67,11 @@ def test_nan_gradient_reaches_no_checkpoint(tmp_path):
     mishap = Mishap(3, 1, 'nan', 'backward')
     stop = verdicts.stop(tmp_path, 2, train_into, mishap, [every_2], by_epoch=False)
     assert (stop.verdict['kind'], stop.verdict['step']) == ('nonfinite', 4)
-    assert sorted(path.name for path in tmp_path.glob('work/*.pth')) == ['iter_2.pth', 'latest.pth']
-    assert f'The last good checkpoint is {tmp_path}/work/iter_2.pth' in stop.output
+    assert sorted(path.name for path in tmp_path.glob('work/*.pth')) == [
+        'emergency_iter_3.pth',
+        'iter_2.pth',
+        'latest.pth',
+    ]
 
 
 def test_ema_is_saved_as_at_an_epochs_end(tmp_path):

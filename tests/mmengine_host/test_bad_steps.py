@@ -91,8 +91,9 @@ def train_into(fault):
 def test_damage_reaches_no_checkpoint(fault, tmp_path):
     stop = verdicts.stop(tmp_path, 2, train_into, fault)
     assert (stop.verdict['kind'], stop.verdict['step']) == (fault, 4)
-    assert list(tmp_path.glob('work/*.pth')) == [tmp_path / 'work' / 'iter_2.pth']
-    assert f'The last good checkpoint is {tmp_path}/work/iter_2.pth' in stop.output
+    saved = ['emergency_iter_3.pth'] * (fault == 'nonfinite')  # from before that update
+    assert sorted(path.name for path in tmp_path.glob('work/*.pth')) == [*saved, 'iter_2.pth']
+    assert saved or f'The last good checkpoint is {tmp_path}/work/iter_2.pth' in stop.output
 
 
 def train_with_a_schedule(accumulate, planned, folder, by_epoch=False, **config):

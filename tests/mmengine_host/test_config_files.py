@@ -7,6 +7,7 @@ import sys
 import weakref
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from mmengine.config import Config
@@ -62,6 +63,24 @@ def test_training_after_one_that_failed(tmp_path):
     stop = verdicts.stop(tmp_path, 2, fail_twice)
     assert stop.verdict['checkpoint']['saved'], stop.output
     assert 'the first model is freed' in stop.output
+
+
+class Spoils(Hook):
+    def after_train_iter(self, runner, **_):
+        next(runner.model.parameters()).data.fill_(float('nan'))
+        raise ValueError
+
+
+def train_after_a_trial_that_diverged():
+    with pytest.raises(ValueError):
+        job.train(toy.Setup(), PLAN, job.HOOK, hooks=[Spoils()])
+    return job.train(toy.Setup(), PLAN, job.HOOK)
+
+
+def test_a_failed_trial_does_not_stop_the_next():
+    checks.assert_matches_replay(
+        launch.run(2, train_after_a_trial_that_diverged), toy.Setup(), PLAN
+    )
 
 
 def fail_once():

@@ -38,10 +38,10 @@ def nothing(_):
 
 
 class Job:
-    def __init__(self, guarded=True, net=None, ddp=(), **options):
+    def __init__(self, guarded=True, net=None, ddp=(), optimizer=torch.optim.SGD, **options):
         self.net = mlp() if net is None else net
         self.model = loop.wrap(self.net, **dict(ddp))
-        self.optimizer = torch.optim.SGD(self.net.parameters(), 0.05, momentum=0.9)
+        self.optimizer = optimizer(self.net.parameters(), 0.05, momentum=0.9)
         self.guard = Guard(self.model, self.optimizer, '.', **options) if guarded else None
 
     def train(self, loss=squares, steps=5, before_update=nothing, after=nothing):

@@ -62,6 +62,55 @@ def test_nan_in_backward_never_reaches_the_weights(tmp_path):
     assert_saved(stop, 2)
 
 
+class OwnStep(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
+def nan_loss(model, step):
+    return squares(model, step) * (float('nan') if at(1, 3, step) else 1)
+
+
+def nan_with_an_optimizer_of_ones_own():
+    Job(optimizer=OwnStep).train(nan_loss)
+
+
+def nan_with_a_disabled_scaler():
+    job, scaler = Job(), torch.cuda.amp.GradScaler(enabled=False)
+    job.train(nan_loss, before_update=lambda _: bool(scaler.step(job.optimizer)))
+
+
+@pytest.mark.parametrize('script', [nan_with_an_optimizer_of_ones_own, nan_with_a_disabled_scaler])
+def test_nan_that_nothing_skips(script, tmp_path):
+    stop = verdicts.stop(tmp_path, 2, script)
+    assert blamed(stop) == ('nonfinite', [1]), stop.output
+    assert_saved(stop, 2)
+
+
+class Queue(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer('keys', torch.zeros(2**17))
+
+    def forward(self, x):
+        self.keys += 1
+        return x
+
+
+def raise_beside_a_queue(fault_step):
+    job = Job(net=nn.Sequential(Queue(), mlp()), ddp=dict(broadcast_buffers=False))
+    job.train(lambda m, step: squares(m, step) * (1 // (step != fault_step)))
+
+
+@pytest.mark.parametrize('step', [2, 4])
+def test_large_buffer_is_that_of_the_saved_step(step, tmp_path):
+    checkpoint = verdicts.stop(tmp_path, 2, raise_beside_a_queue, step).verdict['checkpoint']
+    if step == 2:  # too early to know that it changes
+        assert 'has changed the buffer keys' in checkpoint['text']
+    else:
+        assert torch.load(checkpoint['path'])['model']['0.keys'].unique().tolist() == [3]
+
+
 def raise_after_forward():
     Job(net=with_norm()).train(
         lambda model, step: squares(model, step) * (1 // (not at(1, 3, step)))
@@ -250,6 +299,21 @@ def test_repair_resumes_after_join():
     assert launch.run(2, unused_head_after_join) == [1, 1]
 
 
+def look_between_backward_and_update():
+    net = Heads()
+    net.first = with_norm()
+    job = Job(False, net)
+    return job.train(
+        without_a_head, before_update=torch.no_grad()(lambda s: job.model(batch(s)))
+    ).finish()
+
+
+def test_forward_between_an_incomplete_backward_and_the_update():
+    outcomes = launch.attempt(2, unedited, look_between_backward_and_update)
+    assert [outcome.status for outcome in outcomes] == [0, 0], launch.report(outcomes)
+    assert 'repaired step 3' in outcomes[0].output
+
+
 def change_a_static_graph(guarded):
     Job(guarded, Heads(), dict(static_graph=True)).train(without_a_head)
 
@@ -385,6 +449,7 @@ def raise_in_a_subgroup():
     )
 
 
+@pytest.mark.gloo_only("without a launcher, the other group waits for torch's timeout")
 def test_explain_shows_the_subgroup_with_the_cause(tmp_path):
     verdicts.run(tmp_path, 4, raise_in_a_subgroup)
     command = [sys.executable, '-m', 'mmddp_guard', 'explain', str(tmp_path)]

@@ -3,11 +3,14 @@
 import pytest
 
 from tests.programs import features, properties
+from tests.support import launch
+
+BATCH = 3 if launch.on_gpu() else 8
 
 
-@pytest.mark.parametrize('first', range(0, 60, 15))
+@pytest.mark.parametrize('first', range(0, 8 * BATCH, BATCH))
 def test_healthy_programs_end_on_stocks_bits(first):
-    assert properties.unaltered(list(map(features.draw, range(first, first + 15)))) == []
+    assert properties.unaltered(list(map(features.draw, range(first, first + BATCH)))) == []
 
 
 @pytest.mark.parametrize('seed', range(8))

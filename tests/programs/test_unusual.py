@@ -30,6 +30,38 @@ def skips_a_nan_after_backward(guarded):
     ).finish()
 
 
+class SkipsNan(torch.optim.SGD):
+    def step(self):
+        if all(p.grad.isfinite().all() for p in self.param_groups[0]['params']):
+            super().step()
+
+
+def optimizer_skips_a_nan(guarded):
+    job = Job(guarded, optimizer=SkipsNan)
+    return job.train(
+        lambda m, step: squares(m, step) * (float('nan') if at(1, 3, step) else 1)
+    ).finish()
+
+
+def functional_collective_beside_a_send(guarded):
+    from torch.distributed import _functional_collectives as functional
+
+    def loss(model, step):
+        functional.all_reduce(ones(2), 'sum', dist.group.WORLD).sum().item()
+        if not dist.get_rank():
+            sends.append(dist.isend(ones(1), 1))
+        return squares(model, step)
+
+    sends = []
+    return (
+        Job(guarded)
+        .train(
+            loss, after=lambda _: dist.recv(ones(1), 0) if dist.get_rank() else sends.pop().wait()
+        )
+        .finish()
+    )
+
+
 def local_sgd(guarded):
     from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as hooks
     from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
@@ -132,6 +164,11 @@ def downloads_slowly(guarded):
     [
         skips_a_nan_after_backward,
         pytest.param(local_sgd, marks=needs_new_torch),
+        optimizer_skips_a_nan,
+        pytest.param(
+            functional_collective_beside_a_send,
+            marks=[needs_new_torch, pytest.mark.gloo_only('stock NCCL deadlocks')],
+        ),
         embedding_with_max_norm,
         branches_that_stand_in_for_each_other,
         pytest.param(functional_collectives_pair_with_plain_ones, marks=needs_new_torch),

@@ -18,7 +18,10 @@ def load(kind, lines):
     (folder / 'base.py').write_text(BASE)
     (folder / 'config.py').write_text(f"_base_ = './base.py'\n{lines}\n")
     sys.path.append(str(folder))
-    return kind.fromfile(str(folder / 'config.py'))
+    first, second = (kind.fromfile(str(folder / 'config.py')) for _ in range(2))
+    assert first.custom_imports == second.custom_imports  # with us imported already
+    assert ('project' in first.custom_imports.imports) == (AUTO_LINE in lines)
+    return first
 
 
 def summary(runner):

@@ -11,7 +11,7 @@ import traceback
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from mmddp_guard import hosts
-from mmddp_guard.check import configs
+from mmddp_guard.check import configs, mistakes
 from mmddp_guard.hosts import config_files
 
 _OTHER_GENERATION = (
@@ -47,6 +47,8 @@ def load(path: str, settings: Sequence[str] = ()) -> Loaded:
         _require_generation(path, configs.looks_like_mmcv1(config), is_mmcv1)
         is_pure_python = getattr(library.Config, '_is_lazy_import', lambda _: False)(path)
         imports = {} if is_pure_python else dict(config.get('custom_imports') or {})
+        if mistakes.imports_only_the_guard(config) and not is_pure_python:
+            library.utils.import_modules_from_strings(**mistakes.lost_imports(files))
         modules = library.utils.import_modules_from_strings(**imports) if imports else []
         config.merge_from_dict(_parsed(library, settings))
         list(configs.dicts_in(dict(config)))  # makes a pure-Python config import what it names
