@@ -212,6 +212,11 @@ def _known_fix(failure: Failure) -> str:
         )
     if 'training graph has changed' in failure.traceback:
         return 'with static_graph=True, every step must use the same parameters. Turn it off.'
+    if 'Expected to have finished reduction' in failure.headline:
+        return (
+            'in the step before, some parameters got no gradient on this rank, and repair is off '
+            'for this model. Use them on every batch, or pass find_unused_parameters=True to DDP.'
+        )
     return ''
 
 

@@ -187,8 +187,8 @@ def _fewer_steps(records: Records, divergence: Divergence) -> Finding | None:
         f'{_disagree(records, entry, out[0])}: {name_ranks(out)} alone called '
         f'{places.describe_entry(entry)}, while the others ran one more step',
         [places.sides(lines)],
-        f'if this line follows the loop, that side skipped a batch or had fewer: {_EVEN_BATCHES}. '
-        f'If not, {_fix_for_omission(entry, True, False)}',
+        f'if this line follows the loop, that side skipped a batch or had fewer. Then '
+        f'{_EVEN_BATCHES}. If not, {_fix_for_omission(entry, True, False)}',
     )
 
 

@@ -244,8 +244,11 @@ class Reduction:
 
     def _commit(self, votes: dict[int, Vote], saved: dict[int, Tensor | None]) -> None:
         # A function may give a parameter None. Where stock gets through, its zeros stand.
-        if not (self._ddp.find_unused_parameters or any(vote.topped_up for vote in votes.values())):
-            votes = {rank: Vote(hold=vote.hold) for rank, vote in votes.items()}
+        if not any(vote.topped_up for vote in votes.values()):
+            if self._ddp.find_unused_parameters:  # there it averages any gradient that exists
+                saved = {index: old for index, old in saved.items() if old is None}
+            else:
+                votes = {rank: Vote(hold=vote.hold) for rank, vote in votes.items()}
         nobody = frozenset.intersection(*(vote.unreached for vote in votes.values()))
         self.parameters.restore_gradients({i: old for i, old in saved.items() if i in nobody})
         self.never_reached &= nobody

@@ -14,12 +14,14 @@ import torch
 import torch.distributed as dist
 
 from mmddp_guard.patching import Patches
+from mmddp_guard.torch_compat.compiling import never_compiled
 from mmddp_guard.torch_compat.timeouts import note_creation_timeout
 
 _COLLECTIVE = re.compile(
     r'_?(broadcast|all_?(reduce|gather|to_?all)|reduce|gather|scatter|barrier)'
 )
 POINT_TO_POINT = ('send', 'recv', 'recv_anysource')
+_uncompiled: list[Callable[[Any], int | None]] = []
 
 
 def default_group() -> Any:
@@ -151,6 +153,12 @@ def _meets_stale_keys() -> bool:
 
 def launch_count(group: Any) -> int | None:
     """torch's own count of a group's collectives, with those launched from C++."""
+    if not _uncompiled and 'torch._dynamo' in sys.modules:  # it fails if it traces this call
+        _uncompiled.append(never_compiled(_launch_count))
+    return (_uncompiled[0] if _uncompiled else _launch_count)(group)
+
+
+def _launch_count(group: Any) -> int | None:
     try:
         return int(group._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):

@@ -79,7 +79,7 @@ def with_a_trainer(snippet):
 
 @pytest.mark.parametrize('snippet', pages.snippets('python'), ids=lambda text: text.split()[-1])
 def test_python(snippet):
-    if 'custom_' in snippet:
+    if 'custom_' in snippet or 'ddp_guard =' in snippet:
         checks.assert_matches_replay(launch.run(2, as_a_config, snippet), toy.Setup(), PLAN)
     elif 'trainer' in snippet:
         assert launch.run(2, with_a_trainer, snippet) == [True] * 2

@@ -13,6 +13,13 @@ def test_healthy_programs_end_on_stocks_bits(first):
     assert properties.unaltered(list(map(features.draw, range(first, first + BATCH)))) == []
 
 
+def test_what_the_sweep_has_found():
+    """A function gives a parameter None, with find_unused_parameters, on top of a gradient."""
+    kinds = dict(function='takes parameters', accumulation='steps without no_sync')
+    programs = [features.Program(seed, find_unused=True, **kinds) for seed in range(2)]
+    assert properties.unaltered(programs) == []
+
+
 @pytest.mark.parametrize('seed', range(8))
 def test_a_fault_gets_a_verdict_and_no_wrong_checkpoint(seed):
     assert properties.stopped_soundly(seed)[0] == []
