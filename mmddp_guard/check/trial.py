@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mmddp_guard import torch_compat
 from mmddp_guard.check.outcome import Outcome
-from mmddp_guard.diagnosis.records import TOTAL, Entry, Frame, Phase
+from mmddp_guard.diagnosis.records import TOTAL, Entry, Frame, Phase, Site
 from mmddp_guard.patching import Patches
 from mmddp_guard.step import loss_values, tensors
 from mmddp_guard.step.branches import SyncedBranches
@@ -48,13 +48,18 @@ class Trial:
             self._branches.recording = False
             return self._after_forward(losses, parse, ordinary)._replace(entries=self._entries)
         except (Exception, SystemExit) as error:
-            return Outcome(entries=self._entries, failure=failures.describe(error, 1))
+            failure = failures.describe(error, 1)
+            return Outcome(
+                entries=self._entries, failure=failure._replace(site=self._inside(failure.site))
+            )
         finally:
             self._patches.undo()
 
+    def _inside(self, site: Site) -> Site:
+        return site._replace(frames=tuple(f for f in site.frames if f not in self._outside))
+
     def _note(self, launch: Launch) -> None:
-        frames = tuple(frame for frame in launch.site.frames if frame not in self._outside)
-        lane, site = launch.track.name, launch.site._replace(frames=frames)
+        lane, site = launch.track.name, self._inside(launch.site)
         self._entries.append(Entry(lane, launch.number, launch.call, site, 1, self._phase))
         self._branches.note_collective(torch_compat.default_group())
 

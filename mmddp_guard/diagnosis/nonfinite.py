@@ -6,12 +6,16 @@ import math
 from typing import Mapping, Sequence
 
 from mmddp_guard.diagnosis import places
-from mmddp_guard.diagnosis.drops import LOSS, SKIP_ADVICE, Cause
+from mmddp_guard.diagnosis.drops import GRADIENT, LOSS, SKIP_ADVICE, Cause
 from mmddp_guard.diagnosis.records import TOTAL, Call, Finding, Site
 from mmddp_guard.diagnosis.wording import at_most, by_module, name_ranks
 
 # A scale that starts at 2**32 has been halved to below 1e-5 by then.
 MOST_OVERFLOWS = 50
+MAYBE_AVERAGED = Cause(
+    GRADIENT,
+    'had gradients that are not finite. With gradient_as_bucket_view, any may be the source',
+)
 
 _LOWER_THE_RATE = 'lower the learning rate, lengthen the warm-up, or clip the gradients'
 
@@ -33,7 +37,7 @@ def in_step(step: int, label: str, causes: Mapping[int, Cause], size: int) -> Fi
     )
     return Finding(
         'nonfinite',
-        tuple(sorted(causes)),
+        () if MAYBE_AVERAGED in causes.values() else tuple(sorted(causes)),
         step,
         f'{name_ranks(causes)} had a non-finite {subject} at {label}',
         [places.sides({rank: [cause.what] for rank, cause in causes.items()}), notes],

@@ -87,6 +87,7 @@ class Protection:
         gradients.after_reduction.append(self.bad_steps.after_reduction)
         self.bad_steps.reset_alone = gradients.reset_alone
         self.bad_steps.require_reduced = gradients.require_reduced
+        self.numerics.averages_in_place = getattr(self._wrapper, 'gradient_as_bucket_view', False)
         reduction.on_local_gradients = self.numerics.note_local_gradients
         self._reductions = lambda: reduction.count if is_repairing() else None
         self.numerics.clears_gradients = lambda: self._keeps_nan_from_hook() and not reduction.armed

@@ -44,6 +44,7 @@ class Numerics:
     Attributes:
         checks_gradients: on every step, and on each rank before they are averaged.
         clears_gradients: says whether a NaN must be kept from DDP's buckets.
+        averages_in_place: early buckets may be averaged by the time that backward ends.
         has_seen_backward: in the latest step.
     """
 
@@ -63,7 +64,7 @@ class Numerics:
         self._flags: list[Tensor] | None = None
         self._told: set[str] = set()
         self._twins = Twins()
-        self.has_seen_backward = False
+        self.has_seen_backward = self.averages_in_place = False
 
     @property
     def device(self) -> torch.device:
@@ -122,11 +123,12 @@ class Numerics:
         self.channel.post(_GRADIENTS, str(first).encode())
         replies = self.channel.collect_within(_BLAME_SECONDS, _GRADIENTS, lambda _: False)
         firsts = {self.channel.rank: first, **{peer: int(own) for peer, own in replies.items()}}
-        return {
-            rank: _FROM_A_FINITE_LOSS if own < len(flags) else _AFTER_BACKWARD
-            for rank, own in sorted(firsts.items())
-            if own == min(firsts.values())
-        }
+        earliest = min(firsts.values())
+        ranks = [rank for rank in sorted(firsts) if firsts[rank] == earliest]
+        if earliest == len(flags):
+            return dict.fromkeys(ranks, _AFTER_BACKWARD)
+        is_vague = len(ranks) > 1 and self.averages_in_place
+        return dict.fromkeys(ranks, nonfinite.MAYBE_AVERAGED if is_vague else _FROM_A_FINITE_LOSS)
 
     def causes(self, may_ask: bool, gradients_matter: bool) -> dict[int, Cause]:
         """The same on every rank. All must call it, and with the same arguments."""

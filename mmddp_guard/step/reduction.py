@@ -245,7 +245,8 @@ class Reduction:
     def _commit(self, votes: dict[int, Vote], saved: dict[int, Tensor | None]) -> None:
         # A function may give a parameter None. Where stock gets through, its zeros stand.
         if not any(vote.topped_up for vote in votes.values()):
-            if self._ddp.find_unused_parameters:  # there it averages any gradient that exists
+            if self._ddp.find_unused_parameters and torch_compat.UNDEFINED_MEANS_UNUSED:
+                # It still averages any gradient that exists.
                 saved = {index: old for index, old in saved.items() if old is None}
             else:
                 votes = {rank: Vote(hold=vote.hold) for rank, vote in votes.items()}

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 _VERSION = tuple(map(int, torch.__version__.split('.')[:2]))
+# Under find_unused_parameters, older DDP gives zeros to a parameter whose gradient is undefined.
+UNDEFINED_MEANS_UNUSED = _VERSION >= (1, 10)
 
 
 def has_own_data(tensor: Any) -> bool:

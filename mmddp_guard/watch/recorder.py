@@ -94,7 +94,7 @@ class Recorder:
         self.device: Any = None
         self.streams: dict[Any, Any] = {}
         self.ends: dict[Any, Any] | None = None
-        self.sums = Sums()
+        self.sums = Sums(rank)
         self._has_failed = False
         self.backward_site: KnownSite | None = None
         self.extends_timeouts = False

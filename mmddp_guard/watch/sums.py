@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import collections
-from typing import Callable, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from torch import Tensor, nn
 
@@ -15,24 +14,30 @@ from mmddp_guard.failsafe import failsafe
 _MOST_KEPT, _LARGEST_KEPT = 256, 2**14
 
 
-class Sums:
-    """Keeps the forward's small results until the next step, and reads them only for a verdict."""
+class _Sum(NamedTuple):
+    given: Tensor
+    result: Tensor
+    call: Call
+    site: Site
+    ranks: Sequence[int]
 
-    def __init__(self) -> None:
-        self._kept: collections.deque[tuple[Tensor, Call, Site, Sequence[int]]] = (
-            collections.deque()
-        )
+
+class Sums:
+    """Keeps the forward's small all-reduces until the next step. Only a verdict reads them."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._kept: list[_Sum] = []
         self._signs: list[tuple[set[int], int, list[bool]]] = []
 
     def forget(self) -> None:
         self._kept.clear()
 
     def note_in_forward(self, tensor: Tensor, call: Call, site: Site, ranks: Sequence[int]) -> None:
-        if len(self._kept) < _MOST_KEPT and tensor.numel() <= _LARGEST_KEPT:
-            # With a graph, it would keep the step's activations.
-            self._kept.append(
-                (tensor.detach() if tensor.requires_grad else tensor, call, site, ranks)
-            )
+        is_small = len(self._kept) < _MOST_KEPT and tensor.numel() <= _LARGEST_KEPT
+        if is_small and tensor.is_floating_point():
+            tensor = tensor.detach()  # with a graph, it would keep the step's activations
+            self._kept.append(_Sum(tensor.clone(), tensor, call, site, ranks))
 
     def note_after_update(self, tensor: Tensor) -> None:
         for addresses, total, seen in self._signs:
@@ -51,7 +56,11 @@ class Sums:
 
     @failsafe('a verdict may not say where a NaN came from', lambda _, finding: finding)
     def explain_nan(self, finding: Finding) -> Finding:
-        for tensor, call, site, ranks in self._kept:
-            if tensor.is_floating_point() and not bool(tensor.isfinite().all()):
-                return nonfinite.through_collective(finding, call, site, ranks)
+        for own in self._kept:
+            if not bool(own.result.isfinite().all()):
+                # A rank that reduces its own NaN loss, for a log, is rightly blamed.
+                is_source = not bool(own.given.isfinite().all())
+                if is_source != (self._rank in finding.culprits):
+                    return nonfinite.through_collective(finding, own.call, own.site, own.ranks)
+                break
         return finding

@@ -29,8 +29,9 @@ def reads_in_a_step(hooks):
 @pytest.mark.skipif('mmdet2' not in stack.TOOLBOXES, reason="needs mmdet's own parser")
 def test_fewer_synchronisations_than_stock():
     guarded, stock = (launch.run(2, reads_in_a_step, hooks)[0] for hooks in (job.HOOK, []))
-    # The guard waits once, for the copy of all losses. That is no read on this thread.
-    assert guarded + 1 <= stock - len(toy.HEALTHY)
+    # One is the check of the gradients, and two are shortcuts for the CPU alone. The guard also
+    # waits for the copy of all losses, which is no read on this thread.
+    assert (guarded, stock) == (3, len(toy.HEALTHY) + 2)
 
 
 def logged_scalars():

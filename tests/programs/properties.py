@@ -95,7 +95,7 @@ def stopped_soundly(seed):
             return [f'no clean stop: {name}\n{str(error)[:5000]}'], False
         verdict, checkpoint = stop.verdict, stop.verdict.get('checkpoint') or {}
         culprits = verdict['culprits']
-        if kind == 'NaN gradient' and program.bucket_view and rank in (culprits or [rank]):
+        if 'NaN' in kind and program.bucket_view and not culprits:
             culprits = [rank]  # DDP averages these gradients in place, while backward runs
         if (verdict['kind'], culprits) != (KINDS.get(kind, 'crash'), [rank]):
             return [f'wrong verdict: {name}\n{stop.text}'], False

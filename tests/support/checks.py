@@ -17,18 +17,19 @@ class Result(NamedTuple):
 
 
 class Messages(logging.Handler):
-    """Collects what the guard says through a logger."""
+    """Collects what the guard says. Only some versions of torch get the line on their timeout."""
 
     def __init__(self, logger=None):
         super().__init__()
-        self.lines = []
+        self.lines, self.on_timeout = [], []
         logger = logger or logging.getLogger('mmddp_guard')
         logger.setLevel(logging.INFO)
         logger.addHandler(self)
 
     def emit(self, record):
-        if record.getMessage().startswith('mmddp_guard:'):
-            self.lines.append(record.getMessage())
+        text = record.getMessage()
+        if text.startswith('mmddp_guard:'):
+            (self.on_timeout if 'ends a wait after' in text else self.lines).append(text)
 
 
 def assert_close(weights, expected, tolerance=1e-9):

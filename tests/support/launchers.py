@@ -53,7 +53,7 @@ class Command:
         processes.wait_until(lambda: text in self.output, f'the job said {text!r}')
 
     def cpu_seconds(self):
-        usage = proc.usage(self.process.pid, ())
+        usage = proc.usage(self.process.pid, None, ())
         return usage.cpu_seconds if usage else 0
 
     def kill_all(self):

@@ -110,7 +110,8 @@ offers = st.tuples(st.integers(1, 2), st.integers(0, 1), st.sampled_from(['', ''
 def test_saver_is_sound_and_uncontradicted(offered, culprits):
     choice = salvage.choose(offered, culprits)
     sound = [offer for offer in offered.values() if not offer.obstacle]
-    latest = {offer for offer in sound if offer.step == max(o.step for o in sound)}
+    unblamed = [o for rank, o in offered.items() if not o.obstacle and rank not in culprits]
+    latest = {offer for offer in sound if offer.step == max(o.step for o in unblamed or sound)}
     assert isinstance(choice, int) == (len(latest) == 1)
     if isinstance(choice, int):
         assert offered[choice] in latest

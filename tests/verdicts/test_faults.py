@@ -187,7 +187,7 @@ def first_step_in_a_group_with_the_default_timeout():
     with guard.step():
         is_extended = torch_compat.is_timeout_extended(group)
     guard.close()
-    return is_extended, [line for line in messages.lines if 'ends a wait after' in line]
+    return is_extended, messages.on_timeout
 
 
 def test_default_timeout_is_lifted_or_a_line_says_what_to_set():

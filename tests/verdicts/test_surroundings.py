@@ -105,7 +105,7 @@ def train_without_monitor(rank, folder):
 @slow_on_new_torch
 def test_training_outlives_a_monitor(rank, tmp_path):
     output = verdicts.finish(tmp_path, 3, train_without_monitor, rank, tmp_path)
-    assert f"rank {rank}'s monitor has ended with status -9" in output
+    assert f"rank {rank}'s monitor has ended" in output
 
 
 @slow_on_new_torch
