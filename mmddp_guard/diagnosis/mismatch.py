@@ -10,6 +10,7 @@ from mmddp_guard.diagnosis.divergence import Divergence, in_lane
 from mmddp_guard.diagnosis.drops import SKIP_ADVICE
 from mmddp_guard.diagnosis.records import (
     BUFFERS,
+    BY_KEY,
     FRAMEWORK_OPERATIONS,
     GRADIENTS,
     MESSAGE,
@@ -312,7 +313,7 @@ def _skipped(records: Records, divergence: Divergence) -> Finding | None:
         if not is_loop
         or entry.call.operation in FRAMEWORK_OPERATIONS
         or entry.site.via == 'SyncBatchNorm'
-        else _fix_for_loop(entry, others),
+        else _fix_for_loop(records, entry, rank, others),
     )
 
 
@@ -321,12 +322,24 @@ def _times_made(record: Record, entry: Entry) -> int:
     return sum((e.moment, e.site) == (entry.moment, entry.site) for e in record.entries)
 
 
-def _fix_for_loop(entry: Entry, fewer: Collection[int]) -> str:
+def _keys_of_loop(record: Record, entry: Entry) -> tuple[str, ...]:
+    """Empty unless each of the calls from this line had a key of its own."""
+    calls = {(e.lane + BY_KEY, e.number) for e in record.entries if e.moment == entry.moment}
+    note = record.stacked
+    if note is None or note[:2] not in calls:
+        return ()
+    return note.keys if len(note.keys) == _times_made(record, entry) else ()
+
+
+def _fix_for_loop(records: Records, entry: Entry, caller: int, fewer: Collection[int]) -> str:
+    same_keys = 'give every rank the same keys, with zeros, or use mmddp_guard.reduce_dict.'
+    keys, theirs = (_keys_of_loop(records[rank], entry) for rank in (caller, min(fewer)))
+    if theirs and set(theirs) < set(keys):
+        lacking = ', '.join(at_most([key for key in keys if key not in theirs], 12, 'keys'))
+        return f'this runs for each key, and rank {min(fewer)} had no {lacking}. So {same_keys}'
     return (
         f'{name_ranks(fewer)} made this call fewer times than the others. If it runs once for each '
-        'key of a dict, a key was missing there: give every rank the same keys, with a zero for '
-        'one that it lacks, or use mmddp_guard.reduce_dict. If not, '
-        + _fix_for_omission(entry, False, False)
+        f'key of a dict, {same_keys} If not, {_fix_for_omission(entry, False, False)}'
     )
 
 

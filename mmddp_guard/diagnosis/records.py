@@ -145,6 +145,9 @@ class Batch(NamedTuple):
     ends_epoch: bool = False
 
 
+BY_KEY = ' by key'  # ends the lane of a dict that takes one call for each key
+
+
 class Stacked(NamedTuple):
     """The keys of the dict whose values a collective seems to carry, as in a ``reduce_dict``."""
 

@@ -356,6 +356,8 @@ class Recorder:
             self.before_launch_in_backward()
         in_autograd_thread = self.in_backward and _get_ident() != self.trainer
         site = self.sites.here(3, self.backward_site if in_autograd_thread else None)
+        if not (self.in_backward or is_pairwise):
+            self._stacks.note_key(track.name, track.calls, site)
         if operation in _SUMS:
             self._note_sum(track, call.call, site, tensor)
         # NCCL's barrier waits inside the call.

@@ -23,6 +23,8 @@ _MOST_SITES = 8192
 _OWN_CODE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r'.*/(?:site|dist)-packages/')
+# These are often run from a clone.
+_FRAMEWORK = re.compile(r'/(mmengine/mmengine|mmcv/mmcv|src/(accelerate|transformers|lightning))/')
 _DUMPED_FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
 _SYNC_NORM = re.compile(r'(nn/modules/_functions|sync_batchnorm)\.py$')
 _ENGINE_CALL = re.compile(r'torch/autograd/__init__\.py:(backward|grad)$')
@@ -42,7 +44,7 @@ def is_users(path: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_installed(path: str) -> bool:
-    return bool(_INSTALLED.match(path)) or path.startswith('<')
+    return bool(_INSTALLED.match(path) or _FRAMEWORK.search(path)) or path.startswith('<')
 
 
 def _is_torchs(path: str) -> bool:

@@ -1,19 +1,23 @@
-"""Notes the keys of a dict that was stacked into one tensor, for a verdict to compare."""
+"""Notes the keys of a dict that is reduced, stacked or key by key, for a verdict to compare."""
 
 from __future__ import annotations
 
 import inspect
+import itertools
 import sys
+import traceback
 from typing import Any
 
 from torch import Tensor
 
-from mmddp_guard.diagnosis.records import Stacked
+from mmddp_guard.diagnosis.records import BY_KEY, Stacked
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.watch.journal import JournalWriter, Note
 from mmddp_guard.watch.sites import KnownSite, is_users
 
 _CALLERS = 2
 _JOINERS = frozenset(['stack', 'cat', 'tensor', 'as_tensor'])
+_KEY_NAMES, _DEEPEST_KEY = ('key', 'k', 'name'), 16
 _MOST_KEYS, _MOST_SITES = 500, 8192
 
 
@@ -23,6 +27,8 @@ class StackedDicts:
     def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal
         self._has_dict: dict[int, bool] = {}
+        self._has_key: dict[int, bool] = {}
+        self._loop: tuple[Any, Stacked] = None, Stacked('', 0, ())
 
     def note(self, lane: str, number: int, length: int, site: KnownSite) -> None:
         """Before the launch, since gloo aborts the process when sizes differ."""
@@ -32,6 +38,33 @@ class StackedDicts:
                 self._has_dict.setdefault(site.digest, bool(keys))
             if keys:
                 self._journal.write(Note.STACKED, Stacked(lane, number, keys))
+
+    @failsafe('a verdict may lack the keys of a dict')
+    def note_key(self, lane: str, number: int, site: KnownSite) -> None:
+        """For a line that may run once for each key. The note has the first call's number."""
+        if not self._has_key.get(site.digest, True):
+            return
+        key = _key_nearby()
+        if len(self._has_key) < _MOST_SITES:
+            self._has_key.setdefault(site.digest, bool(key))
+        place, note = self._loop
+        if place != (lane, self._journal.moment):
+            place, note = (lane, self._journal.moment), Stacked(lane + BY_KEY, number, ())
+        if key and len(note.keys) < _MOST_KEYS and key not in note.keys:
+            self._loop = place, note._replace(keys=(*note.keys, key))
+            self._journal.write(Note.STACKED, self._loop[1])
+
+
+def _key_nearby() -> str:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    users = (frame for frame in frames if is_users(frame.f_code.co_filename))
+    for frame in itertools.islice(users, _DEEPEST_KEY):
+        names = [name for name in _KEY_NAMES if name in frame.f_code.co_varnames]
+        values = map(_variables(frame).get, names) if names else ()
+        key = next((value for value in values if type(value) is str), '')
+        if key:
+            return key[:100]
+    return ''
 
 
 def _keys_nearby(length: int) -> tuple[str, ...]:
@@ -47,14 +80,18 @@ def _keys_nearby(length: int) -> tuple[str, ...]:
     return ()
 
 
-def _keys_in(frame: Any, length: int) -> tuple[str, ...]:
+def _variables(frame: Any) -> dict[str, Any]:
     variables = frame.f_locals
-    values = list(variables.values())
+    found = dict(variables)
     # Up to Python 3.12 this is a copy that the frame keeps, and it would keep tensors alive.
     is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
     if is_copy and sys.getrefcount(variables) <= 3:  # else the program holds its locals()
         variables.clear()
-    for value in values:
+    return found
+
+
+def _keys_in(frame: Any, length: int) -> tuple[str, ...]:
+    for value in _variables(frame).values():
         if issubclass(type(value), dict) and dict.__len__(value) == length:
             items = list(dict.items(value))
             if all(type(key) is str and isinstance(part, Tensor) for key, part in items):

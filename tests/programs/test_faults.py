@@ -383,7 +383,7 @@ def gather_each_key_in_a_framework():
     import framework
 
     def log(step):
-        for _ in ['cls'] if at(1, 3, step) else ['cls', 'box']:
+        for key in ['cls'] if at(1, 3, step) else ['box', 'cls']:  # noqa: B007
             framework.gather(ones())
 
     Job().train(after=log)
@@ -395,7 +395,7 @@ def test_users_line_under_a_deep_framework(tmp_path):
     stop = verdicts.stop(tmp_path, 2, gather_each_key_in_a_framework)
     assert blamed(stop) == ('mismatch', [1]), stop.output
     assert 'framework.gather(ones())' in stop.text
-    assert 'a key was missing' in stop.verdict['fix']
+    assert 'rank 1 had no box.' in stop.verdict['fix']
 
 
 def skip_a_batch_and_evaluate():
