@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import ctypes
+import operator
 import zlib
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
@@ -21,10 +22,27 @@ def _floats(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     ]
 
 
+def _are_alike(tensors: list[Any]) -> bool:
+    """Dense floats of one device and dtype. Runs no Python for each."""
+    if set(map(type, tensors)) != {Tensor} or len(set(map(_kind_of, tensors))) > 1:
+        return False
+    first = tensors[0]
+    is_plain = (
+        torch_compat.has_own_data(first) and first.is_floating_point() and not first.requires_grad
+    )
+    return is_plain and all(map(Tensor.numel, tensors))
+
+
+_kind_of = operator.attrgetter('device', 'dtype', 'layout', 'requires_grad')
+
+
 def start_finite_check(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     """Flags for ``all(map(bool, ...))``. Only reading them waits for the device."""
+    given: list[Any] = list(tensors)
+    if _are_alike(given):  # as gradients usually are, on every step
+        return [torch_compat.are_finite(given)]
     batches: dict[Any, list[Tensor]] = {}
-    for tensor in _floats(tensors):
+    for tensor in _floats(given):
         batches.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     return [torch_compat.are_finite(batch) for batch in batches.values()]
 

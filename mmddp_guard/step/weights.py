@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import platform
 import re
 from typing import Any, Iterator, Sequence
@@ -57,8 +58,9 @@ class Weights:
     def gradients(self, optimizer: Any = None) -> list[Tensor | None]:
         """The optimizer's, or else the model's. Not of shards, which are wrappers."""
         groups = () if self.is_sharded else getattr(optimizer, 'param_groups', None)
-        own = self._parameters if groups is None else (p for g in groups for p in g['params'])
-        found = (parameter.grad for parameter in own if id(parameter) not in self._masks)
+        own = self._parameters if groups is None else [p for g in groups for p in g['params']]
+        own = [p for p in own if id(p) not in self._masks] if self._masks else own
+        found = map(operator.attrgetter('grad'), own)
         return [gradient for gradient in found if type(gradient) is Tensor]
 
     @property
