@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmddp_guard import torch_compat
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.batches import images_of
 from mmddp_guard.hosts.open_step import OpenStep
@@ -74,6 +75,10 @@ class Attachment:
 
     def begin_step(self, detail: str = '', batch: Any = None, last: bool = False) -> None:
         self.open_step.begin(detail)
+        self._note_images(batch, last)
+
+    @failsafe("a verdict may lack the batch's images")
+    def _note_images(self, batch: Any, last: bool) -> None:
         self.guard.note_images(*images_of(batch), last=last)
 
     def note_position(self, epoch: int | None, index: int, last: bool) -> None:

@@ -15,6 +15,7 @@ from mmengine.registry import HOOKS, MODEL_WRAPPERS, MODELS
 from mmengine.runner import EpochBasedTrainLoop
 from torch import Tensor, nn
 
+from mmddp_guard.failsafe import failsafe
 from mmddp_guard.hosts import config_files
 from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_arguments
 from mmddp_guard.hosts.mmengine_checkpoints import MMEngineCheckpoints
@@ -193,6 +194,10 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
 
     def after_train_iter(self, runner: Any, batch_idx: int, *_: Any, **__: Any) -> None:
         self.end_step()  # still open only if the loop bypasses train_step
+        self._log(runner, batch_idx)
+
+    @failsafe("the guard's scalars are not logged")
+    def _log(self, runner: Any, batch_idx: int) -> None:
         for name, value in self.scalars().items():
             hub, key = runner.message_hub, f'train/{name}'
             earlier = hub.log_scalars.get(key)

@@ -28,7 +28,7 @@ class StackedDicts:
         self._journal = journal
         self._has_dict: dict[int, bool] = {}
         self._has_key: dict[int, bool] = {}
-        self._loop: tuple[Any, Stacked] = None, Stacked('', 0, ())
+        self._loop: tuple[Any, Stacked] = (None, Stacked('', 0, ()))
 
     def note(self, lane: str, number: int, length: int, site: KnownSite) -> None:
         """Before the launch, since gloo aborts the process when sizes differ."""

@@ -148,3 +148,16 @@ def test_parser_that_counts_its_keys_does_not_count_our_zeros():
 def test_parser_whose_total_cannot_be_known(tmp_path):
     stop = verdicts.stop(tmp_path, 2, job.train, toy.Setup(), PLAN, job.HOOK, NormalisesByAll)
     assert 'return every key on every rank' in stop.text
+
+
+def train_with_bugs_in_the_hook():
+    from mmddp_guard.hosts import attachment
+
+    attachment.images_of = attachment.GuardHook.scalars = None
+    return job.train(toy.Setup(), PLAN, job.HOOK)
+
+
+def test_bugs_in_the_hook_do_not_end_the_job():
+    outcomes = launch.attempt(2, train_with_bugs_in_the_hook)
+    assert outcomes[0].output.count('the guard has a bug. Training goes on, but') == 2
+    checks.assert_matches_replay([outcome.value for outcome in outcomes], toy.Setup(), PLAN)
