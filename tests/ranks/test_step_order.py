@@ -1,0 +1,65 @@
+"""The order of one step's events, as docs/how-it-works.md gives it."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from mmddp_guard.step.channel import Channel
+from tests.programs.small import Job, batch
+from tests.support import launch, toy
+
+pytestmark = [
+    pytest.mark.gloo_only('on a GPU, a thread sends the losses whenever they are ready'),
+    pytest.mark.skipif(toy.TORCH < (1, 10), reason='needs a communication hook'),
+]
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.always, self.sometimes = nn.Linear(8, 1), nn.Linear(8, 1)
+
+    def forward(self, x, both):
+        return self.always(x).sum() + (self.sometimes(x).sum() if both else 0)
+
+
+def record(options):
+    steps, post = [[]], Channel.post
+
+    def note(event):
+        steps[-1].append(event)
+
+    def note_post(self, topic, *rest):
+        note(f'send {topic}')
+        post(self, topic, *rest)
+
+    def all_reduce(_, bucket):
+        note('all-reduce')
+        future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+        return future.then(lambda done: done.value()[0])
+
+    class Optimizer(torch.optim.SGD):
+        def step(self):
+            note('update')
+
+    def loss(model, step):
+        total = model(batch(step), both=step != 3)
+        total.register_hook(lambda _: note('backward'))
+        return total
+
+    job = Job(net=TwoHeads(), optimizer=Optimizer, **options)
+    job.model.register_comm_hook(None, all_reduce)
+    Channel.post = note_post
+    job.train(loss, 3, lambda _: note('backward returns'), lambda _: steps.append([]))
+    return steps[:3]
+
+
+@pytest.mark.parametrize('on_bad_step', ['stop', 'skip'])
+def test_order_of_events(on_bad_step):
+    first, healthy, repaired = launch.run(2, record, {'on_bad_step': on_bad_step})[0]
+    start, votes = ['send losses', 'backward'], ['send collectives', 'send votes']
+    end = [*['send status'] * (on_bad_step == 'skip'), 'backward returns', 'update']
+    assert first == [*start, *votes, 'all-reduce', *end]  # its buckets are held
+    assert healthy == [*start, 'all-reduce', *votes, *end]
+    assert repaired == [*start, *votes, 'all-reduce', *end]
