@@ -13,7 +13,7 @@ nox.options.sessions = ['lint', 'latest', 'oldest', 'mmengine', 'mmcv1', 'mmrota
 INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
 CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
 TEST_TOOLS = ['pytest', 'pytest-xdist', 'hypothesis']
-PINNED_TORCH = 'torch==2.13.0'
+NEWEST_TORCH = 'torch==2.14.1'  # raise it once `nox -s newest` passes
 CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'programs', 'scripts', 'views']
 ON_CUDA = ['cuda', *CORE[2:], 'mmengine_host', 'huggingface', 'toolboxes']
 TRAINER = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
@@ -78,7 +78,7 @@ STACKS = {
 def lint(session):
     """ruff on everything, mypy on the source, and the direction of imports."""
     tools = ['ruff==0.17.*', 'mypy==2.5.*', 'import-linter']
-    session.install('-q', '--no-compile', *tools, 'numpy', PINNED_TORCH)
+    session.install('-q', '--no-compile', *tools, 'numpy', 'torch==2.13.0')
     session.run('ruff', 'check')
     session.run('ruff', 'format', '--check')
     session.run('mypy')
@@ -87,18 +87,14 @@ def lint(session):
 
 @nox.session
 def latest(session):
-    """A current torch with MMEngine, from pip alone."""
+    """The whole core on the newest torch, with MMEngine, from pip alone."""
     _install_latest(session)
-    # CI leaves the rest of the core to the oldest stack, whose ranks start sooner.
-    part = ['unit/test_imports.py', 'doctor', 'ranks']
-    part += ['bad_steps/test_skipping.py', 'bad_steps/test_nonfinite.py', 'programs']
-    hosts = ['mmengine_host', 'huggingface', 'package', 'docs']
-    _pytest(session, [*(CORE if _is_thorough(session) else part), *hosts])
+    _pytest(session, [*CORE, 'mmengine_host', 'huggingface', 'package', 'docs'])
 
 
 @nox.session
 def newest(session):
-    """The same on whichever torch is newest today. Not in CI: the download takes gigabytes."""
+    """The same on whichever torch pip offers today, which CI could not repeat."""
     _install_latest(session, torch='torch')
     _pytest(session, [*CORE, 'mmengine_host'])
 
@@ -133,7 +129,7 @@ def benchmark(session):
     session.run('python', '-m', f'benchmarks.{session.posargs[0]}', *session.posargs[1:])
 
 
-def _install_latest(session, torch=PINNED_TORCH, engine='mmengine-lite==0.10.7'):
+def _install_latest(session, torch=NEWEST_TORCH, engine='mmengine-lite==0.10.7'):
     engine = [engine, 'matplotlib', 'opencv-python-headless']
     session.install('-q', '--upgrade', torch, 'nvidia-ml-py', *engine, *TRAINER, *TEST_TOOLS)
     session.run(
@@ -142,7 +138,7 @@ def _install_latest(session, torch=PINNED_TORCH, engine='mmengine-lite==0.10.7')
 
 
 def _install_cuda(session):
-    torch = ['torch==2.14.1', 'torchvision==0.29.1', 'nvidia-ml-py']
+    torch = [NEWEST_TORCH, 'torchvision==0.29.1', 'nvidia-ml-py']
     headers = ['nvidia-cuda-crt==13.0.*', 'nvidia-cuda-cccl==13.0.*']
     toolboxes = ['mmengine-lite==0.10.7', 'mmdet==3.3.0', 'mmsegmentation==1.2.2', 'ftfy', 'regex']
     others = ['opencv-python-headless', 'setuptools<80', *TRAINER, *TEST_TOOLS]

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import zoo
-from mmddp_guard.check import configs, scenes
-from mmddp_guard.hosts.check import loading, models, targets
-from mmddp_guard.watch.runs import write_whole
+from mmddp_guard.check import data, loading, models
+from mmddp_guard.hosts import configs
+from mmddp_guard.records.store import write_whole
 from tests.support import launch, stack
 from tests.support.launchers import Command
 from tests.toolboxes.models import BOXES_WITH_A_SIZE
@@ -39,8 +39,8 @@ def plain(value):
 
 def config_for(found, guard):
     loaded = loading.load(found['config'])
-    config, own, side = loaded.config, targets.of(loaded.config), found['image_size']
-    batches = [scenes.ORDINARY, *zoo.odd_batches(found), scenes.ORDINARY]
+    config, own, side = loaded.config, data.targets_of(loaded.config), found['image_size']
+    batches = [data.ORDINARY, *zoo.odd_batches(found), data.ORDINARY]
     dataset = dict(type='SyntheticImages', targets=own._asdict(), side=side, batches=batches)
     hooks = [h for h in config.get('custom_hooks') or () if _KEPT_HOOKS.search(configs.type_of(h))]
     hooks.append(dict(type='FrozenStatisticsHook'))

@@ -14,9 +14,9 @@ import torch
 
 from benchmarks.cost import teams, workloads
 from mmddp_guard import Guard
+from mmddp_guard.comm import channel
 from mmddp_guard.diagnosis import verdict
 from mmddp_guard.diagnosis.judge import judge
-from mmddp_guard.step import channel
 from tests.support import crowds
 from tests.support.processes import own_monitors
 

@@ -3,10 +3,9 @@
 import importlib
 
 from mmddp_guard import hosts
-from mmddp_guard.check import scenes
-from mmddp_guard.check.statistics import FrozenStatistics
-from mmddp_guard.hosts.check import samples
-from mmddp_guard.hosts.check.targets import Targets
+from mmddp_guard.check import data, samples
+from mmddp_guard.check.data import Targets
+from mmddp_guard.check.models import FrozenStatistics
 
 if hosts.has_mmcv1():
     from mmcv.runner import HOOKS, Hook
@@ -36,8 +35,8 @@ class SyntheticImages:
         self._scenes = [
             scene
             for batch in batches
-            for own in scenes.BATCHES[batch]
-            for scene in (scenes.ORDINARY, own)
+            for own in data.BATCHES[batch]
+            for scene in (data.ORDINARY, own)
         ]
 
     def __len__(self):

@@ -13,9 +13,9 @@ import sys
 import time
 from pathlib import Path
 
-from mmddp_guard.hosts import cpu
-from mmddp_guard.hosts.check import apart
-from mmddp_guard.watch.runs import write_whole
+from mmddp_guard import cpu_mode
+from mmddp_guard.check import command
+from mmddp_guard.records.store import write_whole
 from tests.support import stack
 
 RESULTS = Path('work_dirs/zoo')
@@ -79,7 +79,7 @@ def _check(task):
     configs, result = task
     started, answers = time.monotonic(), []
     for config in configs:
-        answers.append(apart.check(str(config)))
+        answers.append(command.check(str(config)))
         if answers[-1]['status'] != 2:
             break
     found = next((answer for answer in answers if answer['status'] != 2), answers[0])
@@ -100,7 +100,7 @@ def main():
     print(f'{len(tasks)} families, of which {len(tasks) - len(due)} are done', flush=True)
     if due:
         os.environ['OMP_NUM_THREADS'] = '1'
-        cpu.enable()
+        cpu_mode.enable()
         for toolbox in TOOLBOXES:  # once, for all the processes that are forked from here
             importlib.import_module(f'{toolbox[:-1]}.models')
     with multiprocessing.get_context('fork').Pool(len(os.sched_getaffinity(0))) as pool:

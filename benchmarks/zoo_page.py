@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 from benchmarks import zoo
-from mmddp_guard.hosts.check.examination import NO_CPU_BUILD
+from mmddp_guard.check.examination import NO_CPU_BUILD
 from tests.support import stack
 
 PAGE, START = stack.ROOT / 'docs/zoo.md', '## Totals\n'

@@ -14,8 +14,7 @@ from mmddp_guard.errors import GuardError
 
 if TYPE_CHECKING:
     from mmddp_guard.guard import Guard
-    from mmddp_guard.hosts.data_parallel import SampleDataParallel
-    from mmddp_guard.hosts.huggingface.parallel import split_by_sample
+    from mmddp_guard.hosts.data_parallel import SampleDataParallel, split_by_sample
     from mmddp_guard.step.reduce_dict import reduce_dict
 
 # The hook, the wrapper and the callback are left out: `import *` must work without their hosts.
@@ -24,8 +23,8 @@ _HOMES = {
     'Guard': 'guard',
     'reduce_dict': 'step.reduce_dict',
     'SampleDataParallel': 'hosts.data_parallel',
-    'split_by_sample': 'hosts.huggingface.parallel',
-    'DDPGuardCallback': 'hosts.huggingface.callback',
+    'split_by_sample': 'hosts.data_parallel',
+    'DDPGuardCallback': 'hosts.huggingface',
 }
 
 

@@ -3,6 +3,6 @@
 custom_imports = dict(imports=['mmddp_guard.auto'], allow_failed_imports=False)
 """
 
-from mmddp_guard.hosts import config_files as _config_files
+from mmddp_guard.hosts import configs as _config_files
 
 _config_files.guard_every_runner()

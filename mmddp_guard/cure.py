@@ -10,25 +10,29 @@ import os
 import re
 import sys
 import time
-from typing import Any, Callable, Mapping
+from typing import Dict, Mapping, NamedTuple
 
 import torch
 
-from mmddp_guard import hosts, torch_compat
-from mmddp_guard.diagnosis.wording import printable
-from mmddp_guard.doctor import memory, report, system, trials
+from mmddp_guard import backend, cpu_mode, hosts
+from mmddp_guard.backend.events import NewGroup, Order, TorchEvents
+from mmddp_guard.comm.channel import WaitPolicy
+from mmddp_guard.comm.rendezvous import StoreExchange
+from mmddp_guard.doctor import memory, report, survey, trials
 from mmddp_guard.doctor.examination import Examiner
-from mmddp_guard.doctor.survey import survey
-from mmddp_guard.hosts import cpu
+from mmddp_guard.monitor import proc
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Patches
-from mmddp_guard.step.patience import Patience
-from mmddp_guard.step.rendezvous import Board
-from mmddp_guard.watch.monitor import proc
+from mmddp_guard.records.codec import Json
+from mmddp_guard.wording import printable
 
 _DONE = 'MMDDP_GUARD_CURED'  # for the processes that a rank starts
 _STRAGGLER_SECONDS = 10  # by which a rank may import this later than the others
 _NODES_SECONDS = 1800  # torch's own patience at start-up
+
+
+class _Cure(NamedTuple):
+    settings: Dict[str, str]
 
 
 def _number(*names: str) -> int | None:
@@ -53,17 +57,17 @@ def _sizes() -> tuple[int | None, int | None]:
     return _number('SLURM_NTASKS_PER_NODE'), _number('SLURM_NTASKS')
 
 
-def _probe(backend: str, size: int | None, one_node: bool) -> dict[str, Any]:
+def _probe(kind: str, size: int | None, one_node: bool) -> Json:
     notice = 'mmddp_guard: probing this node. That takes seconds, or minutes if it needs a cure.'
     print(notice, file=sys.stderr, flush=True)
-    facts = survey()
+    facts = survey.survey()
     gpus = facts.torch.gpus or 0
-    if backend == 'nccl' and gpus < (size or 1):
+    if kind == 'nccl' and gpus < (size or 1):
         reason = facts.torch.error or f'a rank sees {gpus} of the {size} GPUs'
         return _answer(False, {}, f'this node was not probed: {reason}.')
-    size = size or (2 if backend == 'gloo' else gpus)
-    run = functools.partial(trials.run, backend)
-    found = Examiner(facts, backend, size, run).examine_for_a_job(one_node)
+    size = size or (2 if kind == 'gloo' else gpus)
+    run = functools.partial(trials.run, kind)
+    found = Examiner(facts, kind, size, run).examine_for_a_job(one_node)
     if found.first.passed:
         return _answer(True, {}, f'this node needs no setting: it {report.describe(found.first)}.')
     fault = f'the probe {report.describe(found.first)}'
@@ -77,16 +81,16 @@ def _probe(backend: str, size: int | None, one_node: bool) -> dict[str, Any]:
     return _answer(True, changes, f'set {_listed(changes)} for this job. {text}')
 
 
-def _answer(proven: bool, settings: Mapping[str, Any], text: str) -> dict[str, Any]:
+def _answer(proven: bool, settings: Mapping[str, object], text: str) -> Json:
     return {'proven': proven, 'settings': dict(settings), 'text': text}
 
 
-def _listed(settings: Mapping[str, Any]) -> str:
+def _listed(settings: Mapping[str, object]) -> str:
     return ' '.join(f'{name}={value}' for name, value in settings.items())
 
 
 def _add(settings: Mapping[str, str]) -> dict[str, str]:
-    own = system.settings(os.environ)
+    own = survey.settings(os.environ)
     added = {name: value for name, value in settings.items() if name not in own}
     os.environ.update(added)
     return added
@@ -96,33 +100,35 @@ def _share_between_nodes(settings: Mapping[str, str]) -> None:
     """Through the store, just before the first group is made."""
     patches = Patches()
 
-    def create(run: Callable[[], Any], store: Any, rank: int, size: int, is_default: bool) -> Any:
-        if is_default:
+    def share(call: NewGroup) -> None:
+        if call.is_default:
             patches.undo()
-            board = Board(store, range(size), Patience(rank, Options().warn_after, _NODES_SECONDS))
-            for other, theirs in board.share('cure', settings).items():
-                added = _add(theirs)
+            policy = WaitPolicy(call.rank, Options().warn_after, _NODES_SECONDS)
+            exchange = StoreExchange(call.store, range(call.size), policy)
+            for other, theirs in exchange.all_gather('cure', _Cure(dict(settings))).items():
+                added = _add(theirs.settings)
                 if added:
                     _say(f"set {_listed(added)} for this job, as rank {other}'s node needs it.")
-        return run()
 
-    torch_compat.intercept_group_creation(patches, create)
+    TorchEvents.new_group.listen(patches, Order.HOST, share)
 
 
 def _apply() -> None:
     if not hosts.is_launched() or _DONE in os.environ:
         return
-    if torch_compat.default_group() is not None:
+    if backend.default_group() is not None:
         _say('mmddp_guard.cure does nothing, as it was imported after init_process_group.')
         return
     os.environ[_DONE] = '1'
-    backend = 'gloo' if cpu.is_requested() else 'nccl'
+    kind = 'gloo' if cpu_mode.is_requested() else 'nccl'
     (size, world_size), since = _sizes(), time.time() - _STRAGGLER_SECONDS
     one_node = size == world_size
     settings: Mapping[str, str] = {}
     try:
-        key = memory.key_of(survey(with_torch=False), torch.__version__, backend, size, one_node)
-        answer = memory.recall(key, since, functools.partial(_probe, backend, size, one_node))
+        key = memory.key_of(
+            survey.survey(with_torch=False), torch.__version__, kind, size, one_node
+        )
+        answer = memory.recall(key, since, functools.partial(_probe, kind, size, one_node))
         settings = _add(answer['settings'])
         _say(answer['text'])
     except OSError as error:

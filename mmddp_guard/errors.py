@@ -1,4 +1,19 @@
-"""The exceptions with which the guard stops a job."""
+"""The guard's exceptions, and how a job goes on after a bug of the guard's own."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+import signal
+import traceback
+from types import CodeType
+from typing import Callable, TypeVar, cast
+
+from mmddp_guard.wording import printable
+
+# The job's own failures, which can surface in any call.
+_OF_THE_JOB = re.compile(r'CUDA error|NCCL error|DataLoader worker')
 
 
 class GuardError(RuntimeError):
@@ -11,11 +26,11 @@ class GuardError(RuntimeError):
 
 
 class DisagreementError(GuardError):
-    """The ranks did different things. The text is one sentence, and then the fix."""
+    """The ranks did different things."""
 
-    @property
-    def reason(self) -> str:
-        return str(self).partition(': ')[2]
+    def __init__(self, reason: str, fix: str = '') -> None:
+        super().__init__(f'{reason}. {fix}' if fix else reason)
+        self.reason, self.fix = reason, fix
 
 
 class LostPeerError(GuardError):
@@ -24,3 +39,62 @@ class LostPeerError(GuardError):
 
 class StepDropped(BaseException):
     """Carries a rank to the end of ``guard.step()``, past any ``except Exception`` on the way."""
+
+
+class PeerDisabled(BaseException):
+    """A rank's guard has switched itself off after a bug, so its next message will never come."""
+
+
+_Function = TypeVar('_Function', bound=Callable[..., object])
+_told: set[str] = set()
+_calls_into_the_job: set[CodeType] = set()
+
+
+def failsafe(
+    lost: str, instead: Callable[..., object] = lambda *_, **__: None
+) -> Callable[[_Function], _Function]:
+    """After an unexpected error, say once what is ``lost``, and call ``instead``.
+
+    For code without which the ranks still send each other the same messages.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def guarded(*args: object, **kwargs: object) -> object:
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                if is_the_jobs(error):
+                    raise
+                report_bug(lost, error)
+            return instead(*args, **kwargs)
+
+        return cast(_Function, guarded)
+
+    return decorate
+
+
+def report_bug(lost: str, error: BaseException) -> None:
+    if lost not in _told:
+        _told.add(lost)
+        lines = ''.join(traceback.format_exception(type(error), error, error.__traceback__))
+        logging.getLogger('mmddp_guard').warning(
+            'mmddp_guard: the guard has a bug. Training goes on, but %s. Please report:\n%s',
+            lost,
+            '\n'.join(map(printable, lines.splitlines())),
+        )
+
+
+def runs_the_jobs_code(function: _Function) -> _Function:
+    """Marks a call into DDP or autograd. What is raised in there is no bug of the guard's."""
+    _calls_into_the_job.add(function.__code__)
+    return function
+
+
+def is_the_jobs(error: BaseException) -> bool:
+    """Whether this error is the job's own. A signal handler raises in whichever code runs."""
+    handlers = [signal.getsignal(number) for number in range(1, signal.NSIG)]
+    codes = {getattr(getattr(it, 'func', it), '__code__', None) for it in handlers}
+    raised_in = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    is_foreign = not raised_in.isdisjoint(codes | _calls_into_the_job)
+    return isinstance(error, GuardError) or is_foreign or bool(_OF_THE_JOB.search(str(error)))

@@ -30,23 +30,30 @@ class Options:
         self._require_positive('drift_interval', numbers.Integral, 'a whole number above 0')
         if self.on_bad_step not in ('stop', 'skip'):
             error = ValueError if isinstance(self.on_bad_step, str) else TypeError
-            raise error(self._complaint('on_bad_step', "'stop' or 'skip'"))
+            raise self._error(error, 'on_bad_step', "'stop' or 'skip'")
         if not isinstance(self.lockstep, bool):
-            raise TypeError(self._complaint('lockstep', 'True or False'))
-
-    def set_without_effect(self) -> list[str]:
-        """The options changed from their defaults that are not acted on. There is none."""
-        return []
+            raise self._error(TypeError, 'lockstep', 'True or False')
 
     def _require_positive(self, name: str, kind: type, wanted: str) -> None:
-        value: Any = getattr(self, name)
+        value = getattr(self, name)
         if isinstance(value, bool) or not issubclass(type(value), kind):
-            raise TypeError(self._complaint(name, wanted))
+            raise self._error(TypeError, name, wanted)
         if not value > 0:
-            raise ValueError(self._complaint(name, wanted))
+            raise self._error(ValueError, name, wanted)
 
-    def _complaint(self, name: str, wanted: str) -> str:
-        return f'mmddp_guard: option {name} must be {wanted}, not {getattr(self, name)!r}.'
+    def _error(self, kind: type[Exception], name: str, wanted: str) -> Exception:
+        return _error(kind, f'option {name} must be {wanted}, not {getattr(self, name)!r}.')
+
+
+def _error(kind: type[Exception], reason: str) -> Exception:
+    error = kind(f'mmddp_guard: {reason}')
+    vars(error)['reason'] = reason
+    return error
+
+
+def reason_of(error: Exception) -> str:
+    """The text of an error from this module, without the package's name."""
+    return str(getattr(error, 'reason', error))
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
@@ -59,15 +66,16 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
         if name not in choices:
             close = difflib.get_close_matches(name, choices, n=1)
             hint = f'Did you mean {close[0]}?' if close else f'Options: {", ".join(choices)}.'
-            raise TypeError(f'mmddp_guard: unknown option {name!r}. {hint}')
+            raise _error(TypeError, f'unknown option {name!r}. {hint}')
 
 
-def merge_options(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+def merge_options(first: Mapping[str, object], second: Mapping[str, object]) -> dict[str, Any]:
     """Join the options that were written in two places, which must not contradict each other."""
     for name in first:
         if name in second and first[name] != second[name]:
-            raise ValueError(
-                f'mmddp_guard: option {name} is given twice, as {first[name]!r} and as '
-                f'{second[name]!r}. Set it on the hook or on the wrapper, not on both.'
+            raise _error(
+                ValueError,
+                f'option {name} is given twice, as {first[name]!r} and as '
+                f'{second[name]!r}. Set it on the hook or on the wrapper, not on both.',
             )
     return {**first, **second}

@@ -1,11 +1,14 @@
-"""The one mechanism that applies and undoes every patch."""
+"""The one mechanism that applies and undoes a patch, now or once a module has been imported."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import types
 import weakref
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, Callable
 
 _INHERITED = object()
@@ -14,7 +17,7 @@ _INHERITED = object()
 class _Layer:
     """One patch of one attribute."""
 
-    def __init__(self, owner: Any, name: str) -> None:
+    def __init__(self, owner: object, name: str) -> None:
         self.owner, self.name = owner, name
         self.previous = vars(owner).get(name, _INHERITED)
         self.value: Any = None
@@ -63,13 +66,13 @@ class Patches:
 
     @property
     def are_applied(self) -> bool:
-        return bool(self._layers)
+        return bool(self._layers or self._cleanups)
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         """Replace an attribute of a module, class or instance."""
         self._install(_Layer(owner, name), value)
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, around: Callable[..., object]) -> None:
         """Turn calls of ``owner.name(*args)`` into ``around(original, *args)``.
 
         When the owner is a class, ``args`` start with ``self`` or ``cls`` as in the method's
@@ -80,7 +83,7 @@ class Patches:
         layer.original, describe = _unbound(owner, name)
 
         @functools.wraps(getattr(owner, name))
-        def patched(*args: Any, **kwargs: Any) -> Any:
+        def patched(*args: object, **kwargs: object) -> Any:
             current = layer.around
             if current is not None:
                 return current(layer.original, *args, **kwargs)
@@ -89,7 +92,7 @@ class Patches:
         _replacements.add(patched)
         self._install(layer, describe(patched))
 
-    def on_undo(self, cleanup: Callable[[], Any]) -> None:
+    def on_undo(self, cleanup: Callable[[], object]) -> None:
         """Add a change that is no attribute, such as a hook, by the call that removes it."""
         self._cleanups.append(cleanup)
 
@@ -108,7 +111,7 @@ class Patches:
             _layers.discard(lifted)
         _buried[:] = filter(_may_be_lifted, _buried)
 
-    def _install(self, layer: _Layer, value: Any) -> None:
+    def _install(self, layer: _Layer, value: object) -> None:
         layer.value = value
         setattr(layer.owner, layer.name, value)
         self._layers.append(layer)
@@ -120,14 +123,14 @@ def _may_be_lifted(layer: _Layer) -> bool:
     return is_lasting or any(other.previous is layer.value for other in list(_layers))
 
 
-def unpatched(function: Any) -> Any:
+def unpatched(function: object) -> Any:
     """The function as it was before any ``Patches.wrap``. Other decorators stay on."""
     while inspect.isfunction(function) and function in _replacements:
         function = vars(function)['__wrapped__']
     return function
 
 
-def _unbound(owner: Any, name: str) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
+def _unbound(owner: object, name: str) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
     """An attribute as a plain function, and what makes its replacement bind the same way."""
     raw = inspect.getattr_static(owner, name) if isinstance(owner, type) else None
     if isinstance(raw, staticmethod):
@@ -138,3 +141,51 @@ def _unbound(owner: Any, name: str) -> tuple[Callable[..., Any], Callable[[Any],
         bind = raw.__get__
         return (lambda cls, *args, **kwargs: bind(None, cls)(*args, **kwargs)), classmethod
     return getattr(owner, name), lambda function: function
+
+
+_waiting: dict[str, list[Callable[[Any], Any]]] = {}
+
+
+def when_imported(name: str, action: Callable[[object], object]) -> None:
+    """Call ``action(module)`` now if the module is loaded, or else right after it has loaded."""
+    if sys.modules.get(name) is not None:
+        action(sys.modules[name])
+        return
+    _waiting.setdefault(name, []).append(action)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _waiting:
+            return None
+        for finder in sys.meta_path:
+            if finder is self or not hasattr(finder, 'find_spec'):
+                continue
+            spec = finder.find_spec(name, path, target)
+            if spec is not None:
+                if hasattr(spec.loader, 'exec_module'):
+                    spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Loader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        # pkg_resources and others go by the type of a module's loader.
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for action in _waiting.pop(module.__name__, ()):
+            action(module)
+
+
+_finder = _Finder()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from mmddp_guard import Guard
-from mmddp_guard.check import scenes
+from mmddp_guard.check import data
 from tests.support import stack as installed
 from tests.support.launch import device
 from tests.support.loop import per_key_parser
@@ -111,14 +111,14 @@ def _reduce_mean(tensor):
 def detector(variant, stack):
     """ATSS with a ResNet-18, on two images of 128 pixels, through its host's ``train_step``."""
     import mmddp_guard
-    from mmddp_guard.hosts.check import loading, models, targets
+    from mmddp_guard.check import loading, models
 
     config = installed.folder('mmdet') / '.mim/configs/atss/atss_r50_fpn_1x_coco.py'
     smaller = ['model.backbone.depth=18', 'model.neck.in_channels=[64,128,256,512]']
     loaded = loading.load(str(config), smaller)
     logging.disable(logging.WARNING)
-    subject = models.Subject(loaded, targets.of(loaded.config), 128, str(device()))
-    net, data = subject.fresh_model(), subject.batch(scenes.ORDINARY)
+    subject = models.Subject(loaded, data.targets_of(loaded.config), 128, str(device()))
+    net, batch = subject.fresh_model(), subject.batch(data.ORDINARY)
     kind = mmddp_guard.GuardedDistributedDataParallel
     model = (kind if variant == 'guard' else kind.__base__)(
         net,
@@ -131,10 +131,10 @@ def detector(variant, stack):
         from mmengine.optim import OptimWrapper
 
         wrapper = OptimWrapper(optimizer)
-        return lambda: [value.item() for value in model.train_step(data, wrapper).values()]
+        return lambda: [value.item() for value in model.train_step(batch, wrapper).values()]
 
     def step():
-        outputs = model.train_step(data, optimizer)
+        outputs = model.train_step(batch, optimizer)
         optimizer.zero_grad()
         outputs['loss'].backward()
         optimizer.step()

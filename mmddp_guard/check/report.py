@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Dict, Mapping, Sequence
 
-from mmddp_guard.check.mistakes import AUTO_LINE, PURE_PYTHON_LINES
-from mmddp_guard.check.outcome import CHANGE, REPAIRED, SKIP, Difference
-from mmddp_guard.check.scenes import DESCRIPTIONS, MIXED
-from mmddp_guard.diagnosis.wording import printable
+from mmddp_guard.check.compare import CHANGE, REPAIRED, SKIP, Difference
+from mmddp_guard.check.data import DESCRIPTIONS, MIXED
+from mmddp_guard.hosts.configs import AUTO_LINE, PURE_PYTHON_LINES
+from mmddp_guard.wording import printable
 
 CHECK_FORMAT = 1
 Report = Dict[str, Any]

@@ -10,19 +10,29 @@ from typing import Any, Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from mmddp_guard import torch_compat
-from mmddp_guard.check.outcome import Outcome
-from mmddp_guard.diagnosis.records import TOTAL, Entry, Frame, Phase, Site
+from mmddp_guard import backend
+from mmddp_guard.backend import tensors
+from mmddp_guard.backend.autograd import nodes_behind
+from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
+from mmddp_guard.check.compare import Outcome
+from mmddp_guard.comm.channel import Channel, WaitPolicy
+from mmddp_guard.hosts.overrides import FinishedWork
 from mmddp_guard.patching import Patches
-from mmddp_guard.step import loss_values, tensors
-from mmddp_guard.step.branches import SyncedBranches
-from mmddp_guard.step.channel import Channel
-from mmddp_guard.step.graph import nodes_behind
-from mmddp_guard.step.patience import Patience
-from mmddp_guard.watch import failures
-from mmddp_guard.watch.journal import JournalWriter
-from mmddp_guard.watch.recorder import Launch, Recorder
-from mmddp_guard.watch.sites import outwards, site_of
+from mmddp_guard.records.ring import JournalWriter
+from mmddp_guard.records.schema import TOTAL, Entry, Frame, Phase, Site
+from mmddp_guard.records.stacks import outwards, site_of
+from mmddp_guard.step import loss_values
+from mmddp_guard.step.sync_layers import SyncLayers
+from mmddp_guard.tracing import exits
+from mmddp_guard.tracing.calls import operation_of, tensors_in
+from mmddp_guard.tracing.recorder import Launch, Recorder
+
+_COMBINE: dict[str, Any] = {
+    'max': torch.max,
+    'min': torch.min,
+    'product': torch.mul,
+    'avg': lambda own, theirs: (own + theirs) / 2,
+}
 
 Parser = Callable[[Any], Any]  # the model's own way to a total, or None for the usual one
 
@@ -35,20 +45,22 @@ class Trial:
         self._outside: tuple[Frame, ...] = ()  # the command's own
         journal = JournalWriter()
         os.close(journal.descriptor)
-        self._recorder = Recorder(journal, failures.Failures(journal), 0)
-        self._recorder.listeners.append(self._note)
-        self._branches = SyncedBranches(model, Channel({}, Patience(0, 1, None)), self._patches)
+        self._recorder = Recorder(journal, exits.ExceptionLog(journal), 0)
+        self._recorder.launches.listen(self._patches, Order.STEP, self._note)
+        self._layers = SyncLayers(model, Channel({}, WaitPolicy(0, 1, None)), self._patches)
         self._recorder.install(self._patches)
 
-    def run(self, forward: Callable[[], Any], parse: Parser, ordinary: Outcome | None) -> Outcome:
+    def run(
+        self, forward: Callable[[], object], parse: Parser, ordinary: Outcome | None
+    ) -> Outcome:
         self._outside = site_of(outwards(sys._getframe()), depth=64).frames
         try:
-            self._branches.recording = True
+            self._layers.recording = True
             losses = forward()
-            self._branches.recording = False
+            self._layers.recording = False
             return self._after_forward(losses, parse, ordinary)._replace(entries=self._entries)
         except (Exception, SystemExit) as error:
-            failure = failures.describe(error, 1)
+            failure = exits.describe(error, 1)
             return Outcome(
                 entries=self._entries, failure=failure._replace(site=self._inside(failure.site))
             )
@@ -59,9 +71,9 @@ class Trial:
         return site._replace(frames=tuple(f for f in site.frames if f not in self._outside))
 
     def _note(self, launch: Launch) -> None:
-        lane, site = launch.track.name, self._inside(launch.site)
+        lane, site = launch.lane.name, self._inside(launch.site)
         self._entries.append(Entry(lane, launch.number, launch.call, site, 1, self._phase))
-        self._branches.note_collective(torch_compat.default_group())
+        self._layers.note_collective(backend.default_group())
 
     def _after_forward(self, losses: Any, parse: Parser, ordinary: Outcome | None) -> Outcome:
         means = loss_values.means_by_key(losses, 0)
@@ -81,13 +93,13 @@ class Trial:
 
     def _backward(self, total: Any, ordinary: Outcome | None) -> Outcome:
         named = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
-        nodes = {torch_compat.accumulator(parameter): name for name, parameter in named.items()}
+        nodes = {backend.accumulator(parameter): name for name, parameter in named.items()}
         reached: set[str] = set()
         for node, name in nodes.items():
             node.register_hook(lambda *_, name=name: reached.add(name))
         roots = [total] if _has_graph(total) else []
         fed = nodes_behind(roots)
-        unfed: Mapping[object, Tensor] = self._branches.unfed_by(fed)
+        unfed: Mapping[object, Tensor] = self._layers.unused_by(fed)
         anchors = [own for place, own in unfed.items() if ordinary and place not in ordinary.unfed]
         anchored = {nodes[node] for node in nodes_behind(anchors) - fed if node in nodes}
         self._phase, self._recorder.in_backward = Phase.BACKWARD, True
@@ -104,10 +116,56 @@ class Trial:
         )
 
 
-def _has_graph(value: Any) -> bool:
+def _has_graph(value: object) -> bool:
     return bool(getattr(value, 'requires_grad', False))
 
 
-def _is_stock(value: Any) -> bool:
+def _is_stock(value: object) -> bool:
     parts = value if isinstance(value, list) else [value]
     return bool(parts) and all(isinstance(p, Tensor) and p.is_floating_point() for p in parts)
+
+
+class SimulatedPeer:
+    """Rank 1 has the ordinary batch: it adds what this process added when it ran that batch.
+
+    So code that branches on a reduced value takes the branch that it would take in a real job.
+    """
+
+    def __init__(self, patches: Patches) -> None:
+        self._ordinary: list[Tensor] = []
+        self._is_ordinary, self._calls = True, 0
+        backend.pretend_two_ranks(patches)
+        TorchEvents.collective.subscribe(patches, Order.SIMULATION, self._answer)
+
+    def begin(self, is_ordinary: bool) -> None:
+        self._is_ordinary, self._calls = is_ordinary, 0
+        if is_ordinary:
+            self._ordinary = []
+
+    def _theirs(self, own: Tensor) -> Tensor:
+        if self._is_ordinary:
+            self._ordinary.append(own.clone())
+        index, self._calls = self._calls, self._calls + 1
+        known = self._ordinary[index] if index < len(self._ordinary) else own
+        return known if (known.shape, known.dtype) == (own.shape, own.dtype) else own.clone()
+
+    def _answer(self, _: Proceed, call: TorchCall) -> FinishedWork:
+        operation, values = operation_of(call.name), [*call.args[1:], *call.kwargs.values()]
+        first, second = (tensors_in(value) for value in (*values, None, None)[:2])
+        with torch.no_grad():
+            if operation in ('all_reduce', 'reduce'):
+                combine = _COMBINE.get(backend.reduce_operator(values[1:]), torch.add)
+                for own in first:
+                    own.data.copy_(combine(own, self._theirs(own)))
+            elif operation in ('all_gather', 'gather') and second:
+                parts = [second[0], self._theirs(second[0])]
+                if len(first) == 1:
+                    parts = [torch.cat([part.reshape(-1) for part in parts])]
+                for output, part in zip(first, parts):
+                    if output.numel() == part.numel():
+                        output.data.copy_(part.reshape(output.shape))
+            elif operation in ('reduce_scatter', 'scatter', 'all_to_all') and first and second:
+                flat = torch.cat([part.reshape(-1) for part in second])
+                for output in (own for own in first if own.numel() <= flat.numel()):
+                    output.data.copy_(flat[: output.numel()].reshape(output.shape))
+        return FinishedWork(first)

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.util
-import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from mmddp_guard import bare_python
-from mmddp_guard.network import loopback_interface, reserve_port
+from mmddp_guard.children import Child, Start
+from mmddp_guard.comm.network import loopback_interface, reserve_port
 
 _RANKS = 2
 _DEADLINE_SECONDS = 300
@@ -64,45 +61,32 @@ def run() -> int:
 
 def _train(mode: str) -> _Run:
     with tempfile.TemporaryDirectory(prefix='mmddp-demo-') as folder:
-        logs = [Path(folder, f'output{rank}') for rank in range(_RANKS)]
-        command = [sys.executable, '-m', 'mmddp_guard.hosts.demo.train', mode, folder]
         with contextlib.ExitStack() as stack:
             port = stack.enter_context(reserve_port()).getsockname()[1]
             ranks = []
-            for rank, log in enumerate(logs):
-                output = stack.enter_context(log.open('wb'))
-                process = subprocess.Popen(
-                    command,
-                    env=_environment(rank, port),
-                    stdout=output,
-                    stderr=output,
-                    preexec_fn=functools.partial(bare_python.die_with, os.getpid()),
-                )
-                stack.callback(process.wait)
-                stack.callback(process.kill)
-                ranks.append(process)
+            for rank in range(_RANKS):
+                stem, variables = Path(folder, f'output{rank}'), _environment(rank, port)
+                target, arguments = 'hosts.demo.train:main', {'mode': mode, 'work_dir': folder}
+                ranks.append(Child(target, stem, variables, Start.FULL, **arguments))
+                stack.callback(ranks[-1].kill)
             finished = _all_succeed(ranks)
-        outputs = [log.read_text(encoding='utf-8', errors='replace') for log in logs]
+        outputs = [child.output() for child in ranks]
         return _Run(finished, outputs, [p.read_text() for p in Path(folder).glob('weights*')])
 
 
-def _all_succeed(ranks: list[subprocess.Popen[bytes]]) -> bool:
+def _all_succeed(ranks: list[Child]) -> bool:
     deadline = time.monotonic() + _DEADLINE_SECONDS
     while time.monotonic() < deadline:
-        statuses = [process.poll() for process in ranks]
+        statuses = [child.wait(0.05) for child in ranks]
         if None not in statuses:
             return not any(statuses)
         if any(statuses):  # give the others a moment to say why
             deadline = min(deadline, time.monotonic() + 5)
-        time.sleep(0.05)
     return False
 
 
 def _environment(rank: int, port: int) -> dict[str, str]:
     return {
-        **{
-            name: value for name, value in os.environ.items() if not name.startswith('TORCHELASTIC')
-        },
         **loopback_interface(),
         'MMDDP_GUARD_CPU': '1',
         'MASTER_ADDR': '127.0.0.1',

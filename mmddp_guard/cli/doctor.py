@@ -9,17 +9,17 @@ import signal
 import sys
 from typing import Sequence
 
-from mmddp_guard.cli.terminal import show
+from mmddp_guard import cpu_mode
 from mmddp_guard.doctor import report, trials
 from mmddp_guard.doctor.examination import Examiner
 from mmddp_guard.doctor.facts import Facts
 from mmddp_guard.doctor.report import Report
 from mmddp_guard.doctor.survey import survey
-from mmddp_guard.hosts import cpu
+from mmddp_guard.wording import show
 
 
 def run(size: int | None, as_json: bool) -> int:
-    backend = 'gloo' if cpu.is_requested() else 'nccl'
+    backend = 'gloo' if cpu_mode.is_requested() else 'nccl'
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # which ends the probe too
     try:
         found = _examine(backend, size)
@@ -50,7 +50,9 @@ def _obstacle(facts: Facts, backend: str, size: int | None) -> str:
     if not build.gpus:
         visible = os.environ.get('CUDA_VISIBLE_DEVICES')
         hidden = f', with CUDA_VISIBLE_DEVICES={visible!r}' * (visible is not None)
-        return f'there is no usable GPU{hidden} ({build.error}). {cpu.VARIABLE}=1 probes the CPU'
+        return (
+            f'there is no usable GPU{hidden} ({build.error}). {cpu_mode.VARIABLE}=1 probes the CPU'
+        )
     if size is not None and size > build.gpus:
         return f'--nproc is {size}, and torch sees only {build.gpus} of the GPUs'
     return ''

@@ -5,15 +5,14 @@ from __future__ import annotations
 import json
 import shlex
 import sys
-from typing import Any, Mapping
+from typing import Mapping
 
 from mmddp_guard.cli import stored
-from mmddp_guard.cli.terminal import show
-from mmddp_guard.diagnosis import hindsight, verdict
-from mmddp_guard.diagnosis.codec import Journal
-from mmddp_guard.diagnosis.records import Finding
-from mmddp_guard.diagnosis.wording import name_ranks
-from mmddp_guard.watch import runs
+from mmddp_guard.diagnosis import status, verdict
+from mmddp_guard.records import store
+from mmddp_guard.records.codec import Journal, Json
+from mmddp_guard.records.schema import Finding
+from mmddp_guard.wording import name_ranks, show
 
 
 def run(work_dir: str, as_json: bool) -> int:
@@ -23,13 +22,13 @@ def run(work_dir: str, as_json: bool) -> int:
     return 0
 
 
-def text_of(document: Mapping[str, Any]) -> str:
+def text_of(document: Json) -> str:
     checkpoint = document.get('checkpoint')
     more = f'\n\n{checkpoint.get("text")}' if isinstance(checkpoint, dict) else ''
     return f'{document["text"]}{more}'
 
 
-def derived(latest: stored.Run, journals: Mapping[int, Journal]) -> dict[str, Any]:
+def derived(latest: stored.Run, journals: Mapping[int, Journal]) -> Json:
     if not journals:
         raise latest.unreadable()
     job = next(iter(journals.values())).job
@@ -39,12 +38,12 @@ def derived(latest: stored.Run, journals: Mapping[int, Journal]) -> dict[str, An
     absent = set(job.nodes) - set(journals)
     if absent:
         notes.append(f'No journal of {name_ranks(absent)}. Copy those of other nodes beside these.')
-    finding = hindsight.derive(journals)
+    finding = status.postmortem(journals)
     action = 'The job may still be running.' if is_running else 'The job was ended from outside.'
     if finding is None:
-        summary = f'no verdict: the latest run {hindsight.outcome(records, is_running)}'
+        summary = f'no verdict: the latest run {status.describe_outcome(records, is_running)}'
         finding, action = Finding('', (), max(own.step for own in records.values()), summary), ''
-        earlier = [str(folder) for folder in latest.earlier if (folder / runs.VERDICT).exists()]
+        earlier = [str(folder) for folder in latest.earlier if (folder / store.VERDICT).exists()]
         notes += [
             f'An earlier run has one: mmddp-guard explain {shlex.quote(p)}' for p in earlier[-1:]
         ]

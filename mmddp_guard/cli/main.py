@@ -89,6 +89,6 @@ def _doctor(given: argparse.Namespace) -> int:
 
 
 def _check(given: argparse.Namespace) -> int:
-    from mmddp_guard.cli import check
+    from mmddp_guard.check import command
 
-    return check.run(given.config, given.cfg_options, given.json)
+    return command.run(given.config, given.cfg_options, given.json)

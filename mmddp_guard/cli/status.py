@@ -6,14 +6,13 @@ import shlex
 import shutil
 import sys
 import time
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 from mmddp_guard.cli import stored
-from mmddp_guard.cli.terminal import show
 from mmddp_guard.diagnosis import places, status
-from mmddp_guard.diagnosis.codec import Journal
 from mmddp_guard.diagnosis.status import Row, Status
-from mmddp_guard.diagnosis.wording import name_ranks, printable
+from mmddp_guard.records.codec import Journal, Json
+from mmddp_guard.wording import name_ranks, printable, show
 
 COLUMNS = ('rank', 'step', 'phase', 'for', 'waits for', 'repairs', 'drops')
 _REFRESH_SECONDS = 1
@@ -39,14 +38,12 @@ def run(work_dir: str, watch: bool) -> int:
         time.sleep(_REFRESH_SECONDS)
 
 
-def read(
-    latest: stored.Run, journals: Mapping[int, Journal], verdict: Mapping[str, Any] | None
-) -> Status:
+def read(latest: stored.Run, journals: Mapping[int, Journal], verdict: Json | None) -> Status:
     told = f'{verdict.get("kind")}: {verdict.get("summary")}' if verdict else ''
     if not journals and not verdict:
         raise latest.unreadable()
     if not journals:  # as after a run in one process
-        return Status(f'stopped by a verdict, {told}', False, [], [])
+        return Status(f'stopped by a verdict, {told}', False, [], [], has_failed=True)
     alive = {rank: stored.is_alive(journal) for rank, journal in journals.items()}
     return status.of(journals, alive, told, time.time())
 
@@ -64,7 +61,7 @@ def as_text(now: Status, work_dir: str, room: int) -> str:
     lines = _table([COLUMNS, *map(cells, rows)]) if rows else []
     lines += [f'and {len(now.rows) - len(rows)} more'] * (len(rows) < len(now.rows))
     notes = list(now.notes)
-    if now.headline.startswith(('stopped', 'dead')):
+    if now.has_failed:
         notes.append(f'For more, run: mmddp-guard explain {shlex.quote(work_dir)}')
     blocks = ([now.headline], lines, notes)
     return '\n\n'.join('\n'.join(map(printable, block)) for block in blocks if block)

@@ -8,12 +8,11 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
-from mmddp_guard.cli.terminal import show
-from mmddp_guard.diagnosis import codec, drops, hindsight, verdict
-from mmddp_guard.diagnosis.wording import printable
-from mmddp_guard.watch import runs
+from mmddp_guard.diagnosis import drops, status, verdict
+from mmddp_guard.records import codec, store
+from mmddp_guard.records.codec import Json
+from mmddp_guard.wording import printable, show
 
 _LARGEST_FILE = 64 * 2**20
 
@@ -44,8 +43,8 @@ class Run:
         if self._command:
             complain(self._command, text)
 
-    def verdict(self) -> dict[str, Any] | None:
-        path = self.folder / runs.VERDICT
+    def verdict(self) -> Json | None:
+        path = self.folder / store.VERDICT
         try:
             document = json.loads(_read(path))
             if document['format'] > verdict.VERDICT_FORMAT:
@@ -63,7 +62,7 @@ class Run:
 
     def journals(self) -> dict[int, codec.Journal]:
         journals: dict[int, codec.Journal] = {}
-        for path in sorted(p for p in self.folder.iterdir() if runs.JOURNAL.fullmatch(p.name)):
+        for path in sorted(p for p in self.folder.iterdir() if store.JOURNAL.fullmatch(p.name)):
             try:
                 journal = codec.load_journal(_read(path))
             except (OSError, ValueError) as error:
@@ -79,7 +78,7 @@ class Run:
 
     def drops(self) -> list[tuple[int, int, str, list[str]]]:
         """The step, the rank, the cause and the images of each."""
-        path, found = self.folder / runs.DROPS, []
+        path, found = self.folder / store.DROPS, []
         try:
             for line in _read(path).splitlines():
                 row = json.loads(line)
@@ -104,22 +103,22 @@ def complain(command: str, text: str) -> None:
 def is_alive(journal: codec.Journal) -> bool | None:
     """Known for certain on the rank's own node. Elsewhere, an old journal gives None."""
     if journal.process is not None and os.path.exists('/proc/self/stat'):
-        from mmddp_guard.watch.monitor import proc
+        from mmddp_guard.monitor import proc
 
         own = proc.identity(journal.process.pid)
         if own.host == journal.process.host:
             return own == journal.process
-    return hindsight.is_fresh(journal, time.time()) or None
+    return status.is_fresh(journal, time.time()) or None
 
 
 def _nothing_in(work_dir: str) -> str:
     if not os.path.isdir(work_dir):
         what = 'is a file' if os.path.exists(work_dir) else 'does not exist'
         return f"no records in {work_dir}, which {what}. Give the job's work folder."
-    inside = sorted(Path(work_dir).glob(f'*/{runs.FOLDER}/*/*.journal'))
+    inside = sorted(Path(work_dir).glob(f'*/{store.FOLDER}/*/*.journal'))
     hint = f', such as {inside[-1].parents[2]}' if inside else ''
     return (
-        f"no records in {work_dir}. Give the job's work folder, which has {runs.FOLDER}/{hint}. "
+        f"no records in {work_dir}. Give the job's work folder, which has {store.FOLDER}/{hint}. "
         'A job has records once its guard has started, on two ranks or more.'
     )
 
@@ -128,9 +127,9 @@ def _runs_under(path: Path) -> list[Path]:
     """Oldest first. A run's own folder will do too, under any name, as after a copy."""
     if _has_records(path):
         return [path]
-    for parent in (path / runs.FOLDER, path):
+    for parent in (path / store.FOLDER, path):
         if parent.is_dir():
-            found = [p for p in parent.iterdir() if runs.RUN.fullmatch(p.name) and _has_records(p)]
+            found = [p for p in parent.iterdir() if store.RUN.fullmatch(p.name) and _has_records(p)]
             if found:
                 return sorted(found)
     return []
@@ -160,15 +159,15 @@ def _with_the_cause_last(found: list[Path]) -> list[Path]:
 
 def _blame_in(run: Path) -> tuple[bool, bool]:
     try:
-        culprits = json.loads(_read(run / runs.VERDICT))['culprits']
-        return True, any((run / runs.journal_name(int(rank))).exists() for rank in culprits)
+        culprits = json.loads(_read(run / store.VERDICT))['culprits']
+        return True, any((run / store.journal_name(int(rank))).exists() for rank in culprits)
     except (OSError, *codec.MALFORMED):
         return False, False
 
 
 def _has_records(folder: Path) -> bool:
     names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
-    return any(name == runs.VERDICT or runs.JOURNAL.fullmatch(name) for name in names)
+    return any(name == store.VERDICT or store.JOURNAL.fullmatch(name) for name in names)
 
 
 def _read(path: Path) -> str:

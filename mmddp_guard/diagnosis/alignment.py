@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Hashable, NamedTuple
 
 from mmddp_guard.diagnosis import places
-from mmddp_guard.diagnosis.records import MESSAGE, Entry, Records, State
 from mmddp_guard.diagnosis.waits import find_waits
+from mmddp_guard.records.schema import MESSAGE, Entry, Records, State
 
 _BEFORE, _AFTER = 6, 3
 

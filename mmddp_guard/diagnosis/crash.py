@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Collection, Mapping
 
 from mmddp_guard.diagnosis import drops, places
-from mmddp_guard.diagnosis.records import (
+from mmddp_guard.diagnosis.waits import Wait, may_be_waiting
+from mmddp_guard.records.schema import (
     EXITED,
     EXTENDED,
     INTERRUPTED,
@@ -18,8 +19,7 @@ from mmddp_guard.diagnosis.records import (
     Records,
     State,
 )
-from mmddp_guard.diagnosis.waits import Wait, may_be_waiting
-from mmddp_guard.diagnosis.wording import name_ranks
+from mmddp_guard.wording import name_ranks
 
 _REQUESTS = ('SIGTERM', 'SIGHUP', 'SIGINT')  # those with which jobs are cancelled
 _TRACEBACK_LINES = 24
@@ -147,10 +147,18 @@ def explain(records: Records, crashed: Collection[int], waits: Mapping[int, Wait
     ]
     if bystanders:
         paragraphs.append([f'Errors from {name_ranks(bystanders)} only follow from this.'])
-    what = headline.partition(': ')[0]
+    what = headline if failure is None else f'raised {failure.type_name}'
     summary = f'{name_ranks(alike)} {what} {places.describe_step(first, step, in_step)}'
     more_may_fail = len(crashed) + len(bystanders) < len(records)
-    return Finding('crash', tuple(sorted(crashed)), step, summary, paragraphs, fix, more_may_fail)
+    finding = Finding('crash', tuple(sorted(crashed)), step, summary, paragraphs, fix)
+    return finding._replace(provisional=more_may_fail, skip_helps=_could_be_dropped(first))
+
+
+def _could_be_dropped(record: Record) -> bool:
+    failure, abandoned = _fatal_error(record), record.abandoned
+    if failure is None or drops.breaks_the_device(failure) or drops.is_from_nccl(failure):
+        return False
+    return abandoned is not None and abandoned.step == failure.step and not record.dropped
 
 
 def _fatal_error(record: Record) -> Failure | None:
@@ -169,8 +177,6 @@ def _cause(record: Record) -> tuple[str, list[str], str]:
             fix = drops.BROKEN_DEVICE_FIX
         elif drops.is_from_nccl(failure):
             fix = _nccl_fix(failure)
-        elif record.abandoned and record.abandoned.step == failure.step and not record.dropped:
-            fix += drops.SKIP_ADVICE
         return f'raised {failure.headline}', places.describe_site(failure.site), fix
     if ending is not None and ending.how == EXITED:
         fix = "look for the reason in this rank's output."
@@ -200,7 +206,7 @@ def _cause(record: Record) -> tuple[str, list[str], str]:
 
 def _known_fix(failure: Failure) -> str:
     gathering = [frame for frame in failure.site.frames if frame.function == 'collect_results_cpu']
-    if gathering and failure.headline.startswith('FileNotFoundError'):
+    if gathering and failure.type_name == 'FileNotFoundError':
         setting = (
             "collect_device='gpu' in each evaluator"
             if 'mmengine' in gathering[0].path

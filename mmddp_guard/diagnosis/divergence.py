@@ -7,9 +7,9 @@ import itertools
 import operator
 from typing import Iterable, Mapping, NamedTuple
 
-from mmddp_guard.diagnosis.records import MESSAGE, Call, Entry, Record, Records, State
-from mmddp_guard.diagnosis.swaps import swapped
+from mmddp_guard.diagnosis.digests import swapped
 from mmddp_guard.diagnosis.waits import Wait, deadlocked, loose_lanes
+from mmddp_guard.records.schema import MESSAGE, Call, Entry, Record, Records, State
 
 
 class Divergence(NamedTuple):

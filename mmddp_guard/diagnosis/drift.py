@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import Mapping, NamedTuple, Sequence
+from typing import Hashable, Mapping, NamedTuple, Sequence, Tuple
 
 from mmddp_guard.diagnosis import places
-from mmddp_guard.diagnosis.records import Finding
-from mmddp_guard.diagnosis.wording import by_module, counted, name_ranks
+from mmddp_guard.records.schema import Finding
+from mmddp_guard.wording import by_module, counted, name_ranks
 
 REDUCED, UNREDUCED, FROZEN = 'reduced', 'unreduced', 'frozen'
 _ROUNDING = 1e-5
+_STEPS = 3
 
 
-class Weights(NamedTuple):
+class WeightSummary(NamedTuple):
     """One rank's account of its parameters.
 
     Attributes:
@@ -23,14 +24,14 @@ class Weights(NamedTuple):
         local_updates: updates that no reduction of gradients came before.
     """
 
-    parameters: Mapping[str, tuple[int, float, str]]
+    parameters: Mapping[str, Tuple[int, float, str]]
     hardware: str = ''
     settings: Sequence[str] = ()
     updates: int = 0
     local_updates: int = 0
 
 
-def differing(ranks: Mapping[int, Weights]) -> list[str]:
+def differing(ranks: Mapping[int, WeightSummary]) -> list[str]:
     names = dict.fromkeys(name for own in ranks.values() for name in own.parameters)
     return [
         name
@@ -39,7 +40,9 @@ def differing(ranks: Mapping[int, Weights]) -> list[str]:
     ]
 
 
-def excuse(ranks: Mapping[int, Weights], names: Sequence[str], is_local_sgd: bool = False) -> str:
+def harmless_reason(
+    ranks: Mapping[int, WeightSummary], names: Sequence[str], is_local_sgd: bool = False
+) -> str:
     """Why these differences may be harmless, if they may."""
     if is_local_sgd:
         return 'The job does its own averaging, as local SGD does, so this may be meant.'
@@ -59,7 +62,11 @@ def describe(names: Sequence[str]) -> list[str]:
 
 
 def explain(
-    ranks: Mapping[int, Weights], names: Sequence[str], step: int, when: str, last_equal: int | None
+    ranks: Mapping[int, WeightSummary],
+    names: Sequence[str],
+    step: int,
+    when: str,
+    last_equal: int | None,
 ) -> Finding:
     groups = places.grouped(
         ranks, lambda own: tuple(own.parameters.get(name, (None,))[0] for name in names)
@@ -75,7 +82,9 @@ def explain(
     return Finding('drift', culprits, step, f'{who} {when}', [describe(names), since, cause], fix)
 
 
-def _likely_cause(ranks: Mapping[int, Weights], names: Sequence[str]) -> tuple[list[str], str]:
+def _likely_cause(
+    ranks: Mapping[int, WeightSummary], names: Sequence[str]
+) -> tuple[list[str], str]:
     first = ranks[min(ranks)]
     if any(name not in own.parameters for name in names for own in ranks.values()):
         return ['Some ranks lack these parameters.'], 'build the same model on every rank.'
@@ -103,3 +112,25 @@ def _likely_cause(ranks: Mapping[int, Weights], names: Sequence[str]) -> tuple[l
         'look for code that changes weights or gradients on some ranks only, or by local data: '
         'loading or initialising after the DDP wrap, clipping by a local value, a hook on rank 0.'
     )
+
+
+class DuplicateBatches:
+    """A mark stands for a rank's batch. One that never changes says nothing about the data."""
+
+    def __init__(self) -> None:
+        self._marks: dict[int, tuple[Hashable, ...]] = {}
+        self._has_warned = False
+
+    def warning(self, marks: Mapping[int, Hashable]) -> str:
+        if self._has_warned or len(marks) < 2:
+            return ''
+        self._marks = {r: (*self._marks.get(r, ()), mark)[-_STEPS:] for r, mark in marks.items()}
+        twins = places.grouped(self._marks, lambda latest: latest)[-1]
+        if len(twins) < 2 or len(set(self._marks[twins[0]])) < _STEPS:
+            return ''
+        self._has_warned = True
+        return (
+            f'mmddp_guard: {name_ranks(twins)} got the same samples {_STEPS} steps in a row, so '
+            'they only repeat each other. Use a distributed sampler, and shard an iterable data '
+            'set by rank.'
+        )

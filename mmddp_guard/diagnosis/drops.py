@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import collections
 import re
-from typing import Any, Mapping, NamedTuple
+from typing import Mapping, NamedTuple, Optional
 
-from mmddp_guard.diagnosis import codec, places
-from mmddp_guard.diagnosis.records import Batch, Failure, Finding, Record
-from mmddp_guard.diagnosis.wording import at_most, name_ranks, printable
+from mmddp_guard.diagnosis import places
+from mmddp_guard.records import codec
+from mmddp_guard.records.codec import Json
+from mmddp_guard.records.schema import Batch, Failure, Finding, Record
+from mmddp_guard.wording import name_ranks, printable
 
 DROPS_FORMAT = 1
 MOST_IN_A_ROW = 10
@@ -24,7 +26,7 @@ _BROKEN_DEVICE = re.compile(
     r'|unspecified launch failure|uncorrectable (ECC|NVLink) error',
     re.I,
 )
-SKIP_ADVICE = " To drop such steps and train on, set on_bad_step='skip'."
+_SKIP_ADVICE = " To drop such steps and train on, set on_bad_step='skip'."
 BROKEN_DEVICE_FIX = (
     'a kernel failed at or before this line, often on an index or a label out of range. Rerun with '
     'CUDA_LAUNCH_BLOCKING=1 to get its own line.'
@@ -36,7 +38,16 @@ class Cause(NamedTuple):
 
     kind: str
     what: str
-    failure: Failure | None = None
+    failure: Optional[Failure] = None
+
+    @property
+    def without_message(self) -> str:
+        return self.what if self.failure is None else f'raised {self.failure.type_name}'
+
+
+def with_skip_advice(finding: Finding, can_skip: bool) -> Finding:
+    advice = _SKIP_ADVICE * (finding.skip_helps and can_skip)
+    return finding._replace(fix=finding.fix + advice, skip_helps=False)
 
 
 def cause_of(failure: Failure) -> Cause:
@@ -63,7 +74,7 @@ class Drop(NamedTuple):
     def kinds(self) -> set[tuple[str, str]]:
         """An exception of another type, or from another line, is another kind."""
         return {
-            (cause.kind, f'{cause.what.partition(":")[0]} {cause.failure.site.frames[:1]}')
+            (cause.kind, f'{cause.failure.type_name} {cause.failure.site.frames[:1]}')
             if cause.failure
             else (cause.kind, '')
             for cause in self.causes.values()
@@ -81,7 +92,7 @@ class Drop(NamedTuple):
             lines += traceback.rstrip().split('\n')
         return '\n  '.join(map(printable, lines))
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[Json]:
         """For the file of dropped steps."""
         return [
             {
@@ -101,7 +112,7 @@ class Drop(NamedTuple):
         ]
 
 
-class Budget:
+class DropLimit:
     """Steps that fail often mean a fault in the run, and dropping them would only hide it."""
 
     def __init__(self) -> None:
@@ -145,7 +156,7 @@ def over_budget(drop: Drop, label: str, exceeded: str, path: str) -> Finding:
 
 def cannot_drop(step: int, label: str, causes: Mapping[int, Cause], reason: str) -> Finding:
     is_broken = any(cause.failure and breaks_the_device(cause.failure) for cause in causes.values())
-    what = at_most([cause.what.partition(': ')[0] for cause in causes.values()], 1, 'faults')[0]
+    what = next(iter(causes.values())).without_message
     return Finding(
         _kind(causes),
         tuple(sorted(causes)),

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Mapping, NamedTuple
 
 from mmddp_guard.diagnosis import crash, divergence, drops, mismatch, places
-from mmddp_guard.diagnosis.records import (
+from mmddp_guard.diagnosis.stall import Delay, find_delay, has_timed_out
+from mmddp_guard.diagnosis.waits import Wait, find_waits
+from mmddp_guard.records.schema import (
     CLOSED,
     FINISHED,
     MESSAGE,
@@ -17,8 +19,6 @@ from mmddp_guard.diagnosis.records import (
     Record,
     Records,
 )
-from mmddp_guard.diagnosis.stall import Delay, find_delay, has_timed_out
-from mmddp_guard.diagnosis.waits import Wait, find_waits
 
 _START_UP_SECONDS = 1.0
 
@@ -43,6 +43,7 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
         return Judgement(with_batches(found[0], records))
     waits = find_waits(records)
     proven = _with_earlier_drop(_proof(records, absences, waits, job), records)
+    proven = proven and drops.with_skip_advice(proven, job.can_skip)
     if job.starting and proven is not None:
         waited = max((records[rank].seen.waited for rank in waits), default=0)
         missed = {rank for wait in waits.values() for rank in wait.missing}
@@ -51,7 +52,7 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
         elif waited < _START_UP_SECONDS or not _were_all_watched(records, job):
             return Judgement(delay=Delay(proven, waited, False))
     if proven is not None:
-        return Judgement(proven if job.can_skip else _without_skipping(proven))
+        return Judgement(proven)
 
     # The watchdog would abort these ranks long before stall_timeout.
     failed = [rank for rank, record in sorted(records.items()) if crash.nccl_failure(record)]
@@ -83,10 +84,6 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
 def _were_all_watched(records: Records, job: Job) -> bool:
     """A rank that imported us later has made calls that are not on record."""
     return all(rank in records and START_LANE in records[rank].lanes for rank in job.nodes)
-
-
-def _without_skipping(finding: Finding) -> Finding:
-    return finding._replace(fix=finding.fix.replace(drops.SKIP_ADVICE, ''))
 
 
 def with_batches(finding: Finding, records: Records) -> Finding:

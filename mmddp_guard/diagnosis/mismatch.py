@@ -7,8 +7,9 @@ from typing import Collection, Hashable, Mapping, NamedTuple, Sequence
 
 from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.divergence import Divergence, in_lane
-from mmddp_guard.diagnosis.drops import SKIP_ADVICE
-from mmddp_guard.diagnosis.records import (
+from mmddp_guard.diagnosis.repairs import Kind, key_repairs
+from mmddp_guard.diagnosis.waits import Wait
+from mmddp_guard.records.schema import (
     BUFFERS,
     BY_KEY,
     FRAMEWORK_OPERATIONS,
@@ -22,9 +23,7 @@ from mmddp_guard.diagnosis.records import (
     Records,
     Site,
 )
-from mmddp_guard.diagnosis.repairs import Kind, key_repairs
-from mmddp_guard.diagnosis.waits import Wait
-from mmddp_guard.diagnosis.wording import at_most, counted, name_ranks
+from mmddp_guard.wording import at_most, counted, name_ranks
 
 _EVEN_BATCHES = (
     'give every rank the same number of batches: use a DistributedSampler, and never `break` or '
@@ -154,7 +153,8 @@ def retried(records: Records, divergence: Divergence) -> Finding | None:
         f'{places.describe_entry(entry)} after an error that it caught',
         [places.sides(lines), places.describe_batches(records, repeats, step)],
         'the other ranks made this call once. Move it out of the code that is retried, or let the '
-        f'error through.{SKIP_ADVICE}',
+        'error through.',
+        skip_helps=True,
     )
 
 
@@ -544,7 +544,7 @@ def swap(records: Records, positions: Sequence[Divergence]) -> Finding:
 
 def objected(records: Records, waits: Mapping[int, Wait]) -> Finding:
     """A rank found a disagreement that the journals do not show."""
-    objector = next(record for record in records.values() if record.objection)
+    objector, (reason, fix) = next((r, r.objection) for r in records.values() if r.objection)
     lines = {
         rank: [f'is {places.describe_now(record)}', *places.describe_site(record.seen.stack)]
         for rank, record in records.items()
@@ -555,12 +555,11 @@ def objected(records: Records, waits: Mapping[int, Wait]) -> Finding:
         for rank, record in records.items()
         if record.objection
     }
-    finding, _, fix = objector.objection.partition('. ')
     return _abandoned(records, steps) or Finding(
         'mismatch',
         (),
         objector.step,
-        f'ranks disagree {places.describe_now(objector)}: {finding}',
+        f'ranks disagree {places.describe_now(objector)}: {reason}',
         [places.sides(lines)],
         fix,
     )

@@ -6,9 +6,9 @@ import math
 from typing import Mapping, Sequence
 
 from mmddp_guard.diagnosis import places
-from mmddp_guard.diagnosis.drops import GRADIENT, LOSS, SKIP_ADVICE, Cause
-from mmddp_guard.diagnosis.records import TOTAL, Call, Finding, Site
-from mmddp_guard.diagnosis.wording import at_most, by_module, name_ranks
+from mmddp_guard.diagnosis.drops import GRADIENT, LOSS, Cause
+from mmddp_guard.records.schema import TOTAL, Call, Finding, Site
+from mmddp_guard.wording import at_most, by_module, name_ranks
 
 # A scale that starts at 2**32 has been halved to below 1e-5 by then.
 MOST_OVERFLOWS = 50
@@ -46,7 +46,8 @@ def in_step(step: int, label: str, causes: Mapping[int, Cause], size: int) -> Fi
             * (subject == 'gradient')
         )
         + 'look in this batch for boxes without area and for wrong labels. If it is sound, '
-        f'{_LOWER_THE_RATE}.{SKIP_ADVICE}',
+        f'{_LOWER_THE_RATE}.',
+        skip_helps=True,
     )
 
 
@@ -64,6 +65,7 @@ def through_collective(finding: Finding, call: Call, site: Site, ranks: Sequence
         paragraphs=[*finding.paragraphs, lines],
         fix='check what each rank passes to this call. The mean of no rows, as on a batch without '
         'boxes, is NaN: reduce a sum and a count instead.',
+        skip_helps=False,
     )
 
 

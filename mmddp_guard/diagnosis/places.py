@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Callable, Hashable, Iterable, Mapping, Sequence, TypeVar
 
-from mmddp_guard.diagnosis.records import (
+from mmddp_guard.records.schema import (
     FRAMEWORK_OPERATIONS,
     MESSAGE,
     Call,
@@ -16,7 +16,7 @@ from mmddp_guard.diagnosis.records import (
     Records,
     Site,
 )
-from mmddp_guard.diagnosis.wording import at_most, name_ranks
+from mmddp_guard.wording import at_most, name_ranks
 
 _Key = TypeVar('_Key', bound=Hashable)
 _Value = TypeVar('_Value')

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Mapping, NamedTuple, Sequence
 
-from mmddp_guard.diagnosis.wording import at_most, by_module, counted, name_ranks, printable
+from mmddp_guard.wording import at_most, by_module, counted, name_ranks, printable
 
 
 class Kind(enum.Enum):

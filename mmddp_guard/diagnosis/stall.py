@@ -5,9 +5,18 @@ from __future__ import annotations
 import re
 from typing import Collection, Mapping, NamedTuple
 
-from mmddp_guard.diagnosis import places, timeouts
+from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.crash import follow_on_error
-from mmddp_guard.diagnosis.records import (
+from mmddp_guard.diagnosis.waits import (
+    Wait,
+    awaited_by,
+    blocked_seconds,
+    loose_lanes,
+    replaced_timeout,
+    verdict_deadline,
+    waits_for_its_gpu,
+)
+from mmddp_guard.records.schema import (
     EXTENDED,
     SILENT_AFTER,
     Absences,
@@ -18,8 +27,7 @@ from mmddp_guard.diagnosis.records import (
     Records,
     State,
 )
-from mmddp_guard.diagnosis.waits import Wait, awaited_by, loose_lanes
-from mmddp_guard.diagnosis.wording import name_ranks
+from mmddp_guard.wording import name_ranks
 
 _NEAR_TIMEOUT = 0.75
 _GROUP = re.compile(r'group \S+')
@@ -101,7 +109,7 @@ def _longest(records: Records, waits: Mapping[int, Wait]) -> tuple[Record, float
 
 def _is_about_to_abort(records: Records, waits: Mapping[int, Wait]) -> bool:
     return any(
-        records[rank].seen.waited >= timeouts.verdict_deadline(_lane(records[rank], wait))
+        records[rank].seen.waited >= verdict_deadline(_lane(records[rank], wait))
         for rank, wait in waits.items()
     )
 
@@ -133,12 +141,12 @@ def _errors(records: Records, waits: Mapping[int, Wait]) -> list[str]:
 def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], job: Job) -> Delay:
     waiter, waited = _longest(records, waits)
     known = [records[rank] for rank in sorted(late) if rank in records]
-    replaced = timeouts.replaced_timeout(records, job)
+    replaced = replaced_timeout(records, job)
     stuck = [
         record
         for record in known
         if (waited >= job.stall_timeout and _is_stuck(record, job.stall_timeout))
-        or min(waited, timeouts.blocked_seconds(record)) >= replaced
+        or min(waited, blocked_seconds(record)) >= replaced
     ]
     blamed = stuck or known
     culprits = tuple(record.rank for record in blamed) or tuple(sorted(late))
@@ -203,7 +211,7 @@ def _activity(record: Record, waited: float) -> list[str]:
         doing = 'is stopped, by SIGSTOP or a debugger,'
     else:
         doing = 'is idle' if seen.idle >= min(waited, seen.quiet) / 2 > 0 else 'is working'
-    if not seen.stopped and timeouts.waits_for_its_gpu(record, max(waited / 3, 1)):
+    if not seen.stopped and waits_for_its_gpu(record, max(waited / 3, 1)):
         doing = 'waits for its GPU'
     elif not seen.stopped and doing == 'is working' and seen.in_call >= max(waited / 2, 1):
         doing = f'has been loading one batch for {places.seconds(seen.in_call)}'
@@ -221,7 +229,7 @@ def _fix(record: Record) -> str:
         return (
             'find what stopped this process: a debugger, `kill -STOP`, or a read from the terminal.'
         )
-    if timeouts.waits_for_its_gpu(record, max(seen.waited / 3, 1)):
+    if waits_for_its_gpu(record, max(seen.waited / 3, 1)):
         return (
             'a kernel or a collective at or before this line never ends. Rerun with '
             'CUDA_LAUNCH_BLOCKING=1 to get its own line, and look for Xid errors in dmesg.'
@@ -295,11 +303,9 @@ def _unreachable(
 
 def _unseen_wait(records: Records, job: Job) -> Delay | None:
     """No rank works, and a collective is open that shows as no wait. torch would end this."""
-    limit = timeouts.replaced_timeout(records, job)
+    limit = replaced_timeout(records, job)
     alive = {rank: r for rank, r in records.items() if r.seen.death is None}
-    still = [
-        min(r.seen.waited, max(r.seen.idle, timeouts.blocked_seconds(r))) for r in alive.values()
-    ]
+    still = [min(r.seen.waited, max(r.seen.idle, blocked_seconds(r))) for r in alive.values()]
     if not alive or min(still) < limit:
         return None
     loose = loose_lanes(records)
@@ -311,7 +317,7 @@ def _unseen_wait(records: Records, job: Job) -> Delay | None:
         if not record.has_left and name not in loose
     }
     is_uneven = len(calls) > len({name for name, _ in calls})
-    if not (is_uneven or any(timeouts.waits_for_its_gpu(r, limit) for r in alive.values())):
+    if not (is_uneven or any(waits_for_its_gpu(r, limit) for r in alive.values())):
         return None
     first = alive[min(alive)]
     finding = Finding(

@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Mapping, NamedTuple
 
 from mmddp_guard.diagnosis import places, stragglers
-from mmddp_guard.diagnosis.codec import Journal
-from mmddp_guard.diagnosis.hindsight import has_finished
-from mmddp_guard.diagnosis.records import CLOSED, FINISHED, Phase, Record, Records, State
+from mmddp_guard.diagnosis.judge import judge
 from mmddp_guard.diagnosis.waits import SETTLED_AFTER, Wait, awaited_by, find_waits
-from mmddp_guard.diagnosis.wording import counted, name_ranks
+from mmddp_guard.records.codec import Journal
+from mmddp_guard.records.schema import CLOSED, FINISHED, Finding, Phase, Record, Records, State
+from mmddp_guard.wording import counted, name_ranks
 
 _NOTABLE_WAIT, _LONG = 1.0, 10
 _PHASES = {Phase.START: 'starting', Phase.BETWEEN: 'between steps'}
+_ALIVE_WITHIN = 6  # a monitor rewrites its journal every two seconds
 
 
 class Row(NamedTuple):
@@ -26,13 +27,17 @@ class Row(NamedTuple):
 
 
 class Status(NamedTuple):
-    """A job ``is_unheard`` if only its journals' age says that it has ended."""
+    """A job ``is_unheard`` if only its journals' age says that it has ended.
+
+    It ``has_failed`` if it has a verdict, or ended in any other way than by finishing.
+    """
 
     headline: str
     is_live: bool
     rows: list[Row]
     notes: list[str]
     is_unheard: bool = False
+    has_failed: bool = False
 
 
 def of(
@@ -61,8 +66,9 @@ def of(
     elif live:
         headline = _live_headline(records, live, waits)
     else:
-        headline = _last_words(records, min(ages.values()), is_unheard)
-    return Status(headline, bool(live), rows, _notes(journals, live, ages), is_unheard)
+        headline = _ended_headline(records, min(ages.values()), is_unheard)
+    has_failed = bool(verdict) or not (live or has_finished(records))
+    return Status(headline, bool(live), rows, _notes(journals, live, ages), is_unheard, has_failed)
 
 
 def straggler_in(journals: Mapping[int, Journal]) -> stragglers.Straggler | None:
@@ -129,7 +135,7 @@ def _doing(records: Records, live: Records, rank: int) -> str:
     return f'{"idle" if is_idle else "working"} {where}'
 
 
-def _last_words(records: Records, age: float, is_unheard: bool) -> str:
+def _ended_headline(records: Records, age: float, is_unheard: bool) -> str:
     last, ago = max(records.values(), key=lambda record: record.step), places.seconds(age)
     if has_finished(records):
         return f'finished after {counted(last.steps_run, "step")}, {ago} ago'
@@ -152,3 +158,43 @@ def _notes(journals: Mapping[int, Journal], live: Records, ages: Mapping[int, fl
     if absent:
         notes.append(f'No journal of {name_ranks(absent)}. Without a shared disk, ask on its node.')
     return notes
+
+
+def is_fresh(journal: Journal, now: float) -> bool:
+    return now - journal.written_at < _ALIVE_WITHIN
+
+
+def postmortem(journals: Mapping[int, Journal]) -> Finding | None:
+    """The verdict that the job was heading for, if its ranks had come to rest."""
+    job = next(iter(journals.values())).job
+    records = {rank: journal.record for rank, journal in journals.items()}
+    judgement = judge(records, {}, job)
+    if judgement.verdict is not None:
+        return judgement.verdict
+    delay = judgement.delay
+    if delay is None or delay.waited < SETTLED_AFTER or has_finished(records):
+        return None
+    # The files were written at different moments. A rank on the move may have arrived since.
+    at_rest = all(
+        records[rank].seen.quiet >= SETTLED_AFTER
+        for rank in delay.finding.culprits
+        if rank in records
+    )
+    if not at_rest or (delay.finding.kind == 'stall' and not delay.finding.culprits):
+        return None
+    fix = 'the rank was at work. If it was meant to be, let the job run for longer.'
+    return delay.finding._replace(fix=delay.finding.fix or fix)
+
+
+def has_finished(records: Records) -> bool:
+    return all(getattr(r.ending, 'how', '') in (CLOSED, FINISHED) for r in records.values())
+
+
+def describe_outcome(records: Records, is_running: bool) -> str:
+    """How a run without a fault stands."""
+    last = max(records.values(), key=lambda record: record.step)
+    if has_finished(records):
+        return f'ended normally after {counted(last.steps_run, "step")}'
+    if is_running:
+        return f'was running a moment ago, {places.describe_now(last)}'
+    return f'was ended from outside {places.describe_now(last)}, and its journals show no fault'

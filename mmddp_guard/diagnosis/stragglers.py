@@ -6,8 +6,8 @@ import math
 import statistics
 from typing import Mapping, NamedTuple, Sequence
 
-from mmddp_guard.diagnosis.records import Timing
-from mmddp_guard.diagnosis.wording import counted, name_ranks
+from mmddp_guard.records.schema import Timing
+from mmddp_guard.wording import counted, name_ranks
 
 _FEWEST_STEPS = 12
 _LEAST_SHARE, _LEAST_SECONDS, _LEAST_PER_STEP = 0.15, 1.0, 0.01

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import shlex
-from typing import Any, Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 
-from mmddp_guard.diagnosis import codec
-from mmddp_guard.diagnosis.records import Finding, Job, Record, Records
-from mmddp_guard.diagnosis.wording import counted, printable
+from mmddp_guard.records import codec
+from mmddp_guard.records.codec import Json
+from mmddp_guard.records.schema import Finding, Job, Record, Records, SaveOffer, SaveResult
+from mmddp_guard.wording import counted, printable
 
 VERDICT_FORMAT = 1
 
@@ -31,7 +32,7 @@ def with_record(text: str, folder: str, work_dir: str) -> str:
     return f'{text}\n  {printable(where)}'
 
 
-def as_json(finding: Finding, text: str, job: Job, records: Records) -> dict[str, Any]:
+def as_json(finding: Finding, text: str, job: Job, records: Records) -> Json:
     return {
         'format': VERDICT_FORMAT,
         'kind': finding.kind,
@@ -45,10 +46,8 @@ def as_json(finding: Finding, text: str, job: Job, records: Records) -> dict[str
     }
 
 
-def _rank(
-    rank: int, nodes: Mapping[int, str], record: Record | None, finding: Finding
-) -> dict[str, Any]:
-    facts: dict[str, Any] = {'rank': rank, 'node': nodes[rank]}
+def _rank(rank: int, nodes: Mapping[int, str], record: Record | None, finding: Finding) -> Json:
+    facts: Json = {'rank': rank, 'node': nodes[rank]}
     if record is None:
         return facts
     batch = record.batch_at(finding.step)
@@ -61,4 +60,46 @@ def _rank(
         'stack': codec.in_format_1(record.seen.stack.frames),
         'exception': codec.in_format_1(record.failure),
         'death': codec.in_format_1(record.seen.death),
+    }
+
+
+def choose_saver(offers: Mapping[int, SaveOffer], culprits: Collection[int]) -> int | str:
+    """The rank, or why there is none."""
+    sound = {rank: offer for rank, offer in offers.items() if not offer.obstacle}
+    if not sound:
+        return offers[min(offers)].obstacle if offers else 'no rank could answer'
+    # A blamed rank that is ahead of the others may have updated with what they never agreed to.
+    others = {rank: offer for rank, offer in sound.items() if rank not in culprits}
+    step = max(offer.step for offer in (others or sound).values())
+    latest = [rank for rank, offer in sound.items() if offer.step == step]
+    if len({sound[rank].fingerprint for rank in latest}) > 1:
+        return "the ranks' weights differ"
+    return min(latest, key=lambda rank: (rank in culprits, rank))
+
+
+def no_checkpoint(offers: Mapping[int, SaveOffer], obstacle: str) -> SaveResult:
+    known = next((offer for _, offer in sorted(offers.items()) if offer.last_good), SaveOffer())
+    return SaveResult(known.last_good, known.resume, obstacle=obstacle)
+
+
+def checkpoint_as_json(outcome: SaveResult, node: str = '') -> Json:
+    """``node`` is named where the job has several, since they may share no disk."""
+    if outcome.obstacle:
+        lines = [f'mmddp_guard: no emergency checkpoint: {outcome.obstacle}.']
+        lines.append(
+            f'The last good checkpoint is {outcome.path}'
+            if outcome.path
+            else 'This run is not known to have saved a good one.'
+        )
+    else:
+        lines = [f'mmddp_guard: saved step {outcome.step} to {outcome.path}']
+        lines += [f'It is on node {node}. Every node needs it, and its own command.'] * bool(node)
+    lines += [f'Resume with: {outcome.resume}'] * bool(outcome.resume)
+    return {
+        'saved': not outcome.obstacle,
+        'path': outcome.path or None,
+        'step': outcome.step,
+        'rank': outcome.rank,
+        'resume': outcome.resume or None,
+        'text': '\n  '.join(map(printable, lines)),
     }

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from typing import Iterable, Iterator, Mapping, NamedTuple
 
-from mmddp_guard.diagnosis.records import MESSAGE, Call, Entry, Record, Records, State
+from mmddp_guard.records.schema import (
+    ABORTS,
+    EXTENDED,
+    MESSAGE,
+    Call,
+    Entry,
+    Job,
+    Lane,
+    Record,
+    Records,
+    State,
+)
 
 # The ranks are read one after another, and a broadcast may end before all have joined it.
 SETTLED_AFTER = 0.4
 # A launch returns at once, unless NCCL has to connect first. That waits for all members.
 _LAUNCH_BLOCKS_AFTER = 5.0
+_LONGEST_MARGIN = 30.0  # an emergency checkpoint gets 20 s
 
 
 class Wait(NamedTuple):
@@ -126,3 +139,29 @@ def awaited_by(waiters: Iterable[int], waits: Mapping[int, Wait]) -> set[int]:
         distinct = {waits[rank].missing for rank in frontier if rank in waits}
         frontier = set().union(*distinct) - reached
     return {rank for rank in reached if rank not in waits or not waits[rank].missing}
+
+
+def verdict_deadline(lane: Lane | None) -> float:
+    """Just before torch aborts the waiting rank, which would leave it no time to save."""
+    if lane is None or lane.timeout is None or lane.on_timeout != ABORTS:
+        return math.inf
+    return lane.timeout - min(lane.timeout / 4, max(lane.timeout / 20, 3), _LONGEST_MARGIN)
+
+
+def replaced_timeout(records: Records, job: Job) -> float:
+    """Where torch's default timeout would have ended a wait. Past it, a rank must show work."""
+    lanes = (lane for record in records.values() for lane in record.lanes.values())
+    defaults = [lane.timeout or 0 for lane in lanes if lane.on_timeout == EXTENDED]
+    return max(job.stall_timeout, *defaults) if defaults else math.inf
+
+
+def blocked_seconds(record: Record) -> float:
+    """For how long it has got nowhere, although it may use a whole core."""
+    seen = record.seen
+    return min(seen.waited, max(seen.in_call, seen.device_stuck))
+
+
+def waits_for_its_gpu(record: Record, seconds: float) -> bool:
+    seen = record.seen
+    in_synchronize = seen.in_call * (seen.stack.via == 'synchronize')
+    return min(seen.waited, max(in_synchronize, seen.device_stuck)) >= seconds

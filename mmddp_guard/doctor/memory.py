@@ -11,14 +11,15 @@ import socket
 import tempfile
 import time
 from pathlib import Path
-from typing import IO, Any, Callable
+from typing import IO, Callable
 
 from mmddp_guard.doctor.facts import Facts
+from mmddp_guard.records.codec import Json
 
 MEMORY_FORMAT = 1
 
 
-def key_of(facts: Facts, *more: Any) -> str:
+def key_of(facts: Facts, *more: object) -> str:
     """Containers get a new host name each time, so it counts only if the cards are unknown."""
     cards = [card.uuid for card in facts.cards] if facts.cards else socket.gethostname()
     settings = {k: v.value for k, v in facts.settings.items() if not k.startswith('NCCL_DEBUG')}
@@ -28,7 +29,7 @@ def key_of(facts: Facts, *more: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def recall(key: str, since: float, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def recall(key: str, since: float, find: Callable[[], Json]) -> Json:
     """An answer that is not ``proven`` serves only if it was found ``since``, so for this job."""
     with _locked(key) as file:
         with contextlib.suppress(ValueError, KeyError, TypeError):

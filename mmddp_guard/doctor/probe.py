@@ -6,21 +6,21 @@ import faulthandler
 import os
 import statistics
 import time
-from typing import Any, Callable
+from typing import Callable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mmddp_guard.doctor import children
+from mmddp_guard import children
 
 _LARGE = {'cuda': 2**24, 'cpu': 2**20}  # elements of four bytes
 _ROUNDS = 5
 
 
-def main(answer: str, store: str, rank: int, size: int, card: int | None, seconds: float) -> None:
+def main(store: str, rank: int, size: int, card: int | None, seconds: float) -> None:
     def enter(stage: str) -> None:
-        children.give(answer, {'stage': stage})
+        children.write_answer({'stage': stage})
 
     faulthandler.dump_traceback_later(seconds, exit=True)  # in case the parent is gone
     torch.set_num_threads(1)
@@ -37,7 +37,7 @@ def main(answer: str, store: str, rank: int, size: int, card: int | None, second
         # NCCL puts the cause at the end, after "Last error:".
         gist = lines[-1] if 'Last error:' in lines else lines[0] if lines else ''
         result = {'error': f'{type(error).__name__}: {gist}'[:300]}
-    children.give(answer, result)
+    children.write_answer(result)
     time.sleep(seconds)  # leaving would break the connections of peers that are not done
     os._exit(0)
 
@@ -49,7 +49,7 @@ def _pattern(length: int, rank: int) -> Tensor:
 
 def _examine(
     device: torch.device, rank: int, size: int, enter: Callable[[str], None]
-) -> dict[str, Any]:
+) -> dict[str, object]:
     def all_reduce(length: int) -> bool:
         tensor = _pattern(length, rank).to(device)
         dist.all_reduce(tensor)

@@ -9,11 +9,12 @@ import re
 import shlex
 from typing import Any, Iterable, NamedTuple, Sequence
 
-from mmddp_guard.diagnosis.wording import at_most, counted, printable
 from mmddp_guard.doctor import rules
 from mmddp_guard.doctor.examination import Examination
 from mmddp_guard.doctor.facts import ENVIRONMENT, Facts
 from mmddp_guard.doctor.trials import UNKNOWN, Changes, Trial
+from mmddp_guard.records.codec import Json
+from mmddp_guard.wording import at_most, counted, printable
 
 REPORT_FORMAT = 1
 SOUND, FAULT, COULD_NOT_TELL = range(3)
@@ -75,7 +76,7 @@ class Report(NamedTuple):
         blocks.insert(0, [f'mmddp-guard doctor: {self.summary()}.'])
         return '\n\n'.join('\n'.join(map(printable, block)) for block in blocks if block)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> Json:
         return {
             'format': REPORT_FORMAT,
             'status': ('sound', 'fault', 'unknown')[self.status],
@@ -169,7 +170,7 @@ def shell_lines(changes: Changes, facts: Facts) -> list[str]:
     return lines
 
 
-def _known(value: Any) -> str:
+def _known(value: object) -> str:
     return 'unknown' if value is None else str(value)
 
 
@@ -181,7 +182,7 @@ def _listed(items: Sequence[str] | None) -> str:
     return 'unknown' if items is None else ', '.join(at_most(items, 10, 'entries')) or 'none'
 
 
-def _tallied(items: Iterable[Any]) -> str:
+def _tallied(items: Iterable[object]) -> str:
     return ', '.join(f'{n} x {item}' for item, n in collections.Counter(map(_known, items)).items())
 
 
@@ -189,7 +190,7 @@ def _size(size: int | None) -> str:
     return 'unknown' if size is None else 'unlimited' if size < 0 else f'{size / 2**20:.6g} MiB'
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """With every field, so that a bug report shows what was unknown."""
     if dataclasses.is_dataclass(value):
         value = vars(value)

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Mapping, NamedTuple, Optional, Sequence
 
-from mmddp_guard.doctor.children import Child
+from mmddp_guard.children import Child
 
 Changes = Mapping[str, Optional[str]]  # None unsets a variable
 
@@ -41,7 +41,7 @@ def run(backend: str, groups: Sequence[Sequence[int]], changes: Changes) -> list
             _Group(backend, cards, changes, Path(folder, str(number)), stack)
             for number, cards in enumerate(groups)
         ]
-        while not all([group.look() for group in running]):
+        while not all([group.is_over() for group in running]):
             time.sleep(0.05)
         return [group.trial for group in running if group.trial is not None]
 
@@ -61,7 +61,7 @@ class _Group:
         self._children: list[Child] = []
         for rank, card in enumerate(cards):
             child = Child(
-                'probe',
+                'doctor.probe:main',
                 stem.with_name(f'{stem.name}-{rank}'),
                 changes,
                 store=str(stem),
@@ -70,15 +70,14 @@ class _Group:
                 card=card if backend == 'nccl' else None,
                 seconds=IMPORT_SECONDS + 2 * self._seconds,
             )
-            stack.callback(child.end)
+            stack.callback(child.kill)
             self._children.append(child)
 
-    def look(self) -> bool:
-        """Whether it is over."""
+    def is_over(self) -> bool:
         if self.trial is None:
             self.trial = self._judge()
             for child in self._children if self.trial is not None else ():
-                child.end()
+                child.kill()
         return self.trial is not None
 
     def _result(self, outcome: str, detail: str = '', *figures: float) -> Trial:
@@ -88,12 +87,12 @@ class _Group:
         # Answers first: a peer's error may only follow from a death.
         answers = [child.answer() for child in self._children]
         for child, answer in zip(self._children, answers):
-            status = child.process.poll()
+            status = child.wait(0)
             if status is not None:
                 how = signal.Signals(-status).name if -32 < status < 0 else f'status {status}'
                 stage = child.answer().get('stage') or answer.get('stage')
                 outcome = CRASHED if child.answer() else UNKNOWN
-                detail = f'{how} in {stage or "the import of torch"}. {child.last_words()}'
+                detail = f'{how} in {stage or "the import of torch"}. {child.last_line()}'
                 return self._result(outcome, detail.strip(' .'))
         for key, outcome in (('wrong', WRONG), ('error', CRASHED)):
             for answer in answers:

@@ -8,8 +8,8 @@ import os
 import sys
 from typing import Any
 
-from mmddp_guard.hosts import cpu
-from mmddp_guard.hosts.imports import when_imported
+from mmddp_guard import cpu_mode
+from mmddp_guard.patching import when_imported
 
 REGISTERED_NAMES = ('DDPGuardHook', 'GuardedDistributedDataParallel', 'GuardedLossParser')
 
@@ -18,8 +18,8 @@ def activate() -> None:
     """Register with each generation of OpenMMLab, now or as soon as it is imported."""
     if not is_installed('torch'):
         return
-    if cpu.is_requested():
-        cpu.enable()
+    if cpu_mode.is_requested():
+        cpu_mode.enable()
     if is_launched():
         when_imported('torch', _watch_start_up)
     when_imported('mmengine', lambda _: _load('mmengine'))
@@ -38,12 +38,12 @@ def is_launched() -> bool:
 
 def _watch_start_up(torch: Any) -> None:
     if os.name == 'posix' and torch.distributed.is_available():
-        from mmddp_guard.watch import startup
+        from mmddp_guard.tracing import startup
 
         startup.begin()
 
 
-def registered_class(name: str) -> Any:
+def registered_class(name: str) -> object:
     """The installed generation's class. MMEngine may be installed beside MMCV 1.x, unused."""
     if has_mmcv1():
         return getattr(_load('mmcv1'), name)

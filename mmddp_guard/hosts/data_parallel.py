@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from mmddp_guard import torch_compat
-from mmddp_guard.diagnosis.records import TOTAL
+from mmddp_guard import backend
+from mmddp_guard.patching import Patches
+from mmddp_guard.records.schema import TOTAL
 
 _DIMS_OF_IMAGES = 4
 
@@ -23,7 +24,7 @@ class SampleDataParallel(nn.DataParallel):  # type: ignore[type-arg]
 
     _counts: Sequence[int] = ()  # of the latest batch's samples, by replica
 
-    def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[Any]) -> Any:
+    def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[object]) -> Any:
         arguments = {**{f'argument {n}': value for n, value in enumerate(inputs)}, **(kwargs or {})}
         size = _batch_size(arguments, self.dim)
         share = -(-size // len(device_ids)) or 1  # as torch.chunk, so other models train as before
@@ -37,14 +38,14 @@ class SampleDataParallel(nn.DataParallel):  # type: ignore[type-arg]
         names = list(arguments)[: len(inputs)]
         return tuple(tuple(map(part.pop, names)) for part in parts), tuple(parts)
 
-    def replicate(self, module: Any, device_ids: Sequence[Any]) -> Any:
+    def replicate(self, module: object, device_ids: Sequence[Any]) -> Any:
         """torch's replicas list no parameters, so ``model.device`` raises in transformers 5."""
         replicas = super().replicate(module, device_ids)
         for replica in replicas:
-            torch_compat.list_replicated_parameters(replica)
+            backend.list_replicated_parameters(replica)
         return replicas
 
-    def gather(self, outputs: Any, output_device: Any) -> Any:
+    def gather(self, outputs: Any, output_device: object) -> Any:
         return _Joiner(self._counts, self.dim, output_device).join(list(outputs))
 
 
@@ -52,7 +53,7 @@ def move(tensor: Tensor, device: Any) -> Tensor:
     return tensor.to(torch.device('cpu') if device == -1 else device)
 
 
-def _is_list(value: Any) -> bool:
+def _is_list(value: object) -> bool:
     return isinstance(value, (list, tuple)) and not hasattr(value, '_fields')
 
 
@@ -68,7 +69,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     )
 
 
-def _like(model: Any, parts: Any) -> Any:
+def _like(model: Any, parts: Any) -> object:
     if _is_list(model):
         return type(model)(parts)
     if type(model) is dict:
@@ -104,7 +105,7 @@ def _batch_size(arguments: Mapping[str, Any], dim: int) -> int:
     return min((count for count in counts if count > 1 and images % count == 0), default=images)
 
 
-def _is_shape(value: Any) -> bool:
+def _is_shape(value: object) -> bool:
     return isinstance(value, tuple) and all(isinstance(part, (int, float)) for part in value)
 
 
@@ -178,7 +179,7 @@ class _Joiner:
     dim: int
     device: Any
 
-    def join(self, values: list[Any], key: Any = None) -> Any:
+    def join(self, values: list[object], key: object = None) -> Any:
         present = [value for value in values if value is not None]
         if not present:
             return None
@@ -200,7 +201,7 @@ class _Joiner:
         is_plain = all(isinstance(value, (int, float, str)) for value in present)
         return first if is_plain and len(set(present)) == 1 else values
 
-    def _tensors(self, values: list[Any], key: Any) -> Any:
+    def _tensors(self, values: list[Any], key: object) -> Any:
         moved = [None if value is None else move(value, self.device) for value in values]
         present = [value for value in moved if value is not None]
         if not any(value.dim() for value in present):
@@ -221,7 +222,7 @@ class _Joiner:
         rows = ([None] * n if v is None else v.unbind(dim) for v, n in zip(moved, self.counts))
         return [row for own in rows for row in own]
 
-    def _lists(self, values: list[Any], first: Any) -> Any:
+    def _lists(self, values: list[Any], first: object) -> Any:
         pairs = [(v, count) for v, count in zip(values, self.counts) if v is not None]
         has_one_each = isinstance(first, list) and all(len(v) == count for v, count in pairs)
         if has_one_each and not self._holds_batches(pairs):
@@ -245,5 +246,27 @@ class _Joiner:
         return is_even and bool(fits) and (all(fits) or are_losses)
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: object) -> bool:
     return not value.dim() if isinstance(value, Tensor) else isinstance(value, (int, float))
+
+
+def split_by_sample(trainer: object) -> Any:
+    """Wherever this trainer would use ``DataParallel``, it uses ``SampleDataParallel``.
+
+    Returns:
+        The trainer.
+    """
+    if not hasattr(trainer, '_wrap_model'):
+        raise TypeError(
+            f'mmddp_guard: split_by_sample takes a transformers Trainer, not a '
+            f'{type(trainer).__name__}. Wrap a model in mmddp_guard.SampleDataParallel.'
+        )
+    Patches().wrap(trainer, '_wrap_model', _wrap_model)
+    return trainer
+
+
+def _wrap_model(original: Callable[..., object], *args: object, **kwargs: object) -> Any:
+    model = original(*args, **kwargs)
+    if type(model) is nn.DataParallel:
+        model.__class__ = SampleDataParallel
+    return model

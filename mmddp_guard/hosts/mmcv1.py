@@ -1,27 +1,107 @@
-"""The hook, the wrapper and the parser for MMCV 1.x. Importing this module registers them."""
+"""The hook, the wrapper, the parser and the checkpoint for MMCV 1.x. Importing registers them."""
 
 from __future__ import annotations
 
 import functools
+import os
+import time
 from collections import OrderedDict
-from typing import Any, Iterable, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
+import mmcv
 import torch
 from mmcv import Config
 from mmcv.cnn import MODELS
-from mmcv.parallel import MODULE_WRAPPERS, MMDistributedDataParallel
-from mmcv.runner import HOOKS, BaseRunner, CheckpointHook, EpochBasedRunner, Hook, OptimizerHook
+from mmcv.parallel import MODULE_WRAPPERS, MMDistributedDataParallel, is_module_wrapper
+from mmcv.runner import (
+    HOOKS,
+    BaseRunner,
+    CheckpointHook,
+    EpochBasedRunner,
+    Hook,
+    LogBuffer,
+    OptimizerHook,
+    TextLoggerHook,
+)
+from mmcv.runner.checkpoint import get_state_dict, weights_to_cpu
 from mmcv.utils import get_logger
 from torch import Tensor, nn
 
-from mmddp_guard.diagnosis.records import Phase
+from mmddp_guard.errors import failsafe
 from mmddp_guard.guard import Guard
-from mmddp_guard.hosts import config_files
-from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_arguments
-from mmddp_guard.hosts.mmcv1_checkpoints import MMCV1Checkpoints
+from mmddp_guard.hosts import configs
+from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, lenient
 from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
 from mmddp_guard.patching import Patches
-from mmddp_guard.protection.meter import WAIT_TIME
+from mmddp_guard.step.reporting import WAIT_TIME
+
+
+class MMCV1Checkpoints(RunnerCheckpoints):
+    @property
+    def _pointer(self) -> str:
+        return os.path.join(self.runner.work_dir, 'latest.pth')
+
+    def write(self, path: str, step: int, scaler: object) -> None:
+        runner = self.runner
+        self.await_hooks(step)
+        model = runner.model.module if is_module_wrapper(runner.model) else runner.model
+        state = weights_to_cpu(get_state_dict(model))
+        # These hooks swap at each epoch's start and end, and a checkpoint has the outer order.
+        for hook in self.swapped:
+            for name, averaged in hook.param_ema_buffer.items():
+                state[name], state[averaged] = state[averaged], state[name]
+        optimizer = runner.optimizer
+        if isinstance(optimizer, dict):
+            optimizer_state = {name: own.state_dict() for name, own in optimizer.items()}
+        else:
+            optimizer_state = optimizer.state_dict()
+        meta = self._meta(model, step)
+        torch.save({'meta': meta, 'state_dict': state, 'optimizer': optimizer_state}, path)
+
+    def _meta(self, model: nn.Module, step: int) -> dict[str, Any]:
+        runner = self.runner
+        meta = {**(runner.meta or {}), 'mmcv_version': mmcv.__version__, 'time': time.asctime()}
+        for hook in runner.hooks:  # the toolboxes pass their version and classes this way
+            if hasattr(hook, '_save_checkpoint'):
+                meta.update(getattr(hook, 'args', {}).get('meta') or {})
+        if getattr(model, 'CLASSES', None) is not None:
+            meta['CLASSES'] = model.CLASSES
+        if isinstance(meta.get('config'), str):
+            meta['config'] = lenient(meta['config'])
+        loader = (
+            getattr(runner, 'data_loader', None) if isinstance(runner, EpochBasedRunner) else None
+        )
+        # Past its planned end, a policy by iterations gives a negative or complex rate.
+        may_overrun = not any(map(_ends_with_the_run, runner.hooks))
+        return {**meta, **self.position(step, loader, may_overrun)}
+
+    def latest(self) -> str:
+        return os.path.realpath(self._pointer)
+
+    def make_latest(self, path: str) -> None:
+        if os.path.islink(self._pointer) or not os.path.exists(self._pointer):
+            unfinished = f'{self._pointer}.{os.urandom(4).hex()}'
+            os.symlink(os.path.basename(path), unfinished)
+            os.replace(unfinished, self._pointer)
+
+    def resume_command(self, path: str) -> str:
+        return self.command.for_mmcv1(path, [f'{key}={path}' for key in self._ema_keys()])
+
+    def _ema_keys(self) -> list[str]:
+        """An EMA hook makes its buffers after the runner has resumed, so it loads them itself."""
+        text = (self.runner.meta or {}).get('config')
+        if not (isinstance(text, str) and 'EMAHook' in text):
+            return []
+        hooks = mmcv.Config.fromstring(text, '.py').get('custom_hooks') or ()
+        found = (n for n, hook in enumerate(hooks) if str(hook.get('type')).endswith('EMAHook'))
+        return [f'custom_hooks.{number}.resume_from' for number in found]
+
+
+def _ends_with_the_run(hook: Hook) -> bool:
+    name = type(hook).__name__
+    is_schedule = name.endswith('UpdaterHook') and not name.startswith(('Fixed', 'Step'))
+    return (is_schedule and not hook.by_epoch) or getattr(hook, 'cumulative_iters', 1) > 1
 
 
 @MODELS.register_module(force=True)
@@ -30,58 +110,61 @@ class GuardedLossParser(LossParser):
 
     method_name = '_parse_losses'
 
-    def __call__(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, Any]]:
+    def __call__(self, losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, Any]]:
         if self.guard is None:
             loss, local = self.parse_locally(losses)
             return loss, OrderedDict((key, value.item()) for key, value in local.items())
         loss, log_vars = self.guard.parse_losses(losses)
         return loss, OrderedDict(log_vars.items())
 
-    def _logs_of_override(self, guard: Guard, log_vars: dict[str, Any]) -> dict[str, Any]:
+    def _logs_of_override(self, guard: Guard, log_vars: dict[str, object]) -> dict[str, object]:
         return self.average(guard, log_vars)
 
 
-class _Attachment(Attachment):
+class MMCV1Host(RunnerHost):
     parser_type = GuardedLossParser
     checkpoints_type = MMCV1Checkpoints
     timeout_setting = 'dist_params.timeout (a timedelta) in the config'
+    works_after_backward = True  # rank 0 may evaluate or save in a later hook of the same step
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        # The step stays open through other hooks, in which rank 0 may evaluate or save for long.
-        if self.guard.oversight.watch is not None:
-            self.guard.oversight.watch.backwards.after = Phase.BETWEEN
-
-    def join(self, runner: Any) -> None:
-        super().join(runner)
+        runner = self.runner
+        if runner is None:
+            return
         given = runner.optimizer
         steppers = list(filter(_is_optimizer_hook, runner.hooks))
         scalers = (getattr(hook, 'loss_scaler', None) for hook in steppers)
         self.follow(given.values() if isinstance(given, dict) else [given], scalers)
         self.compare_before_saving(runner.hooks, CheckpointHook)
-        if self.bad_steps.skips:
+        if isinstance(runner, EpochBasedRunner) and runner.iter:
+            for hook in runner.hooks:
+                if isinstance(hook, TextLoggerHook):
+                    self.patches.wrap(hook, '_log_info', _log_with_right_eta)
+        if self.can_drop:
             self.patches.wrap(type(self.model), 'train_step', self._forward)
             for hook in steppers:
                 self.patches.wrap(hook, 'after_train_iter', functools.partial(self._update, hook))
 
-    def _forward(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(original, model, *args, **kwargs)
-        if model is not self.model or not self.guard.in_step or self.checkpoints is None:
+    def _forward(
+        self, original: Callable[..., object], model: nn.Module, *args: object, **kwargs: object
+    ) -> Any:
+        run, runner = functools.partial(original, model, *args, **kwargs), self.runner
+        if model is not self.model or not self.guard.in_step or runner is None:
             return run()
-        runner = self.checkpoints.runner
         size = max(getattr(hook, 'cumulative_iters', 1) for hook in runner.hooks)
         count = runner.iter + 1
-        self.bad_steps.ends_window = count % size == 0 or count == runner.max_iters
+        self.set_updates(count % size == 0 or count == runner.max_iters)
         return self.attempt(run, self._no_outputs)
 
     def _no_outputs(self) -> dict[str, Any]:
         loss = torch.zeros((), device=self.guard.device)
         return {'loss': loss, 'log_vars': {}, 'num_samples': 0}
 
-    def _update(self, hook: Any, original: Any, runner: Any) -> None:
+    def _update(self, hook: Hook, original: Callable[..., object], runner: BaseRunner) -> None:
         def backward_and_update() -> None:
             original(runner)
-            self.bad_steps.settle()  # ahead of the loggers, also in a step without an update
+            self.decide()  # ahead of the loggers, also in a step without an update
 
         if self.guard.in_step:
             self.attempt(backward_and_update, lambda: None)
@@ -94,7 +177,19 @@ class _Attachment(Attachment):
             runner.outputs = self._no_outputs()
 
 
-def _take_back(log_buffer: Any, keys: Iterable[str]) -> None:
+def _log_with_right_eta(log: Callable[..., None], log_dict: object, runner: BaseRunner) -> None:
+    """A resume from mid-epoch repeats that epoch, so ``iter`` will pass ``max_iters``."""
+    planned = runner._max_iters
+    if runner.mode == 'train':
+        left = (runner.max_epochs - runner.epoch) * len(runner.data_loader) - runner.inner_iter
+        runner._max_iters = runner.iter + left
+    try:
+        log(log_dict, runner)
+    finally:
+        runner._max_iters = planned
+
+
+def _take_back(log_buffer: LogBuffer, keys: Iterable[str]) -> None:
     """The runner logs a step's losses before its backward."""
     for key in keys:
         for history in (log_buffer.val_history, log_buffer.n_history):
@@ -112,24 +207,24 @@ class GuardedDistributedDataParallel(MMDistributedDataParallel):  # type: ignore
         **kwargs: The guard's options, and the arguments of ``DistributedDataParallel``.
     """
 
-    def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, module: nn.Module, *args: object, **kwargs: object) -> None:
         options, arguments = split_wrapper_arguments(kwargs)
         super().__init__(module, *args, **arguments)
         self.guard_options = options
 
-    def train_step(self, *inputs: Any, **kwargs: Any) -> Any:
-        attachment = self._attach(inputs[1] if len(inputs) > 1 else kwargs.get('optimizer'))
-        if not attachment.has_hook:
+    def train_step(self, *inputs: object, **kwargs: object) -> Any:
+        host = self._attach(inputs[1] if len(inputs) > 1 else kwargs.get('optimizer'))
+        if host.runner is None:
             # Backward comes after we return, so the next call ends the step.
-            attachment.begin_step(batch=next(iter(inputs), None))
+            host.begin_step(batch=next(iter(inputs), None))
         return super().train_step(*inputs, **kwargs)
 
-    def val_step(self, *inputs: Any, **kwargs: Any) -> Any:
+    def val_step(self, *inputs: object, **kwargs: object) -> object:
         self._attach(None).end_step()
         return super().val_step(*inputs, **kwargs)
 
-    def _attach(self, optimizer: Any) -> _Attachment:
-        return _Attachment.of(self) or _Attachment(
+    def _attach(self, optimizer: object) -> MMCV1Host:
+        return MMCV1Host.of(self) or MMCV1Host(
             self, _single(optimizer), None, get_logger('mmcv'), self.guard_options
         )
 
@@ -142,54 +237,60 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
         **options: See :class:`mmddp_guard.options.Options`.
     """
 
-    attachment_type = _Attachment
+    host_type = MMCV1Host
 
-    def before_run(self, runner: Any) -> None:
+    def before_run(self, runner: BaseRunner) -> None:
         self.attach(runner, _single(runner.optimizer), {})
 
-    def before_train_iter(self, runner: Any) -> None:
+    def before_train_iter(self, runner: BaseRunner) -> None:
         by_epoch = isinstance(runner, EpochBasedRunner)
         epoch, batch = runner.epoch if by_epoch else None, getattr(runner, 'data_batch', None)
         self.begin_step(epoch, runner.inner_iter, batch, getattr(runner, 'data_loader', None))
 
-    def after_train_iter(self, runner: Any) -> None:
+    def after_train_iter(self, runner: BaseRunner) -> None:
         # Backward runs in the optimizer's hook. If that is still to come, a later call ends it.
         later_hooks = runner.hooks[runner.hooks.index(self) + 1 :]
         if not any(_is_optimizer_hook(hook) for hook in later_hooks):
             self.end_step()
+        self._log(runner)
+
+    @failsafe("the guard's scalars are not logged")
+    def _log(self, runner: BaseRunner) -> None:
         scalars, buffer = self.scalars(), runner.log_buffer
         for name in set(scalars) - {WAIT_TIME}:  # else a logger would average the counts
             buffer.val_history.pop(name, None)
             buffer.n_history.pop(name, None)
         buffer.update(scalars)
 
-    def after_train_epoch(self, runner: Any) -> None:
+    def after_train_epoch(self, runner: BaseRunner) -> None:
         self.end_step()
 
-    def before_val_iter(self, runner: Any) -> None:
+    def before_val_iter(self, runner: BaseRunner) -> None:
         self.end_step()
 
-    def after_run(self, runner: Any) -> None:
+    def after_run(self, runner: BaseRunner) -> None:
         self.detach()
 
 
-def _is_optimizer_hook(hook: Any) -> bool:
+def _is_optimizer_hook(hook: Hook) -> bool:
     return isinstance(hook, OptimizerHook) or 'Optimizer' in type(hook).__name__
 
 
-def _single(optimizer: Any) -> Any:
+def _single(optimizer: object) -> Any:
     """A runner may have a dict of optimizers, or none."""
     return optimizer if hasattr(optimizer, 'step') else None
 
 
-def _register_with_hook(register: Any, runner: Any, *args: Any, **kwargs: Any) -> None:
-    config = config_files.of_caller(Config)
-    config_files.refuse_lost_hooks(config)
+def _register_with_hook(
+    register: Callable[..., object], runner: BaseRunner, *args: object, **kwargs: object
+) -> None:
+    config = configs.of_caller(Config)
+    configs.refuse_lost_hooks(config)
     register(runner, *args, **kwargs)
-    options = config_files.wanted_options(config)
+    options = configs.wanted_options(config)
     if options is not None:
         runner.register_hook(DDPGuardHook(**options))
 
 
 Patches().wrap(BaseRunner, 'register_training_hooks', _register_with_hook)
-config_files.follow_loading(Config)
+configs.follow_loading(Config)

@@ -1,28 +1,118 @@
-"""The hook, the wrapper and the parser for MMEngine. Importing this module registers them."""
+"""The hook, the wrapper, the parser and the checkpoint for MMEngine. Importing registers them."""
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections import OrderedDict
-from typing import Any, Callable, Dict, Mapping
+from typing import Any, Callable, Dict, Mapping, NamedTuple
 
 import mmengine.runner
 import torch
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.logging import MMLogger
 from mmengine.model import BaseModel, MMDistributedDataParallel
+from mmengine.optim import OptimWrapper
 from mmengine.registry import HOOKS, MODEL_WRAPPERS, MODELS
-from mmengine.runner import EpochBasedTrainLoop
+from mmengine.runner import EpochBasedTrainLoop, Runner
 from torch import Tensor, nn
 
-from mmddp_guard.failsafe import failsafe
-from mmddp_guard.hosts import config_files
-from mmddp_guard.hosts.attachment import Attachment, GuardHook, split_wrapper_arguments
-from mmddp_guard.hosts.mmengine_checkpoints import MMEngineCheckpoints
+from mmddp_guard.errors import failsafe
+from mmddp_guard.hosts import configs
+from mmddp_guard.hosts.checkpoints import RunnerCheckpoints
 from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
 from mmddp_guard.patching import Patches, unpatched
-from mmddp_guard.protection.meter import WAIT_TIME
+from mmddp_guard.records import store
 from mmddp_guard.step.loss_values import TOTAL, is_number
+from mmddp_guard.step.reporting import WAIT_TIME
+
+
+class _Schedule(NamedTuple):
+    """The schedulers, and the settings that they write, as an iteration began."""
+
+    iteration: int
+    schedulers: list[tuple[Any, Any]]
+    groups: list[tuple[dict[str, Any], dict[str, Any]]]
+
+    @classmethod
+    def of(cls, runner: Runner) -> _Schedule:
+        given = runner.param_schedulers or []
+        lists = given.values() if isinstance(given, dict) else [given]
+        schedulers = [scheduler for own in lists for scheduler in own]
+        groups = {id(g): g for scheduler in schedulers for g in scheduler.optimizer.param_groups}
+        return cls(
+            runner.iter,
+            [(scheduler, scheduler.state_dict()) for scheduler in schedulers],
+            [(group, dict(group)) for group in groups.values()],
+        )
+
+    def restore(self) -> None:
+        for scheduler, state in self.schedulers:
+            scheduler.load_state_dict(state)
+        for group, settings in self.groups:
+            group.update(settings)
+
+
+class MMEngineCheckpoints(RunnerCheckpoints):
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self._after_update = self._at_epoch_start = _Schedule(-1, [], [])
+
+    @property
+    def _accumulates(self) -> bool:
+        return bool(getattr(self.runner.optim_wrapper, '_accumulative_counts', 1) > 1)
+
+    def note_step(self, follows_update: bool, starts_epoch: bool, may_drop: bool) -> None:
+        """The schedulers run ahead of the last update through a window, or a dropped step."""
+        if (follows_update or starts_epoch) and (self._accumulates or may_drop):
+            schedule = _Schedule.of(self.runner)
+            self._after_update = schedule if follows_update else self._after_update
+            self._at_epoch_start = schedule if starts_epoch else self._at_epoch_start
+
+    def snapshot(self) -> Callable[[], None]:
+        restore_position, is_kept = super().snapshot(), self._after_update.iteration >= 0
+        # Without accumulation or drops, the schedulers are where the last update left them.
+        latest = self._after_update if is_kept else _Schedule.of(self.runner)
+        earlier = latest, self._at_epoch_start
+
+        def restore() -> None:
+            restore_position()
+            self._after_update, self._at_epoch_start = earlier
+
+        return restore
+
+    @property
+    def _pointer(self) -> str:
+        return os.path.join(self.runner.work_dir, 'last_checkpoint')
+
+    def obstacle(self) -> str:
+        return 'the model holds the EMA weights for validation' if self.swapped else ''
+
+    def write(self, path: str, step: int, scaler: object) -> None:
+        runner = self.runner
+        self.await_hooks(step)
+        loop = runner.train_loop
+        loader = loop.dataloader if isinstance(loop, EpochBasedTrainLoop) else None
+        # Past its planned end, a wrapper that accumulates fails an assertion.
+        meta = self.position(step, loader, may_overrun=not self._accumulates)
+        for schedule in (self._after_update, self._at_epoch_start):
+            if schedule.iteration == meta['iter']:
+                schedule.restore()
+        save = inspect.unwrap(type(runner).save_checkpoint)  # else only rank 0 may
+        save(runner, *os.path.split(path), meta=meta)
+
+    def latest(self) -> str:
+        if not os.path.exists(self._pointer):
+            return ''
+        with open(self._pointer) as file:
+            return file.read().strip()
+
+    def make_latest(self, path: str) -> None:
+        store.write_whole(self._pointer, path)
+
+    def resume_command(self, path: str) -> str:
+        return self.command.for_mmengine(path)
 
 
 @MODELS.register_module(force=True)
@@ -37,13 +127,13 @@ class GuardedLossParser(LossParser):
     stock_call_is_next = False  # set when the stock train_step has come back from forward
     in_train_step = _sent = False
 
-    def __call__(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, Any]]:
+    def __call__(self, losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, Any]]:
         if self.guard is None or not self.stock_call_is_next or self._in_override:
             return self.parse_locally(losses)
         self.stock_call_is_next, self._sent = False, True
         return self.guard.parse_losses(losses)
 
-    def run_train_step(self, train_step: Callable[[], Any]) -> Any:
+    def run_train_step(self, train_step: Callable[[], object]) -> Any:
         """Run the step, and return logs that are the same on every rank."""
         self.in_train_step = True
         self._sent = self._lacked_graph = False
@@ -58,7 +148,7 @@ class GuardedLossParser(LossParser):
         if not isinstance(outputs, Mapping):
             return outputs
         # Tensors with the total first, as in stock: mmdet's CheckInvalidLossHook needs that.
-        log_vars: dict[str, Any] = OrderedDict()
+        log_vars: dict[str, object] = OrderedDict()
         for key in sorted(means, key=lambda key: key != TOTAL):
             as_tensor = is_number(means[key]) and (self._sent or not is_number(own.get(key)))
             log_vars[key] = _logged_tensor(means[key]) if as_tensor else means[key]
@@ -79,11 +169,11 @@ class _NoLogs(Dict[str, Tensor]):
         return _logged_tensor(0)
 
 
-def _parts(optim_wrapper: Any) -> list[Any]:
+def _parts(optim_wrapper: OptimWrapper) -> list[Any]:
     return list(getattr(optim_wrapper, 'optim_wrappers', {0: optim_wrapper}).values())
 
 
-class _Attachment(Attachment):
+class MMEngineHost(RunnerHost):
     checkpoints_type = MMEngineCheckpoints
     parser_type = GuardedLossParser
     parser: GuardedLossParser
@@ -99,8 +189,14 @@ class _Attachment(Attachment):
             if unpatched(type(model).train_step) in stock_steps:
                 self.patches.wrap(type(model), '_run_forward', self._run_forward_of_class)
             self.patches.wrap(type(model), 'train_step', self._train_step_of_class)
+        if self.runner is not None:
+            parts = _parts(self.runner.optim_wrapper)
+            self.follow(
+                map(_optimizer_of, parts), (vars(part).get('loss_scaler') for part in parts)
+            )
+            self.compare_before_saving(self.runner.hooks, CheckpointHook)
 
-    def train_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def train_step(self, original: Callable[..., object], *args: object, **kwargs: object) -> Any:
         if self.parser.in_train_step:
             return original(*args, **kwargs)
         if not self.guard.in_step:
@@ -110,7 +206,7 @@ class _Attachment(Attachment):
         counts = [part._inner_count + 1 for part in counters]
         if len(counters) == 1:
             size, total = counters[0]._accumulative_counts, counters[0]._max_counts
-            self.bad_steps.ends_window = counts[0] % size == 0 or counts[0] == total
+            self.set_updates(counts[0] % size == 0 or counts[0] == total)
 
         def whole_step() -> Any:
             logs = self.parser.run_train_step(lambda: original(*args, **kwargs))
@@ -124,19 +220,17 @@ class _Attachment(Attachment):
             part._inner_count = count  # the windows stay where they were planned
         return _NoLogs()
 
-    def join(self, runner: Any) -> None:
-        super().join(runner)
-        parts = _parts(runner.optim_wrapper)
-        self.follow(map(_optimizer_of, parts), (vars(part).get('loss_scaler') for part in parts))
-        self.compare_before_saving(runner.hooks, CheckpointHook)
-
-    def _run_forward_of_class(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def _run_forward_of_class(
+        self, original: Callable[..., object], model: nn.Module, *args: object, **kwargs: object
+    ) -> Any:
         # A model may parse some losses inside its forward, and go on computing with them.
         losses = original(model, *args, **kwargs)
         self.parser.stock_call_is_next = model is self.model and self.parser.in_train_step
         return losses
 
-    def _train_step_of_class(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def _train_step_of_class(
+        self, original: Callable[..., object], model: nn.Module, *args: object, **kwargs: object
+    ) -> Any:
         if model is not self.model:
             return original(model, *args, **kwargs)
         return self.train_step(original, model, *args, **kwargs)
@@ -152,22 +246,22 @@ class GuardedDistributedDataParallel(MMDistributedDataParallel):  # type: ignore
             ``broadcast_buffers`` defaults to False, as when the config names no wrapper.
     """
 
-    def __init__(self, module: nn.Module, **kwargs: Any) -> None:
+    def __init__(self, module: nn.Module, **kwargs: object) -> None:
         options, arguments = split_wrapper_arguments(kwargs, 'detect_anomalous_params')
         if 'forward_sync_buffers' not in arguments:  # its name in recent versions of torch
             arguments.setdefault('broadcast_buffers', False)
         super().__init__(module, **arguments)
         self.guard_options = options
 
-    def train_step(self, data: Any, optim_wrapper: Any) -> Any:
-        attachment = _Attachment.of(self)
-        if attachment is None:  # no Runner has added the hook
+    def train_step(self, data: object, optim_wrapper: OptimWrapper) -> Any:
+        host = MMEngineHost.of(self)
+        if host is None:  # no Runner has added the hook
             logger = MMLogger.get_current_instance()
             log_file = getattr(logger, 'log_file', None)
             work_dir = os.path.dirname(log_file) if log_file else None
             optimizer = _optimizer_of(optim_wrapper)
-            attachment = _Attachment(self, optimizer, work_dir, logger, self.guard_options)
-        return attachment.train_step(super().train_step, data, optim_wrapper)
+            host = MMEngineHost(self, optimizer, work_dir, logger, self.guard_options)
+        return host.train_step(super().train_step, data, optim_wrapper)
 
 
 @HOOKS.register_module(force=True)
@@ -178,26 +272,26 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
         **options: See :class:`mmddp_guard.options.Options`.
     """
 
-    attachment_type = _Attachment
+    host_type = MMEngineHost
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         # Later than before_run: by now the model is resumed, compiled, and copied for EMA.
         configured = _configured_wrapper_options(runner) or {}
         self.attach(runner, _optimizer_of(runner.optim_wrapper), configured)
 
-    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: object = None) -> None:
         by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
         epoch = runner.epoch if by_epoch else None
         self.begin_step(
             epoch, batch_idx, data_batch, getattr(runner.train_loop, 'dataloader', None)
         )
 
-    def after_train_iter(self, runner: Any, batch_idx: int, *_: Any, **__: Any) -> None:
+    def after_train_iter(self, runner: Runner, batch_idx: int, *_: object, **__: object) -> None:
         self.end_step()  # still open only if the loop bypasses train_step
         self._log(runner, batch_idx)
 
     @failsafe("the guard's scalars are not logged")
-    def _log(self, runner: Any, batch_idx: int) -> None:
+    def _log(self, runner: Runner, batch_idx: int) -> None:
         for name, value in self.scalars().items():
             hub, key = runner.message_hub, f'train/{name}'
             earlier = hub.log_scalars.get(key)
@@ -207,7 +301,7 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
                 hub._resumed_keys.pop(key, None)  # else checkpoints name it, and a resume warns
         self._correct_eta(runner, batch_idx)
 
-    def _correct_eta(self, runner: Any, batch_idx: int) -> None:
+    def _correct_eta(self, runner: Runner, batch_idx: int) -> None:
         """A resume from mid-epoch repeats that epoch, so ``iter`` will pass ``max_iters``."""
         loop, hub = runner.train_loop, runner.message_hub
         if type(loop) is EpochBasedTrainLoop and 'train/time' in hub.log_scalars:
@@ -216,15 +310,15 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
                 left = (runner.max_epochs - runner.epoch) * size - batch_idx - 1
                 hub.update_info('eta', left * hub.get_scalar('train/time').mean(50))
 
-    def after_train(self, runner: Any) -> None:
+    def after_train(self, runner: Runner) -> None:
         self.detach()
 
 
-def _optimizer_of(optim_wrapper: Any) -> Any:
+def _optimizer_of(optim_wrapper: OptimWrapper) -> Any:
     return vars(optim_wrapper).get('optimizer')
 
 
-def _configured_wrapper_options(runner: Any) -> dict[str, Any] | None:
+def _configured_wrapper_options(runner: Runner) -> dict[str, Any] | None:
     """The options in ``model_wrapper_cfg``, or None if it does not name our wrapper."""
     config = dict(runner.cfg.get('model_wrapper_cfg') or {})
     kind = config.pop('type', None)
@@ -234,15 +328,17 @@ def _configured_wrapper_options(runner: Any) -> dict[str, Any] | None:
     return split_wrapper_arguments(config, 'detect_anomalous_params')[0]
 
 
-def _train_with_hook(train: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+def _train_with_hook(
+    train: Callable[..., object], runner: Runner, *args: object, **kwargs: object
+) -> Any:
     """Add the hook where the config asks for the guard in another way, such as by the wrapper.
 
     A wrapper never learns that training has ended, and in one process it is not even built.
     """
     wanted = isinstance(runner.model, GuardedDistributedDataParallel)
     wanted = wanted or _configured_wrapper_options(runner) is not None
-    options = config_files.wanted_options(runner.cfg)
-    config_files.refuse_lost_hooks(runner.cfg)
+    options = configs.wanted_options(runner.cfg)
+    configs.refuse_lost_hooks(runner.cfg)
     has_hook = any(isinstance(hook, DDPGuardHook) for hook in runner.hooks)
     if options or ((wanted or options is not None) and not has_hook):
         runner.register_hook(DDPGuardHook(**options or {}))
@@ -251,4 +347,4 @@ def _train_with_hook(train: Callable[..., Any], runner: Any, *args: Any, **kwarg
 
 for _name in {'Runner', 'FlexibleRunner'}.intersection(vars(mmengine.runner)):
     Patches().wrap(getattr(mmengine.runner, _name), 'train', _train_with_hook)
-config_files.follow_loading(mmengine.Config)
+configs.follow_loading(mmengine.Config)

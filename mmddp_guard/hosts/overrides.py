@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from typing import Any, Callable, Mapping, Sequence
+from collections import OrderedDict
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from mmddp_guard.check.peer import pretend_equal_peers
+from mmddp_guard import backend
+from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.errors import GuardError
 from mmddp_guard.guard import Guard
-from mmddp_guard.hosts.stock_form import names_a_loss, stock_form
 from mmddp_guard.patching import Patches
-from mmddp_guard.step.loss_values import TOTAL, as_tensor, is_number, present_parts
+from mmddp_guard.step.loss_values import TOTAL, as_floating, as_tensor, is_number, present_parts
+from mmddp_guard.tracing.calls import operation_of, tensors_in
+
+_NO_DEFAULT = object()
 
 Parse = Callable[[Mapping[str, Any]], Any]
 
@@ -37,29 +40,33 @@ class OverrideRunner:
         self._communicates = self._has_run = False
         self._sums_loss_keys = False  # rather than keys of its own choice, such as cls and box
 
-    def run(self, parse: Parse, losses: Mapping[str, Any]) -> Any:
+    def run(self, parse: Parse, losses: Mapping[str, object]) -> Any:
         """Every rank must call it."""
-        collectives = self._guard.collectives
-        if collectives is None:
+        if backend.default_group() is None:
             return parse(self.in_stock_form(losses))
         own = tuple(key for key, value in losses.items() if present_parts(value))
         keys = self._gather(own) if self._communicates or not self._has_run else {}
         self._has_run = True
 
-        def require_same_keys(*_: Any) -> None:
+        def require_same_keys(*_: object) -> None:
             self._communicates = True
             keys.update(keys or self._gather(own))
             if any(theirs != own for theirs in keys.values()):
                 raise _KeysDiffer
 
-        with contextlib.suppress(_KeysDiffer):
+        patches = Patches()
+        try:
             if self._communicates:
                 require_same_keys()
-            with collectives.listening(require_same_keys):
-                return parse(self.in_stock_form(losses))
+            TorchEvents.collective.listen(patches, Order.HOST, require_same_keys)
+            return parse(self.in_stock_form(losses))
+        except _KeysDiffer:
+            pass
+        finally:
+            patches.undo()
         return self._run_padded(parse, losses, keys)
 
-    def in_stock_form(self, losses: Mapping[str, Any]) -> Mapping[str, Any]:
+    def in_stock_form(self, losses: Mapping[str, object]) -> Mapping[str, object]:
         self._sums_loss_keys |= names_a_loss(losses)
         return stock_form(losses, self._guard.device, self._sums_loss_keys)
 
@@ -68,13 +75,13 @@ class OverrideRunner:
         self._sums_loss_keys |= any(map(names_a_loss, keys.values()))
         return keys
 
-    def _rehearse(self, parse: Parse, losses: Mapping[str, Any]) -> Any:
+    def _rehearse(self, parse: Parse, losses: Mapping[str, object]) -> Any:
         """The total without the other ranks, or None. The model's state stays as it was."""
         model, patches = self._guard.model, Patches()
         modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
         attributes = [dict(vars(module)) for module in modules]
         buffers = [(own, dict(own._buffers)) for own in modules]
-        pretend_equal_peers(patches)
+        simulate_equal_peers(patches)
         try:
             for module, earlier in buffers:
                 module._buffers.update({name: _copied(value) for name, value in earlier.items()})
@@ -89,7 +96,7 @@ class OverrideRunner:
                 module._buffers.update(earlier)
         return result[0] if is_parsed(result) else None
 
-    def _without_zeros(self, total: Any, trials: Sequence[Any]) -> Any:
+    def _without_zeros(self, total: object, trials: Sequence[object]) -> Any:
         if not trials or any(trial is None for trial in trials) or _are_close(*trials):
             return total
         own, padded = trials
@@ -102,7 +109,7 @@ class OverrideRunner:
         )
 
     def _run_padded(
-        self, parse: Parse, losses: Mapping[str, Any], keys: Mapping[int, tuple[str, ...]]
+        self, parse: Parse, losses: Mapping[str, object], keys: Mapping[int, tuple[str, ...]]
     ) -> Any:
         holders: dict[str, int] = {}
         for rank in sorted(keys):
@@ -126,7 +133,7 @@ class OverrideRunner:
         return result
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> Any:
     """With its graph. A parser may change a loss in place."""
     if isinstance(value, (list, tuple)):
         return list(map(_copied, value))
@@ -138,7 +145,7 @@ def _are_close(a: Any, b: Any) -> bool:
     return math.isclose(a, b, rel_tol=1e-6) or not math.isfinite(a + b)
 
 
-def is_parsed(result: Any) -> bool:
+def is_parsed(result: object) -> bool:
     """Whether a parser returned ``(loss, log_vars)``, as the stock ones do."""
     return (
         isinstance(result, tuple)
@@ -146,3 +153,101 @@ def is_parsed(result: Any) -> bool:
         and (isinstance(result[0], Tensor) or is_number(result[0]))
         and isinstance(result[1], dict)
     )
+
+
+def stock_form(
+    losses: Mapping[str, object], device: torch.device, sums_loss_keys: bool
+) -> Mapping[str, Any]:
+    """Tensors are copied, so that a parser which scales them in place can be run twice."""
+    form = _StockForm()
+    form.device = device
+    form.absent = {key: value for key, value in losses.items() if not present_parts(value)}
+    for key, value in losses.items():
+        if key not in form.absent:
+            copy = _map_parts(lambda x: x.clone() if isinstance(x, Tensor) else x, value)
+            form[key] = _as_tensors(copy, device) if names_a_loss([key]) else copy
+    if not form or (sums_loss_keys and not names_a_loss(form)):
+        form[TOTAL] = as_tensor(0, device)  # else the sum is an int, without .item()
+    return form
+
+
+class _StockForm(OrderedDict):  # type: ignore[type-arg]
+    """A loop over it sees tensors and lists of tensors, and no absent key.
+
+    A parser that asks for an absent key or a metric by name knows what to expect, and gets what
+    the model returned.
+    """
+
+    absent: Mapping[str, Any] = {}
+    device = torch.device('cpu')
+
+    def items(self) -> Any:
+        return [(key, _as_tensors(self[key], self.device)) for key in self]
+
+    def values(self) -> Any:
+        return [value for _, value in self.items()]
+
+    def __missing__(self, key: str) -> object:
+        return self.absent[key]
+
+    def pop(self, key: str, default: object = _NO_DEFAULT) -> Any:
+        if key in self:
+            return super().pop(key)
+        return self.absent[key] if key in self.absent or default is _NO_DEFAULT else default
+
+
+def _map_parts(convert: Callable[[object], object], value: object) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [convert(part) for part in present_parts(value)]
+    return convert(value)
+
+
+def _as_tensors(value: object, device: torch.device) -> Any:
+    """Values of other types stay, as the parser may know them."""
+
+    def convert(part: Any) -> object:
+        if isinstance(part, Tensor):
+            return as_floating(part) if part.numel() == 1 else part
+        return as_tensor(part, device) if is_number(part) else part
+
+    return _map_parts(convert, value)
+
+
+def names_a_loss(keys: Iterable[object]) -> bool:
+    return any(TOTAL in str(key) for key in keys)
+
+
+class FinishedWork:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = list(tensors)
+
+    def wait(self, *_: object, **__: object) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def get_future(self) -> Any:
+        future: Any = torch.futures.Future()
+        future.set_result(self._tensors)
+        return future
+
+
+def simulate_equal_peers(patches: Patches) -> None:
+    """Collectives send nothing, and end as if every rank had given this one's values."""
+
+    def answer(_: Proceed, call: TorchCall) -> FinishedWork:
+        operation, (group, *values) = operation_of(call.name), (*call.args, *call.kwargs.values())
+        first, second = (tensors_in(value) for value in (*values, None, None)[:2])
+        if operation in ('all_reduce', 'reduce') and backend.reduce_operator(values[1:]) in (
+            '',
+            'sum',
+        ):
+            for own in first:
+                own.data.mul_(group.size())
+        elif operation in ('all_gather', 'gather') and second:
+            for output in first:
+                output.data.view(-1, second[0].numel()).copy_(second[0].data.reshape(1, -1))
+        return FinishedWork(first)
+
+    TorchEvents.collective.subscribe(patches, Order.HOST, answer)

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import hashlib
+import inspect
+import re
 from collections import OrderedDict
 from typing import Any, Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from mmddp_guard import torch_compat
+from mmddp_guard import backend
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.overrides import OverrideRunner, is_parsed
-from mmddp_guard.hosts.stock_parsers import is_stock, parser_owners
-from mmddp_guard.patching import Patches
+from mmddp_guard.patching import Patches, unpatched
 from mmddp_guard.step import loss_values
 from mmddp_guard.step.loss_values import TOTAL
+
+STOCK_MODULES = (
+    'mmengine.model.base_model.base_model',
+    'mmdet.models.detectors.base',
+    'mmseg.models.segmentors.base',
+)
+# What fingerprint() gives for the parsers of these releases.
+_STOCK_FINGERPRINTS = {
+    '1ffa54dfaf5b',  # mmdet 2.11 to 2.18
+    '35da52ec8974',  # mmdet 2.19 to 2.28
+    '6040a2c8af77',  # mmseg 0.14
+    '65b623f2c97d',  # mmseg 0.20 to 0.30
+    '9006ddd1e170',  # mmengine 0.3 to 0.10
+}
 
 
 class LossParser:
@@ -32,7 +48,7 @@ class LossParser:
         self._in_override = False
         self._lacked_graph = False
 
-    def __call__(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, Any]]:
+    def __call__(self, losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, Any]]:
         raise NotImplementedError
 
     def install(self, model: nn.Module, patches: Patches, compiled: bool = False) -> None:
@@ -43,10 +59,12 @@ class LossParser:
         for owner in parser_owners(model, self.method_name):
             around = self._replace_stock if is_stock(owner, self.method_name) else self._override
             patches.wrap(
-                owner, self.method_name, torch_compat.never_compiled(around) if compiled else around
+                owner, self.method_name, backend.never_compiled(around) if compiled else around
             )
 
-    def parse_locally(self, losses: Mapping[str, Any] | None) -> tuple[Tensor, dict[str, Tensor]]:
+    def parse_locally(
+        self, losses: Mapping[str, object] | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """This rank's total and means, as tensors that keep their graph."""
         guard = self.guard
         means = loss_values.means_by_key(losses, 0 if guard is None else guard.rank)
@@ -78,7 +96,7 @@ class LossParser:
         """Whether all ranks are known to make the current call."""
         return True
 
-    def _logs_of_override(self, guard: Guard, log_vars: dict[str, Any]) -> dict[str, Any]:
+    def _logs_of_override(self, guard: Guard, log_vars: dict[str, object]) -> dict[str, object]:
         return log_vars
 
     def _adopt(self, guard: Guard, total: Any, parts: Mapping[str, Any]) -> Tensor:
@@ -87,11 +105,11 @@ class LossParser:
         scalars = {k: v for k, v in parts.items() if isinstance(k, str) and _is_scalar(v)}
         return guard.adopt_total(total, scalars)
 
-    def _replace_stock(self, _: Any, *args: Any, **kwargs: Any) -> Any:
+    def _replace_stock(self, _: object, *args: Any, **kwargs: Any) -> Any:
         # A static method in mmseg, an instance method elsewhere.
         return self(kwargs['losses'] if kwargs else args[-1])
 
-    def _override(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _override(self, original: Callable[..., object], *args: object, **kwargs: object) -> Any:
         if args and args[-1] is None and not any(isinstance(value, Mapping) for value in args):
             args = (*args[:-1], {})  # a model that returned nothing
         candidates = (*args, *kwargs.values())
@@ -100,7 +118,7 @@ class LossParser:
         if self._in_override or losses is None or guard is None or self._overrides is None:
             return original(*args, **kwargs)
 
-        def parse(prepared: Mapping[str, Any]) -> Any:
+        def parse(prepared: Mapping[str, object]) -> Any:
             return original(
                 *(prepared if value is losses else value for value in args),
                 **{key: prepared if value is losses else value for key, value in kwargs.items()},
@@ -119,7 +137,38 @@ class LossParser:
         return self._adopt(guard, *result), self._logs_of_override(guard, result[1])
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1 and not value.is_complex()
     return loss_values.is_number(value)
+
+
+def parser_owners(model: nn.Module, name: str) -> list[Any]:
+    """The classes and instances that define the method, for the model and models inside it."""
+    owners: dict[int, object] = {}
+    for module in model.modules():
+        own = [owner for owner in (module, *type(module).__mro__) if name in vars(owner)]
+        if module is model or any(owner.__module__ in STOCK_MODULES for owner in own):
+            owners.update((id(owner), owner) for owner in own)
+    return list(owners.values())
+
+
+def is_stock(owner: object, name: str) -> bool:
+    """Whether this definition may be replaced without losing anything.
+
+    Users often edit the toolbox's own source, so the name of its module proves nothing. A parser
+    that is not known by its text is run as an override, which is right too, only slower.
+    """
+    function = unpatched(getattr(owner, name))
+    if not inspect.isfunction(function) or hasattr(function, '__wrapped__'):
+        return False
+    try:
+        return fingerprint(inspect.getsource(function)) in _STOCK_FINGERPRINTS
+    except OSError:
+        return False
+
+
+def fingerprint(source: str) -> str:
+    """A digest of a function's text, without its docstring, comments and layout."""
+    code = re.sub(r'""".*?"""|#[^\n]*|\s', '', source, flags=re.DOTALL)
+    return hashlib.sha256(code.encode()).hexdigest()[:12]

@@ -1,1 +1,1 @@
-"""Changes a training step: losses, gradients and the ranks' agreement."""
+"""One training step. ``controller`` has the protocol, and the other modules are its parts."""

@@ -10,12 +10,12 @@ from typing import Any, Mapping, Union
 import torch
 from torch import Tensor, nn
 
-from mmddp_guard.diagnosis.records import TOTAL as TOTAL
+from mmddp_guard.records.schema import TOTAL as TOTAL
 
 Value = Union[Tensor, float]
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     numpy = sys.modules.get('numpy')
     return isinstance(value, numbers.Real) or (numpy is not None and isinstance(value, numpy.bool_))
 
@@ -25,13 +25,13 @@ def as_floating(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_floating_point() else tensor.float()
 
 
-def present_parts(value: Any) -> list[Any]:
+def present_parts(value: object) -> list[Any]:
     """A value as a list without ``None``. An empty one means "absent on this rank"."""
     parts = value if isinstance(value, (list, tuple)) else [value]
     return [part for part in parts if part is not None]
 
 
-def means_by_key(losses: Any, rank: int) -> dict[str, Value]:
+def means_by_key(losses: object, rank: int) -> dict[str, Value]:
     """The mean under each key that is present. A list gives the sum of its parts' means."""
     if losses is None:
         return {}

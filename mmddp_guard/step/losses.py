@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import math
+import queue
 import threading
 from concurrent.futures import Future
-from typing import Callable, Mapping, Sequence
+from typing import Any, Callable, Dict, Mapping, Sequence, TypeVar
 
+import torch
+from torch import Tensor
+
+from mmddp_guard import backend
+from mmddp_guard.comm.channel import Channel
 from mmddp_guard.diagnosis.repairs import Kind, Repair, key_repairs
-from mmddp_guard.diagnosis.wording import name_ranks
-from mmddp_guard.errors import DisagreementError, GuardError
-from mmddp_guard.step.channel import Channel
-from mmddp_guard.step.host_copy import HostCopier
-from mmddp_guard.step.log_vars import LogVars
+from mmddp_guard.errors import DisagreementError, GuardError, is_the_jobs
 from mmddp_guard.step.loss_values import TOTAL, Value
 from mmddp_guard.step.messages import Losses, mean_over_ranks
+from mmddp_guard.wording import name_ranks
 
 _TOPIC = 'losses'
-_Reader = Callable[[Mapping[int, Losses]], None]
+_T = TypeVar('_T')
+_METHODS = (
+    '__contains__ __delitem__ __eq__ __getitem__ __ior__ __iter__ __len__ __ne__ __or__ __repr__ '
+    '__reversed__ __ror__ __setitem__ clear copy get items keys pop popitem setdefault '
+    'update values'
+)
 
 
 class LossExchange:
@@ -26,80 +35,71 @@ class LossExchange:
     read its ``log_vars`` while its peers are blocked in backward.
     """
 
-    def __init__(self, channel: Channel, report: Callable[[Sequence[Repair]], None]) -> None:
-        self._channel, self._report = channel, report
-        self._copier = HostCopier()
-        self._keys: dict[int, tuple[str, ...]] = dict.fromkeys([channel.rank, *channel.peers], ())
-        self._pending: tuple[Future[Losses], LogVars, _Reader] | None = None
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._copier = channel, HostCopier()
+        self._keys: dict[int, tuple[str, ...]] = {}  # in each rank's latest message
+        self._pending: tuple[Future[Losses], LogVars] | None = None
         self._failure: GuardError | None = None
-        self._lock = threading.RLock()  # a logging thread may be the one that reads
         self._send_lock, self._attempt = threading.Lock(), 0
 
     def start(
-        self,
-        values: Mapping[str, Value],
-        place: int,
-        lacks_graph: bool = False,
-        batch: bytes = b'',
-        then: _Reader = lambda _: None,
-    ) -> LogVars:
-        """``then`` is given every rank's values, once they have come."""
-        keys, attempt = tuple(values), self._attempt
-        with self._lock:
-            self.finish()
-            previous_keys = self._keys[self._channel.rank]
+        self, log_vars: LogVars, place: int, lacks_graph: bool = False, batch: bytes = b''
+    ) -> None:
+        """The previous exchange must have been finished."""
+        keys, attempt, channel = tuple(log_vars.local), self._attempt, self._channel
+        previous_keys = self._keys.get(channel.rank, ())
 
-            def send(floats: list[float]) -> Losses:
-                own = Losses(place, lacks_graph, keys, tuple(floats), batch)
-                with self._send_lock:
-                    if attempt == self._attempt:
-                        self._channel.post(_TOPIC, own.encode(previous_keys))
-                return own
+        def send(floats: list[float]) -> Losses:
+            own = Losses(place, lacks_graph, keys, tuple(floats), batch)
+            with self._send_lock:
+                if attempt == self._attempt:
+                    channel.post(_TOPIC, own.encode(previous_keys))
+            return own
 
-            sent = self._copier.read(list(values.values()), send)
-            if sent.done():
-                sent.result()  # raise now, before peers wait for a message that never left
-            self._keys[self._channel.rank] = keys
-            log_vars = LogVars.pending(self.finish)
-            self._pending = sent, log_vars, then
-            return log_vars
+        sent = self._copier.read(list(log_vars.local.values()), send)
+        if sent.done():
+            sent.result()  # raise now, before peers wait for a message that never left
+        sent.add_done_callback(self._release_peers)
+        self._keys[channel.rank], self._pending = keys, (sent, log_vars)
 
-    def finish(self) -> None:
-        """Fill the latest ``log_vars``, if that has not happened yet."""
-        with self._lock:
-            if self._failure is not None:
-                raise self._failure
-            if self._pending is None:
-                return
-            sent, log_vars, then = self._pending
-            try:
-                losses = self._gather(sent.result())
-            except GuardError as error:
-                self._failure = error  # later messages would pair up wrongly
-                raise
-            self._pending = None
-            means = mean_over_ranks(losses)
-            if TOTAL in means:
-                means[TOTAL] = means.pop(TOTAL)
-            log_vars.fill(means)
-            repairs = [Repair(Kind.NO_LOSS, rank) for rank in losses if losses[rank].lacks_graph]
-            if len(set(self._keys.values())) > 1:
-                repairs += key_repairs(self._keys)
-            self._report(repairs)
-            then(losses)
+    def _release_peers(self, sent: Future[Losses]) -> None:
+        """After a bug in the sending thread. This rank may be blocked in backward by then."""
+        error = sent.exception()
+        if error is not None and not is_the_jobs(error):
+            self._channel.announce_disabled()
+
+    def finish(self) -> dict[int, Losses] | None:
+        """Fill the latest ``log_vars``, and return every rank's values. None if that is done."""
+        if self._failure is not None:
+            raise self._failure
+        if self._pending is None:
+            return None
+        sent, log_vars = self._pending
+        try:
+            losses = self._gather(sent.result())
+        except GuardError as error:
+            self._failure = error  # later messages would pair up wrongly
+            raise
+        self._pending = None
+        means = mean_over_ranks(losses)
+        if TOTAL in means:
+            means[TOTAL] = means.pop(TOTAL)
+        log_vars.fill(means)
+        return losses
+
+    def repairs(self, losses: Mapping[int, Losses]) -> list[Repair]:
+        repairs = [Repair(Kind.NO_LOSS, rank) for rank in losses if losses[rank].lacks_graph]
+        return repairs + (key_repairs(self._keys) if len(set(self._keys.values())) > 1 else [])
 
     def abandon(self) -> None:
-        """The step has failed. What has not been sent yet never will be."""
-        with self._lock, self._send_lock:
+        """Start afresh. What has not been sent yet never will be."""
+        with self._send_lock:
             self._attempt += 1
             if self._pending is not None:
                 self._pending[1].fill({})
-            self._pending = None
-            self._keys = dict.fromkeys(self._keys, ())
+            self._pending, self._keys = None, {}
 
     def keys_by_rank(self) -> dict[int, tuple[str, ...]]:
-        """The keys in every rank's latest message."""
-        self.finish()
         return dict(self._keys)
 
     def close(self) -> None:
@@ -108,15 +108,131 @@ class LossExchange:
     def _gather(self, own: Losses) -> dict[int, Losses]:
         losses = {self._channel.rank: own}
         for peer, data in self._channel.collect(_TOPIC, 'to parse its losses').items():
-            losses[peer] = Losses.decode(data, self._keys[peer])
+            losses[peer] = Losses.decode(data, self._keys.get(peer, ()))
             self._keys[peer] = losses[peer].keys
         elsewhere = [rank for rank in losses if losses[rank].place != own.place]
         if elsewhere:
             error = DisagreementError(
-                f'rank {self._channel.rank} and {name_ranks(elsewhere)} are out of step. For each '
-                'batch, every rank must run the model, call parse_losses and call backward() '
-                'equally often, in validation too. A rank without a loss lets its model return '
-                'None or no key, rather than skip a call.'
+                f'rank {self._channel.rank} and {name_ranks(elsewhere)} are out of step',
+                'For each batch, every rank must run the model, call parse_losses and call '
+                'backward() equally often, in validation too. A rank without a loss lets its model '
+                'return None or no key, rather than skip a call.',
             )
             self._channel.fail(error)
         return losses
+
+
+class LogVars(Dict[str, float]):
+    """A real dict, as loggers expect, that delays the wait for the device and the peers."""
+
+    local: Mapping[str, Value] = {}  # this rank's values, until it is filled
+    _wait: Callable[[], None] | None = None
+
+    @classmethod
+    def pending(
+        cls, local: Mapping[str, Value], wait: Callable[[], None] = lambda: None
+    ) -> LogVars:
+        """If ``wait`` returns and has not called ``fill``, this rank's own values stand."""
+        # json skips a dict that looks empty from C, without calling any of its methods.
+        log_vars = cls({TOTAL: math.nan})
+        log_vars.local = {k: v.detach() if isinstance(v, Tensor) else v for k, v in local.items()}
+        log_vars._wait = wait
+        return log_vars
+
+    def fill(self, values: Mapping[str, float]) -> None:
+        dict.clear(self)
+        dict.update(self, values)
+        self._wait, self.local = None, {}
+
+    def _require_filled(self) -> None:
+        if self._wait is not None:
+            self._wait()
+        if self._wait is not None:
+            self.fill({key: float(value) for key, value in self.local.items()})
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return dict, (dict(self),)
+
+
+def _filling_first(method: Callable[..., object]) -> Callable[..., Any]:
+    def call(*args: object, **kwargs: object) -> Any:
+        for operand in args:
+            if isinstance(operand, LogVars):
+                operand._require_filled()
+        return method(*args, **kwargs)
+
+    return call
+
+
+for _name in _METHODS.split():
+    if hasattr(dict, _name):
+        setattr(LogVars, _name, _filling_first(getattr(dict, _name)))
+
+
+class HostCopier:
+    """Reads CPU values at once, and a GPU's on a thread that waits for their copy."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
+
+    def read(self, values: Sequence[Value], then: Callable[[list[float]], _T]) -> Future[_T]:
+        """Call ``then`` with the values as floats, whatever the calling thread does next."""
+        floats = [0.0 if isinstance(value, Tensor) else float(value) for value in values]
+        batches: dict[object, dict[int, Tensor]] = {}
+        for index, value in enumerate(values):
+            if isinstance(value, Tensor):
+                batches.setdefault((value.device, value.dtype), {})[index] = value
+        with torch.no_grad():
+            copies = [_start_copy(torch.stack(list(batch.values()))) for batch in batches.values()]
+        places = [list(batch) for batch in batches.values()]
+        result: Future[_T] = Future()
+
+        def finish() -> None:
+            try:
+                for indices, (on_host, wait) in zip(places, copies):
+                    if wait is not None:
+                        wait()
+                    for index, number in zip(indices, on_host.tolist()):
+                        floats[index] = number
+                result.set_result(then(floats))
+            except Exception as error:
+                result.set_exception(error)
+
+        if any(wait is not None for _, wait in copies):
+            self._submit(finish)
+        else:
+            finish()
+        return result
+
+    def close(self) -> None:
+        if self._jobs is not None:
+            self._jobs.put(None)
+            self._jobs = None
+
+    def _submit(self, job: Callable[[], None]) -> None:
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            # Not an executor: its threads are joined at exit, and a stuck GPU never lets go.
+            threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
+        self._jobs.put(job)
+
+
+class PendingFloat:
+    """A scalar on its way to the host. Reading it waits for no kernel that was queued later."""
+
+    def __init__(self, scalar: Tensor) -> None:
+        self._on_host, self._wait = _start_copy(scalar.detach())
+
+    def __float__(self) -> float:
+        if self._wait is not None:
+            self._wait()
+        return float(self._on_host)
+
+
+def _work(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    for job in iter(jobs.get, None):
+        job()
+
+
+def _start_copy(values: Tensor) -> tuple[Tensor, Callable[[], None] | None]:
+    return backend.accelerator_of(values.device).copy_to_host(values)

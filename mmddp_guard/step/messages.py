@@ -1,10 +1,15 @@
-"""The two messages of a step as bytes, and the mean over ranks. Pure logic."""
+"""The messages between ranks. Those of every step are packed by hand, and the others by ``codec``.
+
+It reads their types, so these are written in a form that Python 3.7 can evaluate.
+"""
 
 from __future__ import annotations
 
 import json
 import struct
-from typing import Mapping, NamedTuple, Sequence
+from typing import Dict, Mapping, NamedTuple, Optional, Sequence, Tuple
+
+from mmddp_guard.records.schema import Site
 
 _LOSSES_HEADER = struct.Struct('!Q?I')  # place, lacks_graph, size of the keys
 
@@ -60,31 +65,31 @@ class Vote(NamedTuple):
     Attributes:
         idle: got no gradient since the forward that asked for this reduction.
         unreached: got none since the last reduction, accumulation included.
-        anchored: lie behind a synchronised layer that fed only other ranks' losses.
-        anchors: the number of such layers.
+        behind_sync_layers: lie behind a synchronised layer that fed only other ranks' losses.
+        sync_layers: the number of such layers.
         hold: this model's buckets must wait for the end of backward from now on.
-        topped_up: DDP's reduction would not have ended by itself on this rank.
+        would_hang: DDP's reduction would not have ended by itself on this rank.
     """
 
     idle: frozenset[int] = frozenset()
     unreached: frozenset[int] = frozenset()
-    anchored: frozenset[int] = frozenset()
-    anchors: int = 0
+    behind_sync_layers: frozenset[int] = frozenset()
+    sync_layers: int = 0
     hold: bool = False
-    topped_up: bool = False
+    would_hang: bool = False
 
     def encode(self) -> bytes:
         if not any(self):
             return b''
-        sets = (self.idle, self.unreached, self.anchored)
+        sets = (self.idle, self.unreached, self.behind_sync_layers)
         return json.dumps([*map(_bitmap, sets), *self[3:]]).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> Vote:
         if not data:
             return cls()
-        idle, unreached, anchored, *rest = json.loads(data)
-        return cls(_indices(idle), _indices(unreached), _indices(anchored), *rest)
+        idle, unreached, behind_sync_layers, *rest = json.loads(data)
+        return cls(_indices(idle), _indices(unreached), _indices(behind_sync_layers), *rest)
 
 
 def _bitmap(indices: frozenset[int]) -> str:
@@ -94,3 +99,40 @@ def _bitmap(indices: frozenset[int]) -> str:
 def _indices(bitmap: str) -> frozenset[int]:
     bits = reversed(format(int(bitmap, 16), 'b'))
     return frozenset(index for index, bit in enumerate(bits) if bit == '1')
+
+
+class UnusedLayers(NamedTuple):
+    """The synchronised layers that a rank's loss does not reach, by their collectives' numbers."""
+
+    collectives_so_far: int
+    numbers: Tuple[int, ...]
+
+
+class CallSites(NamedTuple):
+    by_digest: Dict[int, Site]
+
+
+class LateCollectives(NamedTuple):
+    """A ``CollectiveDigest`` of the calls between backward and the update, with their sites."""
+
+    calls: int
+    digest: int
+    windows: Tuple[int, ...]
+    sites: Tuple[Site, ...]
+
+
+class FiniteWeights(NamedTuple):
+    check: int
+    are_finite: bool
+
+
+class Fingerprint(NamedTuple):
+    """``may_differ``: this rank's weights are averaged in some way of the program's own."""
+
+    checksum: Optional[int]
+    may_differ: bool
+
+
+class StepCounts(NamedTuple):
+    steps: int
+    steps_run: int

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mmddp_guard import torch_compat
+from mmddp_guard import backend
 from mmddp_guard.step import loss_values
-from mmddp_guard.step.host_copy import HostCopier
+from mmddp_guard.step.losses import HostCopier
 from mmddp_guard.step.messages import Losses, columns_by_key
 
 
 def reduce_dict(
-    data: Mapping[str, Any] | None, avg: bool = True, *, average: bool | None = None
+    data: Mapping[str, object] | None, avg: bool = True, *, average: bool | None = None
 ) -> dict[str, Tensor]:
     """Each key's mean over the ranks that have it, for logging. Every rank must call it.
 
@@ -28,7 +28,7 @@ def reduce_dict(
     Returns:
         Scalar tensors without a graph, by sorted key. A key that no rank has is left out.
     """
-    is_distributed = torch_compat.default_group() is not None
+    is_distributed = backend.default_group() is not None
     rank = dist.get_rank() if is_distributed else 0
     with torch.no_grad():
         means = loss_values.means_by_key(data, rank)
@@ -39,9 +39,9 @@ def reduce_dict(
         copier.close()
     own = Losses(0, False, tuple(means), floats)
     tensors = [value for value in means.values() if isinstance(value, Tensor)]
-    device = torch_compat.collective_device() if is_distributed else torch.device('cpu')
-    if device.type == 'cuda':  # a script need not have set the current device
-        device = next((tensor.device for tensor in tensors if tensor.is_cuda), device)
+    device = backend.collective_device() if is_distributed else torch.device('cpu')
+    if device.type != 'cpu':  # a script need not have set the current device
+        device = next((tensor.device for tensor in tensors if backend.is_on_device(tensor)), device)
     columns = columns_by_key(_gather(own, device) if is_distributed else {rank: own})
     keys, divides = sorted(columns), avg if average is None else average
     results = [sum(columns[key]) / (len(columns[key]) if divides else 1) for key in keys]

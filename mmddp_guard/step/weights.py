@@ -1,166 +1,188 @@
-"""This rank's parameters and buffers, as the checks and the emergency checkpoint see them."""
+"""Checks the weights now and then, and before they are saved: are they finite, and equal?"""
 
 from __future__ import annotations
 
-import operator
-import platform
-import re
-from typing import Any, Iterator, Sequence
+import logging
+import os
+import threading
+from typing import Any, Callable
 
-import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 
-from mmddp_guard import torch_compat
-from mmddp_guard.diagnosis import drift
-from mmddp_guard.step import tensors
+from mmddp_guard.backend import tensors
+from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
+from mmddp_guard.comm.channel import Channel
+from mmddp_guard.diagnosis import drift, nonfinite
+from mmddp_guard.errors import failsafe
+from mmddp_guard.patching import Patches
+from mmddp_guard.records import codec
+from mmddp_guard.recovery.checkpoint import EmergencySaver
+from mmddp_guard.recovery.stop import Stopper
+from mmddp_guard.state import Progress, Weights
+from mmddp_guard.step.messages import Fingerprint, FiniteWeights
+from mmddp_guard.tracing.all_reduces import WeightAveraging
+from mmddp_guard.tracing.recorder import Recorder
+from mmddp_guard.wording import by_module, printable
 
-_AVERAGING_HOOKS = re.compile(r'ddp_comm_hooks\.(default_hooks|powerSGD_hook)$')
+_DEEPEST = 4
+_FINITE = 'finite weights'
+_MAX_NORM = (
+    'mmddp_guard: with max_norm, each rank changes these weights by itself, so they are left out '
+    'of the comparison between ranks:'
+)
+_GOAL = 'to compare its weights'
+_logger = logging.getLogger('mmddp_guard')
 
 
-class Weights:
-    """What is not finite from the start, such as a mask or an observer's bound, is meant to be.
+class WeightChecker:
+    """Says nothing while all is well."""
 
-    Attributes:
-        is_sharded: a wrapper other than DDP decides what each rank holds.
-        are_replicated: every rank must hold the same parameters.
-    """
+    def __init__(
+        self,
+        weights: Weights,
+        channel: Channel,
+        progress: Progress,
+        stopper: Stopper,
+        saver: EmergencySaver,
+        warn: Callable[[str], None],
+        interval: int,
+    ) -> None:
+        self._channel = channel
+        self._weights, self._progress, self._warn = weights, progress, warn
+        self._stopper, self._saver = stopper, saver
+        self._interval = self._due_at = interval
+        self._equal_at: int | None = None
+        self._finite_checks = 0
+        self._averaging: WeightAveraging | None = None
+        self._told: set[str] = set()
+        self._owner = os.getpid(), threading.get_ident()
 
-    def __init__(self, wrapper: Any, optimizers: Sequence[Any], is_sharded: bool) -> None:
-        self._ddp = wrapper if isinstance(wrapper, DistributedDataParallel) else None
-        has_inner = isinstance(wrapper, (DistributedDataParallel, nn.DataParallel))
-        self.module = nn.Module() if is_sharded else wrapper.module if has_inner else wrapper
-        self.is_sharded, self._optimizers = is_sharded, optimizers
-        ddp, named = self._ddp, self.module.named_parameters()
-        self._reduced = {name for name, p in named if ddp and torch_compat.is_reduced(ddp, name, p)}
-        self._never_finite: set[str] = set()
-        # Each rank's forward rescales the rows that it looks up.
-        self.local_by_design = [
-            f'{name}.weight'.lstrip('.')
-            for name, part in self.module.named_modules()
-            if isinstance(part, (nn.Embedding, nn.EmbeddingBag)) and part.max_norm is not None
-        ]
-        self._never_finite.update(self.nonfinite_parameters(), self.nonfinite_buffers())
-        named = self.module.named_parameters()
-        self._masks = {id(parameter) for name, parameter in named if name in self._never_finite}
-        self._parameters = list(self.module.parameters())
+    def install(self, patches: Patches, recorder: Recorder | None) -> None:
+        TorchEvents.save.subscribe(patches, Order.STEP, self._on_save)
+        if recorder is not None:
+            self._averaging = recorder.all_reduces.follow(self._weights.module)
+
+    def take_turn(self) -> bool:
+        """Whether ``drift_interval`` asks for a comparison now."""
+        steps, due_at = self._progress.steps_run, self._due_at
+        self._due_at = max(due_at, (steps // self._interval + 1) * self._interval)
+        return steps >= due_at
+
+    def require_finite(self, on_all_ranks: bool = False) -> None:
+        """Needs no other rank. If all call it, it can tell which of them are affected."""
+        progress, channel, names = self._progress, self._channel, self._diverged_parameters()
+        self._finite_checks += on_all_ranks
+        if on_all_ranks:
+            channel.discard(_FINITE, self._is_stale)
+            channel.post(_FINITE, codec.dumps(FiniteWeights(self._finite_checks, not names)))
+        if names:
+            replies = channel.collect_within(2, _FINITE, self._is_stale) if on_all_ranks else {}
+            affected = [
+                channel.rank,
+                *(
+                    peer
+                    for peer in replies
+                    if not codec.loads(FiniteWeights, replies[peer]).are_finite
+                ),
+            ]
+            culprits = tuple(sorted(affected)) if len(affected) <= len(replies) else ()
+            self._stopper.stop(nonfinite.in_weights(progress.steps, progress.when, names, culprits))
+
+    def _is_stale(self, data: bytes) -> bool:
+        return codec.loads(FiniteWeights, data).check < self._finite_checks
+
+    @failsafe('weights that are not finite may be saved', lambda _: [])
+    def _diverged_parameters(self) -> list[str]:
+        return self._weights.diverged_parameters()
+
+    @failsafe('drift goes unnoticed')
+    def _fingerprint(self) -> int | None:
+        return self._weights.fingerprint(with_frozen=True)
+
+    def _say_once(self, key: str, lines: list[str]) -> None:
+        if key not in self._told:
+            self._told.add(key)
+            self._warn('\n  '.join(map(printable, lines)))
+
+    def compare(self) -> None:
+        """Every rank must call it."""
+        self.require_finite(on_all_ranks=True)
+        self._mention_buffers()
+        weights, progress = self._weights, self._progress
+        if not (self._channel.peers and weights.are_replicated):
+            return
+        if weights.local_by_design:
+            self._say_once('max_norm', [_MAX_NORM, *by_module(weights.local_by_design, 6)])
+        may_differ = weights.has_own_reduction or bool(self._averaging and self._averaging.was_seen)
+        answers = self._channel.all_gather(
+            'weights', Fingerprint(self._fingerprint(), may_differ), _GOAL
+        ).values()
+        fingerprints = {fingerprint for fingerprint, _ in answers}
+        if len(fingerprints) > 1 and None not in fingerprints:
+            own = weights.summary(progress.updates, progress.local_updates)
+            ranks = self._channel.all_gather('drift', own, _GOAL)
+            names = drift.differing(ranks)
+            reason = drift.harmless_reason(ranks, names, any(flag for _, flag in answers))
+            if not reason:
+                when, since = progress.when, self._equal_at
+                self._stopper.stop(drift.explain(ranks, names, progress.steps, when, since))
+            first, *rest = drift.describe(names)
+            self._say_once(reason, [f'mmddp_guard: the ranks differ in {first}', *rest, reason])
+        self._equal_at = progress.steps
+        self._saver.format.note_equal()
 
     @property
-    def are_replicated(self) -> bool:
-        return self._ddp is not None and not self.is_sharded
+    def has_finite_buffers(self) -> bool:
+        return not self._weights.nonfinite_buffers()
 
-    @property
-    def has_own_reduction(self) -> bool:
-        """Whether a communication hook may give the ranks different gradients on purpose."""
-        hooks = [] if self._ddp is None else torch_compat.comm_hooks(self._ddp)
-        return any(not _AVERAGING_HOOKS.search(str(getattr(h, '__module__', ''))) for h in hooks)
+    @failsafe('buffers that are not finite go unmentioned')
+    def _mention_buffers(self) -> None:
+        """No reason to stop: under a scaler, a loss that is not finite only warns."""
+        names = [] if 'buffers' in self._told else self._weights.nonfinite_buffers()
+        if names:
+            self._told.add('buffers')
+            _logger.warning(
+                'mmddp_guard: rank %d has buffers that are no longer finite, which spoils '
+                "evaluation. on_bad_step='skip' prevents that.\n  %s",
+                self._channel.rank,
+                '\n  '.join(by_module(names, 6)),
+            )
 
-    def gradients(self, optimizer: Any = None) -> list[Tensor | None]:
-        """The optimizer's, or else the model's. Not of shards, which are wrappers."""
-        groups = () if self.is_sharded else getattr(optimizer, 'param_groups', None)
-        own = self._parameters if groups is None else [p for g in groups for p in g['params']]
-        own = [p for p in own if id(p) not in self._masks] if self._masks else own
-        found = map(operator.attrgetter('grad'), own)
-        return [gradient for gradient in found if type(gradient) is Tensor]
+    def _on_save(self, proceed: Proceed, call: TorchCall) -> object:
+        _, args, kwargs = call
+        content, target = (*args, *(kwargs.get(name) for name in ('obj', 'f')[len(args) :]))[:2]
+        if self._saver.saving_thread == threading.get_ident() and args:
+            return proceed(call._replace(args=(tensors.moved_to_host(content), *args[1:])))
+        is_users = self._owner == (os.getpid(), threading.get_ident())
+        is_users = is_users and self._saver.saving_thread is None
+        if not (is_users and self._progress.steps_run and self._holds_the_model(content)):
+            return proceed(call)
+        self.require_finite()
+        result = proceed(call)
+        if isinstance(target, (str, os.PathLike)) and not self.has_finite_buffers:
+            self._saver.format.note_nonfinite(os.path.abspath(target))
+        elif isinstance(target, (str, os.PathLike)):
+            was_compared = self._equal_at == self._progress.steps
+            self._saver.format.note_saved(os.path.abspath(target), was_compared)
+        return result
 
-    @property
-    def device(self) -> torch.device:
-        return next((p.device for p in self.module.parameters()), torch.device('cpu'))
+    @failsafe('weights that are not finite may be saved', lambda *_: False)
+    def _holds_the_model(self, content: object) -> bool:
+        module = self._weights.module
+        name = next((name for name, _ in module.named_parameters()), None)
+        return name is not None and _holds(content, module, name, _DEEPEST)
 
-    def trained(self) -> Iterator[Tensor]:
-        """The model's, and any others that the optimizers have."""
-        yield from self.module.parameters()
-        for group in self._groups():
-            yield from group['params']
 
-    def nonfinite_parameters(self, on_host: bool = False) -> list[str]:
-        """A frozen one is the user's to set, to ``-inf`` too."""
-        named = self.module.named_parameters()
-        return self._nonfinite(((name, p) for name, p in named if p.requires_grad), on_host)
-
-    def spoilt_parameters(self) -> list[str]:
-        """Nor is ``-inf`` in a trained one a reason to stop: it is how logits are pruned."""
-        names, named = self.nonfinite_parameters(), dict(self.module.named_parameters())
-        return [name for name in names if not bool((named[name] < float('inf')).all())]
-
-    def nonfinite_buffers(self, on_host: bool = False, instead: Any = None) -> list[str]:
-        """``instead`` has other values for some of them, by module and name."""
-        named = (
-            (f'{prefix}.{name}'.lstrip('.'), buffer)
-            for prefix, part in self.module.named_modules()
-            for name, buffer in {
-                **torch_compat.buffer_table(part),
-                **(instead or {}).get(part, {}),
-            }.items()
+def _holds(content: Any, module: nn.Module, name: str, depth: int) -> bool:
+    """Runs none of the content's own code, which may raise."""
+    if issubclass(type(content), nn.Module):
+        return any(part is module for part in content.modules())
+    return (
+        depth > 0
+        and issubclass(type(content), dict)
+        and any(
+            (isinstance(key, str) and f'.{key}'.endswith(f'.{name}'))
+            or _holds(part, module, name, depth - 1)
+            for key, part in dict.items(content)
         )
-        return self._nonfinite(named, on_host)
-
-    def _nonfinite(self, named: tensors.Named, on_host: bool) -> list[str]:
-        checked = ((name, tensor) for name, tensor in named if name not in self._never_finite)
-        return tensors.nonfinite_names(checked, on_host)
-
-    def fingerprint(self, with_frozen: bool = False) -> int:
-        shared = self._shared()
-        return tensors.fingerprint(pair for pair in shared if with_frozen or pair[1].requires_grad)
-
-    def account(self, updates: int, local_updates: int) -> drift.Weights:
-        parameters = {
-            name: (tensors.checksum(p), p.detach().abs().double().sum().item(), self._role(name, p))
-            for name, p in self._shared()
-        }
-        settings = [
-            f'{key} = {value!r}' + f' in group {index}' * bool(index)
-            for index, group in enumerate(self._groups())
-            for key, value in group.items()
-            if isinstance(value, (int, float, tuple))
-        ]
-        return drift.Weights(parameters, self._hardware(), settings, updates, local_updates)
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for own in self._optimizers for group in getattr(own, 'param_groups', ())]
-
-    def _shared(self) -> list[tuple[str, Tensor]]:
-        ignored = {*getattr(self._ddp, 'parameters_to_ignore', ()), *self.local_by_design}
-        named = self.module.named_parameters()
-        return [(n, p) for n, p in named if n not in ignored and torch_compat.has_own_data(p)]
-
-    def _role(self, name: str, parameter: Tensor) -> str:
-        if name in self._reduced:
-            return drift.REDUCED
-        return drift.UNREDUCED if parameter.requires_grad else drift.FROZEN
-
-    def _hardware(self) -> str:
-        if self.device.type == 'cuda':
-            return f'{torch.cuda.get_device_name(self.device)}, torch {torch.__version__}'
-        return f'{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}'
-
-
-class WeightSample:
-    """Values from a few parameters. They show a swap through ``.data``, which leaves no mark."""
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._all = parameters
-        self._chosen: list[Tensor] = []
-        self._addresses: list[int] = []
-        self._views: list[Tensor] = []
-        self._values: Tensor | None = None
-
-    def take(self) -> None:
-        if not self._chosen or self._addresses != list(map(Tensor.data_ptr, self._chosen)):
-            own = [p for p in self._all if p.requires_grad and torch_compat.has_own_data(p)]
-            alike = [p for p in own if (p.device, p.dtype) == (own[0].device, own[0].dtype)]
-            self._chosen = [p for p in alike[:: max(len(alike) // 8, 1)] if p.numel()]
-            self._addresses = list(map(Tensor.data_ptr, self._chosen))
-            self._views = [p.detach().as_strided([min(p.numel(), 16)], [1]) for p in self._chosen]
-        self._values = torch.cat(self._views) if self._views else None
-
-    def forget(self) -> None:
-        self._values = None
-
-    def has_changed(self) -> bool:
-        """In most of them: clamping one or two is part of a normal step. Launches no kernel."""
-        if self._values is None:
-            return False
-        earlier = self._values.cpu().split([len(view) for view in self._views])
-        changed = [tensors.checksum(a) != tensors.checksum(b) for a, b in zip(self._views, earlier)]
-        return 2 * sum(changed) > len(changed)
+    )

@@ -11,15 +11,15 @@ import pytest
 import torch
 
 from mmddp_guard.cli.main import main
-from mmddp_guard.watch.monitor import proc
+from mmddp_guard.monitor import proc
 from tests.support import faults, launch, mishaps, processes, toy, verdicts
 from tests.support.checks import assert_close
+from tests.support.clock import QUICK
 from tests.support.faults import FAULT_STEP
 from tests.support.launchers import Command, fault_script, launcher
 from tests.support.marks import slow_on_new_torch
 from tests.support.mishaps import Mishap
 from tests.support.toy import HEALTHY, Setup
-from tests.support.verdicts import QUICK
 
 
 def crash(setup=Setup('torch'), mishap=Mishap(3, 0)):  # noqa: B008

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from mmddp_guard.comm.channel import Channel
 from mmddp_guard.diagnosis import drops
-from mmddp_guard.step.channel import Channel
 from tests.support import launch, loop, mishaps, toy, verdicts
 from tests.support.checks import assert_identical
 from tests.support.marks import slow_on_new_torch

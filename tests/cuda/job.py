@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import nn
 
 from mmddp_guard import Guard
-from mmddp_guard.step import tensors
-from tests.support import gpu, launch, loop
+from mmddp_guard.backend import tensors
+from tests.support import clock, gpu, launch, loop
 
 STEPS, FAULT_STEP, FOREVER = 6, 4, 10**6
 
@@ -108,6 +108,8 @@ def train(
         batches = torch.randn(STEPS, 4, 8, generator=torch.Generator().manual_seed(rank)).to(device)
         for step in range(1, steps + 1):
             faults = dict(planted) if step == FAULT_STEP and rank in culprits else {}
+            if faults:
+                clock.strike()
             faults.get('before', nothing)()
             with guard.step() if guard else contextlib.nullcontext():
                 with torch.autocast('cuda', enabled=amp):

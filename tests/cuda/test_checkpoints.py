@@ -11,7 +11,7 @@ import torch.distributed as dist
 from tests.cuda import job
 from tests.cuda.job import FAULT_STEP, assert_saved, in_a_new_group, train
 from tests.support import gpu, verdicts
-from tests.support.verdicts import QUICK
+from tests.support.clock import QUICK
 
 
 def die_soon():

@@ -13,7 +13,7 @@ from mmddp_guard import Guard
 from tests.cuda import job
 from tests.cuda.job import FAULT_STEP, assert_saved, in_a_new_group, line_of, train
 from tests.support import gpu, mishaps, verdicts
-from tests.support.verdicts import QUICK
+from tests.support.clock import QUICK
 
 
 def assert_blames_rank_1(stop, kind):

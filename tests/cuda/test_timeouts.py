@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from mmddp_guard import Guard
-from mmddp_guard.watch import startup
+from mmddp_guard.tracing import startup
 from tests.cuda import job
 from tests.cuda.job import FAULT_STEP, in_a_new_group, line_of, train, with_default_timeout
 from tests.support import gpu, launch, loop, processes, verdicts

@@ -6,7 +6,7 @@ import os
 import pynvml
 import pytest
 
-from mmddp_guard.doctor import cards, survey
+from mmddp_guard.doctor import queries, survey
 from mmddp_guard.doctor.facts import Card, Link
 from tests.support import processes
 
@@ -66,7 +66,7 @@ def read(monkeypatch):
     def with_driver(visible=None, **errors):
         monkeypatch.setattr(pynvml, 'nvmlLib', Driver(errors))
         monkeypatch.setattr(pynvml, '_nvmlGetFunctionPointer_cache', {})
-        return cards.read(pynvml, visible)
+        return queries.read(pynvml, visible)
 
     return with_driver
 
@@ -100,7 +100,7 @@ def test_each_call_may_fail(name, error, read):
     [(None, [0, 1, 2]), ('', []), ('1, 0', [1, 0]), ('0,-1,2', [0]), ('GPU-aa', []), ('1,1', [1])],
 )
 def test_selection(visible, expected):
-    assert cards.selected(visible, UUIDS) == expected
+    assert queries.selected(visible, UUIDS) == expected
 
 
 def test_driver_that_blocks(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmddp_guard.doctor import packages, rules, system
+from mmddp_guard.doctor import rules, survey
 from mmddp_guard.doctor.facts import Build, Facts, Setting, Toolbox
 from mmddp_guard.doctor.report import Report
 from tests.doctor.nodes import TORCH_1_7, a100, node, rtx_4090
@@ -100,7 +100,7 @@ def test_a_setting_stays_text(value):
 def test_environment_comes_before_the_files(tmp_path):
     path = tmp_path / 'nccl.conf'
     path.write_bytes(b'# NCCL_A=1\r\nNCCL_B=1\r\n\r\nNCCL_C=2\nNCCL_C=3\nrubbish\xff')
-    found = system.settings({'NCCL_CONF_FILE': str(path), 'NCCL_B': '0', 'HOME': '/'})
+    found = survey.settings({'NCCL_CONF_FILE': str(path), 'NCCL_B': '0', 'HOME': '/'})
     assert (found['NCCL_B'], found['NCCL_C']) == (Setting('0'), Setting('2', str(path)))
     assert not {'NCCL_A', 'HOME'} & set(found)
 
@@ -117,7 +117,7 @@ def test_environment_comes_before_the_files(tmp_path):
 def test_line_that_nccl_ignores_is_named_and_not_taken_as_set(line, tmp_path):
     path = tmp_path / 'nccl.conf'
     path.write_text(f'{line}\n', encoding='utf-8')
-    facts = Facts(settings=system.settings({'NCCL_CONF_FILE': str(path)}))
+    facts = Facts(settings=survey.settings({'NCCL_CONF_FILE': str(path)}))
     assert facts.setting('NCCL_P2P_DISABLE') == ''
     assert f'NCCL ignores NCCL_P2P_DISABLE in {path}' in str(rules.advise(facts))
 
@@ -131,16 +131,16 @@ def test_iommu_and_infiniband(tmp_path):
         'class/infiniband/mlx5_0/ports/1/state': '4: ACTIVE\n',
         'class/infiniband/mlx5_1/ports/1/state': '1: DOWN\n',
     }
-    assert system.infiniband(tmp_path) is None
+    assert survey.infiniband(tmp_path) is None
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert [system.iommu(bus, tmp_path) for bus in 'abcd'] == ['DMA', 'none', None, None]
-    assert system.infiniband(tmp_path) == ['mlx5_0:1']
+    assert [survey.iommu(bus, tmp_path) for bus in 'abcd'] == ['DMA', 'none', None, None]
+    assert survey.infiniband(tmp_path) == ['mlx5_0:1']
 
 
 def test_leftover_mmcv_is_seen(tmp_path, monkeypatch):
     for name in ('mmcv-2.1.0.dist-info', 'mmcv_full-1.7.1-py3.8.egg-info'):
         (tmp_path / name).mkdir()
     monkeypatch.setattr('sys.path', [str(tmp_path)])
-    assert packages.installed() == {'mmcv': ['2.1.0'], 'mmcv-full': ['1.7.1']}
+    assert survey.installed() == {'mmcv': ['2.1.0'], 'mmcv-full': ['1.7.1']}

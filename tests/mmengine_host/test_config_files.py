@@ -151,9 +151,9 @@ def test_parser_whose_total_cannot_be_known(tmp_path):
 
 
 def train_with_bugs_in_the_hook():
-    from mmddp_guard.hosts import attachment
+    from mmddp_guard.hosts import runner
 
-    attachment.images_of = attachment.GuardHook.scalars = None
+    runner.images_of = runner.GuardHook.scalars = None
     return job.train(toy.Setup(), PLAN, job.HOOK)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from mmengine.config import Config
 
-from mmddp_guard.check.mistakes import PURE_PYTHON_LINES
+from mmddp_guard.hosts.configs import PURE_PYTHON_LINES
 from tests.mmengine_host import job
 from tests.support import checks, launch, toy
 

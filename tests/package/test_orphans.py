@@ -41,7 +41,7 @@ def kill_once_held(words, folder, count, **environment):
 
 
 @pytest.mark.parametrize(
-    ('name', 'child'), [('doctor', 'doctor.probe'), ('demo', 'mmddp_guard.hosts.demo.train')]
+    ('name', 'child'), [('doctor', 'doctor.probe'), ('demo', 'hosts.demo.train')]
 )
 def test_children_that_were_still_starting(name, child, tmp_path):
     (tmp_path / 'sitecustomize.py').write_text(SLOW_START)
@@ -54,7 +54,7 @@ def test_the_worker_of_check(tmp_path):
     kill_once_held(['check', 'endless.py'], tmp_path, 1)
 
 
-TIED = 'from mmddp_guard.bare_python import die_with; die_with({}); print("lives")'
+TIED = 'from mmddp_guard.children import die_with; die_with({}); print("lives")'
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from torch import nn
 
 from mmddp_guard import Guard
-from mmddp_guard.watch import startup
+from mmddp_guard.tracing import startup
 from tests.programs.small import Job, at, batch, mlp, ones, squares
 from tests.programs.training import as_text
 from tests.scripts.loops import unedited
-from tests.support import launch, loop, toy, verdicts
-from tests.support.verdicts import QUICK
+from tests.support import clock, launch, loop, toy, verdicts
+from tests.support.clock import QUICK
 
 needs_new_torch = pytest.mark.skipif(toy.TORCH < (2, 3), reason='needs a recent torch')
 
@@ -252,7 +252,7 @@ def hang_beside_a_logging_thread():
             time.sleep(0.3)
 
     threading.Thread(target=log, daemon=True).start()
-    Job(**QUICK).train(after=lambda step: at(1, 2, step) and time.sleep(10**6))
+    Job(**QUICK).train(after=lambda step: at(1, 2, step) and (clock.strike(), time.sleep(10**6)))
 
 
 def test_a_log_from_another_thread_is_no_work(tmp_path):
@@ -262,6 +262,7 @@ def test_a_log_from_another_thread_is_no_work(tmp_path):
 def stop_itself():
     def after(step):
         if at(1, 2, step):
+            clock.strike()
             os.kill(os.getpid(), signal.SIGSTOP)
             Path('ran on').touch()
 
@@ -444,7 +445,7 @@ def raise_in_a_subgroup():
     time.sleep(0.5 * (dist.get_rank() < 2))  # so that the bystanders' run is the latest
     job = Job(ddp=dict(process_group=group), **QUICK)
     job.train(
-        lambda m, step: squares(m, step) * (1 // (not at(3, 2, step))),
+        lambda m, step: squares(m, step) * (1 // (not at(3, 2, step) or clock.strike() or 0)),
         after=lambda _: dist.barrier(),
     )
 

@@ -17,7 +17,7 @@ from torch import nn
 from tests.programs import small
 from tests.programs.small import Job, at, batch, mlp, ones, squares
 from tests.scripts.loops import unedited
-from tests.support import launch, toy, verdicts
+from tests.support import clock, launch, toy, verdicts
 
 needs_new_torch = pytest.mark.skipif(toy.TORCH < (2, 3), reason='needs a recent torch')
 
@@ -149,14 +149,11 @@ def downloads_slowly(guarded):
             sender = '(for i in $(seq 30); do echo data; sleep 0.2; done) &'
             subprocess.run(sender, shell=True, stdout=theirs)
             theirs.close()
-            while ours.recv(64):
-                pass
+            with clock.quick_meanwhile():
+                while ours.recv(64):
+                    pass
 
-    return (
-        Job(guarded, warn_after=1, stall_timeout=3)
-        .train(after=download if guarded else small.nothing)
-        .finish()
-    )
+    return Job(guarded, **clock.QUICK).train(after=download if guarded else small.nothing).finish()
 
 
 @pytest.mark.parametrize(

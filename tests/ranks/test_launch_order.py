@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mmddp_guard.step.reduction import Reduction
+from mmddp_guard.step.reducer import ReducerDriver
 from tests.support import launch, loop, toy
 from tests.support.checks import assert_close
 from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with
@@ -55,15 +55,15 @@ def test_ranks_launch_in_one_order_on_repaired_steps(setup):
 
 
 def record_without_holding(setup, plan):
-    defer = Reduction._defer_arming
+    postpone = ReducerDriver.postpone
 
-    def defer_and_arm(self, outputs):
-        defer(self, outputs)
+    def postpone_and_prepare(self, outputs):
+        postpone(self, outputs)
         self.must_hold = False
-        self.arm()
+        self.prepare()
         return True
 
-    Reduction._defer_arming = defer_and_arm
+    ReducerDriver.postpone = postpone_and_prepare
     return record(setup, plan)
 
 

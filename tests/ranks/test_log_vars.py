@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mmddp_guard.step.channel import Channel
+from mmddp_guard.comm.channel import Channel
 from tests.support import gpu, launch, loop, processes, toy
 from tests.support.checks import assert_matches_replay
 from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with

@@ -34,6 +34,8 @@ def test_repairs_across_nodes(nodes, first_node_sees, tmp_path):
 
 
 if __name__ == '__main__':
+    if not launch.on_gpu():
+        launch.choose_device(0, 0)
     launch.join_from_launcher()
     with open(os.environ['RANK'], 'wb') as file:
         pickle.dump(loop.train(Setup('torch'), ROUGH), file)

@@ -1,12 +1,15 @@
 """The order of one step's events, as docs/how-it-works.md gives it."""
 
+import os
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from mmddp_guard.step.channel import Channel
-from tests.programs.small import Job, batch
+from mmddp_guard.comm.channel import Channel
+from tests.programs.small import Job, at, batch
 from tests.support import launch, toy
 
 pytestmark = [
@@ -63,3 +66,27 @@ def test_order_of_events(on_bad_step):
     assert first == [*start, *votes, 'all-reduce', *end]  # its buckets are held
     assert healthy == [*start, 'all-reduce', *votes, *end]
     assert repaired == [*start, *votes, 'all-reduce', *end]
+
+
+def train_with_the_log(value):
+    os.environ['MMDDP_GUARD_LOG'] = value
+    Job(net=TwoHeads()).train(lambda m, step: m(batch(step), both=not at(1, 3, step)), 3).finish()
+
+
+def test_debug_log_shows_each_decision():
+    output = launch.attempt(2, train_with_the_log, 'DEBUG ')[1].output
+    assert re.findall(r'^mmddp_guard: rank 1, step 3: (.*)', output, re.M) == [
+        'begin',
+        "sent the losses ['loss']",
+        'backward, with buckets overlapping',
+        'reduced, with 2 parameters unused on this rank',
+        'update',
+        'end',
+    ]
+    assert 'step 1: backward, with buckets held' in output
+    assert launch.attempt(2, train_with_the_log, '')[1].output.count('step 1:') == 0
+
+
+def test_misspelt_debug_log_is_refused():
+    outcome = launch.attempt(1, train_with_the_log, '1')[0]
+    assert "MMDDP_GUARD_LOG must be 'debug' or unset, not '1'" in outcome.output

@@ -3,14 +3,14 @@
 import contextlib
 import gc
 import math
-import time
 import weakref
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.support import toy
+from tests.support import clock, toy
+from tests.support.healthy import compute
 from tests.support.launch import device
 from tests.support.loop import rank, wrap
 
@@ -21,7 +21,7 @@ PLAN = [batches for batches in toy.ROUGH if all(batches)]
 def unedited(loop, *args, guarded=True, options=None, **kwargs):
     """As ``mmddp_guard.run`` starts it, but in a rank that is ready."""
     if guarded:
-        from mmddp_guard.hosts.script.models import Models
+        from mmddp_guard.hosts.script.steps import Models
 
         Models('out', options or {}).install()
     return loop(*args, **kwargs)
@@ -273,9 +273,9 @@ def raise_on_rank_1(step, _):
 
 
 def work_on_rank_0(step, _):
-    until = time.monotonic() + 3 * (step == 0 and rank() == 0)
-    while time.monotonic() < until:
-        pass
+    if step == 0 and rank() == 0:
+        with clock.quick_meanwhile():
+            compute()
     dist.barrier()
 
 

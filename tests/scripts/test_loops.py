@@ -6,7 +6,7 @@ import torch
 from mmddp_guard import Guard
 from tests.scripts import loops
 from tests.scripts.loops import unedited
-from tests.support import checks, launch, loop, toy, verdicts
+from tests.support import checks, clock, launch, loop, toy, verdicts
 from tests.support.marks import slow
 
 SETUPS = {
@@ -64,7 +64,7 @@ def test_a_healthy_script_is_neither_stopped_nor_changed(script):
     ],
 )
 def test_work_outside_a_step_is_no_stall(setup, work, tmp_path):
-    more = dict(options=verdicts.QUICK, after_step=work)
+    more = dict(options=clock.QUICK, after_step=work)
     output = verdicts.finish(tmp_path, 2, unedited, loops.plain, setup, **more)
     assert 'is working outside a step' in output
 

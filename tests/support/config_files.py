@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from mmddp_guard.check.mistakes import AUTO_LINE, HOOK_LINE, IMPORT_LINE
+from mmddp_guard.hosts.configs import AUTO_LINE, HOOK_LINE, IMPORT_LINE
 
 BASE = "custom_imports = dict(imports=['project'])\ncustom_hooks = [dict(type='EMAHook')]\n"
 ONE_LINE = f'{AUTO_LINE}\nddp_guard = dict(warn_after=31)'

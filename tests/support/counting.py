@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from mmddp_guard.step import host_copy
+from mmddp_guard.backend.accelerator import Accelerator
 from tests.support import launch
 
 
@@ -17,7 +17,7 @@ class Reads:
     def __init__(self):
         self.events, self._thread = [], threading.get_ident()
         if not launch.on_gpu():
-            host_copy.start_copy = lambda values: (values.clone(), lambda: None)
+            Accelerator.copy_to_host = lambda _, values: (values.clone(), lambda: None)
         for name in ('item', 'tolist', 'cpu', 'numpy', '__bool__', '__float__', '__int__'):
             self._count(torch.Tensor, name, 'read')
         self._count(torch.autograd, 'backward', 'backward')

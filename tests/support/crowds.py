@@ -1,6 +1,6 @@
 """Records of a large job that has come to rest on a fault."""
 
-from mmddp_guard.diagnosis.records import (
+from mmddp_guard.records.schema import (
     GRADIENTS,
     Batch,
     Call,

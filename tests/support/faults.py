@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.file_baton import FileBaton
 
 from mmddp_guard import Guard
-from tests.support import launch, loop
+from tests.support import clock, launch, loop
 
 STEPS, FAULT_STEP = 6, 4
 FOREVER = 10**6
@@ -40,10 +40,6 @@ def reduce_mean(tensor, op=dist.ReduceOp.SUM):
     tensor = tensor.clone()
     dist.all_reduce(tensor, op)
     return tensor / dist.get_world_size()
-
-
-def mark_time(folder):
-    Path(folder, 'struck').write_text(repr(time.time()))
 
 
 class Detector(nn.Module):
@@ -104,7 +100,7 @@ class Images(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         if self.blocks and index + 1 == FAULT_STEP:
-            mark_time('.')
+            clock.strike('.')
             time.sleep(FOREVER)
         seed = torch.Generator().manual_seed(100 * self.rank + index)
         return torch.randn(4, 8, generator=seed)
@@ -196,7 +192,7 @@ def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, 
         for step, x in enumerate(loader, 1):  # <loader>
             active = fault if rank in culprits and step == at else ''
             if active:
-                mark_time(folder)
+                clock.strike(folder)
             if active.startswith('fewer batches'):
                 break
             between_steps(active, model, folder)

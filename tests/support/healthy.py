@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from mmddp_guard import Guard
-from tests.support import launch, loop, toy
+from tests.support import clock, launch, loop, toy
 from tests.support.faults import reduce_mean
 from tests.support.toy import HEALTHY, Setup
 
 STEPS = 4
-LONG = 3  # seconds; the tests' stall_timeout is shorter
+LONG = clock.STALL_SECONDS + 1
 
 
 def ones(*shape):
@@ -48,7 +48,8 @@ def alone(work, barrier=True):
     def between(step, rank, groups):
         if step == 1:
             if rank == 0:
-                work()
+                with clock.quick_meanwhile():
+                    work()
             if barrier:
                 dist.barrier()
 
@@ -57,7 +58,8 @@ def alone(work, barrier=True):
 
 def resume(step, rank, groups):
     if step == 0 and rank == 1:
-        compute()
+        with clock.quick_meanwhile():
+            compute()
 
 
 def from_other_lines(step, rank, groups):

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from mmddp_guard.network import reserve_port
-from tests.support import stack
+from mmddp_guard.comm.network import reserve_port
+from tests.support import clock, stack
 from tests.support.processes import DEADLINE, assert_nothing_is_left
 
 # Ranks are forked from a server that has done the slow imports, and nothing else.
@@ -115,6 +115,7 @@ def _rank(rank, size, port, group_timeout, folder, function, args, kwargs):
     faulthandler.dump_traceback_later(DEADLINE - 10, file=output)
     try:
         choose_device(rank, size)
+        clock.install()
         if size:
             join(rank, size, port, group_timeout)
         value = function(*args, **kwargs)
@@ -128,9 +129,9 @@ def _rank(rank, size, port, group_timeout, folder, function, args, kwargs):
 
 def choose_device(rank, size):
     if not on_gpu():
-        from mmddp_guard.hosts import cpu
+        from mmddp_guard import cpu_mode
 
-        cpu.enable()
+        cpu_mode.enable()
         return
     if size > torch.cuda.device_count():
         # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.

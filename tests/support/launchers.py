@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 
-from mmddp_guard.watch.monitor import proc
+from mmddp_guard.monitor import proc
 from tests.support import launch, processes, stack
 
 

@@ -19,7 +19,7 @@ def processes_in(folder):
 
 
 def monitors_in(folder):
-    return [pid for pid in sorted(processes_in(folder)) if b'monitor.main' in _command(pid)]
+    return [pid for pid in sorted(processes_in(folder)) if b'monitor.server' in _command(pid)]
 
 
 def own_monitors():

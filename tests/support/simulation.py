@@ -4,8 +4,8 @@ import copy
 import zlib
 from typing import NamedTuple
 
-from mmddp_guard.diagnosis import tally
-from mmddp_guard.diagnosis.records import (
+from mmddp_guard.diagnosis import digests
+from mmddp_guard.records.schema import (
     CLOSED,
     GRADIENTS,
     RAISED,
@@ -16,6 +16,7 @@ from mmddp_guard.diagnosis.records import (
     Failure,
     Frame,
     Lane,
+    Objection,
     Observation,
     Phase,
     Record,
@@ -129,7 +130,7 @@ class Rank:
         yield from self._launch(Launch(WORLD, world.members, gradients, Site()))
         yield from self._exchange('votes')
         if world.audit_fails(record.step):
-            record.objection = 'they differ. Fix it.'
+            record.objection = Objection('they differ', 'Fix it.')
             while True:
                 yield False
         record.phase = Phase.UPDATE
@@ -152,10 +153,14 @@ class Rank:
 
     def _tally(self):
         entries = [entry for entry in self.record.entries if entry.lane == WORLD]
-        digests = {zlib.crc32(repr(e.site).encode()): e.site for e in entries}
+        legend = {zlib.crc32(repr(e.site).encode()): e.site for e in entries}
         sites = [zlib.crc32(repr(e.site).encode()) for e in entries if e.step == self.record.step]
         digest = zlib.crc32(repr([entry.call.signature for entry in entries]).encode())
-        return {WORLD: tally.Tally(len(entries), digest, (0,) * len(sites), tuple(sites), digests)}
+        return {
+            WORLD: digests.CollectiveDigest(
+                len(entries), digest, (0,) * len(sites), tuple(sites), legend
+            )
+        }
 
 
 class World:
@@ -187,10 +192,10 @@ class World:
 
     def audit_fails(self, step):
         tallies = self.tallies[step]
-        if len(tallies) < len(self.ranks) or tally.calls_differ(tallies, WORLD):
+        if len(tallies) < len(self.ranks) or digests.calls_differ(tallies, WORLD):
             return True
         legend = {d: s for own in tallies.values() for d, s in own[WORLD].legend.items()}
-        return any(tally.is_swap(pair, legend) for pair in tally.differing_orders(tallies))
+        return any(digests.is_swap(pair, legend) for pair in digests.differing_orders(tallies))
 
     def run(self, random):
         """Yields after each event, until nothing more can happen."""

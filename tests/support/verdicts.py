@@ -10,8 +10,6 @@ from typing import NamedTuple
 from tests.support import launch
 from tests.support.processes import assert_nothing_is_left
 
-QUICK = dict(warn_after=0.7, stall_timeout=2)
-
 
 class Stop(NamedTuple):
     verdict: dict

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from mmddp_guard.check import report
-from mmddp_guard.hosts.check import apart
+from mmddp_guard.check.command import check
 from tests.support import launch, stack
 from tests.support.marks import slow
 from tests.toolboxes.models import CENTERNET, MODELS, TOOLBOXES
@@ -24,7 +24,7 @@ model = dict(type='OwnDetector')
 
 def _check_all(config, faults):
     importlib.import_module('mmdet.models')
-    return {fault: apart.check(config, [f'model.fault={fault or "sound"}']) for fault in faults}
+    return {fault: check(config, [f'model.fault={fault or "sound"}']) for fault in faults}
 
 
 def command(folder, *words):
@@ -141,7 +141,7 @@ def test_set_up_mistakes_and_the_same_answer_twice(tmp_path):
 
 
 def _reasons(folder, names):
-    return [report.as_text(apart.check(str(folder / name))) for name in names]
+    return [report.as_text(check(str(folder / name))) for name in names]
 
 
 @with_mmdet
@@ -185,4 +185,4 @@ def test_the_zoo_and_its_proof(family, tmp_path):
 def test_model_on_which_onednn_loops_for_good():
     config = 'oriented_rcnn/oriented_rcnn_r50_fpn_1x_dota_le90.py'
     path = stack.folder('mmrotate') / '.mim/configs' / config
-    assert launch.run(0, apart.check, str(path))[0]['status'] == 0
+    assert launch.run(0, check, str(path))[0]['status'] == 0

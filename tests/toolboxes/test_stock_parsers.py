@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from mmddp_guard.hosts.stock_parsers import is_stock
+from mmddp_guard.hosts.parser import is_stock
 from tests.support import stack
 
 if stack.HAS_MMCV1:

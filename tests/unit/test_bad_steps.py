@@ -6,21 +6,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmddp_guard.diagnosis import drift, drops, nonfinite, salvage
-from mmddp_guard.diagnosis.records import Batch, Failure, Finding
-from mmddp_guard.diagnosis.salvage import Offer
-from mmddp_guard.diagnosis.samples import Twins
-from mmddp_guard.diagnosis.windows import Window
-from mmddp_guard.hosts import resuming
-from mmddp_guard.watch.monitor.reprieve import Reprieve
-from mmddp_guard.watch.monitor.salvage import Salvage
+from mmddp_guard.diagnosis import drift, drops, nonfinite, verdict
+from mmddp_guard.diagnosis.drift import DuplicateBatches
+from mmddp_guard.hosts import checkpoints
+from mmddp_guard.monitor.coordinator import SaveCoordinator
+from mmddp_guard.monitor.messages import Offered
+from mmddp_guard.monitor.server import SigtermGrace
+from mmddp_guard.records.schema import Batch, Failure, Finding, SaveOffer
+from mmddp_guard.recovery.skip import AccumulationWindow
 
 
 @given(st.integers(1, 5), st.sets(st.integers(0, 29)), st.booleans(), st.booleans())
 def test_only_windows_without_a_drop_are_updated(size, bad, is_told, updates_outside):
     """An untold loop needs one whole window to show its length."""
     bad = {step for step in bad if is_told or step >= size}
-    window, updated = Window(), set()
+    window, updated = AccumulationWindow(), set()
     for step in range(30 // size * size):
         is_last = (step + 1) % size == 0
         window.begin_step()
@@ -33,7 +33,7 @@ def test_only_windows_without_a_drop_are_updated(size, bad, is_told, updates_out
 
 @given(st.lists(st.sampled_from([1, 1, 1, 2, 9, 30]), max_size=60))
 def test_budget(gaps):
-    budget, bad = drops.Budget(), [0]
+    budget, bad = drops.DropLimit(), [0]
     for gap in gaps:
         bad.append(bad[-1] + gap)
         in_a_row = all(bad[-1] - back in bad[1:] for back in range(10))
@@ -72,7 +72,9 @@ def test_only_losses_are_a_cause(values):
 
 
 def weights(checksum, size=1.0, hardware=''):
-    return drift.Weights({'a': (1, 1.0, 'reduced'), 'b': (checksum, size, 'reduced')}, hardware)
+    return drift.WeightSummary(
+        {'a': (1, 1.0, 'reduced'), 'b': (checksum, size, 'reduced')}, hardware
+    )
 
 
 @given(st.lists(st.integers(0, 2), min_size=2, max_size=7).filter(lambda it: len(set(it)) > 1))
@@ -90,25 +92,25 @@ def test_only_a_minority_is_blamed_for_drift(checksums):
 )
 def test_rounding_is_excused_on_mixed_hardware_only(size, hardware, is_excused):
     ranks = {0: weights(1, 1.0, 'A'), 1: weights(2, size, hardware)}
-    assert bool(drift.excuse(ranks, ['b'])) == is_excused
+    assert bool(drift.harmless_reason(ranks, ['b'])) == is_excused
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), max_size=12))
 def test_twins_take_three_changing_batches_in_a_row(steps):
-    twins = Twins()
+    twins = DuplicateBatches()
     runs = [steps[end - 3 : end] for end in range(3, len(steps) + 1)]
     expected = any(all(a == b for a, b in run) and len(set(run)) == 3 for run in runs)
     assert sum(bool(twins.warning(dict(enumerate(marks)))) for marks in steps) == expected
 
 
 offers = st.tuples(st.integers(1, 2), st.integers(0, 1), st.sampled_from(['', '', 'NaN'])).map(
-    lambda fields: Offer(*fields)
+    lambda fields: SaveOffer(*fields)
 )
 
 
 @given(st.dictionaries(st.integers(0, 3), offers), st.sets(st.integers(0, 3)))
 def test_saver_is_sound_and_uncontradicted(offered, culprits):
-    choice = salvage.choose(offered, culprits)
+    choice = verdict.choose_saver(offered, culprits)
     sound = [offer for offer in offered.values() if not offer.obstacle]
     unblamed = [o for rank, o in offered.items() if not o.obstacle and rank not in culprits]
     latest = {offer for offer in sound if offer.step == max(o.step for o in unblamed or sound)}
@@ -120,7 +122,7 @@ def test_saver_is_sound_and_uncontradicted(offered, culprits):
 
 @pytest.mark.parametrize(('peer_died_at', 'is_held'), [(9, True), (10.05, True), (10.15, False)])
 def test_sigterm_is_put_off_only_after_a_peers_death(peer_died_at, is_held):
-    reprieve = Reprieve()
+    reprieve = SigtermGrace()
     reprieve.peer_died_at = peer_died_at
     assert [reprieve.is_over(10, now) for now in (10.1, 11, 15)] == [False, not is_held, True]
 
@@ -134,17 +136,17 @@ def test_sigterm_is_put_off_only_after_a_peers_death(peer_died_at, is_held):
     ],
 )
 def test_resume_command_for_a_flag_that_takes_no_path(given_flags, expected, monkeypatch):
-    monkeypatch.setattr(resuming, '_outermost_command', ['train.py', *given_flags.split()].copy)
-    assert resuming.JobCommand().for_mmengine('a b.pth').endswith(f'train.py {expected}')
+    monkeypatch.setattr(checkpoints, '_outermost_command', ['train.py', *given_flags.split()].copy)
+    assert checkpoints.JobCommand().for_mmengine('a b.pth').endswith(f'train.py {expected}')
 
 
 def test_earlier_resume_flags_are_dropped():
     words = 'train.py --resume c.py --resume-from a.pth --auto-resume --resume=b.pth --seed 1'
-    assert resuming.without_resuming(words.split()) == ['train.py', 'c.py', '--seed', '1']
+    assert checkpoints.without_resuming(words.split()) == ['train.py', 'c.py', '--seed', '1']
 
 
 @pytest.mark.parametrize(('culprits', 'is_over'), [((0,), True), ((0, 1), False)])
 def test_culprit_is_waited_for_only_if_there_is_nobody_else(culprits, is_over):
-    attempt = Salvage(Finding('crash', culprits, 1, ''), [0, 1], lambda *_: None)
-    attempt.hear(1, {'type': 'offered', 'offer': {'obstacle': 'NaN'}})
+    attempt = SaveCoordinator(Finding('crash', culprits, 1, ''), [0, 1], lambda *_: None)
+    attempt.handle(1, Offered(SaveOffer(obstacle='NaN')))
     assert attempt.is_over(0.1, [0, 1]) == is_over

@@ -7,15 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmddp_guard import GuardError
-from mmddp_guard.step import rendezvous
-from mmddp_guard.step.channel import MAX_PAYLOAD, Channel
-from mmddp_guard.step.patience import Patience
+from mmddp_guard.comm import connection, network
+from mmddp_guard.comm.channel import Channel, WaitPolicy
+from mmddp_guard.comm.connection import MAX_PAYLOAD
+from mmddp_guard.errors import PeerDisabled
+from tests.support.processes import wait_until
 
 
 @contextlib.contextmanager
 def pair(limit=60):
     left, right = socket.socketpair()
-    channels = Channel({1: left}, Patience(0, 60, limit)), Channel({0: right}, Patience(1, 60, 60))
+    channels = (
+        Channel({1: left}, WaitPolicy(0, 60, limit)),
+        Channel({0: right}, WaitPolicy(1, 60, 60)),
+    )
     with contextlib.closing(channels[0]), contextlib.closing(channels[1]):
         yield channels
 
@@ -72,28 +77,38 @@ def test_a_forked_worker_does_not_keep_the_connection_open():
             os.waitpid(worker, 0)
 
 
-def test_only_callers_with_the_token_get_in():
-    token = 'a' * 32
-    with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(socket.socket())
-        listener.bind(('127.0.0.1', 0))
-        listener.listen(8)
-        with socket.create_connection(listener.getsockname()) as stray:
-            stray.sendall(b'GET / HTTP/1.0\r\n\r\n')
-        for rank, claimed in [(1, 'b' * 32), (7, token), (1, token)]:
-            caller = stack.enter_context(
-                rendezvous._call(rank, 0, *listener.getsockname(), claimed)
-            )
-        accepted = rendezvous.accept_peers(listener, token, [1], Patience(0, 60, 60))
-        assert stack.enter_context(accepted[1]).getpeername() == caller.getsockname()
+def test_only_the_jobs_ranks_get_in_and_then_the_listener_closes():
+    listener, endpoint = connection.listen('127.0.0.1', 2)
+    warnings, accepted = [], {}
+    acceptor = connection.Acceptor(listener, endpoint.token, [1, 2], warnings.append)
+    silent, scanner = (socket.create_connection(endpoint[:2]) for _ in range(2))
+    scanner.sendall(b'GET / HTTP/1.1\r\n' * 9)
+    callers = [(endpoint._replace(token='0' * 32), 1), (endpoint, 7), (endpoint, 2), (endpoint, 1)]
+    links = [connection.connect(*caller, 60) for caller in callers]
+    wait_until(lambda: accepted.update(acceptor.accept(0)) or len(accepted) == 2, 'both were in')
+    assert accepted[1].getpeername() == links[-1].getsockname()
+    assert len(warnings) == 4
+    assert 'refused a connection from 127.0.0.1' in warnings[0]
+    assert listener.fileno() == -1
+    for link in [silent, scanner, *links, *accepted.values()]:
+        link.close()
+
+
+def test_a_disabled_peer_ends_only_a_wait_for_what_it_never_sent():
+    with pair() as (disabled, waiting):
+        disabled.post('topic', b'sent')
+        disabled.announce_disabled()
+        assert waiting.collect('topic', 'to send') == {0: b'sent'}
+        with pytest.raises(PeerDisabled):
+            waiting.collect('topic', 'to send')
 
 
 def test_one_node_listens_on_loopback_only():
-    nodes = {rank: {'id': 'a', 'address': '192.0.2.1'} for rank in range(2)}
-    assert rendezvous.listening_address(1, nodes) == '127.0.0.1'
+    nodes = {rank: network.Node('a', 'a', '192.0.2.1') for rank in range(2)}
+    assert network.listening_address(1, nodes) == '127.0.0.1'
 
 
 def test_nodes_without_a_route_say_what_to_set():
-    nodes = {0: {'id': 'a', 'address': None}, 1: {'id': 'b', 'address': None}}
+    nodes = {0: network.Node('a', 'a', ''), 1: network.Node('b', 'b', '')}
     with pytest.raises(GuardError, match='Set MASTER_ADDR'):
-        rendezvous.listening_address(0, nodes)
+        network.listening_address(0, nodes)

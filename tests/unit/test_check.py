@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from mmddp_guard.check import compare, data_settings, mistakes, report
-from mmddp_guard.check.outcome import Outcome
-from mmddp_guard.check.statistics import FrozenStatistics
-from mmddp_guard.hosts.check import apart
+from mmddp_guard.check import command, compare, data, report
+from mmddp_guard.check.compare import Outcome
+from mmddp_guard.check.models import FrozenStatistics
+from mmddp_guard.hosts import configs
 
 HOOK = dict(type='DDPGuardHook')
 names = st.lists(st.sampled_from('abcde'), unique=True).map(tuple)
@@ -47,7 +47,7 @@ CROP = dict(type='RandomCrop', allow_negative_crop=True)
     ],
 )
 def test_whether_the_data_can_give_an_empty_batch(config, possible, reason):
-    chance = data_settings.chances(config, 'data' in config, is_segmentation=False)['empty']
+    chance = data.chances(config, 'data' in config, is_segmentation=False)['empty']
     assert chance.possible == possible
     assert reason in chance.reason
 
@@ -60,9 +60,9 @@ def test_whether_the_data_can_give_an_empty_batch(config, possible, reason):
         (dict(custom_hooks=[HOOK]), False, '[*_base_.custom_hooks,'),
         (dict(custom_hooks=[HOOK]), True, 'so drops EMAHook. Repeat'),
         ({}, False, 'training is not guarded'),
-        (dict(model_wrapper_cfg=dict(type=mistakes.WRAPPER)), True, 'ignores model_wrapper_cfg'),
+        (dict(model_wrapper_cfg=dict(type=configs.WRAPPER)), True, 'ignores model_wrapper_cfg'),
         (
-            dict(model_wrapper_cfg=dict(type=mistakes.WRAPPER), find_unused_parameters=True),
+            dict(model_wrapper_cfg=dict(type=configs.WRAPPER), find_unused_parameters=True),
             False,
             'discards the top-level find_unused_parameters',
         ),
@@ -74,7 +74,9 @@ def test_whether_the_data_can_give_an_empty_batch(config, possible, reason):
     ],
 )
 def test_mistakes(config, is_mmcv1, text):
-    found = mistakes.find(config, [dict(custom_hooks=[dict(type='EMAHook')])], True, is_mmcv1)
+    found = configs.find_mistakes(
+        config, [dict(custom_hooks=[dict(type='EMAHook')])], True, is_mmcv1
+    )
     assert [text in mistake for mistake in found] == [True] * bool(text)
 
 
@@ -87,9 +89,9 @@ def test_a_gpu_is_tried_when_the_cpu_cannot_tell(has_gpu, devices, monkeypatch):
         found = {**report.new(path), 'device': device}
         return report.conclude(found, 'an op has no CPU build' * (device == 'cpu'))
 
-    monkeypatch.setattr(apart, '_run', run)
-    monkeypatch.setattr(apart, 'has_a_gpu', lambda: has_gpu)
-    assert apart.check('config.py')['status'] == (0 if has_gpu else 2)
+    monkeypatch.setattr(command, '_run', run)
+    monkeypatch.setattr(command, 'has_a_gpu', lambda: has_gpu)
+    assert command.check('config.py')['status'] == (0 if has_gpu else 2)
     assert tried == devices
 
 
@@ -100,9 +102,9 @@ def test_a_gpu_that_cannot_tell_does_not_undo_a_finding(monkeypatch):
             report.add(found, 'empty', [compare.crash('was killed by SIGSEGV')])
         return report.conclude(found, 'it could not run')
 
-    monkeypatch.setattr(apart, '_run', run)
-    monkeypatch.setattr(apart, 'has_a_gpu', lambda: True)
-    assert apart.check('config.py')['status'] == 1
+    monkeypatch.setattr(command, '_run', run)
+    monkeypatch.setattr(command, 'has_a_gpu', lambda: True)
+    assert command.check('config.py')['status'] == 1
 
 
 def test_frozen_norms_keep_a_deep_random_model_in_range():

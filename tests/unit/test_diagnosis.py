@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmddp_guard.diagnosis import codec, verdict
+from mmddp_guard.diagnosis import verdict
 from mmddp_guard.diagnosis.judge import judge
-from mmddp_guard.diagnosis.records import Call, Job
+from mmddp_guard.records import codec
+from mmddp_guard.records.schema import Call, Job
 from tests.support.simulation import WORLD, Launch, World, all_reduce, site
 
 STEPS, FAULT_STEP = 3, 2

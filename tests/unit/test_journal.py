@@ -11,12 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmddp_guard.cli.main import main
-from mmddp_guard.diagnosis import codec
-from mmddp_guard.diagnosis.records import Batch, Call, Job, Site, State
-from mmddp_guard.watch import journal, runs
-from mmddp_guard.watch.failures import Failures
-from mmddp_guard.watch.recorder import Recorder
-from mmddp_guard.watch.sites import Sites
+from mmddp_guard.records import codec, ring, store
+from mmddp_guard.records.schema import Batch, Call, Job, Site, State
+from mmddp_guard.records.stacks import SiteCache
+from mmddp_guard.tracing.exits import ExceptionLog
+from mmddp_guard.tracing.recorder import Recorder
 from tests.support import stack
 from tests.support.simulation import World, all_reduce
 
@@ -26,8 +25,8 @@ STORED = stack.ROOT / 'tests' / 'unit' / 'stored'
 
 @pytest.fixture
 def ends():
-    writer = journal.JournalWriter()
-    yield writer, journal.JournalReader(writer.descriptor, 0)
+    writer = ring.JournalWriter()
+    yield writer, ring.JournalReader(writer.descriptor, 0)
     os.close(writer.descriptor)
 
 
@@ -35,12 +34,12 @@ def test_journal_is_bounded_and_keeps_the_latest(ends):
     writer, reader = ends
     size, lane = os.fstat(writer.descriptor).st_size, writer.add_lane('g', (0, 2, 5), 60)
     for number in range(5000):
-        call = journal.encode(Call('all_reduce', size=(number,)))
-        index = writer.append(lane, call, Sites().here().encoded, State.CALLING, 0)
+        call = codec.dumps(Call('all_reduce', size=(number,)))
+        index = writer.append(lane, call, SiteCache().here().encoded, State.CALLING, 0)
     writer.set_state(index, State.WAITING)
-    writer.set_state(index - 2 * journal.KEPT_ENTRIES, State.FAILED)  # long overwritten
+    writer.set_state(index - 2 * ring.KEPT_ENTRIES, State.FAILED)  # long overwritten
     record = reader.read()
-    assert [e.call.size[0] for e in record.entries] == list(range(5000))[-journal.KEPT_ENTRIES :]
+    assert [e.call.size[0] for e in record.entries] == list(range(5000))[-ring.KEPT_ENTRIES :]
     assert (record.entries[-1].number, record.entries[-1].state) == (4999, State.WAITING)
     assert record.entries[-1].site.frames[0].source.startswith('index = writer.append(')
     assert record.lanes['g'] == ((0, 2, 5), 5000, False, 60, '')
@@ -49,7 +48,7 @@ def test_journal_is_bounded_and_keeps_the_latest(ends):
 
 def test_too_many_lanes_prove_nothing(ends):
     writer, reader = ends
-    indices = [writer.add_lane(str(n), (0, 1), None) for n in range(journal.MOST_LANES + 1)]
+    indices = [writer.add_lane(str(n), (0, 1), None) for n in range(ring.MOST_LANES + 1)]
     assert indices[-1] is None
     assert reader.read().unordered
 
@@ -68,11 +67,11 @@ def hung_job(fault='skipped'):
     return world.records(30)
 
 
-def store(work_dir, records, run='20260101-000000.000-0123abcd'):
-    folder = work_dir / runs.FOLDER / run
+def save(work_dir, records, run='20260101-000000.000-0123abcd'):
+    folder = work_dir / store.FOLDER / run
     for rank, record in records.items():
         text = codec.dump_journal(codec.Journal(JOB, record, 0))
-        runs.write_whole(str(folder / runs.journal_name(rank)), text)
+        store.write_whole(str(folder / store.journal_name(rank)), text)
     return folder
 
 
@@ -99,16 +98,16 @@ def test_torn_journal_keeps_its_newest_entries_or_says_why_not(length, rubbish):
 
 @pytest.mark.parametrize(('fault', 'kind'), [('skipped', 'mismatch'), ('hung', 'stall')])
 def test_explain_derives_a_verdict(fault, kind, tmp_path, capsys):
-    store(tmp_path, hung_job(fault))
+    save(tmp_path, hung_job(fault))
     status, out, _ = explain(capsys, tmp_path, '--json')
     assert (status, json.loads(out)['kind'], json.loads(out)['culprits']) == (0, kind, [2])
     assert 'The job was ended from outside.' in explain(capsys, tmp_path)[1]
 
 
 def test_explain_does_not_pass_an_old_verdict_off_as_the_latest_runs(tmp_path, capsys):
-    old = store(tmp_path, hung_job())
-    (old / runs.VERDICT).write_text(json.dumps({'format': 1, 'text': 'the old one'}))
-    store(tmp_path, hung_job('healthy'), '20260102-000000.000-00000000')
+    old = save(tmp_path, hung_job())
+    (old / store.VERDICT).write_text(json.dumps({'format': 1, 'text': 'the old one'}))
+    save(tmp_path, hung_job('healthy'), '20260102-000000.000-00000000')
     status, out, _ = explain(capsys, tmp_path)
     assert status == 0
     assert 'no verdict: the latest run ended normally after 2 steps' in out
@@ -117,8 +116,8 @@ def test_explain_does_not_pass_an_old_verdict_off_as_the_latest_runs(tmp_path, c
 
 
 def test_explain_with_damaged_records(tmp_path, capsys):
-    folder = store(tmp_path, hung_job())
-    (folder / runs.VERDICT).write_text('{"format": 1, "te')
+    folder = save(tmp_path, hung_job())
+    (folder / store.VERDICT).write_text('{"format": 1, "te')
     path = folder / 'rank0.journal'
     path.write_text(path.read_text()[:-20])
     (folder / 'rank1.journal').write_bytes(b'\xff\x00')
@@ -132,7 +131,7 @@ def test_explain_with_damaged_records(tmp_path, capsys):
 
 
 def test_explain_with_a_newer_format(tmp_path, capsys):
-    for path in store(tmp_path, hung_job()).iterdir():
+    for path in save(tmp_path, hung_job()).iterdir():
         path.write_text(path.read_text().replace('"format": 3', '"format": 4'))
     status, out, err = explain(capsys, tmp_path)
     assert (status, out) == (2, '')
@@ -150,12 +149,12 @@ def test_explain_without_records(name, tmp_path, capsys):
 
 
 def test_stored_text_cannot_act_on_a_terminal(tmp_path, capsys):
-    (tmp_path / runs.VERDICT).write_text(json.dumps({'format': 1, 'text': 'a\x1b[2J\x9b\r\udc80'}))
+    (tmp_path / store.VERDICT).write_text(json.dumps({'format': 1, 'text': 'a\x1b[2J\x9b\r\udc80'}))
     assert explain(capsys, tmp_path)[1] == 'a\\x1b[2J\\x9b\\r\\udc80\n'
 
 
 def test_explain_needs_only_the_standard_library(tmp_path):
-    store(tmp_path, hung_job())
+    save(tmp_path, hung_job())
     command = [sys.executable, '-S', '-m', 'mmddp_guard', 'explain', tmp_path]
     out = subprocess.check_output(command, env=stack.environment(), text=True)
     assert 'rank 2 skipped all_reduce(float32[])' in out
@@ -182,11 +181,11 @@ def test_records_of_format_2_still_open():
 def test_site_always_fits_its_slot(tmp_path):
     name = str(tmp_path / ('图' * 80) / 'deep.py')
     source = 'def f(n):\n    return f(n - 1) if n else sites.here()\n'
-    scope = {'sites': Sites()}
+    scope = {'sites': SiteCache()}
     exec(compile(source, name, 'exec'), scope)
     known = scope['f'](10)
-    assert len(known.encoded) <= journal.SITE_BYTES
-    assert codec.site(json.loads(known.encoded)) == known.site != Site()
+    assert len(known.encoded) <= ring.SITE_BYTES
+    assert codec.loads(Site, known.encoded) == known.site != Site()
 
 
 @pytest.mark.parametrize('members', [range(0, 16384, 8), range(3, 4096, 2), [*range(700), 9000]])
@@ -196,9 +195,9 @@ def test_large_groups_fit_their_lane(members, ends):
 
 
 def test_too_many_lanes_are_told_once(ends, caplog):
-    recorder = Recorder(ends[0], Failures(ends[0]), 0)
-    tracks = [recorder.track(f'pair {n}', (0, n + 1)) for n in range(journal.MOST_LANES + 2)]
-    assert (tracks.count(None), ends[1].read().unordered) == (2, True)
+    recorder = Recorder(ends[0], ExceptionLog(ends[0]), 0)
+    lanes = [recorder.lane(f'pair {n}', (0, n + 1)) for n in range(ring.MOST_LANES + 2)]
+    assert (lanes.count(None), ends[1].read().unordered) == (2, True)
     assert caplog.text.count('than its journal holds') == 1
 
 

@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 import pytest
 
-from mmddp_guard.step.log_vars import LogVars
+from mmddp_guard.step.losses import LogVars
 
 VALUES = {'loss_a': 1.5, 'acc': 80.0, 'loss': 1.5}
 
@@ -35,5 +35,5 @@ def updated(target, source):
     ],
 )
 def test_first_use_gives_what_a_plain_dict_would(use):
-    lazy = LogVars.pending(lambda: lazy.fill(VALUES))
+    lazy = LogVars.pending({}, lambda: lazy.fill(VALUES))
     assert use(lazy) == use(dict(VALUES))

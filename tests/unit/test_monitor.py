@@ -1,4 +1,4 @@
-"""The monitor's parts that need no rank: its door, its wire, and what counts as idle."""
+"""The monitor's parts that need no rank: its messages, its signals, and what counts as idle."""
 
 import ast
 import functools
@@ -13,51 +13,35 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mmddp_guard.comm.connection import frame
 from mmddp_guard.diagnosis.judge import judge
-from mmddp_guard.diagnosis.records import Job, Observation, Record
-from mmddp_guard.watch import meeting, wire
-from mmddp_guard.watch.dumps import STACKS, Dumps
-from mmddp_guard.watch.monitor import proc
-from mmddp_guard.watch.monitor.door import Door
-from mmddp_guard.watch.monitor.idleness import Idleness
-from mmddp_guard.watch.monitor.process import RankProcess
+from mmddp_guard.monitor import messages, proc
+from mmddp_guard.monitor.observer import Idleness
+from mmddp_guard.monitor.process import STACKS, RankProcess
+from mmddp_guard.records.schema import Job, Observation, Record
+from mmddp_guard.tracing.signals import StackDumps
 from tests.support.processes import wait_until
 
 
-def test_door_admits_only_the_jobs_ranks_and_then_closes():
-    invitation, listener = meeting.invite(0, '127.0.0.1', 2)
-    complaints, admitted = [], []
-    door = Door(listener, invitation.token, [1, 2], complaints.append)
-    address, token = (invitation.address, invitation.port), invitation.token.encode()
-    strangers = [socket.create_connection(address) for _ in range(4)]  # the last says nothing
-    greetings = [
-        b'GET / HTTP/1.1\r\n' * 9,
-        wire.HELLO.pack(b'0' * 32, 1),
-        wire.HELLO.pack(token, 7),
-    ]
-    for stranger, greeting in zip(strangers, greetings):
-        stranger.sendall(greeting)
-    guests = [meeting.attend(rank, invitation).link for rank in (2, 1)]
-    wait_until(lambda: admitted.extend(door.admit(0)) or len(admitted) == 2, 'both were in')
-    assert sorted(rank for rank, _ in admitted) == [1, 2]
-    assert len(complaints) == 4
-    assert 'refused a connection from 127.0.0.1' in complaints[0]
-    assert listener.fileno() == -1
-    for connection in [*strangers, *guests, *(link for _, link in admitted)]:
-        connection.close()
-
-
 @pytest.mark.parametrize(
-    'rubbish', [pickle.dumps({}) + b'\n', b'[1]\n', b'[' * 10**5 + b'\n', b'x' * 3000], ids=len
+    'rubbish',
+    [
+        frame('Release', pickle.dumps(True)),
+        frame('Release', b'[1]'),
+        frame('Release', b'{}'),
+        frame('Release', b'[' * 10**5),
+        frame('os', b'{}'),
+        b'x' * 3000,
+    ],
+    ids=len,
 )
-def test_wire_ends_at_anything_but_a_message(rubbish, monkeypatch):
-    monkeypatch.setattr(wire, 'LONGEST_MESSAGE', 2000)
+def test_connection_ends_at_anything_but_a_message(rubbish):
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        theirs.sendall(b'{"type":"beat"}\n' + rubbish)
-        link, messages = wire.Wire(ours), []
-        wait_until(lambda: messages.extend(link.receive()) or link.ended, 'the wire had ended')
-    assert messages == [{'type': 'beat'}]
+        theirs.sendall(frame('Release', b'{"final":true}') + rubbish)
+        link, received = messages.MessageConnection(ours), []
+        wait_until(lambda: received.extend(link.messages()) or link.ended, 'it had ended')
+    assert received == [messages.Release(final=True)]
 
 
 def idle_after(rates):
@@ -88,7 +72,7 @@ def test_long_idleness_takes_bounded_memory():
 @pytest.mark.parametrize('struck', [False, True])
 def test_out_of_memory_killer_is_named_when_the_kernel_counted_a_kill(struck, monkeypatch):
     """A test cannot make the kernel run out of memory, so only its counter is a stand-in."""
-    dumps = Dumps(with_endings=False)
+    dumps = StackDumps(watches_exits=False)
     with subprocess.Popen([sys.executable, '-c', 'input()'], stdin=subprocess.PIPE) as child:
         process, count = RankProcess(child.pid, dumps.files), proc.oom_kills()
         monkeypatch.setattr(proc, 'oom_kills', lambda: count + struck)
@@ -120,7 +104,7 @@ os.read(0, 1)
 
 @pytest.fixture
 def threaded_rank():
-    dumps = Dumps(with_endings=False)
+    dumps = StackDumps(watches_exits=False)
     file = dumps.files[STACKS]
     command = [sys.executable, '-c', MANY_THREADS, str(file)]
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[file])

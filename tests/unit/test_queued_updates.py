@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmddp_guard.step.queued_updates import _on_host, _put_back
+from mmddp_guard.recovery.queued_updates import _on_host, _put_back
 
 leaves = st.one_of(st.integers(0, 99), st.none(), st.integers(0, 99).map(torch.tensor))
 values = st.recursive(

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmddp_guard.diagnosis import stragglers
-from mmddp_guard.diagnosis.records import Timing
+from mmddp_guard.records.schema import Timing
 
 seeds, sizes = st.integers(0, 10**6), st.sampled_from([2, 3, 8, 16])
 

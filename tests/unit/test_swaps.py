@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmddp_guard.diagnosis.swaps import swapped
+from mmddp_guard.diagnosis.digests import swapped
 from tests.support.simulation import site
 
 

@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmddp_guard.diagnosis import timeouts
+from mmddp_guard.diagnosis import waits
 from mmddp_guard.diagnosis.judge import judge
-from mmddp_guard.diagnosis.records import (
+from mmddp_guard.records.schema import (
     ABORTS,
     EXTENDED,
     Call,
@@ -41,7 +41,7 @@ def test_working_rank_is_never_stopped_unless_torch_would_abort(waited, timeout,
 
 @given(seconds)
 def test_verdict_comes_shortly_before_an_abort(timeout):
-    deadline = timeouts.verdict_deadline(Lane((0, 1), timeout=timeout, on_timeout=ABORTS))
+    deadline = waits.verdict_deadline(Lane((0, 1), timeout=timeout, on_timeout=ABORTS))
     assert max(0.75 * timeout, timeout - 30) - 1e-6 <= deadline < timeout
     assert verdict(deadline, timeout, ABORTS).culprits == (1,)
     assert verdict(0.99 * deadline, timeout, ABORTS) is None

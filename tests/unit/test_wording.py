@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.repairs import Kind, Repair, describe_step, key_repairs
-from mmddp_guard.diagnosis.wording import by_module, name_ranks
+from mmddp_guard.wording import by_module, name_ranks
 from tests.support import stack
 
 key_lists = st.lists(st.sampled_from('abcde'), unique=True)

@@ -11,13 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mmddp_guard import Guard, torch_compat
-from mmddp_guard.watch import startup
+from mmddp_guard import Guard, backend
+from mmddp_guard.tracing import startup
 from tests.support import faults, healthy, launch, launchers, loop, processes, toy, verdicts
 from tests.support.checks import Messages
+from tests.support.clock import QUICK
 from tests.support.faults import FAULT_STEP, line_of
 from tests.support.marks import slow_on_new_torch
-from tests.support.verdicts import QUICK
 
 
 class Case(NamedTuple):
@@ -185,7 +185,7 @@ def first_step_in_a_group_with_the_default_timeout():
     model = loop.wrap(torch.nn.Linear(1, 1), process_group=group)
     messages, guard = Messages(), Guard(model)
     with guard.step():
-        is_extended = torch_compat.is_timeout_extended(group)
+        is_extended = backend.is_timeout_extended(group)
     guard.close()
     return is_extended, messages.on_timeout
 

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from mmddp_guard.cli.main import main
-from tests.support import faults, healthy, launch, loop, processes, verdicts
+from tests.support import clock, faults, healthy, launch, loop, processes, verdicts
 from tests.support.marks import slow_on_new_torch
 from tests.support.toy import HEALTHY, Setup
 
@@ -19,9 +19,7 @@ from tests.support.toy import HEALTHY, Setup
 @pytest.mark.parametrize('name', healthy.SLOW)
 @slow_on_new_torch
 def test_slow_rank_is_named_and_left_alone(name, tmp_path):
-    output = verdicts.finish(
-        tmp_path, 3, healthy.train, name, tmp_path, warn_after=0.6, stall_timeout=1.5
-    )
+    output = verdicts.finish(tmp_path, 3, healthy.train, name, tmp_path, **clock.QUICK)
     assert f' for rank {int("resuming" in name)} ' in output
     assert 'healthy.py:' in output
 
@@ -46,7 +44,7 @@ def train_until_resumed(folder):
             pass
 
     healthy.ODD['suspended'] = healthy.alone(wait_for_the_signal)
-    healthy.train('suspended', folder, stall_timeout=2)
+    healthy.train('suspended', folder, stall_timeout=clock.QUICK['stall_timeout'])
 
 
 @pytest.mark.parametrize('with_monitors', [False, True])

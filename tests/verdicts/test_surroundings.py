@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from mmddp_guard import Guard
-from mmddp_guard.watch import meeting
+from mmddp_guard.comm import rendezvous
 from tests.support import faults, launch, processes, verdicts
 from tests.support.faults import line_of
 from tests.support.marks import slow_on_new_torch
@@ -71,15 +71,15 @@ def test_odd_file_names_stay_text(tmp_path):
 
 
 def train_with_a_stranger(folder):
-    attend = meeting.attend
+    connect = rendezvous.connect_to_coordinator
 
-    def after_a_stranger(rank, invitation):
-        assert invitation.address == '127.0.0.1'
-        with socket.create_connection((invitation.address, invitation.port)) as stranger:
+    def after_a_stranger(rank, coordinator):
+        assert coordinator.endpoint.address == '127.0.0.1'
+        with socket.create_connection(coordinator.endpoint[:2]) as stranger:
             stranger.sendall(b'GET / HTTP/1.1\r\n' * 100)
-        return attend(rank, invitation)
+        return connect(rank, coordinator)
 
-    meeting.attend = after_a_stranger
+    rendezvous.connect_to_coordinator = after_a_stranger
     faults.train('skipped', folder)
 
 

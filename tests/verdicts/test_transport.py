@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 from mmddp_guard.options import Options
-from mmddp_guard.watch import startup
-from tests.support import faults, gpu, launch, verdicts
+from mmddp_guard.tracing import startup
+from tests.support import clock, faults, gpu, launch, verdicts
+from tests.support.clock import QUICK
 from tests.support.faults import FAULT_STEP, line_of
 from tests.support.marks import cuts_the_link
-from tests.support.verdicts import QUICK
 
 pytestmark = cuts_the_link
 
@@ -37,7 +37,7 @@ def updates(folder):
 
 
 def train_into_a_jam(folder):
-    jam(lambda: updates(folder) == FAULT_STEP - 1)
+    jam(lambda: updates(folder) == FAULT_STEP - 1 and not clock.strike())
     os.environ['NCCL_LL_THRESHOLD'] = '0'
     faults.train('', folder, **QUICK)
 
@@ -62,8 +62,9 @@ def start(folder, then):
     if then == 'jam':
         jam(lambda: True)
     startup.begin()
+    clock.strike()
     if then == 'idle' and dist.get_rank() == 1:
-        time.sleep(2 * QUICK['stall_timeout'])
+        time.sleep(2 * clock.STALL_SECONDS)
     value = torch.ones(1, device=launch.device())
     dist.all_reduce(value)  # the first collective
     value.item()

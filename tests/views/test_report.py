@@ -7,9 +7,10 @@ import time
 import pytest
 
 from mmddp_guard.cli.main import main
-from mmddp_guard.diagnosis import codec, verdict
+from mmddp_guard.diagnosis import verdict
 from mmddp_guard.diagnosis.judge import judge
-from mmddp_guard.diagnosis.records import Timing
+from mmddp_guard.records import codec
+from mmddp_guard.records.schema import Timing
 from tests.support import crowds, faults, loop, stack, toy, verdicts
 from tests.support.marks import slow
 from tests.views import browser

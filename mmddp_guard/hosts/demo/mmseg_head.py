@@ -16,11 +16,11 @@ class SometimesAccuracyFCNHead(FCNHead):  # type: ignore[misc]
     def losses(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:  # mmseg 0.x
         return self._without_empty_accuracy(super().losses(logits, labels), labels)
 
-    def loss_by_feat(self, logits: Tensor, samples: Any) -> dict[str, Any]:  # mmseg 1.x
+    def loss_by_feat(self, logits: Tensor, samples: object) -> dict[str, Any]:  # mmseg 1.x
         losses = super().loss_by_feat(logits, samples)
         return self._without_empty_accuracy(losses, self._stack_batch_gt(samples))
 
-    def _without_empty_accuracy(self, losses: dict[str, Any], labels: Tensor) -> dict[str, Any]:
+    def _without_empty_accuracy(self, losses: dict[str, object], labels: Tensor) -> dict[str, Any]:
         if (labels == self.ignore_index).all():
             del losses['acc_seg']
         return losses

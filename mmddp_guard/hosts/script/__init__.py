@@ -10,14 +10,14 @@ import json
 import os
 from typing import Any, Mapping
 
-from mmddp_guard.hosts.imports import when_imported
+from mmddp_guard.patching import when_imported
 
 WORK_DIR = 'work_dirs'
 _SETTINGS = 'MMDDP_GUARD_RUN'
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), 'site')
 
 
-def environment(work_dir: str, options: Mapping[str, Any]) -> dict[str, str]:
+def environment(work_dir: str, options: Mapping[str, object]) -> dict[str, str]:
     paths = os.environ['PYTHONPATH'].split(os.pathsep) if os.environ.get('PYTHONPATH') else []
     return {
         'PYTHONPATH': os.pathsep.join([_SITE, *(path for path in paths if path != _SITE)]),
@@ -34,6 +34,6 @@ def activate() -> None:
 
 def _install(torch: Any, settings: Mapping[str, Any]) -> None:
     if torch.distributed.is_available():
-        from mmddp_guard.hosts.script.models import Models
+        from mmddp_guard.hosts.script.steps import Models
 
         Models(settings['work_dir'], settings['options']).install()

@@ -7,38 +7,53 @@ So only a step with a reduction or an update counts, and ranks wait for each oth
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import gc
+import logging
+import multiprocessing.util
+import os
 import sys
 import weakref
-from typing import Any, Callable, Sequence, cast
+from typing import Callable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from mmddp_guard import torch_compat
-from mmddp_guard.diagnosis.records import TOTAL, Phase
+from mmddp_guard import backend
+from mmddp_guard.backend.events import Backward, Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.guard import Guard
-from mmddp_guard.hosts.open_step import OpenStep
+from mmddp_guard.hosts.base import Host
 from mmddp_guard.patching import Patches
-from mmddp_guard.step.host_copy import PendingFloat
+from mmddp_guard.records.schema import TOTAL, Phase
+from mmddp_guard.step.losses import PendingFloat
+from mmddp_guard.tracing import startup
+
+_BACKWARDS_BEFORE_A_WARNING = 100
+_UNGUARDED = (
+    'mmddp_guard: this script trains without a DistributedDataParallel model, so it is NOT '
+    'guarded. Start several ranks, or use mmddp_guard.Guard for another wrapper.'
+)
 
 
 class Steps:
     """What the models of a process share: the optimizers, and the step's number."""
 
     def __init__(self) -> None:
-        self.models: list[ModelSteps] = []
-        self.optimizers: list[weakref.ref[Any]] = []  # replaced when it changes
+        self.models: list[ScriptHost] = []
+        self.optimizers: list[weakref.ref[Optimizer]] = []  # replaced when it changes
         self.finished = 0
         self.in_backward = False
 
-    def note_optimizer(self, optimizer: Any) -> None:
+    def note_optimizer(self, optimizer: Optimizer) -> None:
         self.optimizers = [*(ref for ref in self.optimizers if ref()), weakref.ref(optimizer)]
         for model in self.models:  # now, as the first forward may run inside its step()
             model.follow_new_optimizers()
 
-    def end(self, starting: ModelSteps | None = None) -> None:
+    def end(self, starting: ScriptHost | None = None) -> None:
         """End the steps that have had their backward."""
         done = [
             model
@@ -47,9 +62,9 @@ class Steps:
         ]
         self.finished += bool(done)
         for model in done:
-            model.end_step()
+            model.finish_step()
 
-    def close(self, which: Callable[[ModelSteps], bool]) -> None:
+    def close(self, which: Callable[[ScriptHost], bool]) -> None:
         for model in list(filter(which, self.models)):
             self.models.remove(model)
             model.close()
@@ -62,175 +77,243 @@ class Steps:
                 model.check_at_exit()
 
 
-class ModelSteps:
-    """Opens and ends one guard's steps.
+class ScriptHost(Host):
+    """Opens and ends one model's steps. It asks the controller what has happened so far.
 
-    Args:
-        wrapper: The script's own. The guard has a twin of it, so that the script can free it.
+    The guard gets a twin of the script's wrapper, so that the script can free its own.
     """
 
-    def __init__(self, guard: Guard, wrapper: Callable[[], Any], steps: Steps) -> None:
-        self.has_had_backward = False
-        self._guard, self._wrapper, self._steps = guard, wrapper, steps
-        self._ddp = cast(DistributedDataParallel, guard.model)
-        self._step, self._patches = OpenStep(guard), Patches()
-        self._known: list[weakref.ref[Any]] = []
-        self._earlier: list[weakref.ref[Any]] = []  # a newer optimizer may have replaced these
-        self._counts = self._has_updated = False
-        protection = guard.protection
-        protection.bad_steps.sees_updates = lambda: True
-        if guard.gradients is not None:
-            guard.gradients.after_reduction.append(self._note_reduction)
-        protection.checkups.follows_steps = False
-        self._may_update, protection.updates.may_update = (
-            protection.updates.may_update,
-            self._update,
-        )
-        if guard.oversight.watch is not None:  # an evaluation may come before the next forward
-            guard.oversight.watch.backwards.after = Phase.BETWEEN
-            guard.oversight.watch.rule_out_skipping()
-        torch_compat.intercept_forwards(self._patches, self._ddp, self._forward)
-        torch_compat.intercept_backward(self._patches, self._backward)
-        self._patches.wrap(torch.nn.Module, 'train', self._switch_mode)
+    marks_steps = False
+    works_after_backward = True  # an evaluation may come before the next forward
+
+    def __init__(
+        self,
+        ddp: DistributedDataParallel,
+        steps: Steps,
+        work_dir: str,
+        logger: logging.Logger,
+        options: Mapping[str, object],
+    ) -> None:
+        self._ddp, self._wrapper, self._steps = backend.twin_of_new(ddp), weakref.ref(ddp), steps
+        super().__init__(self._ddp, None, work_dir, logger, options)
+        self._known: list[weakref.ref[Optimizer]] = []
+        self._earlier: list[weakref.ref[Optimizer]] = []  # a newer one may have replaced these
+        self.has_had_backward = self._counts = self._has_updated = False
+        TorchEvents.module_train.listen(self.patches, Order.HOST, self._on_mode_switch)
+        TorchEvents.rebuild_buckets.listen(self.patches, Order.HOST, self._on_forward)
+        TorchEvents.backward.subscribe(self.patches, Order.HOST, self._on_backward)
+        self._controller.reduced.listen(self.patches, Order.HOST, self._on_reduction)
+        self._controller.update_due.subscribe(self.patches, Order.HOST, self._on_update)
         self.follow_new_optimizers()
 
     @property
     def is_abandoned(self) -> bool:
         return self._wrapper() is None
 
-    def wraps(self, module: Any) -> bool:
+    def wraps(self, module: nn.Module) -> bool:
         return module is self._wrapper()
 
     @property
-    def _reductions(self) -> int:
-        reduction = self._guard.reduction
-        return 0 if reduction is None else reduction.count
-
-    @property
     def awaits_more_gradients(self) -> bool:
-        gradients = self._guard.gradients
-        if gradients is None or gradients.is_deferred:
-            return False
-        return gradients.reduction.owed and bool(gradients.reduction.parameters.ready)
+        repair = self._controller.repair
+        return repair is not None and repair.awaits_more_gradients
 
-    def _forward(self) -> None:
-        steps = self._steps
-        if self._ddp.training and not steps.in_backward:
+    def _on_forward(self, call: TorchCall) -> None:
+        steps, is_ours = self._steps, call.args[0] is self._ddp.reducer
+        if is_ours and torch.is_grad_enabled() and self._ddp.training and not steps.in_backward:
             steps.end(starting=self)
             steps.close(lambda model: model.is_abandoned)
-            self._begin_step()
+            self._ensure_step()
 
-    def _begin_step(self) -> None:
-        if not self._guard.in_step:
+    def _ensure_step(self) -> None:
+        if not self.guard.in_step:
             self._let_go_of_replaced_optimizers()
-            self._guard.steps = self._steps.finished
-            self._step.begin()
+            self.guard.steps = self._steps.finished
+            self.begin_step()
         elif not self.has_had_backward:
-            self._enter(Phase.FORWARD)
+            self._controller.trace.enter(Phase.FORWARD)
 
-    def _switch_mode(self, original: Any, module: Any, mode: bool = True) -> Any:
+    def _on_mode_switch(self, call: TorchCall) -> None:
         """A forward whose backward never comes must not make an evaluation part of its step."""
+        module, trains = (*call.args, call.kwargs.get('mode', True))[:2]
         is_ours = module is self._ddp.module
-        if is_ours and not mode and self._guard.in_step and not self._steps.in_backward:
-            self._enter(Phase.BETWEEN)
-        return original(module, mode)
+        if is_ours and not trains and self.guard.in_step and not self._steps.in_backward:
+            self._controller.trace.enter(Phase.BETWEEN)
 
-    def _enter(self, phase: Phase) -> None:
-        watch = self._guard.oversight.watch
-        if watch is not None and watch.recorder.on_trainer():
-            watch.recorder.journal.enter(phase)
-
-    def end_step(self) -> None:
-        self._guard.finish_backward()
-        if self._guard.in_step and not self._counts:
-            self._guard.steps_run -= 1
+    def finish_step(self) -> None:
+        self._controller.finish_deferred_reduction()
+        if self.guard.in_step and not self._counts:
+            self._controller.progress.steps_run -= 1
         self.has_had_backward = self._counts = self._has_updated = False
-        self._step.end()
+        self.end_step()
 
-    def _backward(self, run: Any, roots: Sequence[Any], gradients: Any, _: bool) -> None:
-        steps, guard = self._steps, self._guard
+    def _on_backward(self, proceed: Callable[[Backward], None], call: Backward) -> None:
+        steps = self._steps
         is_outermost = not steps.in_backward
         if is_outermost:
-            self._prepare_backward(roots)
+            self._prepare_backward(call.roots)
         steps.in_backward = True
         try:
-            run(roots, gradients)
+            proceed(call)
         finally:
             steps.in_backward = not is_outermost
-        self.has_had_backward = guard.in_step
+        self.has_had_backward = self.guard.in_step
 
-    def _note_reduction(self) -> None:
-        protection = self._guard.protection
-        if self._guard.in_step:
-            self._counts = True
-            # Better at the update: some loops, such as SAM's, move the weights until then.
-            if not protection.updates.optimizers:
-                protection.checkups.compare_if_due()
-
-    def _prepare_backward(self, roots: Sequence[Any]) -> None:
+    def _prepare_backward(self, roots: Sequence[Tensor]) -> None:
         steps = self._steps
         if any(model._has_updated for model in steps.models):
             steps.end()
         scalars = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
         total = PendingFloat(scalars[0]) if scalars else None
         for model in steps.models:
-            reduction = model._guard.reduction
-            if reduction is not None and reduction.owed:  # also after a forward in eval mode
-                model._begin_step()
-            if model._guard.in_step and total is not None:
-                model._guard.protection.numerics.note_own({TOTAL: total})
+            repair = model._controller.repair
+            if repair is not None and repair.reducer.is_owed:  # also after a forward in eval mode
+                model._ensure_step()
+            if model.guard.in_step and total is not None:
+                model._controller.finite.note_own({TOTAL: total})
 
-    def _update(self) -> bool:
-        guard = self._guard
+    def _on_reduction(self, _: None) -> None:
+        if self.guard.in_step:
+            self._counts = True
+            # Better at the update: some loops, such as SAM's, move the weights until then.
+            if not self._controller.updates.optimizers:
+                self._controller.check_weights_if_due()
+
+    def _on_update(self, may_update: Callable[[None], bool], _: None) -> bool:
+        controller = self._controller
         # Without any reduction so far, the loop bypasses the wrapper. Later, one rank may be
         # training the module alone.
-        if not guard.in_step and not self._reductions and guard.reduction is not None:
-            self._begin_step()
+        if not self.guard.in_step and not controller.reductions and controller.repair is not None:
+            self._ensure_step()
             self.has_had_backward = True
         if not self.has_had_backward:
-            return guard.in_step or self._may_update()
-        allowed = self._may_update()
+            return self.guard.in_step or may_update(None)
+        allowed = may_update(None)
         self._has_updated = self._counts = True
-        if guard.protection.updates.is_whole:
-            guard.protection.checkups.compare_if_due()
+        if controller.updates.is_whole:
+            controller.check_weights_if_due()
         return allowed
 
     def follow_new_optimizers(self) -> None:
         known, self._known = self._known, self._steps.optimizers
-        updates, own = self._guard.protection.updates, set(map(id, self._ddp.parameters()))
-        new = [ref() for ref in self._known if ref not in known]
+        updates, own = self._controller.updates, set(map(id, self._ddp.parameters()))
+        new = list(filter(None, (ref() for ref in self._known if ref not in known)))
         new = [optimizer for optimizer in new if not _parameters_of(optimizer).isdisjoint(own)]
         if new:
             self._earlier = list(map(weakref.ref, updates.optimizers))
-        for optimizer in new:
-            updates.follow(optimizer)
+        self.follow(new)
 
     def _let_go_of_replaced_optimizers(self) -> None:
         """Else we would keep their state in memory. Those that the script still holds, stay."""
-        updates, earlier, self._earlier = self._guard.protection.updates, self._earlier, []
+        updates, earlier, self._earlier = self._controller.updates, self._earlier, []
         for reference in earlier:
-            updates.unfollow(reference())
+            self._controller.optimizer_gate.unfollow(reference())
         if any(reference() for reference in earlier):
             gc.collect()
         for reference in earlier:
-            updates.follow(reference())
+            self._controller.optimizer_gate.follow(reference())
         if earlier:  # a checkpoint lists them in the order of their creation
             order = [id(reference()) for reference in self._known]
             updates.optimizers.sort(key=lambda optimizer: order.index(id(optimizer)))
 
     def check_at_exit(self) -> None:
-        if self._guard.protection.progress.updates:
+        if self._controller.progress.updates:
             with torch.no_grad():
-                self._guard.protection.checkups.require_finite()
+                self._controller.weight_checker.require_finite()
 
     def close(self) -> None:
-        self._patches.undo()
-        try:
+        self.patches.undo()
+        with contextlib.closing(self.guard):
             if sys.exc_info()[0] is None:
-                self.end_step()
-        finally:
-            self._guard.close()
+                self.finish_step()
 
 
-def _parameters_of(optimizer: Any) -> set[int]:
+def _parameters_of(optimizer: Optimizer) -> set[int]:
     return {id(p) for group in getattr(optimizer, 'param_groups', ()) for p in group['params']}
+
+
+class Models:
+    """Lasts as long as the process, and serves those forked from it."""
+
+    def __init__(self, work_dir: str, options: Mapping[str, object]) -> None:
+        self._work_dir, self._options = work_dir, options
+        self._steps = Steps()
+        self._owner: int | None = None
+        self._unguarded_backwards = 0
+        self._is_attaching = self._has_seen_a_model = False
+        # The script's own logging is unknown, and it may have replaced print().
+        self._logger = logging.Logger('mmddp_guard', logging.INFO)
+        self._logger.addHandler(logging.StreamHandler())
+
+    def install(self) -> None:
+        patches = Patches()
+        TorchEvents.ddp_init.subscribe(patches, Order.HOST, self._on_wrap)
+        TorchEvents.optimizer_init.subscribe(patches, Order.HOST, self._on_new_optimizer)
+        TorchEvents.backward.listen(patches, Order.HOST, self._on_backward)
+        TorchEvents.destroy_group.listen(patches, Order.HOST, self._on_destroy_group)
+        patches.wrap(Guard, '__init__', self._make_guard)
+        atexit.register(self._warn_unguarded)
+        startup.begin()
+
+    def _on_wrap(self, proceed: Proceed, call: TorchCall) -> None:
+        proceed(call)
+        self._has_seen_a_model = True
+        self._own_this_process()
+        self._steps.end()
+        self._is_attaching = True
+        try:
+            host = ScriptHost(
+                call.args[0], self._steps, self._work_dir, self._logger, self._options
+            )
+        finally:
+            self._is_attaching = False
+        self._steps.models.append(host)
+        # Only now: the tracer ends with the last guard, and ranks free a model at different times.
+        self._steps.close(lambda model: model.is_abandoned)
+        # Exit handlers run newest first, and the open step must end before its guard does.
+        atexit.unregister(self._at_exit)
+        atexit.register(self._at_exit)
+
+    def _own_this_process(self) -> None:
+        if self._owner != os.getpid():
+            self._owner, self._steps.models = os.getpid(), []
+            if multiprocessing.current_process().name != 'MainProcess':
+                # A forked rank runs no exit handler.
+                multiprocessing.util.Finalize(None, self._close, exitpriority=100)
+
+    def _on_new_optimizer(self, proceed: Proceed, call: TorchCall) -> None:
+        proceed(call)
+        self._steps.note_optimizer(call.args[0])
+
+    def _make_guard(
+        self, original: Callable[..., object], guard: Guard, *args: object, **kwargs: object
+    ) -> None:
+        """A guard that the script makes itself, or through a hook, takes over."""
+        model = args[0] if args else kwargs.get('model')
+        if not self._is_attaching and isinstance(model, torch.nn.Module):
+            self._has_seen_a_model, parts = True, list(model.modules())
+            self._steps.close(lambda own: any(own.wraps(part) for part in parts))
+        original(guard, *args, **kwargs)
+
+    def _on_destroy_group(self, call: TorchCall) -> None:
+        if (*call.args, call.kwargs.get('group'))[0] in (None, dist.group.WORLD):
+            self._close()
+
+    def _close(self) -> None:
+        if self._owner == os.getpid():
+            self._steps.close(lambda _: True)
+
+    def _at_exit(self) -> None:
+        if self._owner == os.getpid():
+            self._steps.end_at_exit(has_raised=hasattr(sys, 'last_value'))
+
+    def _on_backward(self, _: Backward) -> None:
+        if not self._has_seen_a_model:
+            self._unguarded_backwards += 1
+            if self._unguarded_backwards == _BACKWARDS_BEFORE_A_WARNING:
+                self._warn_unguarded()
+
+    def _warn_unguarded(self) -> None:
+        if self._unguarded_backwards and not self._has_seen_a_model:
+            self._has_seen_a_model = True
+            self._logger.warning(_UNGUARDED)

@@ -1,0 +1,207 @@
+"""Streams, events and copies on one device. The core names CUDA and NCCL nowhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import platform
+import threading
+from typing import Any, Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Stream = torch.cuda.Stream
+StreamEvent = torch.cuda.Event
+TORCH_VERSION = tuple(map(int, torch.__version__.split('.')[:2]))
+_POOLED_STREAMS = 32
+
+
+class Accelerator:
+    """The CPU, on which every call has finished when it returns. A GPU overrides these."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def name(self) -> str:
+        """Ranks on which this differs may round differently."""
+        return f'{platform.machine()}, {torch.get_num_threads()} threads'
+
+    def set_device(self) -> None:
+        """For a thread of ours, which would otherwise open a context on GPU 0."""
+
+    def stream(self) -> Stream | None:
+        return None
+
+    def stream_id(self) -> object:
+        """Much cheaper than the stream itself."""
+
+    def all_streams(self) -> list[Stream]:
+        return []
+
+    def record_event(self, stream: Stream | None = None) -> StreamEvent | None:
+        """It finishes with all that the stream has queued. By default that is the current one."""
+        return None
+
+    @contextlib.contextmanager
+    def idle_stream(self) -> Iterator[None]:
+        """Copies made in here do not queue up behind a collective that is stuck."""
+        yield
+
+    def copy_to_host(self, values: Tensor) -> tuple[Tensor, Callable[[], None] | None]:
+        """A tensor that will hold the values, and the call that waits until it does."""
+        return values, None
+
+    def has_broken_context(self) -> bool:
+        """After a kernel has failed, every call does. Does not wait for the device."""
+        return False
+
+
+class Cuda(Accelerator):
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device)
+
+    def set_device(self) -> None:
+        torch.cuda.set_device(self.device)
+
+    def stream(self) -> Stream:
+        return torch.cuda.current_stream(self.device)
+
+    def stream_id(self) -> object:
+        return torch._C._cuda_getCurrentStream(self.device.index)
+
+    def all_streams(self) -> list[Stream]:
+        """Going round each pool once leaves it as it was."""
+        pooled = [Stream(self.device, rank) for rank in (0, -1) for _ in range(_POOLED_STREAMS)]
+        return [torch.cuda.default_stream(self.device), *pooled]
+
+    def record_event(self, stream: Stream | None = None) -> StreamEvent:
+        event = StreamEvent()
+        event.record(self.stream() if stream is None else stream)
+        return event
+
+    @contextlib.contextmanager
+    def idle_stream(self) -> Iterator[None]:
+        with torch.cuda.device(self.device):
+            # A "new" stream comes from a pool, from which NCCL and the user have theirs too.
+            for _ in range(_POOLED_STREAMS):
+                stream = Stream(self.device)
+                if stream.query():
+                    break
+            with torch.cuda.stream(stream):
+                yield
+
+    def copy_to_host(self, values: Tensor) -> tuple[Tensor, Callable[[], None]]:
+        caller = threading.get_ident()
+        with torch.cuda.device(self.device):  # a script need not have set the current device
+            on_host = torch.empty(values.shape, dtype=values.dtype, device='cpu', pin_memory=True)
+        on_host.copy_(values, non_blocking=True)
+        done = StreamEvent(blocking=True)
+        done.record(self.stream())
+
+        def wait() -> None:
+            if threading.get_ident() != caller:
+                self.set_device()
+            done.synchronize()
+
+        return on_host, wait
+
+    def has_broken_context(self) -> bool:
+        try:
+            self.stream().query()
+        except RuntimeError:
+            return True
+        return False
+
+
+@functools.lru_cache(maxsize=None)
+def accelerator_of(device: torch.device) -> Accelerator:
+    return Cuda(device) if device.type == 'cuda' else Accelerator(device)
+
+
+def is_on_device(value: object) -> bool:
+    """Whether this is a tensor for which the host runs ahead of the computation."""
+    return getattr(value, 'is_cuda', False)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or 'out of memory' in str(error)
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is captured, nothing may wait for the device, or ask about it."""
+    ask = getattr(torch.cuda, 'is_current_stream_capturing', bool)
+    return torch.cuda.is_initialized() and ask()
+
+
+def device_facts() -> Iterator[tuple[str, str]]:
+    """For a report. Nothing here starts CUDA."""
+    if torch.cuda.is_initialized():
+        yield 'GPU', torch.cuda.get_device_name()
+        yield 'CUDA', str(torch.version.cuda)
+        yield 'NCCL', '.'.join(map(str, nccl_version()))
+        with open('/proc/driver/nvidia/version') as file:
+            yield 'driver', ' '.join(file.readline().split())
+
+
+def collective_device() -> torch.device:
+    """Where a tensor must be for the default group to take it."""
+    has_nccl = any(name in str(dist.get_backend()) for name in ('nccl', 'undefined'))
+    on_gpu = has_nccl and torch.cuda.is_available()
+    return torch.device('cuda', torch.cuda.current_device()) if on_gpu else torch.device('cpu')
+
+
+def backends_of(group: dist.ProcessGroup) -> list[object]:
+    """NCCL's first. Before torch 2.0 a group is its own backend."""
+    found: list[object] = [] if hasattr(group, '_get_backend') else [group]
+    for kind in () if found else ('cuda', 'cpu'):
+        with contextlib.suppress(RuntimeError):
+            found.append(group._get_backend(torch.device(kind)))
+    return [getattr(backend, 'wrapped_pg', backend) for backend in found]
+
+
+def has_watchdog(backend: object) -> bool:
+    """At its timeout a watchdog aborts the process, where gloo would raise."""
+    return type(backend).__name__ == 'ProcessGroupNCCL'
+
+
+def watchdog_enforces_timeout() -> bool:
+    handling = _nccl_setting('ASYNC_ERROR_HANDLING', '1' if TORCH_VERSION >= (2, 1) else '0')
+    return handling != '0' or _nccl_setting('BLOCKING_WAIT', '0') != '0'
+
+
+def watchdog_error() -> str:
+    """The name of what any group's watchdog has found. Old torch aborts at once instead."""
+    for backend in _watched_backends():
+        name = backend.get_error().name if hasattr(backend, 'get_error') else 'SUCCESS'
+        if name != 'SUCCESS':
+            return str(name)
+    return ''
+
+
+def may_have_aborted_collectives() -> bool:
+    """After an abort, the GPU runs what was queued behind a collective, on any data."""
+    is_untold = any(not hasattr(backend, 'get_error') for backend in _watched_backends())
+    outlives_abort = _nccl_setting('ASYNC_ERROR_HANDLING', '') == '2'
+    return bool(watchdog_error()) or (is_untold and outlives_abort)
+
+
+def _watched_backends() -> list[Any]:
+    groups = list(dist.distributed_c10d._pg_map) if dist.is_available() else []
+    return [backend for group in groups for backend in backends_of(group) if has_watchdog(backend)]
+
+
+def _nccl_setting(name: str, default: str) -> str:
+    return os.environ.get(f'TORCH_NCCL_{name}', os.environ.get(f'NCCL_{name}', default))
+
+
+def nccl_version() -> tuple[int, ...]:
+    """Raises in a build without NCCL. Asking does not make NCCL read its settings."""
+    version = importlib.import_module('torch.cuda.nccl').version()
+    if not isinstance(version, int):
+        return tuple(version[:3])
+    unit = 1000 if version < 10000 else 10000  # 2708, and from 2.9 on 21003
+    return version // unit, version % unit // 100, version % 100

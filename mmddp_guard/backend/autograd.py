@@ -1,0 +1,137 @@
+"""The autograd graph, custom functions, and loss scaling."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from typing import Any, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mmddp_guard.errors import runs_the_jobs_code
+from mmddp_guard.patching import Patches
+
+GradScaler = torch.cuda.amp.GradScaler
+Node = Any  # an autograd node; torch names the type only from 2.0
+
+
+def rebind_function_aliases(patches: Patches, model: nn.Module) -> None:
+    """A name bound earlier, as in ``all_reduce = AllReduce.apply``, goes past our patch of it.
+
+    So those in modules' globals, and on the model's parts and their classes, are bound anew.
+    """
+    modules = [m for name, m in list(sys.modules.items()) if name.partition('.')[0] != 'torch']
+    parts = list(model.modules())
+    for owner in (*modules, *parts, *{kind for part in parts for kind in type(part).__mro__}):
+        if issubclass(type(owner), (types.ModuleType, nn.Module, type)):
+            # Not vars(), which would wake a lazily loaded module.
+            for name, value in list(object.__getattribute__(owner, '__dict__').items()):
+                function = _aliased_function(value)
+                if function is not None:
+                    alias = function.apply  # which is pickled by name, as the old one was
+                    patches.set(
+                        owner, name, staticmethod(alias) if isinstance(owner, type) else alias
+                    )
+
+
+def _aliased_function(value: Any) -> Any:
+    if type(value) is staticmethod:
+        value = value.__func__
+    if type(value) not in (types.BuiltinMethodType, types.MethodType):
+        return None
+    is_function = issubclass(type(value.__self__), type(torch.autograd.Function))
+    return value.__self__ if is_function and value.__name__ == 'apply' else None
+
+
+@runs_the_jobs_code
+def run_backward(root: Tensor) -> None:
+    root.backward()
+
+
+def outside_inference_mode() -> Any:
+    return (
+        torch.inference_mode(False) if hasattr(torch, 'inference_mode') else contextlib.ExitStack()
+    )
+
+
+def root_node(root: Tensor) -> Node | None:
+    """The node at which backward starts, for a tensor or a ``GradientEdge``."""
+    if not isinstance(root, Tensor):
+        return root.node
+    return accumulator(root) if root.is_leaf and root.requires_grad else root.grad_fn
+
+
+def accumulator(leaf: Tensor) -> Node:
+    """The node that writes a leaf's ``.grad``. DDP's reducer hooks on to it."""
+    with torch.enable_grad(), requiring_grad([leaf]):
+        view: Any = leaf.expand_as(leaf)
+        return view.grad_fn.next_functions[0][0]
+
+
+@contextlib.contextmanager
+def requiring_grad(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Thaw frozen leaves for a moment."""
+    frozen = [leaf for leaf in leaves if not leaf.requires_grad]
+    for leaf in frozen:
+        leaf.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for leaf in frozen:
+            leaf.requires_grad_(False)
+
+
+@contextlib.contextmanager
+def tensor_hooks_off(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Silence the hooks that users put on these tensors. Hooks on their nodes still run."""
+    names = ('_backward_hooks', '_post_accumulate_grad_hooks')
+    tables = [getattr(leaf, name, None) for leaf in leaves for name in names]
+    # C++ holds these very dicts, so they are emptied rather than replaced.
+    saved = [(table, dict(table)) for table in tables if table]
+    for table, _ in saved:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
+
+
+def nodes_behind(roots: Iterable[Tensor]) -> set[Node]:
+    """The nodes that a backward from these tensors runs. A reentrant checkpoint is one node."""
+    seen: set[Node] = {root_node(root) for root in roots} - {None}
+    stack = list(seen)
+    while stack:
+        for node, _ in stack.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                stack.append(node)
+    return seen
+
+
+def is_placeholder(nodes: Iterable[Node]) -> bool:
+    """Whether a graph grows from bare scalars alone, like ``tensor(0., requires_grad=True)``."""
+    leaves = (node.variable for node in nodes if type(node).__name__ == 'AccumulateGrad')
+    return all(leaf.numel() == 1 and not isinstance(leaf, nn.Parameter) for leaf in leaves)
+
+
+def scaler_types() -> list[type]:
+    """Subclasses, such as FSDP's, override some of the methods."""
+    kinds = [getattr(getattr(torch, 'amp', None), 'GradScaler', torch.cuda.amp.GradScaler)]
+    for kind in kinds:
+        kinds += [sub for sub in kind.__subclasses__() if sub not in kinds]
+    return kinds
+
+
+def overflow_of(scaler: GradScaler, optimizers: Sequence[Optimizer]) -> Tensor | None:
+    """Before ``update()``: 1 if the scaler found these optimizers' gradients not finite, else 0."""
+    states = getattr(scaler, '_per_optimizer_states', {})
+    found = [
+        flag
+        for optimizer in optimizers
+        for flag in states.get(id(optimizer), {}).get('found_inf_per_device', {}).values()
+    ]
+    return (sum(flag.to(found[0].device).sum() for flag in found) > 0).float() if found else None  # type: ignore[union-attr]

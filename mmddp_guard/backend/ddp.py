@@ -1,0 +1,194 @@
+"""DistributedDataParallel and its reducer."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any, Callable, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mmddp_guard.backend.autograd import accumulator
+from mmddp_guard.errors import runs_the_jobs_code
+from mmddp_guard.patching import Patches
+
+# Found by name, since none of them need be installed.
+_WRAPPERS = {
+    'FullyShardedDataParallel': 'FSDP',
+    'FSDPModule': 'FSDP',
+    'DeepSpeedEngine': 'DeepSpeed',
+    'MMDeepSpeedEngineWrapper': 'DeepSpeed',
+    'MMSeparateDistributedDataParallel': "MMEngine's separate-module wrapper",
+}
+
+_T = TypeVar('_T')
+_reduced_at_wrap: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+_ended_joins: dict[int, Any] = {}  # by identity, as equal ones may be in use
+
+
+def twin_of_new(ddp: DistributedDataParallel) -> DistributedDataParallel:
+    """A second object with the same state, which does not keep the first alive."""
+    twin = object.__new__(type(ddp))
+    object.__setattr__(twin, '__dict__', vars(ddp))
+    _reduced_at_wrap[twin] = {id(p) for p in ddp.module.parameters() if p.requires_grad}
+    return twin
+
+
+def is_reduced(ddp: DistributedDataParallel, name: str, parameter: Tensor) -> bool:
+    """Whether DDP's reducer waits for this parameter.
+
+    ``requires_grad`` may have changed since the wrap, and the reducer has no public list. But
+    it keeps its parameters' accumulators alive, whereas others are made anew on each request.
+    """
+    if name in getattr(ddp, 'parameters_to_ignore', ()):
+        return False
+    if ddp in _reduced_at_wrap:  # an earlier wrapper of the module may keep others alive
+        return id(parameter) in _reduced_at_wrap[ddp]
+    if not (parameter.is_floating_point() or parameter.is_complex()):
+        return False
+    accumulator(parameter).metadata['mmddp_guard'] = True
+    return bool(accumulator(parameter).metadata.pop('mmddp_guard', False))
+
+
+@runs_the_jobs_code
+def prepare_for_backward(ddp: DistributedDataParallel, outputs: list[Tensor]) -> None:
+    """Do what DDP's forward does last. Buckets are launched as their gradients come from now on."""
+    ddp.reducer.prepare_for_backward(outputs)
+
+
+@runs_the_jobs_code
+def rebuild_buckets(ddp: DistributedDataParallel) -> None:
+    """Do what DDP's forward does between two reductions. A collective."""
+    ddp.reducer._rebuild_buckets()
+
+
+def synced_buffers(ddp: DistributedDataParallel) -> list[Tensor]:
+    ignored = getattr(ddp, 'parameters_to_ignore', ())
+    buffers = [buffer for name, buffer in ddp.module.named_buffers() if name not in ignored]
+    if hasattr(ddp, '_assign_modules_buffers'):
+        return buffers
+    known: Any = ddp.modules_buffers  # listed once, at the wrap, and at first for each replica
+    return list(known[0] if known and isinstance(known[0], list) else known)
+
+
+def sync_buffers(ddp: Any) -> None:
+    """Do what DDP's forward does first. A collective."""
+    (ddp._sync_buffers if hasattr(ddp, '_sync_buffers') else ddp._sync_params)()
+
+
+def sync_buffers_next_time(ddp: DistributedDataParallel) -> None:
+    """A forward that fails leaves this as it was, and one under ``no_sync`` turns it off."""
+    ddp.require_forward_param_sync = True
+
+
+def is_joining(model: nn.Module) -> bool:
+    """Whether ``join()`` lets ranks leave the loop while others train on."""
+    attributes = vars(model)
+    if '_join_config' in attributes:  # from torch 1.10
+        config = attributes['_join_config']
+        return bool(config.enable) and id(config) not in _ended_joins
+    if 'ddp_uneven_inputs_config' in attributes:  # 1.8 and 1.9
+        return bool(attributes['ddp_uneven_inputs_config'].ddp_join_enabled)
+    return bool(attributes.get('ddp_join_enabled'))
+
+
+def reducer_mode(ddp: DistributedDataParallel) -> str | None:
+    """The name of a DDP feature in use under which the reducer plays by other rules."""
+    attributes = vars(ddp)
+    if is_joining(ddp):
+        return 'join()'
+    for attribute, feature in (
+        ('static_graph', 'static_graph'),
+        ('_use_python_reducer', "DDP's Python reducer"),
+        ('_delay_all_reduce_params', 'delay_all_reduce_named_params'),
+        ('mixed_precision', "DDP's own mixed_precision"),
+    ):
+        if attributes.get(attribute):
+            return feature
+    return None
+
+
+def steps_in_backward(model: nn.Module) -> bool:
+    return any(hasattr(p, '_in_backward_optimizers') for p in model.parameters())
+
+
+def allow_cpu_sync_batchnorm(patches: Patches) -> None:
+    """Remove the check by which DDP's constructor refuses SyncBatchNorm on the CPU."""
+    patches.set(DistributedDataParallel, '_passing_sync_batchnorm_handle', lambda *_: None)
+
+
+def has_comm_hook_with_state(ddp: DistributedDataParallel) -> bool:
+    states = (state for _, state in vars(ddp).get('_comm_hooks', ()))
+    return any(state is not None and not isinstance(state, dist.ProcessGroup) for state in states)
+
+
+def comm_hooks(ddp: DistributedDataParallel) -> list[Any]:
+    """Torch lists them from 2.0."""
+    return [hook for hook, _ in vars(ddp).get('_comm_hooks', ())]
+
+
+def has_unfinished_reduction(ddp: DistributedDataParallel) -> bool:
+    """What the next forward would raise for. Old torch tells no sooner."""
+    try:
+        getattr(vars(ddp).get('reducer'), '_check_reducer_finalized', bool)()
+    except RuntimeError:
+        return True
+    return False
+
+
+def note_end_of_join(join: Any) -> None:
+    """torch leaves its mark on the model when ``join()`` ends."""
+    for model in join._joinables:
+        _ended_joins[id(vars(model)['_join_config'])] = vars(model)['_join_config']
+    while len(_ended_joins) > 64:
+        del _ended_joins[next(iter(_ended_joins))]
+
+
+def is_compiled(target: object) -> bool:
+    """Whether this module, its ``forward``, or this function came from ``torch.compile``."""
+    attributes = getattr(target, '__dict__', {})
+    return (
+        '_torchdynamo_orig_callable' in attributes
+        or attributes.get('_compiled_call_impl') is not None
+        or '_orig_mod' in attributes.get('_modules', ())
+        or ('forward' in attributes and is_compiled(attributes['forward']))
+    )
+
+
+def uncompiled(model: object) -> Any:
+    return vars(model).get('_modules', {}).get('_orig_mod', model)
+
+
+def never_compiled(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Keep the compiler out of a function that compiled code calls."""
+    dynamo = sys.modules.get('torch._dynamo')  # any optimizer has imported it, from torch 2.1
+    return function if dynamo is None else dynamo.disable(function)
+
+
+def _parts(model: nn.Module) -> list[nn.Module]:
+    return list(model.modules()) if isinstance(model, nn.Module) else [model]
+
+
+def _other_wrapper(model: nn.Module) -> str | None:
+    bases = (base for kind in dict.fromkeys(map(type, _parts(model))) for base in kind.__mro__)
+    return next((_WRAPPERS[base.__name__] for base in bases if base.__name__ in _WRAPPERS), None)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return _other_wrapper(model) in ('FSDP', 'DeepSpeed')
+
+
+def obstacle_to_repair(model: nn.Module) -> str | None:
+    """What keeps gradient repair from working on this distributed model, if anything."""
+    wrapper = _other_wrapper(model)
+    if wrapper is not None:
+        return wrapper
+    if any(map(is_compiled, [*_parts(model), vars(model).get('train_step')])):
+        return 'torch.compile'
+    if not (isinstance(model, DistributedDataParallel) and hasattr(model, 'reducer')):
+        return f'{type(model).__name__}, which is not a DistributedDataParallel'
+    if steps_in_backward(model):
+        return 'an optimizer that steps inside backward'
+    return reducer_mode(model)

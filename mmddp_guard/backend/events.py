@@ -1,0 +1,259 @@
+"""The one place where the guard patches torch to see what it does.
+
+Each seam is patched when it gets its first subscriber, and restored when the last one leaves. Only
+``optimizer.step`` is wrapped elsewhere, in ``step/optimizer.py``, since it belongs to one object.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import inspect
+import os
+import sys
+import traceback
+from typing import Any, Callable, Generic, Iterable, NamedTuple, Sequence, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mmddp_guard.backend import autograd, groups, timeouts
+from mmddp_guard.backend.ddp import never_compiled
+from mmddp_guard.patching import Patches
+
+_Call = TypeVar('_Call')
+_Result = TypeVar('_Result')
+
+
+class Order(enum.IntEnum):
+    """Who sees a call first. Among equals, the later subscriber does."""
+
+    DEFERRED_REDUCTION = 0  # completed before anything can look at its gradients
+    HOST = 1  # may begin or end a step, or cancel a loss parser's collective
+    STEP = 2  # the StepController and its parts
+    TRACER = 3  # records what is really launched
+    SIMULATION = 4  # stands in for GPUs in CPU mode, or for the other ranks in `check`
+
+
+class Event(Generic[_Call, _Result]):
+    """A call that subscribers can watch, change or replace.
+
+    A handler gets ``(proceed, call)``. ``proceed(call)`` runs the later handlers, and then torch.
+    """
+
+    def __init__(
+        self, patch: Callable[[Patches, Event[_Call, _Result]], None] | None = None
+    ) -> None:
+        self._patch, self._patches = patch, Patches()
+        self._subscribers: list[tuple[Order, Callable[..., _Result]]] = []
+        self._last_first: tuple[Callable[..., _Result], ...] = ()
+
+    @property
+    def has_subscribers(self) -> bool:
+        return bool(self._last_first)
+
+    def subscribe(
+        self,
+        patches: Patches,
+        order: Order,
+        handler: Callable[[Callable[[_Call], _Result], _Call], _Result],
+    ) -> None:
+        """Until ``patches`` are undone."""
+        entry = order, handler
+        self._set([*self._subscribers, entry])
+        patches.on_undo(lambda: self._set([own for own in self._subscribers if own is not entry]))
+
+    def listen(self, patches: Patches, order: Order, listener: Callable[[_Call], object]) -> None:
+        """For a subscriber that only acts before the call."""
+
+        def handler(proceed: Callable[[_Call], _Result], call: _Call) -> _Result:
+            listener(call)
+            return proceed(call)
+
+        self.subscribe(patches, order, handler)
+
+    def emit(self, call: _Call, proceed: Callable[[_Call], _Result]) -> _Result:
+        for handler in self._last_first:
+            proceed = functools.partial(handler, proceed)
+        return proceed(call)
+
+    def _set(self, subscribers: list[tuple[Order, Callable[..., _Result]]]) -> None:
+        if self._patch is not None and not self._subscribers:
+            self._patch(self._patches, self)
+        self._subscribers = subscribers
+        self._last_first = tuple(handler for _, handler in sorted(subscribers, key=lambda s: -s[0]))
+        if not subscribers:
+            self._patches.undo()
+
+
+class TorchCall(NamedTuple):
+    """A call of one of torch's functions. For a method, ``args[0]`` is ``self``."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Backward(NamedTuple):
+    roots: Sequence[Tensor]
+    gradients: Sequence[Tensor | None]
+    retain_graph: bool
+
+
+class NewGroup(NamedTuple):
+    store: Any
+    rank: int
+    size: int
+    is_default: bool
+
+
+Proceed = Callable[[TorchCall], Any]  # what torch returns differs by function and version
+
+
+def _seam(
+    targets: Callable[[], Iterable[tuple[object, str]]], is_called_by_compiled_code: bool = False
+) -> Event[TorchCall, Any]:
+    """``targets`` gives owners and names. Those that this version of torch lacks are left out."""
+
+    def patch(patches: Patches, event: Event[TorchCall, Any]) -> None:
+        def emit(*given: Any, **kwargs: object) -> object:  # any keyword may be the caller's
+            name, original = given[:2]
+            return event.emit(
+                TorchCall(name, given[2:], kwargs), lambda call: original(*call.args, **call.kwargs)
+            )
+
+        around = never_compiled(emit) if is_called_by_compiled_code else emit
+        for owner, name in targets():
+            if hasattr(owner, name):
+                patches.wrap(owner, name, functools.partial(around, name))
+
+    return Event(patch)
+
+
+class _EngineProxy:
+    """Stands in for the autograd engine, whose own methods cannot be replaced."""
+
+    def __init__(self, engine: Any, event: Event[Backward, None]) -> None:
+        self._engine, self._event = engine, event
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> object:
+        # torch 1.7 has no accumulate_grad; there only grad() passes more than four arguments.
+        if len(args) < 3 or not kwargs.get('accumulate_grad', len(args) == 4):
+            return self._engine.run_backward(*args, **kwargs)
+
+        def run(call: Backward) -> None:
+            self._engine.run_backward(tuple(call.roots), tuple(call.gradients), *args[2:], **kwargs)
+
+        self._event.emit(Backward(*args[:3]), run)
+        return None
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._engine, name)
+
+
+def _patch_engine(patches: Patches, event: Event[Backward, None]) -> None:
+    """Patching the engine also catches callers that imported ``backward`` by name."""
+    variable = torch.autograd.Variable
+    patches.set(variable, '_execution_engine', _EngineProxy(variable._execution_engine, event))
+
+
+def _patch_grad(patches: Patches, event: Event[Tensor, Any]) -> None:
+    inherited = inspect.getattr_static(Tensor, 'grad')
+
+    def accessor(action: str) -> Callable[..., Any]:
+        run = getattr(inherited, action)
+        return lambda parameter, *value: event.emit(parameter, lambda own: run(own, *value))
+
+    patches.set(
+        nn.Parameter,
+        'grad',
+        property(*map(accessor, ('__get__', '__set__', '__delete__'))),  # type: ignore[arg-type]
+    )
+
+
+def _patch_group_creation(patches: Patches, event: Event[NewGroup, Any]) -> None:
+    def create(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        size, rank, members, _, store = args[:5] if len(args) >= 5 else (0, 0, [0], None, None)
+        if not members and groups.meets_stale_keys():
+            prefix = f'restart {os.environ["TORCHELASTIC_RESTART_COUNT"]}'
+            store = vars(dist)['PrefixStore'](prefix, store)
+            args = (*args[:4], store, *args[5:])
+        call = NewGroup(store, rank, size, not members)
+        result = event.emit(call, lambda _: original(*args, **kwargs))
+        group = result[0] if isinstance(result, tuple) else result
+        with contextlib.suppress(TypeError, KeyError):  # this rank may be no member
+            timeouts.note_creation_timeout(group, kwargs['timeout'])
+        return result
+
+    patches.wrap(dist.distributed_c10d, '_new_process_group_helper', create)
+
+
+def _patch_shutdown(patches: Patches, event: Event[None, Any]) -> None:
+    """The patch lies under ``destroy_process_group``, which programs import by name."""
+
+    def shut_down(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            is_destroying = frame.f_code.co_name == 'destroy_process_group'
+            if is_destroying and frame.f_locals.get('pg', False) is groups.default_group():
+                return event.emit(None, lambda _: original(*args, **kwargs))
+        return original(*args, **kwargs)
+
+    for owner, name in (
+        (dist.ProcessGroup, 'shutdown'),
+        (dist.distributed_c10d, '_shutdown_backend'),
+    ):
+        if hasattr(owner, name):
+            patches.wrap(owner, name, shut_down)
+
+
+def _scaler_methods() -> Iterable[tuple[object, str]]:
+    names = {'scale', 'unscale_', 'step', 'update'}
+    return [(kind, n) for kind in autograd.scaler_types() for n in names.intersection(vars(kind))]
+
+
+def _join_class() -> object:
+    return getattr(sys.modules.get('torch.distributed.algorithms.join'), 'Join', None)
+
+
+class TorchEvents:
+    """The seams, in the order in which a job passes them."""
+
+    # Setting up.
+    new_group: Event[NewGroup, Any] = Event(_patch_group_creation)  # before any first barrier
+    ddp_init = _seam(lambda: [(DistributedDataParallel, '__init__')])
+    ddp_verify = _seam(
+        lambda: [(dist, '_verify_params_across_processes'), (dist, '_verify_model_across_ranks')]
+    )
+    optimizer_init = _seam(lambda: [(torch.optim.Optimizer, '__init__')])
+    module_train = _seam(lambda: [(nn.Module, 'train')])
+
+    # Forward. MMCV 1.x drives the reducer itself, so DDP's own forward is no seam.
+    no_sync = _seam(lambda: [(DistributedDataParallel, 'no_sync')])
+    # DDP asks for this at the start of each forward that may have a backward.
+    rebuild_buckets = _seam(lambda: [(vars(dist)['Reducer'], '_rebuild_buckets')], True)
+    ddp_broadcast = _seam(lambda: [(dist, '_broadcast_coalesced')], True)
+    function_apply = _seam(lambda: [(torch.autograd.Function, 'apply')])
+    # ProcessGroup's methods, so that names imported earlier are seen. DDP's buckets are not.
+    collective = _seam(lambda: [(dist.ProcessGroup, n) for n in groups.communication_methods()])
+    wait = _seam(lambda: [(groups.work_type(), 'wait'), (torch._C.Future, 'wait')])
+    get_future = _seam(lambda: [(groups.work_type(), 'get_future')])
+    prepare_for_backward = _seam(lambda: [(vars(dist)['Reducer'], 'prepare_for_backward')], True)
+
+    # Backward. torch.autograd.grad fills no .grad, and goes past.
+    backward: Event[Backward, None] = Event(_patch_engine)
+    grad_access: Event[Tensor, Any] = Event(_patch_grad)  # Python reads or sets a parameter's .grad
+
+    # The update.
+    scaler = _seam(_scaler_methods)
+    unscale_gradients = _seam(lambda: [(autograd.scaler_types()[0], '_unscale_grads_')])
+    save = _seam(lambda: [(torch, 'save')])
+
+    # The end. At the shutdown of all groups NCCL waits for the peers, though not in old torch.
+    join_exit = _seam(lambda: [(_join_class(), '__exit__')])
+    destroy_group = _seam(
+        lambda: [(module, 'destroy_process_group') for module in (dist, dist.distributed_c10d)]
+    )
+    shutdown: Event[None, Any] = Event(_patch_shutdown)

@@ -1,0 +1,176 @@
+"""Many tensors at once: whether they are finite or were edited, and their checksums."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import ctypes
+import operator
+import zlib
+from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mmddp_guard.backend.accelerator import TORCH_VERSION, is_on_device
+
+# Under find_unused_parameters, older DDP gives zeros to a parameter whose gradient is undefined.
+UNDEFINED_MEANS_UNUSED = TORCH_VERSION >= (1, 10)
+
+
+def has_own_data(tensor: Any) -> bool:
+    """False for None, a lazy layer's placeholder, a meta or sparse tensor, and a shard."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter)
+    return (
+        is_plain
+        and not getattr(tensor, 'is_meta', False)
+        and not tensor.is_quantized
+        and tensor.layout is torch.strided
+    )
+
+
+def finite_flag(batch: Sequence[Tensor]) -> Tensor:
+    """For tensors of one device and dtype. Does not wait for the device."""
+    if (
+        not is_on_device(batch[0])
+        and batch[0].element_size() >= 4
+        and hasattr(torch, '_foreach_norm')
+    ):
+        is_finite = torch.isfinite(torch.stack(torch._foreach_norm(list(batch)))).all()
+        if is_finite:  # the quickest way on the CPU, but a norm can overflow
+            return is_finite
+    if is_on_device(batch[0]) and TORCH_VERSION >= (2, 3):
+        largest: Sequence[Tensor] = torch._foreach_norm(list(batch), float('inf'))  # one kernel
+    else:
+        widens = not is_on_device(batch[0]) and batch[0].element_size() < 4  # old torch lacks these
+        wide = (tensor.float() if widens else tensor for tensor in batch)
+        largest = [end for tensor in wide for end in (tensor.min(), tensor.max())]
+    return torch.isfinite(torch.stack(list(largest))).all()
+
+
+_version_of = operator.attrgetter('_version')
+
+
+def edit_marks(tensors: Collection[Tensor]) -> list[tuple[int, int]]:
+    """Each changes when its tensor is edited, unless that is done in place through ``.data``."""
+    if {nn.Parameter}.issuperset(map(type, tensors)):
+        with contextlib.suppress(RuntimeError):  # this runs on every step, so it stays in C
+            return list(zip(map(_version_of, tensors), map(Tensor.data_ptr, tensors)))
+    return [(t._version, t.data_ptr()) if has_own_data(t) else (0, 0) for t in tensors]
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def edit_state_dict(module: nn.Module, hook: Callable[..., None]) -> Callable[[], None]:
+    """Until the result is called. OpenMMLab's own ``get_state_dict`` runs such hooks too."""
+    return module._register_state_dict_hook(hook).remove  # type: ignore[no-any-return]
+
+
+def has_step_pre_hooks(optimizer: Optimizer) -> bool:
+    return bool(getattr(optimizer, '__dict__', {}).get('_optimizer_step_pre_hooks'))
+
+
+def list_replicated_parameters(replica: nn.Module) -> None:
+    """Make ``parameters()`` of one of ``DataParallel``'s replicas yield its copies."""
+    for module in replica.modules():
+        module._parameters.update(getattr(module, '_former_parameters', {}))
+
+
+def loads_weights_only() -> bool:
+    """Whether ``torch.load`` refuses other objects by default."""
+    return TORCH_VERSION >= (2, 6)
+
+
+Named = Iterable['tuple[str, Tensor]']
+
+
+def _floats(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    dense = (t.coalesce().values() if t.is_sparse else t for t in tensors if t is not None)
+    return [
+        t.detach() if t.requires_grad else t for t in dense if t.is_floating_point() and t.numel()
+    ]
+
+
+def _are_alike(tensors: list[Tensor]) -> bool:
+    """Dense floats of one device and dtype. Runs no Python for each."""
+    if set(map(type, tensors)) != {Tensor} or len(set(map(_kind_of, tensors))) > 1:
+        return False
+    first = tensors[0]
+    is_plain = has_own_data(first) and first.is_floating_point() and not first.requires_grad
+    return is_plain and all(map(Tensor.numel, tensors))
+
+
+_kind_of = operator.attrgetter('device', 'dtype', 'layout', 'requires_grad')
+
+
+def start_finite_check(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    """Flags for ``all(map(bool, ...))``. Only reading them waits for the device."""
+    given: list[Any] = list(tensors)
+    if _are_alike(given):  # as gradients usually are, on every step
+        return [finite_flag(given)]
+    batches: dict[object, list[Tensor]] = {}
+    for tensor in _floats(given):
+        batches.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return [finite_flag(batch) for batch in batches.values()]
+
+
+def are_finite(tensors: Iterable[Tensor | None]) -> bool:
+    return all(map(bool, start_finite_check(tensors)))
+
+
+def nonfinite_names(named: Named, on_host: bool = False) -> list[str]:
+    """``on_host`` launches no kernel, for a GPU that may be stuck."""
+    pairs = [(name, tensor) for name, tensor in named if has_own_data(tensor)]
+    if not on_host and are_finite(tensor for _, tensor in pairs):
+        return []
+    return [name for name, tensor in pairs if not are_finite([tensor.cpu() if on_host else tensor])]
+
+
+def tensors_in(value: object, name: str = '') -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(part, f'{name}.{key}' if isinstance(key, (str, int)) else name)
+
+
+def moved_to_host(content: object) -> Any:
+    """For ``torch.save``, which in old torch copies on the default stream, where a GPU is stuck."""
+    copies: dict[object, Tensor] = {}
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Tensor) and is_on_device(value):
+            if not has_own_data(value):
+                return value.cpu()
+            tied = value.data_ptr(), value.dtype, value.shape, value.stride()
+            if tied not in copies:
+                copies[tied] = value.detach().cpu()
+            return copies[tied]
+        if isinstance(value, dict):
+            moved = copy.copy(value)  # a state dict has attributes
+            moved.update({key: move(part) for key, part in value.items()})
+            return moved
+        return type(value)(map(move, value)) if type(value) in (list, tuple) else value
+
+    return move(content)
+
+
+def checksum(tensor: Tensor) -> int:
+    """Of the very bytes. A sum on the device would round differently on other hardware."""
+    host = tensor.detach().cpu()
+    host = host.contiguous()
+    size = host.numel() * host.element_size()
+    return zlib.crc32((ctypes.c_char * size).from_address(host.data_ptr())) if size else 0
+
+
+def fingerprint(named: Named) -> int:
+    return zlib.crc32(repr([(name, checksum(tensor)) for name, tensor in named]).encode())
+
+
+def most_differ(old: Sequence[object], new: Sequence[object], parameters: Iterable[Tensor]) -> bool:
+    """Of the marks of the trainable parameters. Clamping one or two is part of a normal step."""
+    changed = [a != b for a, b, parameter in zip(old, new, parameters) if parameter.requires_grad]
+    return 2 * sum(changed) > len(changed)

@@ -1,0 +1,212 @@
+"""Builds a config's model without its pretrained weights, and runs it as its trainer would."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import importlib
+import os
+import random
+from typing import Any, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mmddp_guard.check import data, samples
+from mmddp_guard.check.data import Targets
+from mmddp_guard.check.loading import Loaded
+from mmddp_guard.hosts import configs
+from mmddp_guard.hosts.configs import WRAPPER
+from mmddp_guard.hosts.overrides import names_a_loss, stock_form
+from mmddp_guard.hosts.parser import STOCK_MODULES, is_stock
+from mmddp_guard.records.schema import TOTAL
+from mmddp_guard.step import loss_values
+
+_MOST_REGIONS = {'num': 16, 'max_per_img': 50, 'max_num': 50, 'max_num_grid': 4}
+_SIZE_SETTINGS = ('img_size', 'input_size', 'crop_size', 'img_scale', 'scale', 'size')
+
+
+def seed() -> None:
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+
+
+def sides_to_try(config: Mapping[str, object], targets: Targets) -> list[int]:
+    """Small images are quick. A model that refuses them gets the size that its config names."""
+    own = configs.first([config['model'], configs.training_data(config)], *_SIZE_SETTINGS)
+    while isinstance(own, (list, tuple)) and own:
+        own = own[0] if isinstance(own[0], (list, tuple)) else min(own)
+    small = (128, 256, 384) if targets.boxes else (64, 128, 256)
+    return sorted({*small, own if isinstance(own, int) and own > small[0] else 512})
+
+
+def light_model(config: Mapping[str, Any], toolbox: str, side: int) -> Any:
+    """The model's settings without weights to load, padding to the full size, or many regions."""
+    model = copy.deepcopy(config['model'])
+    for part in configs.dicts_in(model):
+        for key in {'pretrained', 'teacher_ckpt'}.intersection(part):
+            part[key] = False if part[key] is True else None
+        if part.get('img_size'):  # a transformer that takes one size only
+            part['img_size'] = side if isinstance(part['img_size'], int) else (side, side)
+        inits = part.get('init_cfg') or []
+        if any(configs.type_of(own).startswith('Pretrained') for own in configs.dicts_in(inits)):
+            part['init_cfg'] = None
+        teacher = part.get('teacher_config')
+        if isinstance(teacher, str) and not os.path.exists(teacher):
+            home = os.path.dirname(str(importlib.import_module(toolbox).__file__))
+            part['teacher_config'] = teacher = os.path.join(home, '.mim', teacher)
+        if isinstance(teacher, str):
+            other = type(config).fromfile(teacher)  # type: ignore[attr-defined]
+            part['teacher_config'] = {'model': light_model(other, toolbox, side)}
+    second_stage = [(model.get('train_cfg') or {}).get(key) for key in ('rcnn', 'rpn_proposal')]
+    for part in configs.dicts_in(second_stage):
+        for key in set(_MOST_REGIONS).intersection(part):
+            part[key] = min(part[key], _MOST_REGIONS[key])
+    for part in configs.dicts_in(model.get('data_preprocessor')):
+        for key in {'size', 'scale', 'random_size_range'}.intersection(part):
+            part[key] = part[key] and (side, side)
+    return model
+
+
+class Subject:
+    """A config's model, and batches for it."""
+
+    def __init__(self, loaded: Loaded, targets: Targets, side: int, device: str) -> None:
+        self._loaded, self._targets, self._side, self._device = loaded, targets, side, device
+        self._model = self._build()
+        self._statistics = FrozenStatistics()
+        self._sums_loss_keys = False
+        self._own_steps_total: Any = None
+
+    def _build(self) -> Any:
+        config, toolbox = self._loaded.config, self._targets.toolbox
+        models: Any = importlib.import_module(f'{toolbox}.models')
+        settings = light_model(config, toolbox, self._side)
+        seed()
+        if self._loaded.is_mmcv1:
+            build = models.build_segmentor if toolbox == 'mmseg' else models.build_detector
+            model = build(settings, config.get('train_cfg'), config.get('test_cfg'))
+        else:
+            model = _build_for_mmengine(config, settings, toolbox)
+        with contextlib.suppress(OSError):  # a file of weights that the code itself names
+            model.init_weights()
+        if hasattr(model, 'set_epoch'):
+            model.set_epoch(0)
+        model.to(self._device).train()
+        # oneDNN's backward of a 1x1 convolution can loop for good on a tiny feature map.
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        return model
+
+    def fresh_model(self) -> Any:
+        """Each batch meets the same state, as counters in Python may decide on collectives."""
+        try:
+            model = copy.deepcopy(self._model)
+        except Exception:
+            model = self._build()
+        self._statistics.give_to(model)
+        return model
+
+    def batch(self, name: str) -> Any:
+        """As the host's data loader would give it."""
+        pictures = [
+            samples.Picture(self._targets, scene, self._side, number)
+            for number, scene in enumerate(data.BATCHES[name])
+        ]
+        if self._loaded.is_mmcv1:
+            from mmcv.parallel import collate
+
+            return collate(list(map(samples.for_mmcv1, pictures)), len(pictures))
+        from mmengine.dataset import pseudo_collate
+
+        return pseudo_collate(list(map(samples.for_mmengine, pictures)))
+
+    def losses(self, model: Any, batch: str) -> Any:
+        data = self.batch(batch)
+        seed()
+        if self._loaded.is_mmcv1:
+            data = self._scattered(data)
+            return self._run_own_step(model, data) if _has_own_step(model) else model(**data)
+        return model._run_forward(model.data_preprocessor(data, True), mode='loss')
+
+    def _scattered(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        def moved(value: object) -> Any:
+            if isinstance(value, list):
+                return list(map(moved, value))
+            return value.to(self._device) if isinstance(value, torch.Tensor) else value
+
+        return {key: moved(own.data[0]) for key, own in data.items()}
+
+    def _run_own_step(self, model: Any, data: Mapping[str, Any]) -> Any:
+        """Returns what the user's ``train_step`` gave its parser."""
+        parsed: dict[str, Any] = {}
+
+        def parse(losses: Any) -> Any:
+            parsed.update(losses or {})
+            means = loss_values.means_by_key(losses, 0)
+            total = loss_values.as_tensor(loss_values.total_of(means), torch.device(self._device))
+            return total, {key: float(own) for key, own in {**means, TOTAL: total}.items()}
+
+        model._parse_losses = parse
+        try:
+            self._own_steps_total = model.train_step(data, None)[TOTAL]
+        finally:
+            del model._parse_losses
+        return parsed or {TOTAL: self._own_steps_total}
+
+    @property
+    def has_unreachable_step(self) -> bool:
+        """MMEngine's usual wrapper passes a model's own ``train_step`` by. Others may call it."""
+        wrapper = configs.type_of(self._loaded.config.get('model_wrapper_cfg'))
+        is_usual = self._loaded.is_mmcv1 or wrapper in ('', 'MMDistributedDataParallel', WRAPPER)
+        return not is_usual and _has_own_step(self._model)
+
+    def own_total(self, model: nn.Module, losses: Any) -> Any:
+        """From a user's own parser or step, run as the guard runs it. None if there is neither."""
+        name = '_parse_losses' if self._loaded.is_mmcv1 else 'parse_losses'
+        total, self._own_steps_total = self._own_steps_total, None
+        if not hasattr(model, name) or is_stock(type(model), name):
+            return total
+        self._sums_loss_keys |= names_a_loss(losses or {})
+        form = stock_form(losses or {}, torch.device(self._device), self._sums_loss_keys)
+        parsed = getattr(model, name)(form)[0]
+        return parsed if total is None else total
+
+
+def _has_own_step(model: nn.Module) -> bool:
+    step = getattr(model, 'train_step', None)
+    return step is not None and step.__module__ not in STOCK_MODULES
+
+
+def _build_for_mmengine(config: Any, settings: Any, toolbox: str) -> Any:
+    from mmengine import MODELS, MessageHub
+    from mmengine.model import convert_sync_batchnorm
+    from mmengine.registry import init_default_scope
+
+    init_default_scope(config.get('default_scope') or toolbox)
+    for key, value in {'iter': 0, 'epoch': 0, 'max_iters': 1000, 'max_epochs': 12}.items():
+        MessageHub.get_current_instance().update_info(key, value)
+    if config.get('data_preprocessor') is not None:  # as the Runner does
+        settings.setdefault('data_preprocessor', config['data_preprocessor'])
+    model = MODELS.build(settings)
+    return convert_sync_batchnorm(model, config['sync_bn']) if config.get('sync_bn') else model
+
+
+class FrozenStatistics:
+    """Taken from the first batch. They only ever shrink values, so no other batch can overflow."""
+
+    def __init__(self) -> None:
+        self._variances: dict[str, Tensor] = {}
+
+    def give_to(self, model: nn.Module) -> None:
+        for name, layer in model.named_modules():
+            if not layer.training and isinstance(getattr(layer, 'running_var', None), Tensor):
+                layer.register_forward_pre_hook(functools.partial(self._set, name))
+
+    def _set(self, name: str, layer: Any, inputs: Any) -> None:
+        if name not in self._variances and inputs and inputs[0].numel():
+            mean_square = inputs[0].detach().float().pow(2).mean()
+            self._variances[name] = torch.max(layer.running_var, mean_square)
+        layer.running_var = self._variances.get(name, layer.running_var)

@@ -1,0 +1,1 @@
+"""The one socket stack, for ranks and for monitors. It never imports torch."""

@@ -1,0 +1,199 @@
+"""Compares the ranks' collectives from a few bytes, in the step and before the optimizer."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+import struct
+from typing import Hashable, Iterator, Mapping, NamedTuple, Sequence
+
+from mmddp_guard.diagnosis.places import own_frames
+from mmddp_guard.records.schema import Frame, Site
+
+_HEAD = struct.Struct('!HQQI')  # the size of the lane's name, calls, digest, number of sites
+_TARGET = re.compile(r'([\w.]+(?:\[.*?\])?)\s*=(?!=)')
+_ZERO = r'0(\.0*)?(?![\w.])'
+_STAND_IN = re.compile(
+    r'(?<!non)(?<!non_)(zero|empty)|dummy|fake|unused|ignored|discard|placeholder|^_\s*='
+    rf'|\*\s*{_ZERO}|(?<![\w.]){_ZERO}\s*\*|([Tt]ensor\(\[?|full\w*\(.*, ){_ZERO}'
+)
+_DEEPEST = 4
+
+
+class CollectiveDigest(NamedTuple):
+    """One rank's collectives in one group.
+
+    Attributes:
+        digest: of all calls' arguments, in order.
+        windows: for each of the latest calls, a digest of its arguments and of the step or the gap
+            it was made in. Only calls that share it can trade places unnoticed.
+        sites: for the same calls, a digest of the stack. Only their own rank has the ``legend``.
+    """
+
+    calls: int
+    digest: int
+    windows: tuple[int, ...] = ()
+    sites: tuple[int, ...] = ()
+    legend: Mapping[int, Site] = {}
+
+
+Digests = Mapping[int, Mapping[str, CollectiveDigest]]  # by rank, then by lane
+
+
+def encode(tallies: Mapping[str, CollectiveDigest]) -> bytes:
+    parts = []
+    for lane, tally in sorted(tallies.items()):
+        name, size = lane.encode(), len(tally.sites)
+        parts += [_HEAD.pack(len(name), tally.calls, tally.digest, size), name]
+        parts.append(struct.pack(f'!{2 * size}I', *tally.windows, *tally.sites))
+    return b''.join(parts)
+
+
+def decode(data: bytes) -> dict[str, CollectiveDigest]:
+    tallies, at = {}, 0
+    while at < len(data):
+        name_size, calls, digest, size = _HEAD.unpack_from(data, at)
+        at += _HEAD.size + name_size
+        numbers = struct.unpack_from(f'!{2 * size}I', data, at)
+        tallies[data[at - name_size : at].decode()] = CollectiveDigest(
+            calls, digest, numbers[:size], numbers[size:]
+        )
+        at += 8 * size
+    return tallies
+
+
+def _columns(tallies: Digests) -> Iterator[tuple[str, list[CollectiveDigest]]]:
+    for lane in sorted({lane for own in tallies.values() for lane in own}):
+        yield lane, [tallies[rank][lane] for rank in sorted(tallies) if lane in tallies[rank]]
+
+
+def calls_differ(tallies: Digests, whole_lane: str) -> bool:
+    """In ``whole_lane`` all have come equally far. Elsewhere a rank may be an async call ahead."""
+    for lane, column in _columns(tallies):
+        distinct = {(tally.calls, tally.digest) for tally in column}
+        if len(distinct) > (1 if lane == whole_lane else len({calls for calls, _ in distinct})):
+            return True
+    return False
+
+
+def differing_orders(tallies: Digests) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Pairs of one step's sites on two ranks that differ in two places, as a swap would."""
+    pairs = []
+    for _, column in _columns(tallies):
+        distinct = {(tally.calls, tally.sites): tally for tally in column}
+        for a, b in itertools.combinations(list(distinct.values())[:16], 2):
+            if (a.calls, len(a.sites)) != (b.calls, len(b.sites)):
+                continue
+            windows: dict[int, list[tuple[int, int]]] = {}
+            for window, *sites in zip(a.windows, a.sites, b.sites):
+                windows.setdefault(window, []).append((sites[0], sites[1]))
+            for rows in windows.values():
+                ours, theirs = zip(*rows)
+                if sum(x != y for x, y in zip(ours, theirs)) > 1:
+                    pairs.append((ours, theirs))
+    return list(dict.fromkeys(pairs))
+
+
+def is_swap(pair: Sequence[Sequence[int]], legend: Mapping[int, Site]) -> bool:
+    ours, theirs = ([legend[digest] for digest in order] for order in pair)
+    return bool(swapped(ours, theirs))
+
+
+def swapped(ours: Sequence[Site], theirs: Sequence[Site], or_suspected: bool = False) -> list[int]:
+    """The positions at which two ranks made the same calls in another order, if there are any.
+
+    The sites are those of one step, with equal arguments, and the calls at equal positions were
+    paired up. Two lines of one function in opposite orders are branches in a loop, and so at most
+    *suspected*, by their names.
+    """
+    differing = [i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b]
+    if len(differing) < 2:
+        return []
+    # By source text, as the other order is usually written out on lines of its own.
+    for depth in range(_DEEPEST + 2):
+        edges = [(_label(ours[i], depth), _label(theirs[i], depth), i) for i in differing]
+        for positions in _cycles([edge for edge in edges if edge[0] != edge[1]]):
+            if _is_fault(positions, ours, theirs, or_suspected):
+                return sorted(positions)
+    slips = (pair for pair in _slips(ours, theirs) if _is_fault(pair, ours, theirs, or_suspected))
+    return sorted(next(slips, ()))
+
+
+def _slips(ours: Sequence[Site], theirs: Sequence[Site]) -> Iterator[tuple[int, int]]:
+    """A line that each rank ran once, at different places: one call less, and one more later."""
+    counts = collections.Counter(ours), collections.Counter(theirs)
+    place = {site: position for position, site in enumerate(theirs)}
+    for position, site in enumerate(ours):
+        if counts[0][site] == counts[1][site] == 1 and place[site] != position:
+            yield position, place[site]
+
+
+def _label(site: Site, depth: int) -> Hashable:
+    if depth == 0:  # by the name that the result gets
+        return next(filter(None, map(_target, own_frames(site)[:1])), site)
+    if depth > _DEEPEST:
+        return site
+    return tuple(frame.code for frame in site.frames[:depth])
+
+
+def _cycles(edges: Sequence[tuple[Hashable, Hashable, int]]) -> Iterator[list[int]]:
+    """Cycles that share no edge, as the positions on their edges."""
+    onward: dict[Hashable, collections.deque[tuple[Hashable, int]]] = {}
+    for start, end, position in edges:
+        onward.setdefault(start, collections.deque()).append((end, position))
+    for start in onward:
+        nodes: list[Hashable] = [start]
+        positions: list[int] = []
+        while nodes:
+            if not onward.get(nodes[-1]):
+                del nodes[-1], positions[-1:]
+                continue
+            end, position = onward[nodes[-1]].popleft()
+            positions.append(position)
+            if end in nodes:
+                first = nodes.index(end)
+                yield positions[first:]
+                del nodes[first + 1 :], positions[first:]
+            else:
+                nodes.append(end)
+
+
+def _is_fault(
+    positions: Sequence[int], ours: Sequence[Site], theirs: Sequence[Site], or_suspected: bool
+) -> bool:
+    in_a_loop = {ours[i] for i in positions} == {theirs[i] for i in positions}
+    for position in positions:
+        fork = _fork(ours[position], theirs[position])
+        if fork is None or any(_STAND_IN.search(frame.code) for frame in fork):
+            return False
+        targets = [_target(frame) for frame in fork]
+        if _same_function(*fork):
+            # Branches are alternatives, unless they plainly compute different things.
+            if targets[0] and targets[0] == targets[1]:
+                return False
+            calls = {frame.code.partition('=')[2].strip() for frame in fork}
+            if in_a_loop and (not or_suspected or not all(targets) or len(calls) == 1):
+                return False
+        elif in_a_loop and max(ours.count(ours[position]), theirs.count(ours[position])) > 1:
+            return False
+    return True
+
+
+def _fork(a: Site, b: Site) -> tuple[Frame, Frame] | None:
+    """The two lines that show best where two stacks part."""
+    own = [frame for frame in a.frames if frame not in b.frames]
+    other = [frame for frame in b.frames if frame not in a.frames]
+    if not (own and other):
+        return None
+    branches = ((x, y) for x in own for y in other if _same_function(x, y))
+    return next(branches, (own[0], other[0]))
+
+
+def _same_function(a: Frame, b: Frame) -> bool:
+    return (a.path, a.function) == (b.path, b.function)
+
+
+def _target(frame: Frame) -> str:
+    match = _TARGET.match(frame.source)
+    return match.group(1) if match else ''

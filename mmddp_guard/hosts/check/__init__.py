@@ -1,1 +1,0 @@
-"""``mmddp-guard check`` for mmdet, mmseg and mmrotate, in both generations."""

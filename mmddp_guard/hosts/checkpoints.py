@@ -1,0 +1,173 @@
+"""What the emergency checkpoints of both OpenMMLab generations share, and the command to resume."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+import time
+from typing import Any, Callable, Sequence
+
+from mmddp_guard import backend
+from mmddp_guard.monitor import proc
+from mmddp_guard.patching import Patches
+from mmddp_guard.recovery.checkpoint import CheckpointFormat
+
+Runner = Any  # of either generation; neither is typed
+_HOOKS_SECONDS = 1.0
+_LAUNCHER = re.compile(r'torch\.distributed\.(launch|run)$|(^|/)torchrun$')
+_SCRIPT = re.compile(r'train\w*\.sh$')
+_TAKES_A_PATH = re.compile(r"""['"]--resume['"],\s*nargs""")
+_RESUME_FLAGS = ('--resume', '--resume-from', '--auto-resume')
+# What dist_train.sh reads from the environment.
+_VARIABLES = ('CUDA_VISIBLE_DEVICES', 'MMDDP_GUARD_CPU', 'NNODES', 'NODE_RANK', 'PORT')
+# From torch 2.6, OpenMMLab loads none of its own checkpoints without this.
+_FULL_LOAD = 'TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1'
+
+
+class RunnerCheckpoints(CheckpointFormat):
+    """Saves through the runner, so that the stock tools resume from the file.
+
+    Attributes:
+        epoch_end: the latest step that was its epoch's last, and that epoch's index.
+        swapped: the EMA hooks that have swapped the weights an odd number of times.
+        is_compared: the ranks compare their weights before the runner saves.
+        has_nonfinite_buffers: the buffers were not finite when it last saved.
+    """
+
+    unit = 'iter'
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.command = runner, JobCommand()
+        self.epoch_end = (-1, 0)
+        self._earlier_epoch: int | None = None
+        self.swapped: list[Any] = []
+        self.is_compared = self.has_nonfinite_buffers = False
+
+    def follow_ema(self, patches: Patches) -> None:
+        for hook in self.runner.hooks:
+            if hasattr(hook, '_swap_ema_parameters'):
+                self.follows_swaps = True
+                patches.wrap(hook, '_swap_ema_parameters', lambda run, it=hook: self._swap(run, it))
+
+    def _swap(self, run: Callable[..., object], hook: object) -> None:
+        run()
+        others = [other for other in self.swapped if other is not hook]
+        self.swapped = others if len(others) < len(self.swapped) else [*others, hook]
+
+    def latest(self) -> str:
+        """Where the host's automatic resume would start."""
+        raise NotImplementedError
+
+    def last_good(self, has_drifted: bool) -> tuple[str, str]:
+        path = (
+            self.latest()
+            if (self.is_compared or not has_drifted) and not self.has_nonfinite_buffers
+            else ''
+        )
+        return (path, self.resume_command(path)) if os.path.isfile(path) else ('', '')
+
+    def note_saved(self, path: str, was_compared: bool) -> None:
+        """The host keeps track itself."""
+
+    def note_nonfinite(self, path: str) -> None:
+        """See ``has_nonfinite_buffers``."""
+
+    def note_equal(self) -> None:
+        """The host keeps track itself."""
+
+    def note_step(self, follows_update: bool, starts_epoch: bool, may_drop: bool) -> None:
+        """A step begins. A host whose schedules have a state remembers it here."""
+
+    def snapshot(self) -> Callable[[], None]:
+        earlier = self.runner.epoch, self.epoch_end
+
+        def restore() -> None:
+            self._earlier_epoch, self.epoch_end = earlier
+
+        return restore
+
+    def await_hooks(self, step: int) -> None:
+        """The schedulers and the EMA follow the update a moment later."""
+        deadline = time.monotonic() + _HOOKS_SECONDS
+        while self.runner.iter < step and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def position(self, step: int, loader: Any, may_overrun: bool) -> dict[str, int]:
+        """A run by epochs resumes at its epoch's start, and so runs longer than was planned.
+
+        Where that would break a schedule, the count of iterations goes back as well.
+        """
+        epoch = self.runner.epoch if self._earlier_epoch is None else self._earlier_epoch
+        if loader is None:
+            return {'epoch': epoch, 'iter': step}
+        if step == self.epoch_end[0]:
+            return {'epoch': self.epoch_end[1] + 1, 'iter': step}
+        return {'epoch': epoch, 'iter': step if may_overrun else epoch * len(loader)}
+
+
+def lenient(config: str) -> str:
+    """The config as stored in a checkpoint. MMCV 1.x runs its imports when it resumes."""
+    if 'mmddp_guard' not in config or 'custom_imports' not in config:
+        return config
+    return f'{config}\ncustom_imports = dict(custom_imports, allow_failed_imports=True)\n'
+
+
+class JobCommand:
+    """Read at the start, since the launcher may be gone by the time of a verdict."""
+
+    def __init__(self) -> None:
+        self._folder, self._words = os.getcwd(), _outermost_command()
+        names = (*_VARIABLES, 'MASTER_ADDR') if 'NNODES' in os.environ else _VARIABLES
+        self._variables = [f'{n}={shlex.quote(os.environ[n])}' for n in names if n in os.environ]
+        self._variables += [_FULL_LOAD] * backend.loads_weights_only()
+        try:
+            with open(sys.argv[0], encoding='utf-8') as script:
+                self._resume_takes_a_path = bool(_TAKES_A_PATH.search(script.read()))
+        except (OSError, IndexError, ValueError):
+            self._resume_takes_a_path = False
+
+    def for_mmcv1(self, path: str, settings: Sequence[str]) -> str:
+        words = _with_settings(without_resuming(self._words), settings)
+        return self._line([*words, '--resume-from', path])
+
+    def for_mmengine(self, path: str) -> str:
+        """mmdet's ``--resume`` takes a path. That of mmseg and mmrotate takes none."""
+        words = without_resuming(self._words)
+        if self._resume_takes_a_path:
+            return self._line([*words, '--resume', path])
+        return self._line([*_with_settings(words, [f'load_from={path}']), '--resume'])
+
+    def _line(self, words: Sequence[str]) -> str:
+        command = ' '.join([*self._variables, *map(shlex.quote, words)])
+        return f'cd {shlex.quote(self._folder)} && {command}'
+
+
+def _with_settings(words: list[str], settings: Sequence[str]) -> list[str]:
+    """A second ``--cfg-options`` would replace the first."""
+    keys = tuple(setting.partition('=')[0] + '=' for setting in settings)
+    words = [word for word in words if not word.startswith(keys)]
+    if not settings:
+        return words
+    words += ['--cfg-options'] * ('--cfg-options' not in words)
+    at = words.index('--cfg-options') + 1
+    return [*words[:at], *settings, *words[at:]]
+
+
+def without_resuming(words: Sequence[str]) -> list[str]:
+    kept: list[str] = []
+    for previous, word in zip(['', *words], words):
+        is_value = previous in _RESUME_FLAGS[:2] and not word.startswith('-')
+        is_value = is_value and not word.endswith('.py')  # a bare --resume before the config
+        if not (is_value or word.partition('=')[0] in _RESUME_FLAGS):
+            kept.append(word)
+    return kept
+
+
+def _outermost_command() -> list[str]:
+    launcher = proc.arguments(os.getppid())
+    if not any(map(_LAUNCHER.search, launcher[:4])):
+        return proc.arguments(os.getpid()) or [sys.executable, *sys.argv]
+    shell = proc.arguments(proc.parent(os.getppid()))
+    return shell if any(map(_SCRIPT.search, shell[:2])) else launcher

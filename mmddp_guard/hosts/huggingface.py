@@ -1,0 +1,294 @@
+"""The guard as a callback of the Hugging Face ``Trainer``, and its emergency checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib
+import logging
+import os
+import sys
+import time
+import traceback
+import weakref
+from typing import Any, Callable, Mapping
+
+import torch
+
+from mmddp_guard import backend
+from mmddp_guard.errors import GuardError, failsafe
+from mmddp_guard.hosts.base import Host
+from mmddp_guard.hosts.data_parallel import split_by_sample
+from mmddp_guard.options import Options
+from mmddp_guard.patching import Patches
+from mmddp_guard.records.schema import TOTAL
+from mmddp_guard.recovery.checkpoint import CheckpointFormat
+
+_CALLBACKS_SECONDS = 1.0
+
+try:
+    from transformers import Trainer, TrainerCallback
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f'mmddp_guard: DDPGuardCallback needs {error.name}. '
+        'Run: pip install transformers accelerate'
+    ) from error
+
+_unfinished: set[TrainerHost] = set()
+
+
+class DDPGuardCallback(TrainerCallback):  # type: ignore[misc]
+    """``Trainer(..., callbacks=[DDPGuardCallback()])`` guards training, however it is launched.
+
+    Args:
+        **options: See :class:`mmddp_guard.options.Options`.
+    """
+
+    def __init__(self, **options: object) -> None:
+        Options.checked(options)
+        self.options = options
+        self._host: TrainerHost | None = None
+
+    def on_init_end(self, *_: object, **__: object) -> None:
+        split_by_sample(_calling_trainers()[0])
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        trainer, *outer = _calling_trainers()
+        for training in list(_unfinished):  # a train() that raised told no callback
+            if not any(training.trainer is own for own in outer):
+                training.close()
+        self._host = None
+        callbacks = trainer.callback_handler.callbacks
+        if next(own for own in callbacks if isinstance(own, DDPGuardCallback)) is self:
+            if type(trainer.model_wrapped) is torch.nn.DataParallel:  # added by add_callback()
+                split_by_sample(trainer)._wrap_model(trainer.model_wrapped)
+            self._host = TrainerHost(trainer, self.options)
+
+    def on_substep_end(self, *_: object, **__: object) -> None:
+        if self._host is not None:
+            self._host.end_step()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.on_substep_end()
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        if self._host is not None:
+            self._host.end_step()
+            self._host.guard.check_weights()  # the script is about to save them
+        self._close()
+
+    def _close(self) -> None:
+        training, self._host = self._host, None
+        if training is not None:
+            training.close()
+
+
+def _calling_trainers() -> list[Any]:
+    """Innermost first. A callback is told neither the trainer nor the DDP wrapper."""
+    found = {}
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_varnames[:1] == ('self',):
+            caller = frame.f_locals.get('self')
+            if hasattr(caller, 'callback_handler') and hasattr(caller, 'training_step'):
+                found[id(caller)] = caller
+    if not found:
+        raise GuardError('DDPGuardCallback must be called by a transformers Trainer.')
+    return list(found.values())
+
+
+class TrainerHost(Host):
+    """One call of ``train()``. A step is a micro-batch."""
+
+    timeout_setting = 'ddp_timeout in TrainingArguments'
+    works_after_backward = True  # other callbacks may take long
+
+    def __init__(self, trainer: Trainer, options: Mapping[str, object]) -> None:
+        self.trainer, args, optimizer = trainer, trainer.args, trainer.optimizer
+        if type(optimizer).__module__.startswith('accelerate'):
+            optimizer = optimizer.optimizer  # the one that the scaler is given
+        # Below transformers' own logger, so that it has the Trainer's level and handlers.
+        logger = logging.getLogger('transformers.mmddp_guard')
+        group, default = backend.default_group(), type(args).ddp_timeout
+        if group is not None and args.ddp_timeout == default:
+            backend.note_framework_default(group, default)
+        self._checkpoints = TrainerCheckpoints(self, optimizer)
+        model = trainer.model_wrapped
+        super().__init__(model, optimizer, args.output_dir, logger, options, self._checkpoints)
+        self.guard.steps = trainer.state.global_step * args.gradient_accumulation_steps
+        self._is_in_batch = False
+        _unfinished.add(self)
+        self._images = Images(self.patches)
+        self.patches.wrap(trainer, 'training_step', self._training_step)
+        self.patches.wrap(trainer, 'compute_loss', self._compute_loss)
+        self.patches.wrap(trainer, '_save_checkpoint', self._save_checkpoint)
+        self.patches.wrap(trainer, 'log', self._log)
+
+    def samples_of(self, batch: object) -> tuple[list[str], list[bool]]:
+        return self._images.of(batch)
+
+    def _training_step(
+        self,
+        original: Callable[..., object],
+        model: object,
+        inputs: object,
+        *args: object,
+        **kw: object,
+    ) -> object:
+        trainer, state = self.trainer, self.trainer.state
+        self.begin_step(f'update {state.global_step + 1} of {state.max_steps}', inputs)
+        self.set_updates(bool(trainer.accelerator.sync_gradients))
+
+        def forward_and_backward() -> object:
+            loss = original(model, inputs, *args, **kw)
+            self.decide()
+            return loss
+
+        self._is_in_batch = True
+        try:
+            loss = self.attempt(forward_and_backward, lambda: None)
+        finally:
+            self._is_in_batch = False
+        if not self.guard.dropped:
+            return loss
+        self.skip_update()
+        # The Trainer logs its running mean in place of a NaN.
+        filler = float('nan') if trainer.args.logging_nan_inf_filter else 0.0
+        return torch.full((), filler, device=trainer.args.device)
+
+    def _compute_loss(self, original: Any, *args: object, **kwargs: object) -> Any:
+        # A subclass may ask for the outputs too, and build the step's loss from several calls.
+        loss = original(*args, **kwargs)
+        if not self._is_in_batch or isinstance(loss, tuple):
+            return loss
+        total, _ = self.guard.parse_losses({TOTAL: loss})
+        return loss if getattr(loss, 'requires_grad', False) and loss.dim() else total
+
+    def _save_checkpoint(
+        self, original: Callable[..., object], *args: object, **kwargs: object
+    ) -> Any:
+        self.end_step()
+        is_compared = self._is_save_planned()
+        if is_compared:
+            self.guard.check_weights()
+        result = original(*args, **kwargs)
+        self._checkpoints.note_checkpoint(is_compared)
+        return result
+
+    @failsafe('drift goes unnoticed before a save', lambda _: False)
+    def _is_save_planned(self) -> bool:
+        """Another callback might ask for a save on one rank alone."""
+        state, args = self.trainer.state, self.trainer.args
+        if args.save_strategy == 'steps':
+            return bool(state.global_step % (state.save_steps or 1) == 0)
+        return bool(args.save_strategy == 'epoch' and float(state.epoch or 0).is_integer())
+
+    def _log(
+        self,
+        original: Callable[..., object],
+        logs: dict[str, object],
+        *args: object,
+        **kwargs: object,
+    ) -> Any:
+        if TOTAL in logs:
+            logs.update(self.guard.scalars())
+        return original(logs, *args, **kwargs)
+
+    def close(self) -> None:
+        _unfinished.discard(self)
+        super().close()
+
+
+class TrainerCheckpoints(CheckpointFormat):
+    extension = ''
+
+    def __init__(self, host: TrainerHost, optimizer: object) -> None:
+        self._host, self._trainer, self._optimizer = host, host.trainer, optimizer
+        self._earlier_state: Any = None
+
+    def snapshot(self) -> Callable[[], None]:
+        trainer = self._trainer
+        state, schedule = copy.copy(trainer.state), trainer.lr_scheduler.state_dict()
+
+        def restore() -> None:
+            self._earlier_state = state
+            trainer.lr_scheduler.load_state_dict(schedule)
+
+        return restore
+
+    def write(self, path: str, step: int, scaler: object) -> None:
+        trainer, deadline = self._trainer, time.monotonic() + _CALLBACKS_SECONDS
+        # The scheduler and the Trainer's count follow the update a moment later.
+        while self._host.guard.in_step and self._host.guard.steps == step:
+            if time.monotonic() > deadline:
+                raise TimeoutError('the Trainer has not finished its step')
+            time.sleep(0.01)
+        os.makedirs(path)
+        # Not save_pretrained(), which writes on rank 0 alone.
+        torch.save(trainer.model.state_dict(), os.path.join(path, 'pytorch_model.bin'))
+        config = getattr(trainer.model, 'config', None)
+        if config is not None and hasattr(config, 'to_json_file'):
+            config.to_json_file(os.path.join(path, 'config.json'))
+        parts = dict(optimizer=self._optimizer, scheduler=trainer.lr_scheduler)
+        for name, part in {**parts, 'scaler': scaler}.items():
+            if part is not None:
+                torch.save(part.state_dict(), os.path.join(path, f'{name}.pt'))
+        (self._earlier_state or trainer.state).save_to_json(
+            os.path.join(path, 'trainer_state.json')
+        )
+
+    def resume_command(self, path: str) -> str:
+        return f'trainer.train(resume_from_checkpoint={path!r})'
+
+    def last_good(self, has_drifted: bool) -> tuple[str, str]:
+        path = self._compared if has_drifted else self._latest
+        return (path, self.resume_command(path)) if os.path.isdir(path) else ('', '')
+
+    @failsafe('a verdict may not name the last good checkpoint')
+    def note_checkpoint(self, was_compared: bool) -> None:
+        args, state = self._trainer.args, self._trainer.state
+        folder = os.path.join(args.output_dir, f'checkpoint-{state.global_step}')
+        super().note_saved(os.path.abspath(folder), was_compared)
+
+    def note_saved(self, path: str, was_compared: bool) -> None:
+        """A file that the script saves itself is none that the Trainer resumes from."""
+
+
+class Images:
+    """accelerate moves a batch before the Trainer sees it, so the ids are read on that way."""
+
+    def __init__(self, patches: Patches) -> None:
+        self._ids: dict[int, int] = {}  # by the identity of the moved tensor
+        patches.wrap(
+            importlib.import_module('accelerate.data_loader'), 'send_to_device', self._move
+        )
+
+    def _move(
+        self, original: Callable[..., object], batch: object, *args: object, **kwargs: object
+    ) -> Any:
+        moved = original(batch, *args, **kwargs)
+        with contextlib.suppress(Exception):  # a batch of another kind
+            for before, after in zip(_image_ids(batch), _image_ids(moved)):
+                if backend.is_on_device(after) and not backend.is_on_device(before):
+                    self._ids[id(after)] = int(before)
+                    weakref.finalize(after, self._ids.pop, id(after), None)
+        return moved
+
+    def of(self, batch: Any) -> tuple[list[str], list[bool]]:
+        """The names, and whether each image has ground truth."""
+        try:
+            names = [self._name(place, its) for place, its in enumerate(_image_ids(batch), 1)]
+            return names, [
+                len(label['class_labels']) > 0 for label in batch['labels'][: len(names)]
+            ]
+        except Exception:  # a batch of another kind
+            return [], []
+
+    def _name(self, place: int, image_id: Any) -> str:
+        if backend.is_on_device(image_id):
+            image_id = self._ids.get(id(image_id))
+        return f'number {place}' if image_id is None else f'image_id {int(image_id)}'
+
+
+def _image_ids(batch: Any) -> list[Any]:
+    labels = batch['labels']
+    return [label.get('image_id') for label in labels] if isinstance(labels, list) else []

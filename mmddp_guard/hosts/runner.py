@@ -1,0 +1,258 @@
+"""What the adapters for MMEngine's and MMCV 1.x's runners share."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import sys
+import threading
+import traceback
+from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from mmddp_guard import backend
+from mmddp_guard.errors import failsafe
+from mmddp_guard.hosts.base import Host
+from mmddp_guard.hosts.checkpoints import Runner, RunnerCheckpoints
+from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.options import OPTION_NAMES, Options, merge_options, refuse_unknown
+
+_IGNORED_PIXEL = 255
+
+_Self = TypeVar('_Self', bound='RunnerHost')
+
+# Not an attribute of the model, which must stay free to be copied and pickled.
+_hosts: list[RunnerHost] = []
+
+
+class RunnerHost(Host):
+    """A guard and its parser on one model, which the hook and the wrapper share.
+
+    Args:
+        runner: None if the wrapper is used without one.
+    """
+
+    parser_type: type[LossParser]
+    checkpoints_type: type[RunnerCheckpoints]
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        work_dir: str | None,
+        logger: logging.Logger,
+        options: Mapping[str, object],
+        runner: Runner | None = None,
+    ) -> None:
+        self.model, self.runner = model, runner
+        self.checkpoints = None if runner is None else self.checkpoints_type(runner)
+        super().__init__(model, optimizer, work_dir, logger, options, self.checkpoints)
+        self._thread = threading.get_ident()
+        self.parser = self.parser_type(self.guard)
+        compiled = backend.is_compiled(vars(model).get('train_step'))
+        self.parser.install(_unwrapped(model), self.patches, compiled)
+        _hosts.append(self)
+        if runner is not None and self.checkpoints is not None:
+            self.guard.steps = runner.iter
+            self.checkpoints.follow_ema(self.patches)
+            for hook in runner.hooks if self.can_drop else ():
+                if any(word in type(hook).__name__ for word in ('EMA', 'MeanTeacher')):
+                    self.patches.wrap(hook, 'after_train_iter', self._unless_dropped)
+
+    @classmethod
+    def of(cls: type[_Self], model: object) -> _Self | None:
+        return next((a for a in _hosts if a.model is model and isinstance(a, cls)), None)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether an error has ended its runner's training, of which no hook is told."""
+        if self.runner is None:
+            return False
+        frames = traceback.walk_stack(sys._current_frames().get(self._thread) or sys._getframe())
+        runs = (frame for frame, _ in frames if frame.f_code.co_name in ('train', 'run'))
+        return not any(frame.f_locals.get('self') is self.runner for frame in runs)
+
+    def samples_of(self, batch: object) -> tuple[list[str], list[bool | None]]:
+        return images_of(batch)
+
+    @failsafe('an emergency checkpoint may resume at the wrong place')
+    def note_position(self, epoch: int | None, index: int, last: bool) -> None:
+        checkpoints = self.checkpoints
+        if checkpoints is not None:
+            checkpoints.note_step(self.last_step_updated, index == 0, self.can_drop)
+            if last and epoch is not None:
+                checkpoints.epoch_end = self.guard.steps, epoch
+
+    def _unless_dropped(
+        self, run: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        return None if self.guard.dropped else run(*args, **kwargs)
+
+    def compare_before_saving(self, hooks: Iterable[object], stock: type) -> None:
+        """Only for hooks that every rank is known to run. Else a rank would wait in vain."""
+        calls = ('after_train_iter', 'after_train_epoch', 'after_val_epoch')
+        usual = [
+            hook
+            for hook in hooks
+            if isinstance(hook, stock)
+            and all(getattr(type(hook), name) is getattr(stock, name) for name in calls)
+        ]
+        plans = [[getattr(hook, key, None) for key in ('interval', 'by_epoch')] for hook in usual]
+        if not (self.is_same_on_all_ranks('savers', repr(plans)) and usual):
+            return
+        for hook in usual:
+            self.patches.wrap(hook, '_save_checkpoint', self._after_comparing)
+            if getattr(hook, 'save_best', None):
+                self.patches.wrap(hook, '_save_best_checkpoint', self._after_comparing)
+        if self.checkpoints is not None:
+            self.checkpoints.is_compared = True
+
+    def _after_comparing(
+        self, run: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        self.guard.check_weights()
+        if self.checkpoints is not None:
+            self.checkpoints.has_nonfinite_buffers = not self.has_finite_buffers
+        return run(*args, **kwargs)
+
+    def discard(self) -> None:
+        """Checks nothing: what is wrong with its model must not stop the next run."""
+        _hosts.remove(self)
+        self.patches.undo()
+        self.guard.release()
+
+    def close(self) -> None:
+        if self in _hosts:
+            _hosts.remove(self)
+            super().close()
+
+
+class GuardHook:
+    """What the hooks of both generations share. Of several in one runner, only the first acts."""
+
+    host_type: type[RunnerHost]
+
+    def __init__(self, **options: object) -> None:
+        Options.checked(options)
+        self.options = options
+        self._host: RunnerHost | None = None
+
+    def attach(
+        self, runner: Runner, optimizer: Optimizer, configured: Mapping[str, object]
+    ) -> None:
+        hooks = [hook for hook in runner.hooks if isinstance(hook, GuardHook)]
+        if hooks[0] is not self:
+            return
+        options = merge_options(configured, vars(runner.model).get('guard_options', {}))
+        for hook in hooks:
+            options = merge_options(hook.options, options)
+        for earlier in list(_hosts):
+            if earlier.has_failed:
+                earlier.discard()
+            elif earlier.model is runner.model:
+                earlier.close()
+        self._host = self.host_type(
+            runner.model, optimizer, runner.work_dir, runner.logger, options, runner
+        )
+
+    def begin_step(
+        self, epoch: int | None, index: int, batch: object = None, loader: object = None
+    ) -> None:
+        """``epoch`` is None in a run by iterations. Both count from 0, and the logs from 1."""
+        if self._host is not None:
+            detail = '' if epoch is None else f'epoch {epoch + 1}, iteration {index + 1}'
+            last = epoch is not None and index + 1 == _length(loader)
+            self._host.begin_step(detail, batch, last)
+            self._host.note_position(epoch, index, last)
+
+    def end_step(self) -> None:
+        if self._host is not None:
+            self._host.end_step()
+
+    def scalars(self) -> dict[str, float]:
+        return {} if self._host is None else self._host.guard.scalars()
+
+    def detach(self) -> None:
+        host, self._host = self._host, None
+        if host is not None:
+            host.close()
+
+
+def split_wrapper_arguments(
+    arguments: Mapping[str, object], *extra_names: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A wrapper's keyword arguments as the guard's options, checked, and DDP's own."""
+    ddp_names = list(inspect.signature(DistributedDataParallel.__init__).parameters)[1:]
+    refuse_unknown(arguments, [*OPTION_NAMES, *ddp_names, *extra_names])
+    options = {name: value for name, value in arguments.items() if name in OPTION_NAMES}
+    Options.checked(options)
+    return options, {name: value for name, value in arguments.items() if name not in options}
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def _unwrapped(model: Any) -> nn.Module:
+    """The model that has the parser. DeepSpeed's wrapper keeps its engine under ``model``."""
+    if not isinstance(model, nn.Module):
+        model = model.model
+    while isinstance(model._modules.get('module'), nn.Module) and not any(
+        hasattr(type(model), name) for name in ('parse_losses', '_parse_losses')
+    ):
+        model = model.module
+    return model  # type: ignore[no-any-return]
+
+
+def images_of(batch: Any) -> tuple[list[str], list[bool | None]]:
+    """Empty for a batch of a shape that is not known. Never raises, and never touches a GPU."""
+    try:
+        found = _of_samples(batch['data_samples']) if 'data_samples' in batch else _of_metas(batch)
+    except Exception:
+        return [], []
+    return [str(path) for path, _ in found], [truth for _, truth in found]
+
+
+def _of_samples(samples: Any) -> list[tuple[Any, bool | None]]:
+    if isinstance(samples, Mapping):  # the branches of a semi-supervised batch
+        samples = [sample for branch in samples.values() for sample in branch if sample is not None]
+    found = []
+    for sample in samples:
+        truth = None
+        if 'gt_instances' in sample:
+            truth = len(sample.gt_instances) > 0
+        elif 'gt_sem_seg' in sample:
+            pixels = sample.gt_sem_seg
+            truth = _has_labels(pixels.data if 'data' in pixels else pixels.sem_seg)
+        found.append((sample.get('img_path') or f'image {sample.get("img_id", "?")}', truth))
+    return found
+
+
+def _of_metas(batch: Mapping[str, object]) -> list[tuple[Any, bool | None]]:
+    paths = [meta.get('filename') or 'image ?' for meta in _unpacked(batch['img_metas'])]
+    truths: Sequence[bool | None] = [None] * len(paths)
+    if 'gt_bboxes' in batch:
+        truths = [len(boxes) > 0 for boxes in _unpacked(batch['gt_bboxes'])]
+    elif 'gt_semantic_seg' in batch:
+        truths = [_has_labels(pixels) for pixels in _unpacked(batch['gt_semantic_seg'])]
+    return list(zip(paths, truths))
+
+
+def _unpacked(value: Any) -> Sequence[Any]:
+    """A ``DataContainer`` holds one part for each GPU of the process."""
+    if type(value).__name__ == 'DataContainer':
+        return [item for part in value.data for item in part]
+    return list(value)
+
+
+def _has_labels(pixels: Tensor) -> bool | None:
+    if backend.is_on_device(pixels):
+        return None
+    # A coarse grid nearly always settles it, at a fraction of the cost.
+    return any(bool((part != _IGNORED_PIXEL).any()) for part in (pixels[..., ::32, ::32], pixels))

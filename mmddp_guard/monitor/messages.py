@@ -1,0 +1,239 @@
+"""Every message between a rank, its monitor and the coordinator. JSON, and never pickled."""
+
+import enum
+from typing import Dict, List, NamedTuple, Optional, Tuple
+
+from mmddp_guard.comm.connection import MAX_PAYLOAD, Connection, frame
+from mmddp_guard.records import codec
+from mmddp_guard.records.codec import Json
+from mmddp_guard.records.schema import Job, Observation, SaveOffer, SaveResult, Site, Timing
+
+# The function in which a rank asks its GPU. A stack dump that shows it means that the GPU is stuck.
+DEVICE_PROBE = '_device_state'
+
+# From a rank to its monitor.
+
+
+class Config(NamedTuple):
+    """The first message. It goes by socket and not by the command line, as it has the token.
+
+    Attributes:
+        journal, dumps, link: File descriptors. ``link`` is the coordinator's listener, or
+            another monitor's connection to it.
+        python_thread: The training thread, as Python's stack dumps name it.
+        training_thread, client_thread: As Linux knows them.
+        stack_signal, halting_signal, defers_sigterm: See ``tracing.signals.StackDumps``.
+    """
+
+    rank: int
+    pid: int
+    job: Job
+    run: str
+    coordinator: int
+    token: str
+    link: int
+    journal: int
+    dumps: Dict[str, int]
+    python_thread: int
+    stack_signal: Optional[int]
+    halting_signal: Optional[int]
+    defers_sigterm: bool
+    work_dir: Optional[str]
+    log_files: Tuple[str, ...]
+    facts: Dict[str, str]
+    training_thread: Optional[int] = None
+    client_thread: Optional[int] = None
+
+
+class ReadJournal(NamedTuple):
+    """Wakes the monitor: the rank has written something that cannot wait."""
+
+
+class Quit(NamedTuple):
+    """Start-up is over, and this monitor with it."""
+
+
+class DeviceState(NamedTuple):
+    """See ``Observation``. ``worked``: it has finished something since the last question."""
+
+    pending: float
+    stuck: float
+    worked: bool
+
+
+class ProbeReply(NamedTuple):
+    """See ``Observation``. ``is_receiving``: the training thread reads from a socket."""
+
+    progress: int
+    stack: Site
+    lock_file: str
+    activity: str
+    severed: Tuple[int, ...]
+    in_call: float
+    is_receiving: bool
+    nccl_error: str = ''
+    device: Optional[DeviceState] = None
+
+
+# From a monitor to its rank.
+
+
+class ProbeRequest(NamedTuple):
+    """Asks for the stack, and with ``device`` also whether the GPU is stuck."""
+
+    progress: int
+    device: bool
+    all_streams: bool
+    shortest_timeout: float
+
+
+class AllowSigterm(NamedTuple):
+    """A SIGTERM that was put off may take effect."""
+
+
+class Goodbye(NamedTuple):
+    """The monitor ends on purpose."""
+
+
+# From a monitor to the coordinator.
+
+
+class Heartbeat(NamedTuple):
+    """Enough for the coordinator to know when to ask for the records.
+
+    Attributes:
+        progress: The journal's count of changes, once the rank has come to rest.
+        urgent: The rank has ended, or has found a fault itself.
+        overdue: It has been quiet for half the shortest timeout.
+    """
+
+    in_step: bool = False
+    progress: Optional[int] = None
+    urgent: bool = False
+    dead: bool = False
+    waiting: bool = False
+    overdue: bool = False
+
+
+class Report(NamedTuple):
+    """The whole record as ``rows``, or only what was ``seen`` if the journal has not changed."""
+
+    request: int
+    rows: Tuple[Json, ...] = ()
+    seen: Optional[Observation] = None
+
+
+class StepTimes(NamedTuple):
+    timings: Tuple[Timing, ...]
+    host_runs_ahead: bool
+
+
+class WarnOnce(NamedTuple):
+    """For all nodes, unless there has been a warning on this subject."""
+
+    subject: str
+    text: str
+
+
+class Published(NamedTuple):
+    """The verdict, or the line about the checkpoint, has been printed and stored."""
+
+
+# From the coordinator to a monitor.
+
+
+class Ping(NamedTuple):
+    """The coordinator is alive."""
+
+
+class PeerDied(NamedTuple):
+    """The launcher's SIGTERM is about to come."""
+
+
+class Detail(enum.IntEnum):
+    JOURNAL = 0  # without disturbing the rank
+    PROBE = 1  # with its stack and the state of its GPU
+    FINAL = 2  # the same, just before a verdict
+
+
+class ReportRequest(NamedTuple):
+    """With ``wake``, a stopped process is woken for its stack."""
+
+    number: int
+    detail: Detail
+    wake: bool = False
+
+
+class Warn(NamedTuple):
+    text: str
+    names_folder: bool = False
+
+
+class Verdict(NamedTuple):
+    """One monitor on each node ``prints`` it."""
+
+    document: Json
+    prints: bool
+
+
+class CheckpointResult(NamedTuple):
+    document: Json
+
+
+class KillRank(NamedTuple):
+    """It waits for a rank that was interrupted. The monitor stays."""
+
+
+# From the coordinator, through a monitor, to its rank. The last two are the answers.
+
+
+class Release(NamedTuple):
+    """A rank that is leaving may go. With ``final``, all have left."""
+
+    final: bool
+
+
+class Stop(NamedTuple):
+    """The verdict is out on every node, so the rank exits."""
+
+
+class OfferRequest(NamedTuple):
+    """Asks which step the rank could save, after a verdict of this kind."""
+
+    kind: str
+
+
+class SaveRequest(NamedTuple):
+    """This rank writes the emergency checkpoint."""
+
+
+class Offered(NamedTuple):
+    offer: Optional[SaveOffer]
+
+
+class Saved(NamedTuple):
+    result: SaveResult
+
+
+_TYPES = {
+    name: kind for name, kind in globals().items() if getattr(kind, '__module__', '') == __name__
+}
+
+
+class MessageConnection(Connection):
+    """A frame's topic is the name of its message's class. Anything else ends the connection."""
+
+    def post(self, message: object) -> None:
+        if self.backlog < MAX_PAYLOAD:  # else the other end has long stopped reading
+            self.send(frame(type(message).__name__, codec.dumps(message)))
+
+    def messages(self) -> List[object]:
+        """Those that have arrived. It also sends what is left to send."""
+        self.flush()
+        messages = []
+        try:
+            for topic, payload in () if self.ended else self.receive():
+                messages.append(codec.loads(_TYPES[topic], payload))
+        except codec.MALFORMED:
+            self.ended = True
+        return messages

@@ -1,0 +1,198 @@
+"""Finds the weights that a stuck GPU holds, when its host has queued later updates.
+
+Those weights are intact, as the updates wait behind the stuck collective. But the host has already
+counted them: in Adam's ``step``, in new momentum buffers that no kernel has filled, in schedulers.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import time
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mmddp_guard import backend
+
+_MOST_QUEUED = 8
+_GPU_SECONDS = 3.0  # for a GPU that is only slow
+_STUCK_SECONDS = 0.5
+
+Restore = Callable[[], None]
+
+
+class CannotRewind(Exception):
+    """The text ends the sentence "no emergency checkpoint: ..."."""
+
+
+class _Address(int):
+    """Stands for a tensor that only kernels write to. Holding it could double its memory."""
+
+
+class _Scalar(float):
+    """The value of a tensor on the host."""
+
+
+class _Queued(NamedTuple):
+    """The host's side of the state before an update.
+
+    Attributes:
+        start: an event that finishes when the GPU reaches this update.
+        previous_end: one that finishes with the update before.
+    """
+
+    start: Any
+    previous_end: Any
+    parameters: list[int]
+    optimizers: list[tuple[Any, dict[Any, Any], list[dict[str, Any]]]]
+    restore_others: Restore | None
+
+
+class QueuedUpdates:
+    """Does nothing on the CPU, and never makes the training thread wait."""
+
+    def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._parameters, self._optimizers = list(module.parameters()), optimizers
+        self._queued: collections.deque[_Queued] = collections.deque(maxlen=_MOST_QUEUED)
+        self._end: Any = None
+        self._stream: Any = None
+        self._ended_at = 0.0
+        self._must_stay_pending: Any = None
+
+    @property
+    def _accelerator(self) -> backend.Accelerator:
+        return backend.accelerator_of(self._parameters[0].device)
+
+    def before_update(self, snapshot_others: Callable[[], Restore]) -> None:
+        if self._end is None:
+            return
+        while self._queued and self._queued[0].start.query():
+            self._queued.popleft()
+        if self._stream.query():  # the host has just waited for the GPU, so nothing holds this up
+            return
+        start = self._accelerator.record_event()
+        is_known = all(map(_keeps_all_in_state, self._optimizers))
+        optimizers = [
+            (
+                optimizer,
+                {key: _on_host(state) for key, state in optimizer.state.items()},
+                list(map(_settings, optimizer.param_groups)),
+            )
+            for optimizer in self._optimizers
+            if is_known
+        ]
+        addresses = _addresses(self._parameters)
+        self._queued.append(
+            _Queued(
+                start, self._end, addresses, optimizers, snapshot_others() if is_known else None
+            )
+        )
+
+    def after_update(self) -> None:
+        if self._parameters and backend.is_on_device(self._parameters[0]):
+            self._stream = self._accelerator.stream()
+            self._end = self._accelerator.record_event(self._stream)
+            self._ended_at = time.monotonic()
+
+    def rewind(self, may_go_back: bool) -> None:
+        """Make the host's state fit the GPU's. No update may start from now on."""
+        if self._end is None:
+            return
+        deadline = self._ended_at + _GPU_SECONDS
+        while not self._end.query() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if not self._end.query():
+            self._go_back(may_go_back)
+        self._rule_out_abort()
+
+    def _go_back(self, is_allowed: bool) -> None:
+        first = next((update for update in self._queued if not update.start.query()), None)
+        if first is None or not first.previous_end.query() or not is_allowed:
+            raise CannotRewind('the GPU has not finished the last update')
+        if first.restore_others is None:
+            raise CannotRewind('the optimizer has counted an update that the GPU has not made')
+        if _addresses(self._parameters) != first.parameters:
+            raise CannotRewind('the GPU has not finished an update that replaces the weights')
+        for optimizer, states, groups in first.optimizers:
+            _put_back(optimizer.state, states)
+            for group, settings in zip(optimizer.param_groups, groups):
+                group.update({key: _restored(group.get(key), old) for key, old in settings.items()})
+        self._must_stay_pending = first.start
+        first.restore_others()
+
+    def _rule_out_abort(self) -> None:
+        """An abort lets the GPU update with wrong gradients. One that stays stuck has had none."""
+        if backend.may_have_aborted_collectives():
+            if self._must_stay_pending is None:
+                self._must_stay_pending = self._accelerator.record_event(self._stream)
+            time.sleep(_STUCK_SECONDS)
+            if self.has_moved_on:
+                raise CannotRewind(
+                    'NCCL has failed, so the last update may have had wrong gradients'
+                )
+
+    @property
+    def has_moved_on(self) -> bool:
+        """Whether the GPU has got past the point at which ``rewind`` found it stuck."""
+        return self._must_stay_pending is not None and bool(self._must_stay_pending.query())
+
+    def forget(self) -> None:
+        """An event that a forked worker frees aborts that worker."""
+        self._queued.clear()
+        self._end = self._must_stay_pending = None
+
+
+def _keeps_all_in_state(optimizer: Any) -> bool:
+    """Others may count in attributes of their own. accelerate's wrapper does not."""
+    if type(optimizer).__name__ == 'AcceleratedOptimizer':
+        optimizer = optimizer.optimizer
+    return type(optimizer).__module__.startswith('torch.optim')
+
+
+def _addresses(tensors: Iterable[Tensor]) -> list[int]:
+    with contextlib.suppress(RuntimeError):  # a tensor without storage
+        return list(map(Tensor.data_ptr, tensors))
+    return []
+
+
+def _settings(group: dict[str, object]) -> dict[str, Any]:
+    return {key: _on_host(value) for key, value in group.items() if key != 'params'}
+
+
+def _on_host(value: object) -> object:
+    """A copy of what Python keeps. A large tensor on the host counts as changed."""
+    if isinstance(value, Tensor):
+        if backend.is_on_device(value):
+            return _Address(
+                value.data_ptr() if type(value) is Tensor and not value.is_sparse else -1
+            )
+        return _Scalar(value.item()) if value.numel() == 1 else _Address(-1)
+    if isinstance(value, dict):
+        return {key: _on_host(part) for key, part in value.items()}
+    return [_on_host(part) for part in value] if type(value) is list else value
+
+
+def _put_back(table: Any, earlier: dict[object, Any]) -> None:
+    for key in [key for key in table if key not in earlier]:
+        del table[key]
+    for key, value in earlier.items():
+        table[key] = _restored(table.get(key), value)
+
+
+def _restored(now: object, earlier: object) -> Any:
+    if type(earlier) is _Scalar and isinstance(now, Tensor):
+        return now.new_full(now.shape, float(earlier) if now.is_floating_point() else int(earlier))
+    if type(earlier) is _Address and _on_host(now) == earlier != -1:
+        return now
+    if type(earlier) is dict and isinstance(now, dict):
+        now = copy.copy(now)
+        _put_back(now, earlier)
+        return now
+    if type(earlier) is list and type(now) is list and len(now) >= len(earlier):
+        return [_restored(*pair) for pair in zip(now, earlier)]
+    if type(earlier) in (_Scalar, _Address, dict, list):
+        raise CannotRewind("the GPU has not finished an update that replaces the optimizer's state")
+    return earlier

@@ -1,0 +1,259 @@
+"""Brings all ranks out of a failed step together.
+
+A rank that has failed tells its peers. They may be blocked in a collective by then, so a
+thread of each answers: with the collectives that its rank has launched in this step, and from then
+on with each new one. The failed rank joins them all. The peers go on until they need one of its
+messages, and give up there. A healthy step sends nothing.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+)
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from mmddp_guard import backend
+from mmddp_guard.comm.channel import GAVE_UP, Channel
+from mmddp_guard.diagnosis import places
+from mmddp_guard.diagnosis.drops import Cause
+from mmddp_guard.errors import runs_the_jobs_code
+from mmddp_guard.records import codec
+from mmddp_guard.records.schema import BUFFERS, GRADIENTS, REBUILD, Batch, Call, Site
+from mmddp_guard.tracing import calls
+from mmddp_guard.tracing.calls import LaneState
+from mmddp_guard.tracing.recorder import Launch, Recorder
+
+_ALARM, _LAUNCHES = 'alarm', 'launches'
+_MOST_LAUNCHES = 2**14
+_OF_DDP = (GRADIENTS, REBUILD, BUFFERS)
+
+
+class PeerLaunch(NamedTuple):
+    """Enough for another rank to join a collective."""
+
+    lane: str
+    ranks: Tuple[int, ...]
+    number: int
+    method: str
+    on_device: bool
+    is_unordered: bool
+    call: Call
+    site: Site
+
+    @classmethod
+    def of(cls, launch: Launch) -> PeerLaunch:
+        lane, site = launch.lane, launch.site._replace(frames=launch.site.frames[:3])
+        place = lane.name, tuple(lane.ranks), launch.number
+        return cls(*place, launch.method, launch.on_device, lane.loose, launch.call, site)
+
+
+class _Launches(NamedTuple):
+    launches: Tuple[PeerLaunch, ...]
+
+
+class FailureReport(NamedTuple):
+    """A rank's last message of a failed step.
+
+    Attributes:
+        accumulates: The step ran without a reduction. None if no step ever has.
+        edited: A parameter that was changed inside the step.
+        lost_its_wait: Backward failed after the last gradient, so DDP waits for no bucket.
+    """
+
+    causes: Dict[int, Cause]
+    batch: Batch
+    accumulates: Optional[bool]
+    edited: str
+    must_hold: bool = False
+    lost_its_wait: bool = False
+
+
+class CatchUp:
+    """``alarms`` is a channel of its own, so that the thread sleeps through healthy steps."""
+
+    def __init__(self, channel: Channel, alarms: Channel, filler: ZeroFiller) -> None:
+        self._channel, self._alarms, self._filler = channel, alarms, filler
+        self._lock = threading.RLock()
+        self._untold: collections.deque[Launch] = collections.deque(maxlen=_MOST_LAUNCHES)
+        self._rounds = self._alarmed_for = 0
+        threading.Thread(target=self._listen, name='mmddp_guard', daemon=True).start()
+
+    def begin_step(self) -> None:
+        with self._lock:
+            self._untold.clear()
+
+    def note(self, launch: Launch) -> None:
+        """Called before each launch, by whichever thread makes it."""
+        with self._lock:
+            self._untold.append(launch)
+            if self._alarmed_for > self._rounds:
+                self._tell()
+
+    def _listen(self) -> None:
+        for payload in self._alarms.listen(_ALARM):
+            with self._lock:
+                self._alarmed_for = max(self._alarmed_for, codec.loads(int, payload))
+                if self._alarmed_for > self._rounds:
+                    self._tell()
+
+    def _tell(self) -> None:
+        launches = tuple(map(PeerLaunch.of, self._untold))
+        self._untold.clear()
+        if launches:
+            self._channel.post(_LAUNCHES, codec.dumps(_Launches(launches)))
+
+    def give_up(self, report: FailureReport) -> None:
+        """This rank launches nothing more of its own."""
+        with self._lock:
+            self._tell()
+            self._rounds += 1
+            self._alarms.post(_ALARM, codec.dumps(self._rounds))
+            self._channel.post(GAVE_UP, codec.dumps(report))
+
+    def run(self, reports: dict[int, FailureReport], flush_reducer: Callable[[], None]) -> None:
+        """Join the peers' collectives until all have given up, and fill in their ``reports``."""
+        channel, filler = self._channel, self._filler
+        queues: dict[int, collections.deque[PeerLaunch]] = {
+            peer: collections.deque() for peer in channel.peers
+        }
+        while True:
+            for queue in queues.values():
+                while queue and not filler.would_block(queue[0]):
+                    filler.join(queue.popleft(), flush_reducer)
+            # A peer that has not come as far may need this rank for something else first.
+            behind = [peer for peer, queue in queues.items() if not queue and peer not in reports]
+            if behind:
+                for peer, topic, data in channel.take_any([_LAUNCHES, GAVE_UP], behind):
+                    if topic == GAVE_UP:
+                        reports[peer] = codec.loads(FailureReport, data)
+                    else:
+                        queues[peer] += codec.loads(_Launches, data).launches
+            elif any(queues.values()):
+                filler.join(next(filter(None, queues.values())).popleft(), flush_reducer)
+            else:
+                return filler.finish(any(report.lost_its_wait for report in reports.values()))
+
+    def close(self) -> None:
+        self._alarms.stop_listening()
+
+
+class CannotZeroFill(Exception):
+    """The text ends the sentence "Dropping the step is not safe: ..."."""
+
+
+class ZeroFiller:
+    """Joins the peers' collectives with zeros, and does this rank's real part in DDP's own.
+
+    The results are thrown away with the step. Only a peer that *needs* our data rules it out.
+    """
+
+    def __init__(self, recorder: Recorder, ddp: DistributedDataParallel) -> None:
+        self._recorder, self._ddp = recorder, ddp
+        self._device = next(ddp.parameters()).device
+        self._works: list[Any] = []
+
+    def would_block(self, launch: PeerLaunch) -> bool:
+        """Whether joining it waits for all ranks."""
+        state = (
+            self._state_of(launch.lane, launch.ranks) if launch.call.operation in _OF_DDP else None
+        )
+        return state is not None and launch.number >= state.calls
+
+    def _state_of(self, lane: str, ranks: Sequence[int]) -> LaneState | None:
+        if self._recorder.rank not in ranks:
+            return None
+        group = _group_of(lane)
+        return self._recorder.lane(lane, ranks) if group is None else self._recorder.lane_of(group)
+
+    @runs_the_jobs_code
+    def join(self, launch: PeerLaunch, flush_reducer: Callable[[], None]) -> None:
+        """Launch this rank's part, unless it has none or has done so. Raises if that is unsafe."""
+        name, ranks, number, method, on_device, loose, call, site = launch
+        if self._recorder.rank not in ranks:
+            return
+        group, state = _group_of(name), self._state_of(name, ranks)
+        if state is not None and number < state.calls and not loose:
+            return
+        obstacle = self._obstacle(call, site, method, ranks, on_device)
+        if obstacle is None and (loose or group is None or state is None or number > state.calls):
+            obstacle = 'whose place among the others is not certain'
+        if obstacle is not None:
+            where = ''.join(f' {line}' for line in places.describe_site(site)[:1])
+            raise CannotZeroFill(
+                f'the others wait in {places.describe_call(call)}{where}, {obstacle}'
+            )
+        if call.operation == GRADIENTS:
+            flush_reducer()
+        elif call.operation in _OF_DDP:
+            (backend.sync_buffers if call.operation == BUFFERS else backend.rebuild_buckets)(
+                self._ddp
+            )
+        else:
+            # Not awaited yet: a peer in two groups may need our part in the other one first.
+            device = self._device if on_device else torch.device('cpu')
+            self._works.append(self._launch(call, method, group, ranks, device))
+
+    @runs_the_jobs_code
+    def finish(self, awaits_buckets: bool) -> None:
+        while self._works:
+            self._works.pop(0).wait()
+        if awaits_buckets:
+            dist.barrier(self._ddp.process_group)  # the only way left to wait for them
+        backend.sync_buffers_next_time(self._ddp)
+
+    def _obstacle(
+        self, call: Call, site: Site, method: str, ranks: Sequence[int], on_device: bool
+    ) -> str | None:
+        rank, operation = self._recorder.rank, call.operation
+        if operation == BUFFERS:
+            is_ours = call == calls.buffer_broadcast(backend.synced_buffers(self._ddp))
+            return None if is_ours else "which is another model's"
+        if operation in _OF_DDP:
+            return None
+        if any('_object' in name for name in [site.via, *(f.function for f in site.frames)]):
+            return 'which carries Python objects'
+        if operation in ('send', 'recv') or (operation == 'broadcast' and call.root == rank):
+            return f'for which rank {rank} owes real data'
+        if on_device and len(ranks) < len(backend.group_ranks(self._ddp.process_group)):
+            return 'in a sub-group, where NCCL needs an order that this rank cannot know'
+        is_plain = operation in ('all_reduce', 'all_gather', 'broadcast', 'reduce')
+        is_plain = is_plain and len(call.shapes) == 1 and 'coalesced' not in method
+        is_even = is_plain and call.size == calls.shared_size(operation, call.shapes)
+        if operation == 'barrier' or (is_even and call.operator != 'premul_sum'):
+            return None
+        return 'which zeros cannot stand in for'
+
+    def _launch(
+        self, call: Call, method: str, group: Any, ranks: Sequence[int], device: torch.device
+    ) -> Any:
+        how = {'group': group, 'async_op': True}
+        if call.operation == 'barrier':
+            return dist.barrier(**how)
+        zeros = torch.zeros(call.shapes[0], dtype=getattr(torch, call.dtype), device=device)
+        if call.operation == 'broadcast':
+            return dist.broadcast(zeros, call.root, **how)
+        if method == 'allgather':
+            return dist.all_gather([torch.zeros_like(zeros) for _ in ranks], zeros, **how)
+        if call.operation == 'all_gather':  # into one tensor, under a name that varies
+            return getattr(group, method)(torch.cat([torch.atleast_1d(zeros)] * len(ranks)), zeros)
+        operator = getattr(dist.ReduceOp, call.operator.upper())
+        if call.operation == 'reduce':
+            return dist.reduce(zeros, call.root, operator, **how)
+        return dist.all_reduce(zeros, operator, **how)
+
+
+def _group_of(lane: str) -> Any:
+    """None for a lane of sends and receives."""
+    return backend.group_named(lane.partition(' ')[2])

@@ -1,0 +1,162 @@
+"""Connects a new guard to its peers and to a monitor, and agrees with them on what all can do."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from typing import Iterator, NamedTuple, Optional, Sequence
+
+import torch
+from torch.distributed import ProcessGroup
+
+from mmddp_guard import backend
+from mmddp_guard.comm import network, rendezvous
+from mmddp_guard.comm.channel import Channel, WaitPolicy
+from mmddp_guard.comm.rendezvous import CoordinatorAddress, StoreExchange
+from mmddp_guard.options import Options
+from mmddp_guard.records.schema import Job, Phase
+from mmddp_guard.recovery.checkpoint import CheckpointFormat
+from mmddp_guard.tracing import startup
+from mmddp_guard.tracing.steps import MessageTracer
+from mmddp_guard.tracing.tracer import RankTracer
+from mmddp_guard.wording import printable
+
+
+class HostSettings(NamedTuple):
+    """What the core needs to know of a framework. ``hosts.base.Host`` explains each.
+
+    The defaults are those of a plain loop.
+    """
+
+    timeout_setting: str = Job({}).timeout_setting
+    marks_steps: bool = True
+    works_after_backward: bool = False
+    checkpoint_format: CheckpointFormat | None = None
+
+
+class Setup(NamedTuple):
+    """What a guard was given."""
+
+    options: Options
+    host: HostSettings
+    work_dir: str | None
+    logger: logging.Logger
+
+
+class Peers(NamedTuple):
+    """``alarms`` is a second channel, on which a rank tells that its step has failed."""
+
+    channel: Channel
+    tracer: RankTracer | None
+    skips: bool
+    lockstep: bool = False
+    alarms: Channel | None = None
+
+
+class _Tracing(NamedTuple):
+    has_tracer: bool
+    coordinator: Optional[CoordinatorAddress]
+
+
+class _Wishes(NamedTuple):
+    lockstep: bool
+    skips: bool
+
+
+def connect(
+    group: ProcessGroup | None,
+    policy: WaitPolicy,
+    setup: Setup,
+    device: torch.device,
+    repairs: bool,
+) -> Peers:
+    """Every rank of the group calls this, from the main thread."""
+    options, ranks = setup.options, () if group is None else backend.group_ranks(group)
+    skips = options.on_bad_step == 'skip' and repairs
+    if group is None or len(ranks) == 1:
+        startup.end()
+        return Peers(Channel({}, policy), None, skips)
+    exchange, nodes = startup.waiting_for_guards(ranks, lambda: _meet(ranks, policy))
+    address = network.listening_address(policy.rank, nodes)
+    startup.end()
+    job = Job(
+        network.node_names(nodes),
+        float(options.warn_after),
+        float(options.stall_timeout),
+        timeout_setting=setup.host.timeout_setting,
+        can_skip=repairs and setup.host.marks_steps,
+    )
+    tracer = _find_or_start_tracer(policy.rank, exchange, address, job, setup)
+    # A rank without a tracer sees no collective, and the others would wait for it.
+    wishes = _Wishes(options.lockstep and bool(tracer), skips and bool(tracer))
+    lockstep, skips = map(all, zip(*exchange.all_gather('wishes', wishes).values()))
+    alarms = Channel(exchange.connect_all('alarms', address), policy) if skips else None
+    links = exchange.connect_all('channel', address)
+    if tracer is None:
+        return Peers(Channel(links, policy), None, skips)
+    tracer.note_earlier_collectives(group, torch.empty(0, device=device))
+    if setup.host.works_after_backward:
+        tracer.backward.next_phase = Phase.BETWEEN
+    lockstep, tracer.has_lockstep = lockstep > tracer.has_lockstep, lockstep or tracer.has_lockstep
+    channel = Channel(links, policy, MessageTracer(tracer, exchange.name, ranks, group))
+    return Peers(channel, tracer, skips, lockstep, alarms)
+
+
+def _meet(
+    ranks: Sequence[int], policy: WaitPolicy
+) -> tuple[StoreExchange, dict[int, network.Node]]:
+    store = backend.default_store()
+    exchange = StoreExchange(store, ranks, policy)
+    return exchange, exchange.all_gather('node', network.this_node(backend.store_host(store)))
+
+
+def _find_or_start_tracer(
+    rank: int, exchange: StoreExchange, address: str, job: Job, setup: Setup
+) -> RankTracer | None:
+    """Whatever fails here, training goes on."""
+    in_use, first, link = RankTracer.in_use(), min(job.nodes), None
+    if rank == first and in_use is None:
+        with _warning_of_failure(rank):
+            link = rendezvous.listen_for_monitors(rank, address, len(job.nodes))
+    own = _Tracing(in_use is not None, None if link is None else link.coordinator)
+    everyones = exchange.all_gather('tracing', own)
+    coordinator = everyones[first].coordinator
+    if coordinator is None or any(theirs.has_tracer for theirs in everyones.values()):
+        if link is not None:
+            link.socket.close()
+        return in_use
+    with _warning_of_failure(rank):
+        link = link or rendezvous.connect_to_coordinator(rank, coordinator)
+        return RankTracer(rank, job, link, setup.work_dir, _log_files(setup.logger))
+    return None
+
+
+@contextlib.contextmanager
+def _warning_of_failure(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        logging.getLogger('mmddp_guard').warning(
+            'mmddp_guard: rank %d has no monitor (%s). Training goes on, but a hang or a crash '
+            'may get no verdict.',
+            rank,
+            printable(str(error)),
+        )
+
+
+def _log_files(logger: logging.Logger | None) -> list[str]:
+    """The monitor appends to these, since the rank may be dead by the time of the verdict."""
+    import fcntl
+
+    paths = []
+    while logger is not None:
+        for handler in getattr(logger, 'handlers', ()):
+            if isinstance(handler, logging.FileHandler):
+                paths.append(handler.baseFilename)
+                # Else the rank's next line would overwrite a warning.
+                with contextlib.suppress(AttributeError, OSError, ValueError):
+                    flags = fcntl.fcntl(handler.stream, fcntl.F_GETFL)  # type: ignore[arg-type]
+                    fcntl.fcntl(handler.stream, fcntl.F_SETFL, flags | os.O_APPEND)  # type: ignore[arg-type]
+        logger = logger.parent if getattr(logger, 'propagate', False) else None
+    return list(dict.fromkeys(paths))

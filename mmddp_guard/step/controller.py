@@ -1,0 +1,648 @@
+"""The protocol of one training step, on every rank.
+
+=================  ================================================================================
+begin_step         Write the step to the journal. Copy the buffers, for a rollback or a checkpoint.
+(forward)          DDP's ``prepare_for_backward`` is postponed. SyncBN-like layers are recorded.
+on_losses          Send this rank's losses to the peers, without waiting.
+before_backward    Prepare the reducer, unless its buckets must be held until backward has ended.
+                   Add SyncBN layers that only other ranks' losses use to this backward.
+after_backward     Vote: tell the peers which parameters got no gradient. Mark those as ready, so
+                   that DDP finishes. Restore the gradients that no rank had. Then ``decide``.
+decide             All ranks commit the step, drop it or stop, by what all of them have seen.
+before_update      Compare the collectives since backward, and check the gradients for NaN.
+after_update       Note that the weights are those of a completed step.
+end_step           Log repairs, and now and then compare the ranks' weights.
+=================  ================================================================================
+
+Torch's calls arrive through ``TorchEvents``, the parameters' hooks and ``OptimizerGate``. The other
+parts are only called, and return. Every rank launches the same collectives in the same order, and
+nothing here uses a process group in a healthy step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import threading
+import traceback
+from typing import Callable, Iterator, Mapping, TypeVar, cast
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from mmddp_guard import backend
+from mmddp_guard.backend.events import Backward, Event, Order, Proceed, TorchCall, TorchEvents
+from mmddp_guard.comm.channel import WaitPolicy
+from mmddp_guard.errors import GuardError, PeerDisabled, StepDropped, is_the_jobs, report_bug
+from mmddp_guard.patching import Patches
+from mmddp_guard.recovery.checkpoint import EmergencySaver
+from mmddp_guard.recovery.skip import DropLog, StepSkipper
+from mmddp_guard.recovery.stop import Stopper
+from mmddp_guard.state import Progress, Updates, Weights
+from mmddp_guard.step.backward import GradientRepair
+from mmddp_guard.step.connect import Setup, connect
+from mmddp_guard.step.consistency import ConsistencyCheck
+from mmddp_guard.step.finite import FiniteChecker
+from mmddp_guard.step.loss_values import Value
+from mmddp_guard.step.losses import LogVars, LossExchange
+from mmddp_guard.step.messages import StepCounts, Vote
+from mmddp_guard.step.optimizer import OptimizerGate
+from mmddp_guard.step.reporting import Reporter
+from mmddp_guard.step.weights import WeightChecker
+from mmddp_guard.tracing.recorder import Launch
+from mmddp_guard.tracing.steps import StepTracer
+
+_Method = TypeVar('_Method', bound=Callable[..., object])
+_VOTES = 'votes'
+
+
+def _entry_point(instead: Callable[..., object] = lambda *_: None) -> Callable[[_Method], _Method]:
+    """After a bug of ours on any rank, the guard is disabled, and this call does ``instead``."""
+
+    def decorate(method: _Method) -> _Method:
+        @functools.wraps(method)
+        def call(self: StepController, *args: object) -> object:
+            try:
+                if not self.is_disabled:
+                    return method(self, *args)
+            except (Exception, PeerDisabled) as error:
+                if is_the_jobs(error) or backend.is_out_of_memory(error):
+                    raise
+                self._disable(error)
+            return instead(self, *args)
+
+        return cast(_Method, call)
+
+    return decorate
+
+
+class StepController:
+    """One model's steps. ``Guard`` is its public face.
+
+    Attributes:
+        repair: None where DDP's reducer is not driven by the guard.
+        obstacle: Why gradients are not repaired, if so. Some causes can come and go.
+        reduced, update_due: For a host that has to infer where steps begin and end.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None, setup: Setup) -> None:
+        self._wrapper = wrapper = backend.uncompiled(model)
+        self._host, self._patches, self._loss_lock = setup.host, Patches(), threading.RLock()
+        self.is_disabled = self._is_decided = False
+        self.reduced: Event[None, None] = Event()
+        self.update_due: Event[None, bool] = Event()
+        group = backend.group_of(wrapper)
+        ranks, self.rank = backend.ranks_and_own_rank(group)
+        is_ddp = isinstance(wrapper, DistributedDataParallel)
+        self.obstacle = backend.obstacle_to_repair(model) if is_ddp or len(ranks) > 1 else None
+        self.progress, self.updates = Progress(), Updates()
+        self._weights = Weights(wrapper, self.updates.optimizers)
+        self.report = Reporter(setup, self.progress, group)
+        policy = WaitPolicy(
+            self.rank,
+            setup.options.warn_after,
+            getattr(backend.group_timeout(group), 'seconds', None),
+            functools.partial(backend.is_timeout_extended, group),
+        )
+        self._peers = peers = connect(group, policy, setup, self._weights.device, not self.obstacle)
+        self._channel, self.trace = peers.channel, StepTracer(peers.tracer)
+        self._saver = EmergencySaver(
+            self._weights, self.updates, self.progress, setup.work_dir, setup.host.checkpoint_format
+        )
+        if peers.tracer is not None:
+            peers.tracer.attach(self.trace, self._channel, self._saver)
+        try:
+            self._build_parts(setup, optimizer, repairs=is_ddp and self.obstacle is None)
+            self._subscribe()
+            self.report.start_clock(self.trace.recorder)
+            self.report.announce(len(ranks), self.obstacle, self.skipper.is_on)
+        except BaseException:
+            self._patches.undo()
+            self._disconnect(at_exit=False)
+            raise
+
+    def _build_parts(self, setup: Setup, optimizer: Optimizer | None, repairs: bool) -> None:
+        peers, channel, patches = self._peers, self._channel, self._patches
+        weights, progress, warn = self._weights, self.progress, self.report.warn
+        stopper = Stopper(
+            self.rank, peers.tracer, setup.work_dir, progress, self._saver, setup.logger
+        )
+        self.repair: GradientRepair | None = None
+        if repairs and weights.ddp is not None:
+            self.repair = GradientRepair(weights.ddp, channel, patches, self._on_gradient_ready)
+            self.trace.follow(weights.ddp)
+        self._losses = LossExchange(channel)
+        self._consistency = ConsistencyCheck(channel, self.trace.recorder, peers.lockstep)
+        self.finite = FiniteChecker(weights, self.updates, channel, progress, stopper, warn)
+        self.finite.has_scaler = hasattr(optimizer, '_amp_stash') or self.obstacle == 'DeepSpeed'
+        self.weight_checker = WeightChecker(
+            weights, channel, progress, stopper, self._saver, warn, setup.options.drift_interval
+        )
+        self.weight_checker.install(patches, self.trace.recorder)
+        drop_log = DropLog(warn, stopper.folder, writes=self.report.is_first)
+        self.skipper = StepSkipper(weights, self.updates, progress, stopper, drop_log, peers.skips)
+        if peers.alarms is not None and self.trace.recorder is not None:
+            self.skipper.connect(channel, peers.alarms, self.trace.recorder, patches)
+        self.optimizer_gate = OptimizerGate(self.updates, self, patches)
+        self.optimizer_gate.follow(optimizer, always_steps=True)
+
+    def _subscribe(self) -> None:
+        patches, recorder = self._patches, self.trace.recorder
+        TorchEvents.backward.subscribe(patches, Order.STEP, self._on_backward)
+        TorchEvents.join_exit.subscribe(patches, Order.STEP, _on_join_exit)
+        if self.repair is not None:
+            TorchEvents.rebuild_buckets.subscribe(patches, Order.STEP, self._on_forward)
+            TorchEvents.collective.listen(patches, Order.STEP, self._on_collective)
+            TorchEvents.prepare_for_backward.subscribe(patches, Order.STEP, self._on_forward_end)
+        if recorder is not None and (self._peers.lockstep or self._peers.alarms):
+            recorder.launches.listen(patches, Order.STEP, self._on_launch)
+
+    @contextlib.contextmanager
+    def step(self, detail: str) -> Iterator[None]:
+        """A drop travels as ``StepDropped``, so that every rank leaves the step's code alike."""
+        self.progress.begin_step(detail)
+        self.trace.begin_step(self.progress.batch)
+        error = None
+        try:
+            self.begin_step()
+            try:
+                yield
+                self._finish_step()
+            except (Exception, StepDropped) as raised:
+                if not self._drop_step(raised):
+                    raise
+            else:
+                if self._host.marks_steps:
+                    self.check_weights_if_due()
+        except (Exception, SystemExit) as raised:
+            error = raised
+            raise
+        finally:
+            self.trace.end_step(error)
+            del error  # it would keep the step's tensors, through this frame
+            self.progress.in_step = False
+            self.end_step()
+
+    @_entry_point()
+    def begin_step(self) -> None:
+        self.report.debug('begin')
+        self._is_decided = False
+        if self.repair is not None:
+            self.repair.begin_step(hold=self._keeps_nan_from_comm_hook)
+        self._saver.begin_step()
+        self.skipper.begin_step(last_had_backward=self.finite.has_seen_backward)
+        self.finite.begin_step()
+        self.optimizer_gate.begin_step()
+        if self.progress.steps_run == 1 and self._peers.tracer is not None:
+            self.report.announce_timeout()
+
+    # Forward.
+
+    def _on_forward(self, proceed: Proceed, call: TorchCall) -> object:
+        """Of any DDP model. Another's buckets are collectives in backward that we never see."""
+        repair = cast(GradientRepair, self.repair)
+        is_own = repair.reducer.owns(call.args[0])
+        if torch.is_grad_enabled() and not is_own:
+            repair.reducer.hold_from_now_on()
+            self.skipper.meets_other_model = True
+        elif torch.is_grad_enabled() and self.skipper.has_peers:
+            # Another pass in the same step: the peers will wait for this rank again.
+            self._is_decided &= self.skipper.is_updating
+        # This call is also where DDP refuses to go on after a reduction that never ended.
+        return False if is_own and repair.reducer.is_unfinished else proceed(call)
+
+    @_entry_point()
+    def _on_collective(self, call: TorchCall) -> None:
+        repair = cast(GradientRepair, self.repair)
+        is_pairwise = call.name in backend.POINT_TO_POINT
+        if call.name != backend.MONITORED_BARRIER:
+            repair.note_collective(call.args[0], is_pairwise)
+            if repair.reducer.is_prepared and self.trace.in_backward and not is_pairwise:
+                # So the order on record is the same, whichever parameter a rank reaches first.
+                self.trace.begin_reduction(self.progress.steps_run)
+
+    @_entry_point()
+    def _on_launch(self, launch: Launch) -> None:
+        self._consistency.before_launch(launch)
+        self.skipper.note_launch(launch)
+
+    def _on_forward_end(self, proceed: Proceed, call: TorchCall) -> None:
+        """Unlike ``no_sync``, postponing ``prepare_for_backward`` keeps the buffer broadcast."""
+        reducer = cast(GradientRepair, self.repair).reducer
+        is_ddps_call = reducer.owns(call.args[0]) and not reducer.is_preparing
+        if is_ddps_call:
+            self.report.note_repairs(reducer.take_repairs(), self.obstacle)
+        if not (is_ddps_call and reducer.postpone(call.args[1])):
+            proceed(call)
+
+    # Losses.
+
+    def on_losses(self, values: Mapping[str, Value], lacks_graph: bool) -> dict[str, float]:
+        """Each value's mean over the ranks that have it. Reading the result waits for them."""
+        log_vars = LogVars.pending(values, self.collect_losses)
+        self._send_losses(log_vars, lacks_graph and self.obstacle is None, True)
+        return log_vars
+
+    @_entry_point(lambda self, keys: {self.rank: keys})
+    def gather_keys(self, keys: tuple[str, ...]) -> dict[int, tuple[str, ...]]:
+        self._send_losses(LogVars.pending(dict.fromkeys(keys, 0.0)), False, False)
+        self.collect_losses()
+        return {self.rank: keys} if self.is_disabled else self._losses.keys_by_rank()
+
+    @_entry_point()
+    def _send_losses(self, log_vars: LogVars, lacks_graph: bool, are_losses: bool) -> None:
+        if self.obstacle is not None and self.progress.in_step:
+            self._consistency.post()  # no vote will follow backward
+        with self._loss_lock:
+            self.collect_losses()
+            self.finite.expect_losses(are_losses)
+            batch = self.progress.batch_digest() if are_losses else b''
+            self._losses.start(log_vars, self._place(), lacks_graph, batch)
+        self.report.debug('sent the losses %s', list(log_vars.local))
+
+    @_entry_point()
+    def collect_losses(self) -> None:
+        with self._loss_lock:  # a logging thread may be the one that reads
+            losses = self._losses.finish()
+            if losses is not None:
+                self.report.note_repairs(self._losses.repairs(losses), self.obstacle)
+                self.finite.read(losses)
+
+    def _place(self, reduces_again: bool = False) -> int:
+        """A number that is equal on ranks which are at the same point of training."""
+        progress, reducer = self.progress, self.repair and self.repair.reducer
+        count, is_owed = (reducer.count, reducer.is_owed) if reducer else (0, False)
+        flags = reduces_again << 2 | (is_owed and progress.in_step) << 1 | progress.in_step
+        return (progress.steps_run % 2**24 << 32 | count % 2**32) << 3 | flags
+
+    # Backward.
+
+    def _on_backward(self, proceed: Callable[[Backward], None], call: Backward) -> None:
+        self.finite.note_backward()
+        repair = self.repair
+        if repair is None or repair.in_backward:  # a reentrant checkpoint, or our own call
+            proceed(call)
+        else:
+            if repair.is_deferred and not repair.brings_missing_gradients(call):
+                self.finish_deferred_reduction()
+            with repair.running_backward():
+                proceed(self.before_backward(repair, call))
+                self.after_backward(repair, call)
+        if self.obstacle is not None and self.trace.has_ended_backward:
+            self._check_collectives()
+
+    @_entry_point(lambda self, repair, call: call)
+    def before_backward(self, repair: GradientRepair, call: Backward) -> Backward:
+        """Returns the backward to run."""
+        reducer = repair.reducer
+        if reducer.is_owed and not (reducer.is_prepared or repair.must_hold):
+            reducer.prepare()
+        if reducer.is_owed:
+            self.report.debug(
+                'backward, with buckets %s', 'overlapping' if reducer.is_prepared else 'held'
+            )
+        return repair.begin_backward(call)
+
+    @_entry_point()
+    def _on_gradient_ready(self, is_last: bool) -> None:
+        """For the first and the last parameter, in autograd's thread."""
+        if cast(GradientRepair, self.repair).reducer.is_prepared:
+            self.trace.begin_reduction(self.progress.steps_run)
+            if is_last:
+                self.finite.check_local_gradients(clear_nan=False)
+                self.trace.wait_for_reduction()
+
+    @_entry_point(lambda self, repair, call: repair.reduce_unguarded(repair.total_ran))
+    def after_backward(self, repair: GradientRepair, call: Backward) -> None:
+        """Inside ``backward()``, so unscaling, clipping and the optimizer see final gradients."""
+        reducer = repair.reducer
+        if not repair.end_backward(call):
+            return  # another model's
+        if repair.needs_second_reduction():
+            with self._loss_lock:  # raises unless all ranks do this
+                self.collect_losses()
+                self.finite.expect_losses(False)
+                self._losses.start(LogVars.pending({}), self._place(reduces_again=True))
+            self.collect_losses()
+            reducer.reopen()
+        if not reducer.is_owed:
+            self.report.debug('gradients stay on this rank')
+            reducer.keep_local()
+        elif repair.is_last_backward(call):
+            self._reduce(repair)
+        elif not call.retain_graph:
+            self.report.debug('some gradients are missing, and another backward may bring them')
+            repair.defer(self.finish_deferred_reduction)
+
+    def finish_deferred_reduction(self) -> None:
+        """Something needs the gradients, or this rank is about to communicate."""
+        if self.repair is not None and self.repair.is_deferred_by_this_thread:
+            with self.repair.running_backward(), backend.outside_inference_mode():
+                self._reduce_deferred(self.repair)
+
+    @_entry_point(lambda self, repair: repair.reduce_unguarded(True))
+    def _reduce_deferred(self, repair: GradientRepair) -> None:
+        self._reduce(repair)
+
+    def _reduce(self, repair: GradientRepair) -> None:
+        reducer, progress = repair.reducer, self.progress
+        repair.begin_reduction()
+        self.finite.check_local_gradients(
+            self._keeps_nan_from_comm_hook and not reducer.is_prepared
+        )
+        vote = reducer.cast_vote()
+        self._consistency.post(*self.trace.begin_reduction(progress.steps_run))
+        self._channel.post(_VOTES, vote.encode())
+        saved = reducer.save_gradients(vote)
+        # If all ranks hold, none is blocked in its reducer. Hearing from them first means that our
+        # buckets cannot pair up with some other collective of theirs.
+        votes = self._collect_votes(vote) if reducer.must_hold else None
+        if not reducer.has_launched_all:
+            self.trace.wait_for_reduction()
+        reducer.launch_remaining_buckets()
+        self.trace.end_reduction()
+        self._consistency.note_reduction()
+        reducer.commit(votes or self._collect_votes(vote), saved)
+        repair.end_reduction()
+        self.report.debug('reduced, with %d parameters unused on this rank', len(vote.idle))
+        if progress.in_step:
+            self._is_decided = False
+            self._decide(may_ask=True, is_reduced=True)
+            if self.skipper.ends_dropped_window:
+                self._may_update()  # ahead of the clipping, whose norm the hosts log
+        else:
+            self.report.note_repairs(reducer.take_repairs(), self.obstacle)
+        self.reduced.emit(None, lambda _: None)
+
+    def _collect_votes(self, own: Vote) -> dict[int, Vote]:
+        replies = self._channel.collect(_VOTES, 'to finish backward')
+        self._consistency.check()
+        return {self.rank: own, **{peer: Vote.decode(data) for peer, data in replies.items()}}
+
+    @_entry_point()
+    def _check_collectives(self) -> None:
+        self._consistency.check()
+
+    @property
+    def _keeps_nan_from_comm_hook(self) -> bool:
+        """A communication hook may keep what it is given, as PowerSGD's does its errors."""
+        ddp = self._weights.ddp
+        return self.skipper.is_on and ddp is not None and backend.has_comm_hook_with_state(ddp)
+
+    # Commit, drop or stop.
+
+    @_entry_point()
+    def decide(self) -> None:
+        """Raises unless every rank's step is sound so far. A host calls it before it logs."""
+        self._decide()
+
+    def _decide(self, may_ask: bool = False, is_reduced: bool = False) -> None:
+        """``may_ask``: all ranks are known to come here, so they can exchange a message."""
+        if self._is_decided or not self.progress.in_step:
+            return
+        self.collect_losses()
+        causes = self.finite.find_causes(may_ask, always_asks=self._peers.skips)
+        if causes:
+            self.report.debug('not finite on ranks %s', list(causes))
+            self.weight_checker.require_finite()
+            if self.skipper.is_on:
+                self.skipper.drop_for(causes)
+        is_sure_to_see_update = not self._host.marks_steps or (
+            causes and self._saver.sees_updates()
+        )
+        self.finite.stop_or_go_on(causes, is_reduced, bool(is_sure_to_see_update))
+        self._is_decided = True
+
+    # The update. OptimizerGate calls these.
+
+    def before_update(self) -> bool:
+        """Before the gradients are unscaled or used. False leaves the update out."""
+        return self.update_due.emit(None, lambda _: self._before_update())
+
+    @_entry_point(lambda self: self._reduce_unguarded() or True)
+    def _before_update(self) -> bool:
+        return self._may_update()
+
+    def _may_update(self) -> bool:
+        self._require_reduced()
+        self._decide(may_ask=not self._is_unreduced)
+        self.progress.fits = self._consistency.check_since_reduction()
+        allowed = self.skipper.may_update()
+        self.report.debug('update' if allowed else 'no update: a step of this window was dropped')
+        if not allowed:
+            self.finite.forget()
+        return allowed
+
+    @_entry_point()
+    def check_gradients(self, optimizer: Optimizer) -> None:
+        """At the last moment, since a wrapper or a hook may deal with a NaN by itself."""
+        if not (self.skipper.is_on and self.progress.in_step):
+            self.finite.check_update(optimizer)
+
+    @_entry_point(lambda *_: False)
+    def would_refuse(self, optimizer: Optimizer) -> bool:
+        is_checked = self.skipper.is_on and self.progress.in_step
+        return not is_checked and self.finite.would_refuse(optimizer)
+
+    @_entry_point()
+    def on_update_start(self) -> None:
+        self._saver.before_update()
+
+    @_entry_point()
+    def after_update(self) -> None:
+        is_counted = self.repair is not None and self.obstacle is None
+        self.progress.note_update(self.reductions if is_counted else None)
+        self.progress.is_local |= self._is_unreduced
+        self._saver.after_update()
+
+    @_entry_point()
+    def on_update_undone(self) -> None:
+        self._saver.note_weights()
+
+    @_entry_point()
+    def on_endless_overflow(self) -> None:
+        self.finite.stop_for_overflow()
+
+    @property
+    def reductions(self) -> int:
+        return 0 if self.repair is None else self.repair.reducer.count
+
+    @property
+    def _is_unreduced(self) -> bool:
+        """Without repair: the peers are still in backward, and DDP is about to raise here."""
+        ddp = self._weights.ddp
+        return bool(self.obstacle) and ddp is not None and backend.has_unfinished_reduction(ddp)
+
+    def _require_reduced(self) -> None:
+        self.finish_deferred_reduction()
+        if self.repair is not None and not self.is_disabled:
+            self.repair.require_reduced()
+
+    # The end of the step.
+
+    @_entry_point(lambda self: self._reduce_unguarded())
+    def _finish_step(self) -> None:
+        self._require_reduced()
+        self.collect_losses()
+        self._consistency.check()
+        self._decide()
+
+    @_entry_point(lambda *_: False)
+    def _drop_step(self, error: BaseException) -> bool:
+        """Returns whether all ranks have dropped the step. If not, the error stands."""
+        skipper = self.skipper
+        if not skipper.accepts(error, peers_may_be_updating=self._is_decided):
+            return False
+        self.report.debug('dropping, after %s', type(error).__name__)
+        if not skipper.has_dropped_already:
+            # Else the traceback keeps the step's activations, and memory stays short.
+            traceback.clear_frames(error.__traceback__)
+            self._leave_failed_step()
+        skipper.roll_back()
+        self.finite.forget()
+        self.report.forget_step()
+        return True
+
+    def _leave_failed_step(self) -> None:
+        """Each rank joins the collectives that its peers have launched, until all have given up."""
+        skipper, repair = self.skipper, self.repair
+        if repair is None or not skipper.has_peers:
+            if repair is not None:
+                repair.reset_alone()
+            return skipper.count_drop({self.rank: skipper.own_report()})
+        reducer = repair.reducer
+
+        def flush_reducer() -> None:
+            reducer.flush()
+            self.trace.end_reduction()
+
+        with self.trace.leaving_failed_step(self.progress.steps), repair.running_backward():
+            with self._loss_lock:
+                self._losses.abandon()
+            has_begun = reducer.has_begun
+            if has_begun:  # the peers must know that this rank will reduce
+                self.trace.begin_reduction(self.progress.steps_run)
+            skipper.give_up(reducer.must_hold, reducer.has_launched_all)
+            if has_begun:
+                flush_reducer()
+            reports = skipper.catch_up(flush_reducer)
+            self._channel.forget_failed_step()
+            self._consistency.forget()
+            repair.reset(must_hold=any(report.must_hold for report in reports.values()))
+        return skipper.count_drop(reports)
+
+    @_entry_point(lambda self: self.repair and self.repair.end_step())
+    def end_step(self) -> None:
+        repairs = [] if self.repair is None else self.repair.end_step()
+        self.report.end_step(repairs, self.obstacle, self.skipper.log.count, self.trace.recorder)
+        if self.repair is not None and self.report.is_time_to_name_unused:
+            self.report.name_unused(self.repair.reducer)
+        self.report.debug('dropped' if self.skipper.is_void else 'end')
+
+    # Between steps.
+
+    @_entry_point()
+    def catch_up(self) -> None:
+        """With what the program has done since our last call: a backward, or a change of mode."""
+        self.finish_deferred_reduction()
+        ddp, channel, progress = self._weights.ddp, self._channel, self.progress
+        if self.repair is not None and ddp is not None and self.obstacle is None:
+            self.obstacle = backend.reducer_mode(ddp)
+            if self.obstacle is not None:
+                self.skipper.turn_off()
+                self.report.announce_obstacle(self.obstacle)
+        is_joining = backend.is_joining(self._wrapper)
+        if (
+            is_joining and channel.peers
+        ):  # ranks leave the loop one by one, so they exchange nothing
+            self.collect_losses()
+            self._consistency.check()
+            self.trace.give_up_order()
+            channel.suspend()
+            self._losses.abandon()
+        elif channel.is_suspended and not (is_joining or self.is_disabled):
+            self.collect_losses()
+            channel.resume()
+            self._losses.abandon()
+            own = StepCounts(progress.steps, progress.steps_run)
+            counts = channel.all_gather('after join', own, 'to leave join()')
+            progress.steps, progress.steps_run = map(max, zip(*counts.values()))
+            if self.repair is not None and ddp is not None and self.obstacle == 'join()':
+                self.obstacle = backend.reducer_mode(ddp)
+                self.repair.reset(must_hold=True)
+
+    @_entry_point()
+    def check_weights(self) -> None:
+        self.report.debug("comparing the ranks' weights")
+        self.weight_checker.compare()
+
+    def check_weights_if_due(self) -> None:
+        if self.weight_checker.take_turn():
+            self.check_weights()
+
+    @_entry_point(lambda *_: False)
+    def is_same_on_all_ranks(self, topic: str, text: str) -> bool:
+        return len(set(self._channel.all_gather(topic, text, 'to start training').values())) == 1
+
+    @_entry_point(lambda self: self._reduce_unguarded())
+    def finish_run(self) -> None:
+        # Whoever still holds unread log_vars gets this error when reading them.
+        with contextlib.suppress(GuardError):
+            self.finish_deferred_reduction()
+            self.collect_losses()
+        if self.progress.updates:
+            self.weight_checker.require_finite(on_all_ranks=True)
+
+    def close(self, at_exit: bool) -> None:
+        """It waits for no peer without a limit."""
+        self._patches.undo()
+        self._losses.close()
+        self.finite.forget()
+        try:
+            self.report.end_run(None if self.repair is None else self.repair.reducer)
+            self.skipper.log.end_run(self.progress.steps_run)
+        finally:
+            self._disconnect(at_exit)
+
+    def _disconnect(self, at_exit: bool) -> None:
+        tracer = self._peers.tracer
+        try:
+            if tracer is not None:  # first: the monitors must learn why, ahead of the peers
+                tracer.has_lockstep &= not self._peers.lockstep
+                tracer.detach(self.trace, self._saver, at_exit)
+        finally:
+            self._saver.close()
+            for channel in filter(None, (self._channel, self._peers.alarms)):
+                channel.close()
+
+    # After a bug of ours.
+
+    def _disable(self, error: BaseException) -> None:
+        """Buckets are held from now on, which fits whatever a peer does that has yet to hear."""
+        self.is_disabled = True
+        self._channel.announce_disabled()
+        self._channel.suspend()
+        self.trace.stop_following()
+        self._saver.give_up()
+        self.skipper.turn_off()
+        if self.repair is not None:
+            self.repair.disable()
+        lost = 'only hangs and crashes are still caught, and each rank logs its own losses'
+        if isinstance(error, PeerDisabled):
+            self.report.say(logging.WARNING, f"mmddp_guard: after another rank's report, {lost}.")
+        else:
+            report_bug(lost, error)
+
+    def _reduce_unguarded(self) -> None:
+        if self.repair is not None:
+            with self.repair.running_backward():
+                self.repair.reduce_unguarded(True)
+
+
+def _on_join_exit(proceed: Proceed, call: TorchCall) -> object:
+    result = proceed(call)
+    backend.note_end_of_join(call.args[0])
+    return result

@@ -1,0 +1,213 @@
+"""Completes DDP's reduction whichever parameters a rank reached."""
+
+from __future__ import annotations
+
+from typing import Callable, Iterator, Sequence
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from mmddp_guard import backend
+from mmddp_guard.backend.autograd import nodes_behind
+from mmddp_guard.diagnosis.repairs import Kind, Repair
+from mmddp_guard.errors import failsafe
+from mmddp_guard.patching import Patches
+from mmddp_guard.step.messages import Vote
+from mmddp_guard.step.parameters import ReducedParameters
+
+
+class ReducerDriver:
+    """One model's gradient reductions.
+
+    When DDP's forward would call ``prepare_for_backward``, a reduction becomes *is_owed*. If the
+    reducer is prepared before backward, the buckets overlap with it. Otherwise they are held.
+
+    Attributes:
+        count: the reductions completed so far.
+        must_hold: no overlap, because all ranks agreed so or this is the first reduction.
+        is_unfinished: a failed backward has left DDP waiting for its buckets.
+        never_reached: the parameters that no rank has reached so far.
+    """
+
+    def __init__(
+        self,
+        ddp: DistributedDataParallel,
+        rank: int,
+        patches: Patches,
+        on_gradient_ready: Callable[[bool], None],
+    ) -> None:
+        self.parameters = ReducedParameters(ddp, patches, on_gradient_ready)
+        self._everything = frozenset(range(len(self.parameters.names)))
+        self.is_owed = self.is_prepared = self.is_preparing = self.is_unfinished = False
+        self.must_hold, self.count = True, 0
+        self.never_reached = self._still_idle = self._everything
+        self._ddp, self._rank = ddp, rank
+        self._accumulated: set[int] = set()
+        self._behind_sync_layers: set[int] = set()
+        self._sync_layers = 0
+        self._wants_hold = self._has_voted = False
+        self._outputs: list[Tensor] = []
+        self._votes: dict[int, Vote] = {}
+
+    def owns(self, reducer: object) -> bool:
+        return reducer is self._ddp.reducer
+
+    def postpone(self, outputs: list[Tensor]) -> bool:
+        """Take over DDP's ``prepare_for_backward(outputs)``, unless its mode forbids that."""
+        self.keep_local()
+        self._outputs = outputs
+        self.is_owed = backend.reducer_mode(self._ddp) is None
+        return self.is_owed
+
+    def prepare(self, outputs: list[Tensor] | None = None) -> None:
+        if outputs is None:
+            # DDP's own search for unused parameters cannot see into reentrant checkpoints.
+            outputs = [self.parameters.as_output()] if self._ddp.find_unused_parameters else []
+        self.is_preparing = True
+        try:
+            backend.prepare_for_backward(self._ddp, outputs)
+        finally:
+            self.is_preparing = False
+        self.is_prepared = True
+
+    @property
+    def holds(self) -> bool:
+        return self.must_hold or self._wants_hold
+
+    @property
+    def unused_on_some_rank(self) -> frozenset[int]:
+        return frozenset().union(*(vote.idle for vote in self._votes.values()))
+
+    def missing(self) -> frozenset[int]:
+        return self._everything.difference(self.parameters.ready)
+
+    def would_finish_unguarded(self) -> bool:
+        expected = self._everything
+        if self._ddp.find_unused_parameters:
+            index_of = self.parameters.index_of
+            expected = frozenset(index_of[n] for n in nodes_behind(self._outputs) if n in index_of)
+        return expected.issubset(self.parameters.ready)
+
+    def keep_local(self) -> None:
+        """Add a backward under ``no_sync`` to the accumulation window."""
+        self._accumulated |= self.parameters.reached()
+        self.parameters.forget()
+
+    def hold_from_now_on(self) -> None:
+        """The next vote tells the other ranks."""
+        self._wants_hold = True
+
+    def note_sync_layers(self, count: int, parameters: Sequence[int]) -> None:
+        self._sync_layers += count
+        self._behind_sync_layers.update(parameters)
+
+    def reopen(self) -> None:
+        """Owe another reduction without a forward. Gradients that are means already stay so."""
+        backend.rebuild_buckets(self._ddp)
+        self._still_idle = self._votes[self._rank].idle
+        self.is_owed = True
+
+    @failsafe('repairs are not logged', lambda _: [])
+    def take_repairs(self) -> list[Repair]:
+        """Those of the last reduction, now that no further backward can add to it."""
+        votes, self._votes, self._outputs = self._votes, {}, []
+        self._still_idle = self._everything
+        return list(self._repairs(votes)) if any(map(any, votes.values())) else []
+
+    def launch_remaining_buckets(self, as_stock: bool = False) -> None:
+        """Returns once DDP has averaged them. ``as_stock`` lets it find unused parameters."""
+        # DDP lays out its buckets for good by rank 0's first order. Keeping backward's own makes
+        # a healthy run round as it would unguarded; reverse order for the rest keeps the overlap.
+        ready = list(dict.fromkeys(self.parameters.ready))
+        remaining = sorted(self._everything.difference(ready), reverse=True)
+        if not self.is_prepared:
+            finds_unused = as_stock and self._ddp.find_unused_parameters
+            finds_unused = finds_unused and self.would_finish_unguarded() and bool(ready)
+            self.prepare(self._outputs if finds_unused else None)
+            remaining = ready if finds_unused else ready + remaining
+        if remaining:
+            self.parameters.mark_ready(remaining, in_order=self.count == 0)
+        self.parameters.forget()
+        self.is_owed = self.is_prepared = self.is_unfinished = self._has_voted = False
+        self.count += 1
+
+    @property
+    def has_begun(self) -> bool:
+        """There is no way back: prepare_for_backward cannot be undone, and a vote is on record."""
+        return self.is_prepared or self._has_voted
+
+    @property
+    def has_launched_all(self) -> bool:
+        return self.is_prepared and self._everything.issubset(self.parameters.ready)
+
+    def flush(self) -> None:
+        """Launch the buckets that have not left, for a step that will be thrown away."""
+        # A backward that fails after the last gradient drops DDP's wait for its buckets.
+        is_unfinished = self.has_launched_all
+        if not self.is_prepared:
+            self.parameters.forget()
+        self.launch_remaining_buckets()
+        self.is_unfinished = is_unfinished
+
+    def reset(self, must_hold: bool) -> None:
+        """Forget a failed step, and the accumulation window with it."""
+        self.parameters.forget()
+        self.is_owed, self.must_hold = False, must_hold
+        self._accumulated, self._behind_sync_layers, self._sync_layers = set(), set(), 0
+        self._votes, self._outputs = {}, []
+
+    def cast_vote(self) -> Vote:
+        self._has_voted, ready = True, self.parameters.ready
+        if len(set(ready)) < len(ready):
+            self.hold_from_now_on()  # a prepared reducer refuses a parameter that is ready twice
+        tensors = self.parameters.tensors
+        idle = self._everything - self.parameters.reached()
+        unreached = frozenset(
+            index for index in idle if index not in self._accumulated or tensors[index].grad is None
+        )
+        idle &= self._still_idle
+        would_hang = bool(self._sync_layers or self.missing())
+        vote = Vote(
+            idle,
+            unreached,
+            frozenset(self._behind_sync_layers),
+            self._sync_layers,
+            self._wants_hold,
+            would_hang,
+        )
+        self._accumulated, self._behind_sync_layers, self._sync_layers = set(), set(), 0
+        return vote
+
+    def save_gradients(self, vote: Vote) -> dict[int, Tensor | None]:
+        """Copy what the reducer is about to overwrite, in case no other rank reached it either."""
+        handed_over = dict(self.parameters.undefined) if self.is_prepared else {}
+        saved = self.parameters.save_gradients(vote.unreached.difference(handed_over))
+        saved.update((index, None) for index, was_none in handed_over.items() if was_none)
+        return saved
+
+    def commit(self, votes: dict[int, Vote], saved: dict[int, Tensor | None]) -> None:
+        """Give the parameters that no rank reached their old gradients back."""
+        # A function may give a parameter None. Where stock gets through, its zeros stand.
+        if not any(vote.would_hang for vote in votes.values()):
+            if self._ddp.find_unused_parameters and backend.UNDEFINED_MEANS_UNUSED:
+                # It still averages any gradient that exists.
+                saved = {index: old for index, old in saved.items() if old is None}
+            else:
+                votes = {rank: Vote(hold=vote.hold) for rank, vote in votes.items()}
+        nobody = frozenset.intersection(*(vote.unreached for vote in votes.values()))
+        self.parameters.restore_gradients({i: old for i, old in saved.items() if i in nobody})
+        self.never_reached &= nobody
+        self.must_hold = self._wants_hold = any(vote.hold for vote in votes.values())
+        self._votes = votes
+
+    def _repairs(self, votes: dict[int, Vote]) -> Iterator[Repair]:
+        # With find_unused_parameters, a part that all ranks skip is meant to be skipped.
+        intended: frozenset[int] = frozenset()
+        if self._ddp.find_unused_parameters:
+            intended = frozenset.intersection(*(vote.idle for vote in votes.values()))
+        named = self.parameters.named
+        for rank, vote in sorted(votes.items()):
+            if vote.idle - intended:
+                yield Repair(Kind.UNUSED_PARAMETERS, rank, named(vote.idle - intended))
+            if vote.sync_layers:
+                yield Repair(Kind.SYNCED_BRANCH, rank, named(vote.behind_sync_layers))

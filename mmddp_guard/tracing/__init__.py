@@ -1,0 +1,1 @@
+"""Inside the rank: writes the journal, and answers the monitor."""

@@ -1,0 +1,158 @@
+"""What a step's all-reduces tell: where a NaN came in, local SGD, and the keys of a dict."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import sys
+import traceback
+from types import FrameType
+from typing import Any, NamedTuple, Sequence
+
+from torch import Tensor, nn
+
+from mmddp_guard import backend
+from mmddp_guard.diagnosis import nonfinite
+from mmddp_guard.errors import failsafe
+from mmddp_guard.records.ring import JournalWriter, Note
+from mmddp_guard.records.schema import BY_KEY, Call, Finding, Site, Stacked
+from mmddp_guard.records.stacks import KnownSite, is_users
+
+_MOST_KEPT, _LARGEST_KEPT = 256, 2**14
+_CALLERS = 2
+_JOINERS = frozenset(['stack', 'cat', 'tensor', 'as_tensor'])
+_KEY_NAMES, _DEEPEST_KEY = ('key', 'k', 'name'), 16
+_MOST_KEYS, _MOST_SITES = 500, 8192
+
+
+class _AllReduce(NamedTuple):
+    given: Tensor
+    result: Tensor
+    call: Call
+    site: Site
+    ranks: Sequence[int]
+
+
+class WeightAveraging:
+    """``was_seen``: one of the model's parameters, or a flat copy of all, has been all-reduced."""
+
+    def __init__(self, model: nn.Module) -> None:
+        own = [p for p in model.parameters() if p.requires_grad and backend.has_own_data(p)]
+        self.addresses, self.size = {p.data_ptr() for p in own}, sum(map(Tensor.numel, own))
+        self.was_seen = False
+
+
+class AllReduceHistory:
+    """Keeps the forward's small all-reduces until the next step. Only a verdict reads them."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._kept: list[_AllReduce] = []
+        self._models: list[WeightAveraging] = []
+
+    def forget(self) -> None:
+        self._kept.clear()
+
+    def note_in_forward(self, tensor: Tensor, call: Call, site: Site, ranks: Sequence[int]) -> None:
+        is_small = len(self._kept) < _MOST_KEPT and tensor.numel() <= _LARGEST_KEPT
+        if is_small and tensor.is_floating_point():
+            tensor = tensor.detach()  # with a graph, it would keep the step's activations
+            self._kept.append(_AllReduce(tensor.clone(), tensor, call, site, ranks))
+
+    def note_after_update(self, tensor: Tensor) -> None:
+        for model in self._models:
+            is_parameter = backend.has_own_data(tensor) and tensor.data_ptr() in model.addresses
+            model.was_seen |= is_parameter or tensor.numel() == model.size
+
+    def follow(self, model: nn.Module) -> WeightAveraging:
+        self._models = [*self._models[-7:], WeightAveraging(model)]
+        return self._models[-1]
+
+    @failsafe('a verdict may not say where a NaN came from', lambda _, finding: finding)
+    def explain_nan(self, finding: Finding) -> Finding:
+        for own in self._kept:
+            if not bool(own.result.isfinite().all()):
+                # A rank that reduces its own NaN loss, for a log, is rightly blamed.
+                is_source = not bool(own.given.isfinite().all())
+                if is_source != (self._rank in finding.culprits):
+                    return nonfinite.through_collective(finding, own.call, own.site, own.ranks)
+                break
+        return finding
+
+
+class DictKeyFinder:
+    """Reading a frame's variables is slow, so a line that has no such dict is asked only once."""
+
+    def __init__(self, journal: JournalWriter) -> None:
+        self._journal = journal
+        self._has_dict: dict[int, bool] = {}
+        self._has_key: dict[int, bool] = {}
+        self._loop: tuple[Any, Stacked] = (None, Stacked('', 0, ()))
+
+    def note(self, lane: str, number: int, length: int, site: KnownSite) -> None:
+        """Before the launch, since gloo aborts the process when sizes differ."""
+        if length <= _MOST_KEYS and self._has_dict.get(site.digest, True):
+            keys = _keys_nearby(length)
+            if len(self._has_dict) < _MOST_SITES:
+                self._has_dict.setdefault(site.digest, bool(keys))
+            if keys:
+                self._journal.write(Note.STACKED, Stacked(lane, number, keys))
+
+    @failsafe('a verdict may lack the keys of a dict')
+    def note_key(self, lane: str, number: int, site: KnownSite) -> None:
+        """For a line that may run once for each key. The note has the first call's number."""
+        if not self._has_key.get(site.digest, True):
+            return
+        key = _key_nearby()
+        if len(self._has_key) < _MOST_SITES:
+            self._has_key.setdefault(site.digest, bool(key))
+        place, note = self._loop
+        if place != (lane, self._journal.moment):
+            place, note = (lane, self._journal.moment), Stacked(lane + BY_KEY, number, ())
+        if key and len(note.keys) < _MOST_KEYS and key not in note.keys:
+            self._loop = place, note._replace(keys=(*note.keys, key))
+            self._journal.write(Note.STACKED, self._loop[1])
+
+
+def _key_nearby() -> str:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    users = (frame for frame in frames if is_users(frame.f_code.co_filename))
+    for frame in itertools.islice(users, _DEEPEST_KEY):
+        names = [name for name in _KEY_NAMES if name in frame.f_code.co_varnames]
+        values = map(_variables(frame).get, names) if names else ()
+        key = next((value for value in values if type(value) is str), '')
+        if key:
+            return key[:100]
+    return ''
+
+
+def _keys_nearby(length: int) -> tuple[str, ...]:
+    frame: Any = sys._getframe(1)
+    left = _CALLERS
+    while frame is not None and left:
+        if is_users(frame.f_code.co_filename):
+            left -= 1
+            found = () if _JOINERS.isdisjoint(frame.f_code.co_names) else _keys_in(frame, length)
+            if found:
+                return found
+        frame = frame.f_back
+    return ()
+
+
+def _variables(frame: Any) -> dict[str, Any]:
+    variables = frame.f_locals
+    found = dict(variables)
+    # Up to Python 3.12 this is a copy that the frame keeps, and it would keep tensors alive.
+    is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(variables) <= 3:  # else the program holds its locals()
+        variables.clear()
+    return found
+
+
+def _keys_in(frame: FrameType | None, length: int) -> tuple[str, ...]:
+    for value in _variables(frame).values():
+        if issubclass(type(value), dict) and dict.__len__(value) == length:
+            items = list(dict.items(value))
+            if all(type(key) is str and isinstance(part, Tensor) for key, part in items):
+                return tuple(key[:100] for key, _ in items)
+    return ()

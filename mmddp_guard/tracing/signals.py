@@ -1,0 +1,103 @@
+"""Stacks that C code writes when a signal arrives, so they need neither the GIL nor a live rank."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import os
+import signal
+import threading
+from typing import Any
+
+from mmddp_guard.monitor.process import FATAL, REQUESTS, STACKS
+from mmddp_guard.patching import Patches
+from mmddp_guard.records.ring import nameless_file
+
+
+class StackDumps:
+    """Nameless ``files``, by what is written to them, which the rank shares with its monitor.
+
+    Attributes:
+        signal: asks for the stacks of all threads. None if no signal is free for that.
+        halting_signal: the same, and the thread that gets it stays in the handler for good.
+        defers_sigterm: it only writes its dump, and the monitor says when it takes effect.
+    """
+
+    def __init__(self, watches_exits: bool, may_save: bool = False) -> None:
+        self.defers_sigterm = False
+        self._may_defer = may_save
+        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._patches = Patches()
+        self.files = {name: nameless_file() for name in (FATAL, STACKS, *REQUESTS)}
+        for descriptor in self.files.values():
+            self._patches.on_undo(functools.partial(os.close, descriptor))
+        self.signal = _free_signal()
+        if self.signal is not None:
+            faulthandler.register(self.signal, self.files[STACKS], all_threads=True)
+            # Ignored from then on, since one may be on its way, and would be fatal.
+            self._patches.on_undo(functools.partial(_unregister, self.signal, signal.SIG_IGN))
+        self.halting_signal = _free_signal(taken=self.signal) if watches_exits else None
+        if self.halting_signal is not None:
+            self._install_halt(self.halting_signal)
+        if watches_exits:
+            self._watch_exits()
+
+    def _install_halt(self, number: int) -> None:
+        try:
+            import ctypes
+        except ImportError:  # a Python that was built without libffi
+            self.halting_signal = None
+            return
+        libc = ctypes.CDLL(None)
+        libc.signal(number, libc.pause)
+        faulthandler.register(number, self.files[STACKS], all_threads=True, chain=True)
+        self._patches.on_undo(functools.partial(_unregister, number, signal.SIG_IGN))
+
+    def _watch_exits(self) -> None:
+        """Each of these signals goes on to do what it would have done."""
+        if not faulthandler.is_enabled():  # the user's file could not be found again
+            faulthandler.enable(self.files[FATAL])
+            self._patches.on_undo(faulthandler.disable)
+        for name in REQUESTS:
+            number = getattr(signal, name)
+            handler = signal.getsignal(number)
+            if handler in (signal.SIG_DFL, signal.default_int_handler):
+                defers = name == 'SIGTERM' and self._may_defer
+                self.defers_sigterm |= defers
+                faulthandler.register(number, self.files[name], all_threads=False, chain=not defers)
+                self._patches.on_undo(functools.partial(_unregister, number, None))
+
+    def allow_sigterm(self) -> None:
+        """From now on, and for one that has come already. Any thread may call this."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if self.defers_sigterm and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                file = self.files['SIGTERM']
+                faulthandler.unregister(signal.SIGTERM)
+                if os.fstat(file).st_size:
+                    os.kill(self._pid, signal.SIGTERM)
+                faulthandler.register(signal.SIGTERM, file, all_threads=False, chain=True)
+            self.defers_sigterm = False
+
+    def close(self) -> None:
+        self.allow_sigterm()
+        self._patches.undo()
+
+
+def _unregister(number: int, instead: Any) -> None:
+    faulthandler.unregister(number)
+    # That put back the old handler, also over one that the program has set since.
+    handler = signal.getsignal(number) if instead is None else instead
+    if handler is not None:
+        with contextlib.suppress(ValueError):  # only the main thread may
+            signal.signal(number, handler)
+
+
+def _free_signal(taken: int | None = None) -> int | None:
+    if not hasattr(signal, 'SIGRTMIN'):
+        return None
+    candidates = (n for n in range(signal.SIGRTMIN + 9, signal.SIGRTMIN + 14) if n != taken)
+    unused = (signal.SIG_DFL, signal.SIG_IGN)
+    return next((number for number in candidates if signal.getsignal(number) in unused), None)

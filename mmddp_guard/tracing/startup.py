@@ -1,0 +1,91 @@
+"""Watches a job until its guard exists. A broken link hangs at the very first collective."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import sys
+from typing import Callable, Sequence, TypeVar
+
+from mmddp_guard import backend
+from mmddp_guard.backend.events import NewGroup, Order, TorchEvents
+from mmddp_guard.comm.rendezvous import Store, link_at_start_up
+from mmddp_guard.options import Options
+from mmddp_guard.patching import Patches
+from mmddp_guard.records.schema import START_LANE, Call, Job
+from mmddp_guard.tracing.tracer import RankTracer
+
+OPTIONS = Options()
+_T = TypeVar('_T')
+_logger = logging.getLogger('mmddp_guard')
+_patches = Patches()
+_tracers: list[RankTracer] = []
+
+
+def begin() -> None:
+    """Starts no process before there is a group, so a loader's worker that imports us has none."""
+    if _patches.are_applied:
+        return
+    TorchEvents.new_group.subscribe(_patches, Order.TRACER, _on_new_group)
+    # Either means that training has started unguarded.
+    TorchEvents.prepare_for_backward.listen(_patches, Order.TRACER, lambda _: end())
+    TorchEvents.backward.listen(_patches, Order.TRACER, lambda _: end())
+    if backend.default_group() is not None:
+        rank, size = backend.rank_and_size()
+        _start(backend.default_store(), rank, size)
+
+
+def end() -> None:
+    _patches.undo()
+    _stop()
+
+
+def _stop() -> None:
+    while _tracers:
+        _tracers.pop().close()
+
+
+def _at_exit() -> None:
+    error = getattr(sys, 'last_value', None)
+    if _tracers and isinstance(error, Exception):
+        _tracers.pop().exit_during_start_up(error)
+    elif error is not None:  # Ctrl+C
+        _stop()
+
+
+def waiting_for_guards(ranks: Sequence[int], run: Callable[[], _T]) -> _T:
+    """Record the wait in ``Guard()`` for the other ranks to make theirs."""
+    if not _tracers:
+        return run()
+    recorder = _tracers[-1].recorder
+    return recorder.blocking(recorder.lane('Guard()', ranks), Call('Guard'), None, run)
+
+
+def _on_new_group(proceed: Callable[[NewGroup], _T], call: NewGroup) -> _T:
+    if not call.is_default:
+        return proceed(call)
+    _stop()
+    tracer = _start(call.store, call.rank, call.size)
+    if tracer is None:
+        return proceed(call)
+    lane = tracer.recorder.lane(START_LANE, range(call.size))
+    return tracer.recorder.blocking(lane, Call('init_process_group'), None, lambda: proceed(call))
+
+
+def _start(store: Store, rank: int, size: int) -> RankTracer | None:
+    if size < 2:
+        return None
+    try:
+        per_node = int(os.environ.get('LOCAL_WORLD_SIZE') or size)
+        nodes = {other: f'number {other // per_node}' for other in range(size)}
+        job = Job(nodes, OPTIONS.warn_after, OPTIONS.stall_timeout, starting=True)
+        tracer = RankTracer(
+            rank, job, link_at_start_up(store, backend.store_host(store), rank, size)
+        )
+    except (OSError, RuntimeError, ValueError) as error:
+        _logger.warning('mmddp_guard: start-up is not watched on rank %d: %s', rank, error)
+        return None
+    _tracers.append(tracer)
+    atexit.register(_at_exit)
+    return tracer

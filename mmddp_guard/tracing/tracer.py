@@ -1,0 +1,313 @@
+"""Traces one rank: its journal, its monitor, and how it leaves."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING, Sequence
+
+import torch
+import torch.distributed as dist
+
+from mmddp_guard import backend
+from mmddp_guard.backend.events import Order, TorchEvents
+from mmddp_guard.comm.channel import Channel
+from mmddp_guard.comm.rendezvous import MonitorLink
+from mmddp_guard.errors import DisagreementError, GuardError, failsafe
+from mmddp_guard.monitor import messages as m
+from mmddp_guard.patching import Patches
+from mmddp_guard.records.ring import JournalWriter, Note
+from mmddp_guard.records.schema import (
+    BUFFERS,
+    CLOSED,
+    FINISHED,
+    RAISED,
+    Batch,
+    Call,
+    Ending,
+    Finding,
+    Job,
+    Objection,
+    Phase,
+    State,
+)
+from mmddp_guard.tracing.client import MonitorClient
+from mmddp_guard.tracing.exits import ExceptionLog, ExitHooks
+from mmddp_guard.tracing.probe import Probe
+from mmddp_guard.tracing.recorder import Recorder
+from mmddp_guard.tracing.signals import StackDumps
+from mmddp_guard.tracing.steps import BackwardTracer, StepTracer
+
+# Far beyond the second that a verdict takes. It only keeps a frozen monitor from holding a rank.
+_VERDICT_SECONDS = 20
+
+if TYPE_CHECKING:
+    from typing import Protocol
+else:
+    Protocol = object
+_PACKAGES = ('torch', 'mmcv', 'mmengine', 'mmdet', 'mmseg', 'mmrotate', 'transformers')
+_SETTINGS = ('NCCL_', 'TORCH_NCCL_', 'GLOO_', 'CUDA_VISIBLE_DEVICES', 'OMP_NUM_THREADS')
+
+
+class Saver(Protocol):
+    def answer(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved: ...
+
+
+class RankTracer:
+    """A process has one, which its guards share.
+
+    Raises ``OSError`` if there is no memory for the journal, or no process for the monitor.
+
+    Args:
+        work_dir: None puts the records in a temporary folder, kept only if a message names it.
+        log_files: The host's, to which warnings and the verdict are added.
+
+    Attributes:
+        has_lockstep: One of the guards compares each collective. A second need not.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        job: Job,
+        link: MonitorLink,
+        work_dir: str | None = None,
+        log_files: Sequence[str] = (),
+    ) -> None:
+        self.job, self.run, self.has_lockstep = job, link.coordinator.run, False
+        self._guards: list[StepTracer] = []
+        self._channels: dict[StepTracer, Channel] = {}
+        self._savers: list[Saver] = []
+        self._pid, self._has_left, self._open_steps = os.getpid(), False, 0
+        self._patches = Patches()
+        self.journal = JournalWriter()
+        self._failures = ExceptionLog(self.journal)
+        self.recorder: Recorder = Recorder(self.journal, self._failures, rank)
+        self.recorder.extends_timeouts = not job.starting
+        self.backward = BackwardTracer(self.recorder, sorted(job.nodes), self._guards)
+        self._probe = Probe(self.recorder)
+        self._exits = ExitHooks(self._failures, self.leave, lambda: self._client.stopping)
+        self._dumps = dumps = StackDumps(not job.starting, may_save=work_dir is not None)
+        config = m.Config(
+            rank=rank,
+            pid=self._pid,
+            job=job,
+            run=self.run,
+            coordinator=link.coordinator.rank,
+            token=link.coordinator.endpoint.token,
+            link=link.socket.fileno(),
+            journal=self.journal.descriptor,
+            dumps=dumps.files,
+            python_thread=threading.get_ident(),
+            stack_signal=dumps.signal,
+            halting_signal=dumps.halting_signal,
+            defers_sigterm=dumps.defers_sigterm,
+            work_dir=work_dir,
+            log_files=tuple(log_files),
+            facts=_facts_of_this_rank(),
+        )
+        try:
+            self._client = MonitorClient(config, self)
+        except BaseException:
+            dumps.close()
+            raise
+        finally:
+            os.close(self.journal.descriptor)
+            link.socket.close()
+        _tracers.append(self)
+        self.recorder.install(self._patches)
+        if not job.starting:
+            self.backward.install(self._patches)
+            self._exits.install(self._patches)
+            TorchEvents.shutdown.listen(self._patches, Order.TRACER, lambda _: self.close())
+
+    @staticmethod
+    def in_use() -> RankTracer | None:
+        return next((tracer for tracer in _tracers if tracer._guards), None)
+
+    def attach(self, guard: StepTracer, channel: Channel, saver: Saver) -> None:
+        self._guards.append(guard)
+        self._channels[guard] = channel
+        self._savers.append(saver)
+
+    def detach(self, guard: StepTracer, saver: Saver, at_exit: bool) -> None:
+        """The last guard takes the tracer with it. Until then it may be the one that saves."""
+        self._guards.remove(guard)
+        del self._channels[guard]
+        try:
+            if at_exit:
+                self._exits.at_exit()
+            elif not self._guards:
+                self.close()
+        finally:
+            self._savers.remove(saver)
+
+    def note_earlier_collectives(self, group: dist.ProcessGroup, tensor: torch.Tensor) -> None:
+        """Those from before this tracer may still be on the GPU, and hang the first step."""
+        self.recorder.lane_of(group)
+        lane = self.recorder.lane('before the guard', sorted(self.job.nodes), group)
+        if lane is not None:
+            entry = self.recorder.enter(
+                lane, self.recorder.known(Call(BUFFERS)), State.WAITING, tensor
+            )
+            self.recorder.finish(entry)
+
+    def begin_step(self, batch: Batch) -> None:
+        """The steps of several guards may nest. The outermost counts."""
+        self._open_steps += 1
+        if self._open_steps == 1:
+            self.recorder.training_thread = threading.get_ident()
+            self.recorder.release_work()
+            self.recorder.all_reduces.forget()
+            self._probe.forget()
+            self._failures.begin_step()
+            self._exits.begin_step()
+            self.journal.write_batch(batch)
+            self.journal.begin_step(batch.step)
+
+    def end_step(self, error: BaseException | None) -> None:
+        self._open_steps -= 1
+        if isinstance(error, Exception) and not self._has_left:
+            self._failures.note(error, ends_step=True)
+            for guard in self._guards:
+                guard.fail_reduction()
+        elif isinstance(error, SystemExit):
+            self._exits.note_exit_from_step(error)
+        if not self._open_steps:
+            self.journal.enter(Phase.BETWEEN)
+
+    def report(self, error: GuardError) -> None:
+        """The ranks cannot go on together. Returns once the verdict is out."""
+        if isinstance(error, DisagreementError):
+            self.journal.write(Note.OBJECTION, Objection(error.reason, error.fix))
+        else:
+            self._failures.note(error)
+        self._client.will_raise = True
+        if not self._has_left and not self._client.stopping:
+            if not isinstance(error, DisagreementError):
+                self._declare(Ending(RAISED))
+            self._client.await_answer(_VERDICT_SECONDS)
+        self._client.will_raise = False
+
+    def submit(self, finding: Finding) -> bool:
+        """Have the monitors publish this rank's own verdict. Returns whether they did."""
+        if self._has_left:
+            return False
+        paragraphs = [[line[:300] for line in lines[:40]] for lines in finding.paragraphs]
+        self.journal.write(Note.FINDING, finding._replace(paragraphs=paragraphs))
+        self._client.will_raise = True
+        self._client.await_answer(_VERDICT_SECONDS)
+        self._client.will_raise = False
+        return self._client.stopping
+
+    # The next four answer the monitor, on the client's threads.
+
+    def probe(self, request: m.ProbeRequest) -> m.ProbeReply:
+        channels = list(self._channels.values())
+        return self._probe.answer(request, {peer for own in channels for peer in own.severed()})
+
+    def save(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved:
+        """Of several guards' models, one alone would not resume the run."""
+        return self._savers[0].answer(request) if len(self._savers) == 1 else m.Offered(None)
+
+    def allow_sigterm(self) -> None:
+        self._dumps.allow_sigterm()
+
+    def on_monitor_end(self) -> None:
+        self._dumps.allow_sigterm()
+        self.recorder.restore_timeouts()
+
+    @failsafe('a crash may get no verdict', lambda self, _: self._uninstall())
+    def leave(self, ending: Ending) -> None:
+        """Stays until it is known that no rank misses this one. A verdict ends the process."""
+        if os.getpid() != self._pid:
+            return
+        if not self._has_left and ending.how in (CLOSED, FINISHED) and not self._failures.has_noted:
+            self._await_the_gpu()
+        if not self._has_left and not self._client.stopping:
+            self._declare(ending)
+            self._client.await_answer(_VERDICT_SECONDS)
+        if self._client.stopping:
+            self._client.await_answer(_VERDICT_SECONDS)  # this rank may be the one that saves
+        if self._client.stopping and ending.how != CLOSED:
+            self._client.exit()
+        if not self._client.stopping:
+            self._uninstall()
+
+    def _await_the_gpu(self) -> None:
+        """A collective keeps the lifted timeout that it was launched with, so we see it out."""
+        recorder, client = self.recorder, self._client
+        with contextlib.suppress(RuntimeError):  # a broken context
+            streams = list(recorder.streams.values()) if recorder.extends_timeouts else []
+            marks = (backend.accelerator_of(s.device).record_event(s) for s in streams if s)
+            events = list(filter(None, marks))
+            while (
+                recorder.extends_timeouts
+                and not client.stopping
+                and not all(e.query() for e in events)
+            ):
+                time.sleep(0.002)
+
+    def exit_during_start_up(self, error: BaseException) -> None:
+        """The monitor stays, in case that another rank waits for this one."""
+        self._failures.note(error)
+        self._declare(Ending(RAISED))
+
+    def close(self) -> None:
+        if self.job.starting:
+            self._uninstall()
+        else:
+            self._exits.at_close()
+
+    def _declare(self, ending: Ending) -> None:
+        self._has_left, self.recorder.active = True, False
+        if ending.how == FINISHED and not self._open_steps:
+            self._failures.forget()
+        self.journal.write(Note.ENDING, ending)
+
+    def _uninstall(self) -> None:
+        if self not in _tracers:
+            return
+        _tracers.remove(self)
+        self.recorder.active = False
+        self.recorder.restore_timeouts()
+        self.recorder.all_reduces.forget()
+        self.recorder.ends = None
+        self._probe.forget()
+        self._patches.undo()
+        self._client.finish(quit_now=self.job.starting)
+        self._dumps.close()
+
+    def _abandon_in_child(self) -> None:
+        self.recorder.active = False
+        self._client.abandon_in_child()
+        self._dumps.close()
+        self._patches.undo()
+
+
+_tracers: list[RankTracer] = []
+
+
+def _abandon_in_child() -> None:
+    while _tracers:
+        _tracers.pop()._abandon_in_child()
+
+
+if hasattr(os, 'register_at_fork'):
+    os.register_at_fork(after_in_child=_abandon_in_child)
+
+
+def _facts_of_this_rank() -> dict[str, str]:
+    facts = {'Python': platform.python_version(), 'kernel': platform.release()}
+    facts['CPU cores'] = str(os.cpu_count())
+    for name in filter(sys.modules.get, _PACKAGES):
+        facts[name] = str(getattr(sys.modules[name], '__version__', ''))
+    with contextlib.suppress(Exception):
+        facts['backend'] = str(dist.get_backend())
+        facts.update(backend.device_facts())
+    settings = sorted(name for name in os.environ if name.startswith(_SETTINGS))
+    return {**facts, **{name: os.environ[name][:200] for name in settings[:50]}}

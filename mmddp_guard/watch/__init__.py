@@ -1,1 +1,0 @@
-"""Observes a rank. Nothing here changes what is computed."""

@@ -1,1 +1,0 @@
-"""The process beside each rank, which outlives it. Standard library only."""
