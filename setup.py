@@ -10,7 +10,7 @@ setup(
     long_description_content_type='text/markdown',
     license='Apache-2.0',
     packages=find_packages(include=['mmddp_guard', 'mmddp_guard.*']),
-    package_data={'mmddp_guard': ['py.typed', 'cli/report.css']},
+    package_data={'mmddp_guard': ['py.typed', 'cli/report.css', 'hosts/script/site/*.py']},
     python_requires='>=3.7',
     # No torch, mmcv or NumPy here: installing the guard must never replace a working set.
     install_requires=['nvidia-ml-py>=11.515.48'],

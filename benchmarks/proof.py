@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import zoo
-from mmddp_guard.check import data, loading, models
+from mmddp_guard.check import data, models
 from mmddp_guard.hosts import configs
 from mmddp_guard.records.store import write_whole
 from tests.support import launch, stack
@@ -38,7 +38,7 @@ def plain(value):
 
 
 def config_for(found, guard):
-    loaded = loading.load(found['config'])
+    loaded = models.load(found['config'])
     config, own, side = loaded.config, data.targets_of(loaded.config), found['image_size']
     batches = [data.ORDINARY, *zoo.odd_batches(found), data.ORDINARY]
     dataset = dict(type='SyntheticImages', targets=own._asdict(), side=side, batches=batches)

@@ -19,7 +19,7 @@ from mmddp_guard.backend.events import NewGroup, Order, TorchEvents
 from mmddp_guard.comm.channel import WaitPolicy
 from mmddp_guard.comm.rendezvous import StoreExchange
 from mmddp_guard.doctor import memory, report, survey, trials
-from mmddp_guard.doctor.examination import Examiner
+from mmddp_guard.doctor.trials import CureSearch
 from mmddp_guard.monitor import proc
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Patches
@@ -67,7 +67,7 @@ def _probe(kind: str, size: int | None, one_node: bool) -> Json:
         return _answer(False, {}, f'this node was not probed: {reason}.')
     size = size or (2 if kind == 'gloo' else gpus)
     run = functools.partial(trials.run, kind)
-    found = Examiner(facts, kind, size, run).examine_for_a_job(one_node)
+    found = CureSearch(facts, kind, size, run).examine_for_a_job(one_node)
     if found.first.passed:
         return _answer(True, {}, f'this node needs no setting: it {report.describe(found.first)}.')
     fault = f'the probe {report.describe(found.first)}'

@@ -8,7 +8,7 @@ import re
 import signal
 import traceback
 from types import CodeType
-from typing import Callable, TypeVar, cast
+from typing import TYPE_CHECKING, Callable, Iterable, TypeVar, cast
 
 from mmddp_guard.wording import printable
 
@@ -44,6 +44,11 @@ class StepDropped(BaseException):
 class PeerDisabled(BaseException):
     """A rank's guard has switched itself off after a bug, so its next message will never come."""
 
+
+if TYPE_CHECKING:
+    from typing import Protocol as Protocol
+else:
+    Protocol = object  # which Python 3.7 lacks
 
 _Function = TypeVar('_Function', bound=Callable[..., object])
 _told: set[str] = set()
@@ -91,10 +96,15 @@ def runs_the_jobs_code(function: _Function) -> _Function:
     return function
 
 
+def signal_handlers(numbers: Iterable[int]) -> set[CodeType | None]:
+    handlers = map(signal.getsignal, numbers)
+    return {getattr(getattr(it, 'func', it), '__code__', None) for it in handlers}
+
+
 def is_the_jobs(error: BaseException) -> bool:
     """Whether this error is the job's own. A signal handler raises in whichever code runs."""
-    handlers = [signal.getsignal(number) for number in range(1, signal.NSIG)]
-    codes = {getattr(getattr(it, 'func', it), '__code__', None) for it in handlers}
     raised_in = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
-    is_foreign = not raised_in.isdisjoint(codes | _calls_into_the_job)
+    is_foreign = not raised_in.isdisjoint(
+        signal_handlers(range(1, signal.NSIG)) | _calls_into_the_job
+    )
     return isinstance(error, GuardError) or is_foreign or bool(_OF_THE_JOB.search(str(error)))

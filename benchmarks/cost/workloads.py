@@ -111,13 +111,13 @@ def _reduce_mean(tensor):
 def detector(variant, stack):
     """ATSS with a ResNet-18, on two images of 128 pixels, through its host's ``train_step``."""
     import mmddp_guard
-    from mmddp_guard.check import loading, models
+    from mmddp_guard.check import models
 
     config = installed.folder('mmdet') / '.mim/configs/atss/atss_r50_fpn_1x_coco.py'
     smaller = ['model.backbone.depth=18', 'model.neck.in_channels=[64,128,256,512]']
-    loaded = loading.load(str(config), smaller)
+    loaded = models.load(str(config), smaller)
     logging.disable(logging.WARNING)
-    subject = models.Subject(loaded, data.targets_of(loaded.config), 128, str(device()))
+    subject = models.ModelUnderTest(loaded, data.targets_of(loaded.config), 128, str(device()))
     net, batch = subject.fresh_model(), subject.batch(data.ORDINARY)
     kind = mmddp_guard.GuardedDistributedDataParallel
     model = (kind if variant == 'guard' else kind.__base__)(

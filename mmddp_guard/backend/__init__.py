@@ -5,4 +5,3 @@ from mmddp_guard.backend.autograd import *
 from mmddp_guard.backend.ddp import *
 from mmddp_guard.backend.groups import *
 from mmddp_guard.backend.tensors import *
-from mmddp_guard.backend.timeouts import *

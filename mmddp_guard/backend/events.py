@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mmddp_guard.backend import autograd, groups, timeouts
+from mmddp_guard.backend import autograd, groups
 from mmddp_guard.backend.ddp import never_compiled
 from mmddp_guard.patching import Patches
 
@@ -185,7 +185,7 @@ def _patch_group_creation(patches: Patches, event: Event[NewGroup, Any]) -> None
         result = event.emit(call, lambda _: original(*args, **kwargs))
         group = result[0] if isinstance(result, tuple) else result
         with contextlib.suppress(TypeError, KeyError):  # this rank may be no member
-            timeouts.note_creation_timeout(group, kwargs['timeout'])
+            groups.note_creation_timeout(group, kwargs['timeout'])
         return result
 
     patches.wrap(dist.distributed_c10d, '_new_process_group_helper', create)

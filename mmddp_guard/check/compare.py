@@ -21,9 +21,9 @@ class Outcome(NamedTuple):
     Attributes:
         unparsable: keys whose values the stock parser refuses, such as ``None``.
         graphless: the loss keys without a graph.
-        anchored: parameters behind the ``anchors``: synchronised layers that feed the loss only on
-            the ordinary batch. They got a backward of zeros, as the guard would give them.
-        unfed: the synchronised layers that feed no loss.
+        sync_layers: the synchronised layers that feed the loss only on the ordinary batch. They
+            got a backward of zeros, as the guard would give them.
+        unused_layers: the synchronised layers that feed no loss.
     """
 
     keys: tuple[str, ...] = ()
@@ -33,9 +33,9 @@ class Outcome(NamedTuple):
     nonfinite: Mapping[str, float] = {}
     nonfinite_gradients: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
-    anchors: int = 0
-    anchored: tuple[str, ...] = ()
-    unfed: frozenset[object] = frozenset()
+    sync_layers: int = 0
+    behind_sync_layers: tuple[str, ...] = ()
+    unused_layers: frozenset[object] = frozenset()
     entries: Sequence[Entry] = ()
     failure: Failure | None = None
 
@@ -128,8 +128,8 @@ def _record(rank: int, steps: Sequence[Sequence[Entry]], lanes: Iterable[str]) -
 
 
 def _collectives(ordinary: Outcome, odd: Outcome) -> Iterator[Difference]:
-    # Where the ordinary rank would need anchors too, its backward was not run as it would be.
-    last = Phase.BACKWARD if ordinary.unfed <= odd.unfed else Phase.FORWARD
+    # Where the ordinary rank would need sync_layers too, its backward was not run as it would be.
+    last = Phase.BACKWARD if ordinary.unused_layers <= odd.unused_layers else Phase.FORWARD
     own = [[e for e in side.entries if e.phase <= last] for side in (ordinary, odd)]
     lanes = sorted({entry.lane for entries in own for entry in entries})
     # After an ordinary step on both ranks, by which the diagnosis knows what is usual.
@@ -145,13 +145,13 @@ def _collectives(ordinary: Outcome, odd: Outcome) -> Iterator[Difference]:
             guarded=f'stops with a verdict. The code must change: {finding.fix}',
             remedy=CHANGE,
         )
-    elif odd.unfed != ordinary.unfed:
+    elif odd.unused_layers != ordinary.unused_layers:
         yield Difference(
             'synchronised layer',
             'a synchronised layer (SyncBN) runs, but feeds the loss on only one of the batches. '
             "So its backward's all-reduce is left out",
-            odd.anchored,
-            tuple(by_module(odd.anchored, 8)),
+            odd.behind_sync_layers,
+            tuple(by_module(odd.behind_sync_layers, 8)),
             'hangs or aborts, with find_unused_parameters too.',
             _REPAIRS,
             REPAIRED,

@@ -9,12 +9,12 @@ from typing import Callable, Sequence
 
 import torch
 
-from mmddp_guard.check import compare, data, loading, models, report
+from mmddp_guard.check import compare, data, models, report
 from mmddp_guard.check.compare import Outcome
-from mmddp_guard.check.loading import CannotCheck, Loaded
+from mmddp_guard.check.models import CannotCheck, Loaded
 from mmddp_guard.check.report import Report
-from mmddp_guard.check.trial import SimulatedPeer, Trial
-from mmddp_guard.comm.network import loopback_interface
+from mmddp_guard.check.trial import BatchRun, SimulatedPeer
+from mmddp_guard.comm.rendezvous import loopback_interface
 from mmddp_guard.diagnosis import drops, places
 from mmddp_guard.hosts import configs
 from mmddp_guard.patching import Patches
@@ -32,7 +32,7 @@ Progress = Callable[[Report, str], None]
 def examine(path: str, settings: Sequence[str], device: str, progress: Progress) -> Report:
     found = report.new(path)
     try:
-        loaded = loading.load(path, settings)
+        loaded = models.load(path, settings)
         _Examination(loaded, device, found, progress).run()
     except CannotCheck as error:
         return report.conclude(found, str(error))
@@ -57,7 +57,9 @@ class _Examination:
             is_segmentation = not self._targets.boxes
             self._chances = data.chances(config, loaded.is_mmcv1, is_segmentation)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            reason = f'{found["config"]} has a setting of the wrong type: {loading.gist(error)}'
+            reason = (
+                f'{found["config"]} has a setting of the wrong type: {models.first_line(error)}'
+            )
             raise CannotCheck(reason) from None
         os.environ.update({'HF_HUB_OFFLINE': '1', **loopback_interface()})
         torch.set_flush_denormal(True)  # random weights give many of them, which are very slow
@@ -81,15 +83,17 @@ class _Examination:
         if subject.has_unreachable_step:
             raise CannotCheck("check ran the model's loss, but cannot run its own train_step.")
 
-    def _run_ordinary(self) -> tuple[models.Subject, Outcome]:
+    def _run_ordinary(self) -> tuple[models.ModelUnderTest, Outcome]:
         failures: list[Failure] = []
         for side in models.sides_to_try(self._loaded.config, self._targets):
             self._found.update(device=self._device.replace('cuda', 'gpu'), image_size=side)
             self._progress(self._found, data.ORDINARY)
             try:
-                subject = models.Subject(self._loaded, self._targets, side, self._device)
+                subject = models.ModelUnderTest(self._loaded, self._targets, side, self._device)
             except Exception as error:
-                raise CannotCheck(f'the model cannot be built: {loading.gist(error)}') from None
+                raise CannotCheck(
+                    f'the model cannot be built: {models.first_line(error)}'
+                ) from None
             outcome = self._try(subject, data.ORDINARY, None)
             if outcome.failure is None and not outcome.has_graph:
                 raise CannotCheck('the model gives no loss with a graph on an ordinary batch.')
@@ -101,12 +105,12 @@ class _Examination:
                 break
         raise CannotCheck(_reason(failures[-1], data.ORDINARY))
 
-    def _try(self, subject: models.Subject, batch: str, ordinary: Outcome | None) -> Outcome:
+    def _try(self, subject: models.ModelUnderTest, batch: str, ordinary: Outcome | None) -> Outcome:
         self._progress(self._found, batch)
         self._peer.begin(is_ordinary=ordinary is None)
         gc.collect()  # hooks keep the last batch's model and gradients in a cycle
         model = subject.fresh_model()
-        return Trial(model).run(
+        return BatchRun(model).run(
             lambda: subject.losses(model, batch),
             lambda losses: subject.own_total(model, losses),
             ordinary,

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from mmddp_guard import backend
 from mmddp_guard.backend import tensors
 from mmddp_guard.backend.autograd import nodes_behind
-from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
+from mmddp_guard.backend.events import Order
 from mmddp_guard.check.compare import Outcome
 from mmddp_guard.comm.channel import Channel, WaitPolicy
-from mmddp_guard.hosts.overrides import FinishedWork
+from mmddp_guard.hosts.overrides import simulate_peers
 from mmddp_guard.patching import Patches
 from mmddp_guard.records.ring import JournalWriter
 from mmddp_guard.records.schema import TOTAL, Entry, Frame, Phase, Site
@@ -24,20 +24,12 @@ from mmddp_guard.records.stacks import outwards, site_of
 from mmddp_guard.step import loss_values
 from mmddp_guard.step.sync_layers import SyncLayers
 from mmddp_guard.tracing import exits
-from mmddp_guard.tracing.calls import operation_of, tensors_in
 from mmddp_guard.tracing.recorder import Launch, Recorder
-
-_COMBINE: dict[str, Any] = {
-    'max': torch.max,
-    'min': torch.min,
-    'product': torch.mul,
-    'avg': lambda own, theirs: (own + theirs) / 2,
-}
 
 Parser = Callable[[Any], Any]  # the model's own way to a total, or None for the usual one
 
 
-class Trial:
+class BatchRun:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._patches = model, Patches()
         self._entries: list[Entry] = []
@@ -98,21 +90,29 @@ class Trial:
         for node, name in nodes.items():
             node.register_hook(lambda *_, name=name: reached.add(name))
         roots = [total] if _has_graph(total) else []
-        fed = nodes_behind(roots)
-        unfed: Mapping[object, Tensor] = self._layers.unused_by(fed)
-        anchors = [own for place, own in unfed.items() if ordinary and place not in ordinary.unfed]
-        anchored = {nodes[node] for node in nodes_behind(anchors) - fed if node in nodes}
+        reached_nodes = nodes_behind(roots)
+        unused_layers: Mapping[object, Tensor] = self._layers.unused_by(reached_nodes)
+        sync_layers = [
+            own
+            for place, own in unused_layers.items()
+            if ordinary and place not in ordinary.unused_layers
+        ]
+        behind_sync_layers = {
+            nodes[node] for node in nodes_behind(sync_layers) - reached_nodes if node in nodes
+        }
         self._phase, self._recorder.in_backward = Phase.BACKWARD, True
-        if roots or anchors:
-            gradients = [*map(torch.ones_like, roots), *map(torch.zeros_like, anchors)]
-            torch.autograd.backward([*roots, *anchors], gradients)
+        if roots or sync_layers:
+            gradients = [*map(torch.ones_like, roots), *map(torch.zeros_like, sync_layers)]
+            torch.autograd.backward([*roots, *sync_layers], gradients)
         given = [(name, p.grad) for name, p in named.items() if p.grad is not None]
         return Outcome(
             nonfinite_gradients=tuple(tensors.nonfinite_names(given)),
-            unused=tuple(name for name in named if name not in reached or name in anchored),
-            anchors=len(anchors),
-            anchored=tuple(name for name in named if name in anchored),
-            unfed=frozenset(unfed),
+            unused=tuple(
+                name for name in named if name not in reached or name in behind_sync_layers
+            ),
+            sync_layers=len(sync_layers),
+            behind_sync_layers=tuple(name for name in named if name in behind_sync_layers),
+            unused_layers=frozenset(unused_layers),
         )
 
 
@@ -135,7 +135,7 @@ class SimulatedPeer:
         self._ordinary: list[Tensor] = []
         self._is_ordinary, self._calls = True, 0
         backend.pretend_two_ranks(patches)
-        TorchEvents.collective.subscribe(patches, Order.SIMULATION, self._answer)
+        simulate_peers(patches, Order.SIMULATION, lambda own, _: [self._theirs(own)])
 
     def begin(self, is_ordinary: bool) -> None:
         self._is_ordinary, self._calls = is_ordinary, 0
@@ -148,24 +148,3 @@ class SimulatedPeer:
         index, self._calls = self._calls, self._calls + 1
         known = self._ordinary[index] if index < len(self._ordinary) else own
         return known if (known.shape, known.dtype) == (own.shape, own.dtype) else own.clone()
-
-    def _answer(self, _: Proceed, call: TorchCall) -> FinishedWork:
-        operation, values = operation_of(call.name), [*call.args[1:], *call.kwargs.values()]
-        first, second = (tensors_in(value) for value in (*values, None, None)[:2])
-        with torch.no_grad():
-            if operation in ('all_reduce', 'reduce'):
-                combine = _COMBINE.get(backend.reduce_operator(values[1:]), torch.add)
-                for own in first:
-                    own.data.copy_(combine(own, self._theirs(own)))
-            elif operation in ('all_gather', 'gather') and second:
-                parts = [second[0], self._theirs(second[0])]
-                if len(first) == 1:
-                    parts = [torch.cat([part.reshape(-1) for part in parts])]
-                for output, part in zip(first, parts):
-                    if output.numel() == part.numel():
-                        output.data.copy_(part.reshape(output.shape))
-            elif operation in ('reduce_scatter', 'scatter', 'all_to_all') and first and second:
-                flat = torch.cat([part.reshape(-1) for part in second])
-                for output in (own for own in first if own.numel() <= flat.numel()):
-                    output.data.copy_(flat[: output.numel()].reshape(output.shape))
-        return FinishedWork(first)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmddp_guard.children import Child, Start
-from mmddp_guard.comm.network import loopback_interface, reserve_port
+from mmddp_guard.comm.rendezvous import loopback_interface, reserve_port
 
 _RANKS = 2
 _DEADLINE_SECONDS = 300

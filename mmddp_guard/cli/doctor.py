@@ -11,10 +11,10 @@ from typing import Sequence
 
 from mmddp_guard import cpu_mode
 from mmddp_guard.doctor import report, trials
-from mmddp_guard.doctor.examination import Examiner
 from mmddp_guard.doctor.facts import Facts
 from mmddp_guard.doctor.report import Report
 from mmddp_guard.doctor.survey import survey
+from mmddp_guard.doctor.trials import CureSearch
 from mmddp_guard.wording import show
 
 
@@ -38,7 +38,7 @@ def _examine(backend: str, size: int | None) -> Report:
         return Report(facts, backend, None, obstacle)
     size = size or (2 if backend == 'gloo' else facts.torch.gpus or 0)
     run_trials = functools.partial(_run_aloud if sys.stderr.isatty() else trials.run, backend)
-    return Report(facts, backend, Examiner(facts, backend, size, run_trials).examine())
+    return Report(facts, backend, CureSearch(facts, backend, size, run_trials).examine())
 
 
 def _obstacle(facts: Facts, backend: str, size: int | None) -> str:

@@ -6,7 +6,7 @@ import argparse
 import os
 from typing import Sequence
 
-from mmddp_guard.cli import demo, explain, report, status, stored
+from mmddp_guard.cli import demo, report, status, stored
 
 _WORK_DIR = "the job's work folder, or one run's"
 
@@ -27,7 +27,7 @@ def parser() -> argparse.ArgumentParser:
     command = commands.add_parser('explain', help=summary, description=summary)
     command.add_argument('work_dir', metavar='WORK_DIR', help=_WORK_DIR)
     command.add_argument('--json', action='store_true', help='print the verdict as JSON')
-    command.set_defaults(run=lambda given: explain.run(given.work_dir, given.json))
+    command.set_defaults(run=lambda given: stored.explain(given.work_dir, given.json))
 
     summary = 'show what each rank is doing now, whom it waits for, and any straggler'
     command = commands.add_parser('status', help=summary, description=summary)

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Collection, Hashable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 from xml.etree.ElementTree import Element, tostring
 
-from mmddp_guard.cli import explain, status, stored
-from mmddp_guard.cli.explain import text_of
-from mmddp_guard.diagnosis import alignment, places
+from mmddp_guard.cli import status, stored
+from mmddp_guard.cli.stored import text_of
+from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.status import Status, straggler_in
+from mmddp_guard.diagnosis.waits import find_waits
 from mmddp_guard.records import store
 from mmddp_guard.records.codec import Journal, Json
-from mmddp_guard.records.schema import MESSAGE, Entry, Timing
+from mmddp_guard.records.schema import MESSAGE, Entry, Records, State, Timing
 from mmddp_guard.wording import at_most, counted, name_ranks, printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MOST_COLUMNS, _MOST_DROPS = 5, 100
 _PARTS = {'loading': 'between steps (data loading)', 'compute': 'compute', 'waiting': 'waiting'}
 _WIDTH, _HEIGHT, _MARGIN = 900, 130, 70
+_BEFORE, _AFTER = 6, 3
 
 
 def run(work_dir: str, output: str) -> int:
@@ -27,7 +29,9 @@ def run(work_dir: str, output: str) -> int:
     journals, verdict = latest.journals(), latest.verdict()
     now = status.read(latest, journals, verdict)
     # A live job's monitors give the verdict, if one is due. A long wait is none.
-    document = verdict or ({'text': ''} if now.is_live else explain.derived(latest, journals))
+    document = verdict or (
+        {'text': ''} if now.is_live else stored.derived_verdict(latest, journals)
+    )
     text = render(latest.folder.name, document, now, journals, latest.drops())
     try:
         if os.path.isfile(output) or not os.path.exists(output):
@@ -85,7 +89,7 @@ def _collectives(verdict: Json, journals: Mapping[int, Journal]) -> Iterator[Ele
     records = {rank: journal.record for rank, journal in journals.items()}
     has_parted = verdict.get('kind') in ('mismatch', 'stall', 'crash')
     step = verdict.get('step') if isinstance(verdict.get('step'), int) else 0
-    columns, rows, marked = alignment.align(records, verdict['text'] * has_parted, step or 0)
+    columns, rows, marked = align(records, verdict['text'] * has_parted, step or 0)
     if not rows:
         return
     yield tag('h2', 'The last collectives')
@@ -235,3 +239,67 @@ def row(cells: Iterable[object], kind: str = '') -> Element:
 def table(head: Sequence[object], rows: Iterable[Element], kind: str = '') -> Element:
     top = tag('thead', tag('tr', *(tag('th', cell, scope='col') for cell in head)))
     return tag('div', tag('table', top, tag('tbody', *rows), kind=kind), kind='scroll')
+
+
+class Alignment(NamedTuple):
+    """``columns`` are groups of ranks that did the same, and each row has a cell for each."""
+
+    columns: list[list[int]]
+    rows: list[list[Entry | None]]
+    marked: int | None
+
+
+def align(records: Records, verdict_text: str, step: int) -> Alignment:
+    """Without a verdict nothing is marked, as the journals were written at different moments."""
+    paired: dict[tuple[str, int], dict[int, Entry]] = {}
+    for rank, record in records.items():
+        for entry in record.entries:
+            if entry.state is not State.VOID and entry.lane.startswith('group'):
+                paired.setdefault((entry.lane, entry.number), {})[rank] = entry
+    keys = sorted(paired, key=lambda key: (min(_moment(e) for e in paired[key].values()), key))
+    rows = [paired[key] for key in keys]
+    marked = _first_difference(records, rows, verdict_text, step) if verdict_text else None
+    end = len(rows) if marked is None else marked + 1 + _AFTER
+    start = max(min(end, len(rows)) - 1 - _BEFORE - _AFTER, 0)
+    rows = rows[start:end]
+    waits = {
+        r: w.entry for r, w in find_waits(records).items() if w.entry.call.operation == MESSAGE
+    }
+    rows += [waits] * bool(waits and verdict_text)
+    columns = places.grouped(records, lambda own: tuple(_look(row.get(own.rank)) for row in rows))
+    cells = [[row.get(ranks[0]) for ranks in columns] for row in rows]
+    return Alignment(columns, cells, None if marked is None else marked - start)
+
+
+def _moment(entry: Entry) -> tuple[int, int]:
+    return entry.step, entry.phase
+
+
+def _look(entry: Entry | None) -> Hashable:
+    return entry and (entry.call.signature, tuple(places.own_frames(entry.site)[:1]))
+
+
+def _first_difference(
+    records: Records, rows: list[dict[int, Entry]], text: str, step: int
+) -> int | None:
+    """Correct branches differ too, so a line that the verdict names comes first."""
+    differing = []
+    for index, row in enumerate(rows):
+        rank, entry = min(row.items())
+        # A rank's journal may simply not reach back this far.
+        behind = [
+            other
+            for other in records[rank].lanes[entry.lane].members
+            if other in records and _calls(records, other, entry.lane) <= entry.number
+        ]
+        is_recent = max(own.step for own in row.values()) >= step
+        if is_recent and (behind or len(set(map(_look, row.values()))) > 1):
+            frames = (places.own_frames(own.site)[:1] for own in row.values())
+            is_named = any(f'at {f.path}:{f.line} ' in text for own in frames for f in own)
+            differing.append((not is_named, index))
+    return min(differing)[1] if differing else None
+
+
+def _calls(records: Records, rank: int, lane: str) -> int:
+    lanes = records[rank].lanes
+    return lanes[lane].calls if lane in lanes else 0

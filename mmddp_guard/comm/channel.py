@@ -16,7 +16,6 @@ import threading
 import time
 import weakref
 from typing import (
-    TYPE_CHECKING,
     Callable,
     Iterator,
     Mapping,
@@ -27,14 +26,9 @@ from typing import (
 )
 
 from mmddp_guard.comm.connection import MAX_PAYLOAD, Connection, frame, wait_for
-from mmddp_guard.errors import GuardError, LostPeerError, PeerDisabled, StepDropped
+from mmddp_guard.errors import GuardError, LostPeerError, PeerDisabled, Protocol, StepDropped
 from mmddp_guard.records import codec
 from mmddp_guard.wording import name_ranks
-
-if TYPE_CHECKING:
-    from typing import Protocol
-else:
-    Protocol = object
 
 GAVE_UP = 'gave up'  # a rank's last message of a step that failed
 _DISABLED = 'disabled'  # its last message of all, after a bug in its guard

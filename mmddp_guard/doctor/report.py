@@ -10,9 +10,8 @@ import shlex
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from mmddp_guard.doctor import rules
-from mmddp_guard.doctor.examination import Examination
 from mmddp_guard.doctor.facts import ENVIRONMENT, Facts
-from mmddp_guard.doctor.trials import UNKNOWN, Changes, Trial
+from mmddp_guard.doctor.trials import UNKNOWN, Changes, SearchResult, Trial
 from mmddp_guard.records.codec import Json
 from mmddp_guard.wording import at_most, counted, printable
 
@@ -29,7 +28,7 @@ class Report(NamedTuple):
 
     facts: Facts
     backend: str
-    examination: Examination | None
+    examination: SearchResult | None
     obstacle: str = ''
 
     @property

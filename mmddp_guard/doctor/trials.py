@@ -1,22 +1,30 @@
-"""Runs the probe, in fresh processes each time: NCCL reads its settings only once."""
+"""Searches for a cure. Each probe has fresh processes, as NCCL reads its settings only once."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import signal
 import tempfile
 import time
 from pathlib import Path
-from typing import Mapping, NamedTuple, Optional, Sequence
+from typing import Callable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from mmddp_guard.children import Child
-
-Changes = Mapping[str, Optional[str]]  # None unsets a variable
+from mmddp_guard.doctor import rules
+from mmddp_guard.doctor.facts import ENVIRONMENT, Facts, meant_name
 
 PASSED, HUNG, CRASHED, WRONG, UNKNOWN = 'passed', 'hung', 'crashed', 'wrong values', 'did not start'
 IMPORT_SECONDS = 120.0
 # Counted from the moment that all have imported torch. NCCL takes some seconds to connect.
 SECONDS = {'nccl': 30.0, 'gloo': 10.0}
+_SLOWING = ('NCCL_P2P_DISABLE', 'NCCL_P2P_LEVEL', 'NCCL_SHM_DISABLE')
+_PROTECTIVE = (*_SLOWING, 'NCCL_IB_DISABLE', 'NCCL_CUMEM_HOST_ENABLE')  # they may be cures
+_LISTS = ('NCCL_ALGO', 'NCCL_PROTO')  # when empty they allow nothing, so a file's cannot be hidden
+_ONLY_TALK = ('NCCL_DEBUG', 'TORCH_NCCL_')
+_MARKEDLY_FASTER = 1.2
+
+Changes = Mapping[str, Optional[str]]  # None unsets a variable
 
 
 class Trial(NamedTuple):
@@ -109,3 +117,158 @@ class _Group:
             return self._result(UNKNOWN, f'importing torch took over {IMPORT_SECONDS:.0f} s')
         stage = next(answer['stage'] for answer in answers if 'stage' in answer)
         return self._result(HUNG, f'for {self._seconds:.0f} s in {stage}')
+
+
+RunTrials = Callable[[Sequence[Sequence[int]], Changes], 'list[Trial]']
+
+
+@dataclasses.dataclass
+class SearchResult:
+    """``first`` is the node as it is.
+
+    Attributes:
+        is_erratic: the node passed when ``first`` was repeated, so a cure would prove nothing.
+        cure: the smallest change that passed.
+        faster: a sound node that does better without some of the user's settings.
+        bad_cards, bad_pairs: those that failed by themselves, while others did not.
+    """
+
+    first: Trial
+    trials: list[Trial]
+    is_erratic: bool = False
+    cure: Trial | None = None
+    faster: Trial | None = None
+    bad_cards: list[int] = dataclasses.field(default_factory=list)
+    bad_pairs: list[Sequence[int]] = dataclasses.field(default_factory=list)
+
+
+def remedies(facts: Facts, backend: str, one_node: bool = True) -> list[Changes]:
+    """From the least costly to the most. An interface that serves one node may not serve two."""
+    found: list[Changes] = []
+    if rules.is_read('NCCL_CUMEM_HOST_ENABLE', facts.torch.nccl):
+        found.append({'NCCL_CUMEM_HOST_ENABLE': '0'})
+    names = dict.fromkeys(filter(None, [facts.default_interface, 'lo'])) if one_node else {}
+    found += [{f'{backend.upper()}_SOCKET_IFNAME': name} for name in names]
+    if facts.infiniband is None or facts.infiniband:
+        found.append({'NCCL_IB_DISABLE': '1'})
+    if facts.has_nvlink:
+        found.append({'NCCL_P2P_LEVEL': 'NVL'})
+    found += [{'NCCL_P2P_DISABLE': '1'}, {'NCCL_SHM_DISABLE': '1'}]
+    return [r for r in found if any(facts.setting(name) != value for name, value in r.items())]
+
+
+def without(facts: Facts, names: Sequence[str]) -> Changes:
+    """An empty variable hides the line in a file of NCCL's, and counts as unset."""
+    return {name: None if facts.settings[name].origin == ENVIRONMENT else '' for name in names}
+
+
+def _removable(facts: Facts) -> list[str]:
+    return [
+        name
+        for name, own in facts.settings.items()
+        if name == meant_name(name)
+        and not name.startswith(_ONLY_TALK)
+        and (own.origin == ENVIRONMENT or name not in _LISTS)
+    ]
+
+
+def rounds_of_pairs(cards: Sequence[int]) -> Iterator[list[Sequence[int]]]:
+    """Every pair once, with no card twice in a round."""
+    seats: list[int | None] = [*cards, *[None] * (len(cards) % 2)]
+    for _ in seats[1:]:
+        facing = zip(seats[: len(seats) // 2], reversed(seats))
+        yield [sorted((a, b)) for a, b in facing if a is not None and b is not None]
+        seats.insert(1, seats.pop())
+
+
+class CureSearch:
+    def __init__(self, facts: Facts, backend: str, size: int, run: RunTrials) -> None:
+        self._facts, self._backend, self._run = facts, backend, run
+        self._cards = list(range(size))
+        self._trials: list[Trial] = []
+
+    def examine(self) -> SearchResult:
+        found = SearchResult(self._try({}), self._trials)
+        if found.first.passed:
+            found.faster = self._find_faster(found.first)
+        elif self._fails_again(found):
+            self._narrow(found)
+            if found.bad_cards:
+                rest = self._try({}, [card for card in self._cards if card not in found.bad_cards])
+                found.cure = rest if rest.passed else None
+            found.cure = found.cure or self._find_cure(remedies(self._facts, self._backend), True)
+        return found
+
+    def examine_for_a_job(self, one_node: bool) -> SearchResult:
+        """Only additions count, since a user's own setting is never overridden."""
+        found = SearchResult(self._try({}), self._trials)
+        if not found.first.passed and self._fails_again(found):
+            ladder = remedies(self._facts, self._backend, one_node)
+            free = [remedy for remedy in ladder if self._facts.settings.keys().isdisjoint(remedy)]
+            found.cure = self._find_cure(free, False)
+        return found
+
+    def _fails_again(self, found: SearchResult) -> bool:
+        if found.first.outcome == UNKNOWN:
+            return False
+        found.is_erratic = self._try_each([self._cards], {})[0].passed
+        return not found.is_erratic
+
+    def _try(self, changes: Changes, cards: Sequence[int] | None = None) -> Trial:
+        cards = self._cards if cards is None else cards
+        known = (t for t in self._trials if (t.changes, list(t.cards)) == (changes, list(cards)))
+        return next(known, None) or self._try_each([cards], changes)[0]
+
+    def _try_each(self, groups: Sequence[Sequence[int]], changes: Changes) -> list[Trial]:
+        trials = self._run(groups, changes)
+        self._trials += trials
+        return trials
+
+    def _narrow(self, found: SearchResult) -> None:
+        if len(self._cards) < 2:
+            return
+        failed = [
+            t.cards[0] for t in self._try_each([[c] for c in self._cards], {}) if not t.passed
+        ]
+        if failed:
+            found.bad_cards = failed if len(failed) < len(self._cards) else []
+            return
+        if len(self._cards) == 2:
+            found.bad_pairs = [self._cards]
+            return
+        for number, pairs in enumerate(rounds_of_pairs(self._cards), 1):
+            found.bad_pairs += [t.cards for t in self._try_each(pairs, {}) if not t.passed]
+            if found.bad_pairs and number >= 3:  # each round may take a hang's time
+                break
+
+    def _find_cure(self, ladder: Sequence[Changes], may_remove: bool) -> Trial | None:
+        own = _removable(self._facts) if may_remove else []
+        mild = without(self._facts, [name for name in own if name not in _PROTECTIVE])
+        removals = [mild, without(self._facts, own)]
+        everything = {name: value for remedy in ladder for name, value in remedy.items()}
+        combined = [everything, *({**removal, **everything} for removal in removals)]
+        for changes in filter(None, [*removals, *ladder, *combined]):
+            if self._try(changes).passed:
+                return self._smallest(changes)
+        return None
+
+    def _smallest(self, changes: Changes) -> Trial:
+        """The most costly is the first to be left out."""
+        for name in reversed(list(changes)):
+            fewer = {other: value for other, value in changes.items() if other != name}
+            if self._try(fewer).passed:
+                changes = fewer
+        return self._try(changes)
+
+    def _find_faster(self, first: Trial) -> Trial | None:
+        facts = self._facts
+        names = [name for name in _SLOWING if facts.setting(name) not in ('', '0')]
+        # On these cards the trial could wedge the driver, to show what is known already.
+        if not names or len(self._cards) < 2 or any(rules.claims_false_p2p(facts)):
+            return None
+        for group in [names, *([name] for name in names)]:
+            trial = self._try(without(facts, group))
+            if trial.passed:
+                is_faster = (trial.bandwidth or 0) >= _MARKEDLY_FASTER * (first.bandwidth or 0)
+                return trial if is_faster else None
+        return None

@@ -68,15 +68,6 @@ class RunnerCheckpoints(CheckpointFormat):
         )
         return (path, self.resume_command(path)) if os.path.isfile(path) else ('', '')
 
-    def note_saved(self, path: str, was_compared: bool) -> None:
-        """The host keeps track itself."""
-
-    def note_nonfinite(self, path: str) -> None:
-        """See ``has_nonfinite_buffers``."""
-
-    def note_equal(self) -> None:
-        """The host keeps track itself."""
-
     def note_step(self, follows_update: bool, starts_epoch: bool, may_drop: bool) -> None:
         """A step begins. A host whose schedules have a state remembers it here."""
 

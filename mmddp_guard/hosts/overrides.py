@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import OrderedDict
 from typing import Any, Callable, Iterable, Mapping, Sequence
@@ -18,6 +19,12 @@ from mmddp_guard.step.loss_values import TOTAL, as_floating, as_tensor, is_numbe
 from mmddp_guard.tracing.calls import operation_of, tensors_in
 
 _NO_DEFAULT = object()
+_COMBINE: dict[str, Any] = {
+    'max': torch.max,
+    'min': torch.min,
+    'product': torch.mul,
+    'avg': lambda own, theirs: (own + theirs) / 2,
+}
 
 Parse = Callable[[Mapping[str, Any]], Any]
 
@@ -81,7 +88,7 @@ class OverrideRunner:
         modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
         attributes = [dict(vars(module)) for module in modules]
         buffers = [(own, dict(own._buffers)) for own in modules]
-        simulate_equal_peers(patches)
+        simulate_peers(patches, Order.HOST, lambda own, size: [own] * (size - 1))
         try:
             for module, earlier in buffers:
                 module._buffers.update({name: _copied(value) for name, value in earlier.items()})
@@ -233,21 +240,30 @@ class FinishedWork:
         return future
 
 
-def simulate_equal_peers(patches: Patches) -> None:
-    """Collectives send nothing, and end as if every rank had given this one's values."""
+def simulate_peers(
+    patches: Patches, order: Order, others: Callable[[Tensor, int], list[Tensor]]
+) -> None:
+    """Collectives send nothing. ``others(own, size)`` is what the other ranks would have given."""
 
     def answer(_: Proceed, call: TorchCall) -> FinishedWork:
         operation, (group, *values) = operation_of(call.name), (*call.args, *call.kwargs.values())
         first, second = (tensors_in(value) for value in (*values, None, None)[:2])
-        if operation in ('all_reduce', 'reduce') and backend.reduce_operator(values[1:]) in (
-            '',
-            'sum',
-        ):
-            for own in first:
-                own.data.mul_(group.size())
-        elif operation in ('all_gather', 'gather') and second:
-            for output in first:
-                output.data.view(-1, second[0].numel()).copy_(second[0].data.reshape(1, -1))
+        with torch.no_grad():
+            if operation in ('all_reduce', 'reduce'):
+                combine = _COMBINE.get(backend.reduce_operator(values[1:]), torch.add)
+                for own in first:
+                    own.data.copy_(functools.reduce(combine, others(own, group.size()), own))
+            elif operation in ('all_gather', 'gather') and second:
+                parts = [second[0], *others(second[0], group.size())]
+                if len(first) == 1:
+                    parts = [torch.cat([part.reshape(-1) for part in parts])]
+                for output, part in zip(first, parts):
+                    if output.numel() == part.numel():
+                        output.data.copy_(part.reshape(output.shape))
+            elif operation in ('reduce_scatter', 'scatter', 'all_to_all') and first and second:
+                flat = torch.cat([part.reshape(-1) for part in second])
+                for output in (own for own in first if own.numel() <= flat.numel()):
+                    output.data.copy_(flat[: output.numel()].reshape(output.shape))
         return FinishedWork(first)
 
-    TorchEvents.collective.subscribe(patches, Order.HOST, answer)
+    TorchEvents.collective.subscribe(patches, order, answer)

@@ -9,8 +9,7 @@ import time
 from mmddp_guard.diagnosis.waits import SETTLED_AFTER, may_be_waiting
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.monitor import proc
-from mmddp_guard.monitor.proc import Usage
-from mmddp_guard.monitor.process import FATAL, REQUESTS, STACKS, RankProcess
+from mmddp_guard.monitor.proc import FATAL, REQUESTS, STACKS, RankProcess, Usage
 from mmddp_guard.records.ring import JournalReader
 from mmddp_guard.records.schema import (
     ABORTS,

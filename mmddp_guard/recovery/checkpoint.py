@@ -19,7 +19,7 @@ from mmddp_guard.diagnosis import verdict
 from mmddp_guard.errors import failsafe
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.records.schema import SaveOffer, SaveResult
-from mmddp_guard.recovery import buffers
+from mmddp_guard.recovery import snapshots
 from mmddp_guard.recovery.queued_updates import CannotRewind, QueuedUpdates, Restore
 from mmddp_guard.state import Progress, Updates, Weights
 
@@ -127,9 +127,9 @@ class EmergencySaver:
         self._holds_lock = False
         self._parameters = list(weights.module.parameters())
         self._marks = backend.edit_marks(self._parameters)
-        self._sample = buffers.WeightSample(self._parameters)
-        self._copier = buffers.BufferCopier(weights.module)
-        self._buffers: buffers.Snapshot | None = None  # None until a step follows the update
+        self._sample = snapshots.WeightSample(self._parameters)
+        self._copier = snapshots.BufferCopier(weights.module)
+        self._buffers: snapshots.Snapshot | None = None  # None until a step follows the update
         self._has_failed = False
         self._queued = QueuedUpdates(weights.module, updates.optimizers)
 
@@ -281,7 +281,7 @@ class EmergencySaver:
         try:
             os.makedirs(folder, exist_ok=True)
             with self._weights.accelerator.idle_stream(), torch.no_grad():
-                with buffers.in_state_dict(self._buffers_to_save()):
+                with snapshots.in_state_dict(self._buffers_to_save()):
                     self.format.write(unfinished, step, self._updates.scaler)
                 damage = self._damage()  # a forward may have run on meanwhile
             if damage:

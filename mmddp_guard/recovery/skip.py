@@ -14,7 +14,7 @@ from mmddp_guard.diagnosis.drops import Cause, Drop, DropLimit
 from mmddp_guard.errors import GuardError, StepDropped
 from mmddp_guard.patching import Patches
 from mmddp_guard.records import store
-from mmddp_guard.recovery.rollback import Rollback
+from mmddp_guard.recovery.snapshots import Rollback
 from mmddp_guard.recovery.stop import Stopper
 from mmddp_guard.recovery.zero_fill import CannotZeroFill, CatchUp, FailureReport, ZeroFiller
 from mmddp_guard.state import Progress, Updates, Weights

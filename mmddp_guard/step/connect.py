@@ -11,7 +11,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from mmddp_guard import backend
-from mmddp_guard.comm import network, rendezvous
+from mmddp_guard.comm import rendezvous
 from mmddp_guard.comm.channel import Channel, WaitPolicy
 from mmddp_guard.comm.rendezvous import CoordinatorAddress, StoreExchange
 from mmddp_guard.options import Options
@@ -78,10 +78,10 @@ def connect(
         startup.end()
         return Peers(Channel({}, policy), None, skips)
     exchange, nodes = startup.waiting_for_guards(ranks, lambda: _meet(ranks, policy))
-    address = network.listening_address(policy.rank, nodes)
+    address = rendezvous.listening_address(policy.rank, nodes)
     startup.end()
     job = Job(
-        network.node_names(nodes),
+        rendezvous.node_names(nodes),
         float(options.warn_after),
         float(options.stall_timeout),
         timeout_setting=setup.host.timeout_setting,
@@ -105,10 +105,10 @@ def connect(
 
 def _meet(
     ranks: Sequence[int], policy: WaitPolicy
-) -> tuple[StoreExchange, dict[int, network.Node]]:
+) -> tuple[StoreExchange, dict[int, rendezvous.Node]]:
     store = backend.default_store()
     exchange = StoreExchange(store, ranks, policy)
-    return exchange, exchange.all_gather('node', network.this_node(backend.store_host(store)))
+    return exchange, exchange.all_gather('node', rendezvous.this_node(backend.store_host(store)))
 
 
 def _find_or_start_tracer(

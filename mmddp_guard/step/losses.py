@@ -9,14 +9,16 @@ from concurrent.futures import Future
 from typing import Any, Callable, Dict, Mapping, Sequence, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from mmddp_guard import backend
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.diagnosis.repairs import Kind, Repair, key_repairs
 from mmddp_guard.errors import DisagreementError, GuardError, is_the_jobs
+from mmddp_guard.step import loss_values
 from mmddp_guard.step.loss_values import TOTAL, Value
-from mmddp_guard.step.messages import Losses, mean_over_ranks
+from mmddp_guard.step.messages import Losses, columns_by_key, mean_over_ranks
 from mmddp_guard.wording import name_ranks
 
 _TOPIC = 'losses'
@@ -236,3 +238,51 @@ def _work(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
 
 def _start_copy(values: Tensor) -> tuple[Tensor, Callable[[], None] | None]:
     return backend.accelerator_of(values.device).copy_to_host(values)
+
+
+def reduce_dict(
+    data: Mapping[str, object] | None, avg: bool = True, *, average: bool | None = None
+) -> dict[str, Tensor]:
+    """Each key's mean over the ranks that have it, for logging. Every rank must call it.
+
+    It needs no ``Guard``. Like the function that it replaces, it uses the default group.
+
+    Args:
+        data: Tensors, numbers, ``None``, or lists or tuples of those, by key.
+        avg: False gives sums. ``average`` is the same, under the name that DETR uses.
+
+    Returns:
+        Scalar tensors without a graph, by sorted key. A key that no rank has is left out.
+    """
+    is_distributed = backend.default_group() is not None
+    rank = dist.get_rank() if is_distributed else 0
+    with torch.no_grad():
+        means = loss_values.means_by_key(data, rank)
+    copier = HostCopier()
+    try:
+        floats = copier.read(list(means.values()), tuple).result()
+    finally:
+        copier.close()
+    own = Losses(0, False, tuple(means), floats)
+    tensors = [value for value in means.values() if isinstance(value, Tensor)]
+    device = backend.collective_device() if is_distributed else torch.device('cpu')
+    if device.type != 'cpu':  # a script need not have set the current device
+        device = next((tensor.device for tensor in tensors if backend.is_on_device(tensor)), device)
+    columns = columns_by_key(_gather(own, device) if is_distributed else {rank: own})
+    keys, divides = sorted(columns), avg if average is None else average
+    results = [sum(columns[key]) / (len(columns[key]) if divides else 1) for key in keys]
+    is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
+    stacked = torch.tensor(results, dtype=torch.float64 if is_double else torch.float32)
+    return dict(zip(keys, stacked.to(tensors[0].device if tensors else device)))
+
+
+def _gather(own: Losses, device: torch.device) -> dict[int, Losses]:
+    data = own.encode(())
+    longest = torch.tensor([len(data)], device=device)
+    dist.all_reduce(longest, dist.ReduceOp.MAX)
+    padded = torch.tensor(list(data.ljust(int(longest), b'\0')), dtype=torch.uint8, device=device)
+    parts = [torch.empty_like(padded) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, padded)
+    # All zeros, as from a rank that is dropping the step, read as no keys.
+    rows = torch.stack(parts).tolist()
+    return {rank: Losses.decode(bytes(row), ()) for rank, row in enumerate(rows)}

@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 import types
-from typing import TYPE_CHECKING, Any, Callable, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -18,19 +18,13 @@ from mmddp_guard.backend import tensors
 from mmddp_guard.backend.autograd import GradScaler
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.diagnosis.nonfinite import MOST_OVERFLOWS
-from mmddp_guard.errors import failsafe
+from mmddp_guard.errors import Protocol, failsafe
 from mmddp_guard.patching import Patches, unpatched
 from mmddp_guard.state import Updates
 
 _READ_OVERFLOWS_EVERY = 10  # reading waits for the device
 _Step = Callable[..., object]
 _UNCHECKED = 'a NaN may reach the weights, or stop an optimizer that would have dealt with it'
-
-
-if TYPE_CHECKING:
-    from typing import Protocol
-else:
-    Protocol = object
 
 
 class UpdateListener(Protocol):

@@ -10,7 +10,7 @@ import signal
 import threading
 from typing import Any
 
-from mmddp_guard.monitor.process import FATAL, REQUESTS, STACKS
+from mmddp_guard.monitor.proc import FATAL, REQUESTS, STACKS
 from mmddp_guard.patching import Patches
 from mmddp_guard.records.ring import nameless_file
 

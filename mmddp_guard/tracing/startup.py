@@ -8,6 +8,8 @@ import os
 import sys
 from typing import Callable, Sequence, TypeVar
 
+import torch.distributed as dist
+
 from mmddp_guard import backend
 from mmddp_guard.backend.events import NewGroup, Order, TorchEvents
 from mmddp_guard.comm.rendezvous import Store, link_at_start_up
@@ -32,8 +34,7 @@ def begin() -> None:
     TorchEvents.prepare_for_backward.listen(_patches, Order.TRACER, lambda _: end())
     TorchEvents.backward.listen(_patches, Order.TRACER, lambda _: end())
     if backend.default_group() is not None:
-        rank, size = backend.rank_and_size()
-        _start(backend.default_store(), rank, size)
+        _start(backend.default_store(), dist.get_rank(), dist.get_world_size())
 
 
 def end() -> None:

@@ -8,7 +8,7 @@ import platform
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from mmddp_guard import backend
 from mmddp_guard.backend.events import Order, TorchEvents
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.comm.rendezvous import MonitorLink
-from mmddp_guard.errors import DisagreementError, GuardError, failsafe
+from mmddp_guard.errors import DisagreementError, GuardError, Protocol, failsafe
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.patching import Patches
 from mmddp_guard.records.ring import JournalWriter, Note
@@ -35,9 +35,8 @@ from mmddp_guard.records.schema import (
     Phase,
     State,
 )
-from mmddp_guard.tracing.client import MonitorClient
+from mmddp_guard.tracing.client import MonitorClient, Probe
 from mmddp_guard.tracing.exits import ExceptionLog, ExitHooks
-from mmddp_guard.tracing.probe import Probe
 from mmddp_guard.tracing.recorder import Recorder
 from mmddp_guard.tracing.signals import StackDumps
 from mmddp_guard.tracing.steps import BackwardTracer, StepTracer
@@ -45,10 +44,6 @@ from mmddp_guard.tracing.steps import BackwardTracer, StepTracer
 # Far beyond the second that a verdict takes. It only keeps a frozen monitor from holding a rank.
 _VERDICT_SECONDS = 20
 
-if TYPE_CHECKING:
-    from typing import Protocol
-else:
-    Protocol = object
 _PACKAGES = ('torch', 'mmcv', 'mmengine', 'mmdet', 'mmseg', 'mmrotate', 'transformers')
 _SETTINGS = ('NCCL_', 'TORCH_NCCL_', 'GLOO_', 'CUDA_VISIBLE_DEVICES', 'OMP_NUM_THREADS')
 

@@ -5,11 +5,10 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmddp_guard.doctor import examination
-from mmddp_guard.doctor.examination import Examiner
+from mmddp_guard.doctor import trials
 from mmddp_guard.doctor.facts import Setting
 from mmddp_guard.doctor.report import Report
-from mmddp_guard.doctor.trials import HUNG, PASSED, Trial
+from mmddp_guard.doctor.trials import HUNG, PASSED, CureSearch, Trial
 from tests.doctor.nodes import a100, rtx_4090
 
 
@@ -25,7 +24,7 @@ def examiner(facts, works, bandwidth=lambda settings: 1e9):
             for cards in groups
         ]
 
-    return Examiner(facts, 'nccl', len(facts.cards), run)
+    return CureSearch(facts, 'nccl', len(facts.cards), run)
 
 
 def report(facts, *node):
@@ -34,7 +33,7 @@ def report(facts, *node):
 
 @given(st.integers(2, 9))
 def test_rounds_hold_every_pair_once(size):
-    pairs = [tuple(pair) for pairs in examination.rounds_of_pairs(range(size)) for pair in pairs]
+    pairs = [tuple(pair) for pairs in trials.rounds_of_pairs(range(size)) for pair in pairs]
     assert sorted(pairs) == list(itertools.combinations(range(size), 2))
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from mmddp_guard.comm.network import reserve_port
+from mmddp_guard.comm.rendezvous import reserve_port
 from tests.support import clock, stack
 from tests.support.processes import DEADLINE, assert_nothing_is_left
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmddp_guard import GuardError
-from mmddp_guard.comm import connection, network
+from mmddp_guard.comm import connection, rendezvous
 from mmddp_guard.comm.channel import Channel, WaitPolicy
 from mmddp_guard.comm.connection import MAX_PAYLOAD
 from mmddp_guard.errors import PeerDisabled
@@ -104,11 +104,11 @@ def test_a_disabled_peer_ends_only_a_wait_for_what_it_never_sent():
 
 
 def test_one_node_listens_on_loopback_only():
-    nodes = {rank: network.Node('a', 'a', '192.0.2.1') for rank in range(2)}
-    assert network.listening_address(1, nodes) == '127.0.0.1'
+    nodes = {rank: rendezvous.Node('a', 'a', '192.0.2.1') for rank in range(2)}
+    assert rendezvous.listening_address(1, nodes) == '127.0.0.1'
 
 
 def test_nodes_without_a_route_say_what_to_set():
-    nodes = {0: network.Node('a', 'a', ''), 1: network.Node('b', 'b', '')}
+    nodes = {0: rendezvous.Node('a', 'a', ''), 1: rendezvous.Node('b', 'b', '')}
     with pytest.raises(GuardError, match='Set MASTER_ADDR'):
-        network.listening_address(0, nodes)
+        rendezvous.listening_address(0, nodes)

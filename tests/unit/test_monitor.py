@@ -17,7 +17,7 @@ from mmddp_guard.comm.connection import frame
 from mmddp_guard.diagnosis.judge import judge
 from mmddp_guard.monitor import messages, proc
 from mmddp_guard.monitor.observer import Idleness
-from mmddp_guard.monitor.process import STACKS, RankProcess
+from mmddp_guard.monitor.proc import STACKS, RankProcess
 from mmddp_guard.records.schema import Job, Observation, Record
 from mmddp_guard.tracing.signals import StackDumps
 from tests.support.processes import wait_until

@@ -12,7 +12,7 @@ import pytest
 from mmddp_guard.comm import rendezvous
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.monitor import proc, server
-from mmddp_guard.monitor.process import FATAL, REQUESTS, STACKS
+from mmddp_guard.monitor.proc import FATAL, REQUESTS, STACKS
 from mmddp_guard.records import codec, ring
 from mmddp_guard.records.schema import CLOSED, Call, Ending, Job, Phase, SaveOffer, Site, State
 

@@ -1,7 +1,7 @@
 import contextlib
 import socket
 
-from mmddp_guard.comm.network import LOOPBACK, reserve_port
+from mmddp_guard.comm.rendezvous import LOOPBACK, reserve_port
 
 
 def test_a_reserved_port_is_given_to_no_other_listener():
