@@ -24,7 +24,7 @@ from mmddp_guard.children import Child, Start, write_answer
 from mmddp_guard.wording import show
 
 _VISIBLE_GPUS = os.environ.get('CUDA_VISIBLE_DEVICES')  # before they are hidden
-_FIRST_SECONDS = 900  # a batch that takes longer is taken to be stuck
+_FIRST_BATCH_SECONDS = 900  # a batch that takes longer is taken to be stuck
 _CRASHES = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS)
 
 
@@ -88,10 +88,10 @@ def _how_it_ended(child: Child) -> str:
 def examine_in_child(path: str, settings: Sequence[str], device: str) -> None:
     started = time.monotonic()
 
-    def tell(found: Mapping[str, object], batch: str | None) -> None:
+    def send_progress(found: Mapping[str, object], batch: str | None) -> None:
         write_answer({'found': found, 'batch': batch})
         seconds = 20 * round(time.monotonic() - started) + 60
-        signal.alarm(_FIRST_SECONDS if batch == data.ORDINARY else seconds)
+        signal.alarm(_FIRST_BATCH_SECONDS if batch == data.ORDINARY else seconds)
 
     # Not dump_traceback_later, which deadlocks in a fork of a process that uses it.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -102,5 +102,5 @@ def examine_in_child(path: str, settings: Sequence[str], device: str) -> None:
         from mmddp_guard.check.examination import examine
     except ModuleNotFoundError as error:
         reason = f'{error.name} is not installed. Run check where you train.'
-        return tell(report.conclude(report.new(path), reason), None)
-    return tell(examine(path, settings, device, tell), None)
+        return send_progress(report.conclude(report.new(path), reason), None)
+    return send_progress(examine(path, settings, device, send_progress), None)

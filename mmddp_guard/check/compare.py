@@ -12,7 +12,8 @@ from mmddp_guard.wording import at_most, by_module
 REPAIRED, SKIP, CHANGE = 'repaired', 'skip', 'change'
 _REPAIRS = 'repairs it, with exact gradients.'
 _SKIPS = "stops with a verdict. With on_bad_step='skip', all ranks drop such a step and train on."
-_UNFINISHED = 'fails with "Expected to have finished reduction", or hangs.'
+_FINDS_UNUSED = 'trains on, as find_unused_parameters is set.'
+_NOT_REDUCED = 'fails with "Expected to have finished reduction", or hangs.'
 
 
 class Outcome(NamedTuple):
@@ -80,7 +81,7 @@ def notes_on(ordinary: Outcome, stock: Stock) -> Iterator[Difference]:
             'these parameters get no gradient on the ordinary batch either',
             ordinary.unused,
             tuple(by_module(ordinary.unused, 8)),
-            'trains on, as find_unused_parameters is set.' if stock.finds_unused else _UNFINISHED,
+            _FINDS_UNUSED if stock.finds_unused else _NOT_REDUCED,
             'trains on, and warns if no rank ever uses them.',
         )
 
@@ -96,11 +97,11 @@ def differences(ordinary: Outcome, odd: Outcome, stock: Stock) -> list[Differenc
     ]
 
 
-def _exception(failure: Failure, still_due: Sequence[Entry]) -> Difference:
+def _exception(failure: Failure, remaining: Sequence[Entry]) -> Difference:
     lines = tuple(places.describe_site(failure.site, callers=3))
     found = Difference('exception', f'the model raises {failure.headline}', (), lines)
     found = found._replace(stock='that rank crashes, and the others fail or hang.')
-    if any('_object' in entry.site.via for entry in still_due):
+    if any('_object' in entry.site.via for entry in remaining):
         guarded = 'stops: a collective of Python objects follows, so the step cannot be dropped.'
         return found._replace(guarded=f'{guarded} Mend this line.', remedy=CHANGE)
     return found._replace(guarded=_SKIPS, remedy=SKIP)
@@ -164,16 +165,16 @@ def _values(values: Mapping[str, float]) -> tuple[str, ...]:
 
 def _nonfinite(ordinary: Outcome, odd: Outcome) -> Iterator[Difference]:
     own = {key: value for key, value in odd.nonfinite.items() if key not in ordinary.nonfinite}
-    spoilt = 'every rank gets NaN weights, without an error.'
+    unguarded = 'every rank gets NaN weights, without an error.'
     if own:
         yield Difference(
-            'nonfinite', 'a loss is not finite', tuple(own), _values(own), spoilt, _SKIPS, SKIP
+            'nonfinite', 'a loss is not finite', tuple(own), _values(own), unguarded, _SKIPS, SKIP
         )
     elif odd.nonfinite_gradients and not (ordinary.nonfinite or ordinary.nonfinite_gradients):
         names = odd.nonfinite_gradients
         summary = 'the loss is finite, and these gradients are not'
         yield Difference(
-            'nonfinite', summary, names, tuple(by_module(names, 4)), spoilt, _SKIPS, SKIP
+            'nonfinite', summary, names, tuple(by_module(names, 4)), unguarded, _SKIPS, SKIP
         )
 
 
@@ -203,9 +204,7 @@ def _keys(ordinary: Outcome, odd: Outcome, stock: Stock) -> Iterator[Difference]
 
 
 def _parameters(ordinary: Outcome, odd: Outcome, stock: Stock) -> Iterator[Difference]:
-    unguarded = (
-        'trains on, as find_unused_parameters is set.' if stock.finds_unused else _UNFINISHED
-    )
+    unguarded = _FINDS_UNUSED if stock.finds_unused else _NOT_REDUCED
     graphless = [key for key in odd.graphless if key not in ordinary.graphless]
     why = [f'No graph behind: {", ".join(at_most(graphless, 8, "keys"))}'] * bool(graphless)
     for first, second, summary, more in (

@@ -1,9 +1,9 @@
-"""What the synthetic images show."""
+"""The synthetic batches, and whether a config's data pipeline can produce each."""
 
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mmddp_guard.hosts import configs
 from mmddp_guard.hosts.configs import Config
@@ -45,10 +45,10 @@ class Box(NamedTuple):
     angle: float
 
 
-def objects(scene: str, side: int, variant: int) -> list[Box]:
-    if scene == EMPTY:
+def objects(image_kind: str, side: int, variant: int) -> list[Box]:
+    if image_kind == EMPTY:
         return []
-    if scene == TINY:  # between the points of the usual grids
+    if image_kind == TINY:  # between the points of the usual grids
         places = (14 + 16 * (variant % 2), 46)
         return [Box(at + 0.5, at + 0.5, TINY_PIXELS, TINY_PIXELS - 0.2, 0.1) for at in places]
     shift = variant % 4
@@ -78,7 +78,7 @@ def chances(config: Config, is_mmcv1: bool, is_segmentation: bool) -> dict[str, 
     }
 
 
-def _background(parts: list[Any], is_mmcv1: bool) -> Chance:
+def _background(parts: list[Config], is_mmcv1: bool) -> Chance:
     if not parts:
         return Chance(True, 'the config names no training data')
     marks = _DATA_SET_KEYS | {'filter_empty_gt'} if is_mmcv1 else _DATA_SET_KEYS
@@ -103,7 +103,7 @@ def _background(parts: list[Any], is_mmcv1: bool) -> Chance:
     return Chance(False, 'filter_empty_gt is on, and no known transform leaves an image empty')
 
 
-def _unlabelled(parts: list[Any]) -> Chance:
+def _unlabelled(parts: list[Config]) -> Chance:
     crop = next((part for part in parts if configs.type_of(part) == 'RandomCrop'), None)
     if crop is None:
         return Chance(True, 'nothing filters out an image whose pixels are all ignored')
@@ -111,7 +111,7 @@ def _unlabelled(parts: list[Any]) -> Chance:
     return Chance(True, f'RandomCrop may land on ignored pixels alone{retries}')
 
 
-def _tiny(parts: list[Any]) -> Chance:
+def _tiny(parts: list[Config]) -> Chance:
     for part in parts:
         if max(part.get('min_gt_bbox_wh') or [0]) >= TINY_PIXELS:
             return Chance(False, f'{configs.type_of(part)} drops objects of {TINY_PIXELS} pixels')
@@ -162,7 +162,7 @@ def targets_of(config: Config) -> Targets:
             edges='GenerateEdge' in names,
         )
     is_panoptic = 'LoadPanopticAnnotations' in names
-    # Without a pipeline, the heads tell.
+    # Without a pipeline, infer it from the heads.
     has_masks = (
         any(p.get('with_mask') for p in parts) if parts else configs.first(model, 'mask_head')
     )
@@ -191,7 +191,7 @@ def _toolbox(config: Config, data_types: list[str]) -> str:
     return 'mmrotate' if any(map(_ROTATED.search, types)) else 'mmdet'
 
 
-def _box_type(parts: list[Any], toolbox: str) -> str:
+def _box_type(parts: list[Config], toolbox: str) -> str:
     kind = 'rbox' if toolbox == 'mmrotate' else 'hbox'
     for part in parts:
         kind = part.get('box_type') or (part.get('box_type_mapping') or {}).get('gt_bboxes') or kind

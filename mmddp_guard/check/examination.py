@@ -1,4 +1,4 @@
-"""Runs each batch and fills in the report. It changes its process for good."""
+"""Runs each batch and fills in the report. It patches its process and never undoes that."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from mmddp_guard.check import compare, data, models, report
 from mmddp_guard.check.compare import Outcome
-from mmddp_guard.check.models import CannotCheck, Loaded
+from mmddp_guard.check.models import CannotCheck, Loaded, ModelUnderTest
 from mmddp_guard.check.report import Report
 from mmddp_guard.check.trial import BatchRun, SimulatedPeer
 from mmddp_guard.comm.rendezvous import loopback_interface
@@ -25,7 +25,7 @@ _NEEDS_A_GPU = re.compile(
     r'|must be a CUDA|no NVIDIA driver|No CUDA GPUs|CUDA.{0,20}(backend|support|available)'
 )
 NO_CPU_BUILD = 'an op has no CPU build'
-# Is given the report so far, and the batch that is about to run.
+# Called with the report so far, and the batch that is about to run.
 Progress = Callable[[Report, str], None]
 
 
@@ -69,55 +69,55 @@ class _Examination:
 
     def run(self) -> None:
         loaded, found = self._loaded, self._found
-        subject, ordinary = self._run_ordinary()
+        tested, ordinary = self._run_ordinary()
         wrapper = None if loaded.is_mmcv1 else loaded.config.get('model_wrapper_cfg')
         finds_unused = (loaded.config if wrapper is None else wrapper).get('find_unused_parameters')
         stock = compare.Stock(loaded.is_mmcv1, bool(finds_unused))
         report.add(found, data.ORDINARY, list(compare.notes_on(ordinary, stock)))
         found['data'] = {batch: chance._asdict() for batch, chance in self._chances.items()}
         for batch in list(data.BATCHES)[1:]:
-            odd = self._try(subject, batch, ordinary)
-            if odd.failure is not None and _is_this_machines(odd.failure):
+            odd = self._run_on(tested, batch, ordinary)
+            if odd.failure is not None and _is_machine_limit(odd.failure):
                 raise CannotCheck(_reason(odd.failure, batch))
             report.add(found, batch, compare.differences(ordinary, odd, stock))
-        if subject.has_unreachable_step:
+        if tested.has_unreachable_step:
             raise CannotCheck("check ran the model's loss, but cannot run its own train_step.")
 
-    def _run_ordinary(self) -> tuple[models.ModelUnderTest, Outcome]:
+    def _run_ordinary(self) -> tuple[ModelUnderTest, Outcome]:
         failures: list[Failure] = []
         for side in models.sides_to_try(self._loaded.config, self._targets):
             self._found.update(device=self._device.replace('cuda', 'gpu'), image_size=side)
             self._progress(self._found, data.ORDINARY)
             try:
-                subject = models.ModelUnderTest(self._loaded, self._targets, side, self._device)
+                tested = ModelUnderTest(self._loaded, self._targets, side, self._device)
             except Exception as error:
                 raise CannotCheck(
                     f'the model cannot be built: {models.first_line(error)}'
                 ) from None
-            outcome = self._try(subject, data.ORDINARY, None)
+            outcome = self._run_on(tested, data.ORDINARY, None)
             if outcome.failure is None and not outcome.has_graph:
                 raise CannotCheck('the model gives no loss with a graph on an ordinary batch.')
             if outcome.failure is None:
-                return subject, outcome
+                return tested, outcome
             failures.append(outcome.failure)
             lacks_a_field = outcome.failure.type_name in ('AttributeError', 'KeyError')
-            if _is_this_machines(outcome.failure) or lacks_a_field:
+            if _is_machine_limit(outcome.failure) or lacks_a_field:
                 break
         raise CannotCheck(_reason(failures[-1], data.ORDINARY))
 
-    def _try(self, subject: models.ModelUnderTest, batch: str, ordinary: Outcome | None) -> Outcome:
+    def _run_on(self, tested: ModelUnderTest, batch: str, ordinary: Outcome | None) -> Outcome:
         self._progress(self._found, batch)
         self._peer.begin(is_ordinary=ordinary is None)
         gc.collect()  # hooks keep the last batch's model and gradients in a cycle
-        model = subject.fresh_model()
+        model = tested.fresh_model()
         return BatchRun(model).run(
-            lambda: subject.losses(model, batch),
-            lambda losses: subject.own_total(model, losses),
+            lambda: tested.losses(model, batch),
+            lambda losses: tested.own_total(model, losses),
             ordinary,
         )
 
 
-def _is_this_machines(failure: Failure) -> bool:
+def _is_machine_limit(failure: Failure) -> bool:
     return drops.cause_of(failure).kind == drops.MEMORY or _needs_a_gpu(failure)
 
 

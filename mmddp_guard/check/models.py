@@ -23,7 +23,7 @@ from mmddp_guard import hosts
 from mmddp_guard.check import data, samples
 from mmddp_guard.check.data import Targets
 from mmddp_guard.hosts import configs
-from mmddp_guard.hosts.configs import WRAPPER
+from mmddp_guard.hosts.configs import WRAPPER, Config
 from mmddp_guard.hosts.overrides import names_a_loss, stock_form
 from mmddp_guard.hosts.parser import STOCK_MODULES, is_stock
 from mmddp_guard.records.schema import TOTAL
@@ -32,7 +32,7 @@ from mmddp_guard.step import loss_values
 _OTHER_GENERATION = (
     '{} is a config for {}, and this environment has {}. Run check where you would train it.'
 )
-_MOST_REGIONS = {'num': 16, 'max_per_img': 50, 'max_num': 50, 'max_num_grid': 4}
+_MAX_REGIONS = {'num': 16, 'max_per_img': 50, 'max_num': 50, 'max_num_grid': 4}
 _SIZE_SETTINGS = ('img_size', 'input_size', 'crop_size', 'img_scale', 'scale', 'size')
 
 
@@ -44,7 +44,7 @@ class Loaded(NamedTuple):
     """``is_imported`` is whether a training run would import the guard."""
 
     config: Any
-    bases: list[Mapping[str, Any]]
+    bases: list[Config]
     is_mmcv1: bool
     is_imported: bool
     is_pure_python: bool
@@ -56,7 +56,7 @@ def load(path: str, settings: Sequence[str] = ()) -> Loaded:
     is_mmcv1 = hosts.has_mmcv1()
     if not (is_mmcv1 or hosts.is_installed('mmengine')):
         raise CannotCheck('neither mmengine nor mmcv is installed. Run check where you train.')
-    library: Any = importlib.import_module('mmcv' if is_mmcv1 else 'mmengine')
+    library = importlib.import_module('mmcv' if is_mmcv1 else 'mmengine')
     sys.path.insert(0, os.getcwd())  # as dist_train.sh does, for custom_imports
     try:
         with configs.noting_files(library.Config) as files:
@@ -134,7 +134,7 @@ def sides_to_try(config: Mapping[str, object], targets: Targets) -> list[int]:
     return sorted({*small, own if isinstance(own, int) and own > small[0] else 512})
 
 
-def light_model(config: Mapping[str, Any], toolbox: str, side: int) -> Any:
+def light_model(config: Config, toolbox: str, side: int) -> Any:
     """The model's settings without weights to load, padding to the full size, or many regions."""
     model = copy.deepcopy(config['model'])
     for part in configs.dicts_in(model):
@@ -154,8 +154,8 @@ def light_model(config: Mapping[str, Any], toolbox: str, side: int) -> Any:
             part['teacher_config'] = {'model': light_model(other, toolbox, side)}
     second_stage = [(model.get('train_cfg') or {}).get(key) for key in ('rcnn', 'rpn_proposal')]
     for part in configs.dicts_in(second_stage):
-        for key in set(_MOST_REGIONS).intersection(part):
-            part[key] = min(part[key], _MOST_REGIONS[key])
+        for key in set(_MAX_REGIONS).intersection(part):
+            part[key] = min(part[key], _MAX_REGIONS[key])
     for part in configs.dicts_in(model.get('data_preprocessor')):
         for key in {'size', 'scale', 'random_size_range'}.intersection(part):
             part[key] = part[key] and (side, side)
@@ -170,11 +170,11 @@ class ModelUnderTest:
         self._model = self._build()
         self._statistics = FrozenStatistics()
         self._sums_loss_keys = False
-        self._own_steps_total: Any = None
+        self._own_steps_total: Tensor | None = None
 
     def _build(self) -> Any:
         config, toolbox = self._loaded.config, self._targets.toolbox
-        models: Any = importlib.import_module(f'{toolbox}.models')
+        models = importlib.import_module(f'{toolbox}.models')
         settings = light_model(config, toolbox, self._side)
         seed()
         if self._loaded.is_mmcv1:
@@ -187,12 +187,12 @@ class ModelUnderTest:
         if hasattr(model, 'set_epoch'):
             model.set_epoch(0)
         model.to(self._device).train()
-        # oneDNN's backward of a 1x1 convolution can loop for good on a tiny feature map.
+        # oneDNN's backward of a 1x1 convolution can hang on a tiny feature map.
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         return model
 
     def fresh_model(self) -> Any:
-        """Each batch meets the same state, as counters in Python may decide on collectives."""
+        """Each batch starts from the same state, as Python counters may decide on collectives."""
         try:
             model = copy.deepcopy(self._model)
         except Exception:
@@ -202,17 +202,17 @@ class ModelUnderTest:
 
     def batch(self, name: str) -> Any:
         """As the host's data loader would give it."""
-        pictures = [
-            samples.Picture(self._targets, scene, self._side, number)
-            for number, scene in enumerate(data.BATCHES[name])
+        images = [
+            samples.Picture(self._targets, image_kind, self._side, number)
+            for number, image_kind in enumerate(data.BATCHES[name])
         ]
         if self._loaded.is_mmcv1:
             from mmcv.parallel import collate
 
-            return collate(list(map(samples.for_mmcv1, pictures)), len(pictures))
+            return collate(list(map(samples.for_mmcv1, images)), len(images))
         from mmengine.dataset import pseudo_collate
 
-        return pseudo_collate(list(map(samples.for_mmengine, pictures)))
+        return pseudo_collate(list(map(samples.for_mmengine, images)))
 
     def losses(self, model: Any, batch: str) -> Any:
         data = self.batch(batch)
@@ -222,19 +222,19 @@ class ModelUnderTest:
             return self._run_own_step(model, data) if _has_own_step(model) else model(**data)
         return model._run_forward(model.data_preprocessor(data, True), mode='loss')
 
-    def _scattered(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        def moved(value: object) -> Any:
+    def _scattered(self, data: Mapping[str, Any]) -> dict[str, object]:
+        def moved(value: object) -> object:
             if isinstance(value, list):
                 return list(map(moved, value))
             return value.to(self._device) if isinstance(value, torch.Tensor) else value
 
         return {key: moved(own.data[0]) for key, own in data.items()}
 
-    def _run_own_step(self, model: Any, data: Mapping[str, Any]) -> Any:
+    def _run_own_step(self, model: Any, data: Mapping[str, object]) -> Mapping[str, object]:
         """Returns what the user's ``train_step`` gave its parser."""
-        parsed: dict[str, Any] = {}
+        parsed: dict[str, object] = {}
 
-        def parse(losses: Any) -> Any:
+        def parse(losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, float]]:
             parsed.update(losses or {})
             means = loss_values.means_by_key(losses, 0)
             total = loss_values.as_tensor(loss_values.total_of(means), torch.device(self._device))
@@ -249,7 +249,7 @@ class ModelUnderTest:
 
     @property
     def has_unreachable_step(self) -> bool:
-        """MMEngine's usual wrapper passes a model's own ``train_step`` by. Others may call it."""
+        """MMEngine's usual wrapper bypasses a model's own ``train_step``. Others may call it."""
         wrapper = configs.type_of(self._loaded.config.get('model_wrapper_cfg'))
         is_usual = self._loaded.is_mmcv1 or wrapper in ('', 'MMDistributedDataParallel', WRAPPER)
         return not is_usual and _has_own_step(self._model)
@@ -271,7 +271,7 @@ def _has_own_step(model: nn.Module) -> bool:
     return step is not None and step.__module__ not in STOCK_MODULES
 
 
-def _build_for_mmengine(config: Any, settings: Any, toolbox: str) -> Any:
+def _build_for_mmengine(config: Config, settings: Any, toolbox: str) -> Any:
     from mmengine import MODELS, MessageHub
     from mmengine.model import convert_sync_batchnorm
     from mmengine.registry import init_default_scope
@@ -286,7 +286,7 @@ def _build_for_mmengine(config: Any, settings: Any, toolbox: str) -> Any:
 
 
 class FrozenStatistics:
-    """Taken from the first batch. They only ever shrink values, so no other batch can overflow."""
+    """Sets frozen batch norms' variances from the first batch. They only rise, against overflow."""
 
     def __init__(self) -> None:
         self._variances: dict[str, Tensor] = {}
@@ -296,7 +296,7 @@ class FrozenStatistics:
             if not layer.training and isinstance(getattr(layer, 'running_var', None), Tensor):
                 layer.register_forward_pre_hook(functools.partial(self._set, name))
 
-    def _set(self, name: str, layer: Any, inputs: Any) -> None:
+    def _set(self, name: str, layer: Any, inputs: Sequence[Tensor]) -> None:
         if name not in self._variances and inputs and inputs[0].numel():
             mean_square = inputs[0].detach().float().pow(2).mean()
             self._variances[name] = torch.max(layer.running_var, mean_square)

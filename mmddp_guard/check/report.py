@@ -33,7 +33,7 @@ def new(config: str) -> Report:
 
 
 def add(report: Report, batch: str, differences: Sequence[Difference]) -> None:
-    """What several batches show alike is told once."""
+    """What several batches show alike is reported once."""
     for difference in differences:
         own = {**difference._asdict(), 'names': [*difference.names], 'lines': [*difference.lines]}
         found = report['findings' if difference.remedy else 'notes']
@@ -65,9 +65,9 @@ def as_text(report: Report) -> str:
     blocks = [[f'mmddp-guard check: {headline}']]
     for number, finding in enumerate(report['findings'], 1):
         batches = ', and on '.join(DESCRIPTIONS[batch] for batch in finding['batches'])
-        lines = _told(f'{number}. On {batches}, ', finding)
+        lines = _finding_lines(f'{number}. On {batches}, ', finding)
         blocks.append([*lines, *_data(finding['batches'], report['data'])])
-    blocks += [_told('Note: ', note) for note in report['notes']]
+    blocks += [_finding_lines('Note: ', note) for note in report['notes']]
     blocks += [[f'  Set-up: {mistake}'] for mistake in report['setup']]
     if report['status'] == 1 and report['reason']:
         blocks.append([f'  Not every batch was run: {report["reason"]}'])
@@ -89,7 +89,7 @@ def _outlook(report: Report) -> str:
     }[report['remedy']]
 
 
-def _told(start: str, finding: Mapping[str, Any]) -> list[str]:
+def _finding_lines(start: str, finding: Mapping[str, Any]) -> list[str]:
     lines = [f'  {start}{finding["summary"]}{":" if finding["lines"] else "."}']
     lines += [f'       {line}' for line in finding['lines']]
     follows = (('Stock', finding['stock']), ('Guard', finding['guarded']))

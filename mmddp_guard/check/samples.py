@@ -1,4 +1,4 @@
-"""Synthetic samples, in the form in which each toolbox's pipeline hands them on."""
+"""Synthetic samples, in the form in which each toolbox's pipeline returns them."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from mmddp_guard.check.data import Targets
 class Picture:
     """One image with every kind of ground truth."""
 
-    def __init__(self, targets: Targets, scene: str, side: int, number: int) -> None:
+    def __init__(self, targets: Targets, image_kind: str, side: int, number: int) -> None:
         self.targets, self.side = targets, side
-        self.name = f'{scene}{number}.png'
-        self.rboxes = np.array(data.objects(scene, side, number), np.float32).reshape(-1, 5)
+        self.name = f'{image_kind}{number}.png'
+        self.rboxes = np.array(data.objects(image_kind, side, number), np.float32).reshape(-1, 5)
         centres, sizes = self.rboxes[:, :2], self.rboxes[:, 2:4]
         self.hboxes = np.hstack([centres - sizes / 2, centres + sizes / 2])
         self.labels = np.array([1, 0, -1, 2])[: len(centres)] % targets.classes
@@ -33,7 +33,7 @@ class Picture:
             self.pixels[inside] += np.uint8(25)
         self.semantic = self.semantic[:, :: targets.stride, :: targets.stride].copy()
 
-    def boxes(self) -> Any:
+    def boxes(self) -> torch.Tensor:
         if self.targets.boxes != 'qbox':
             return torch.from_numpy(self.rboxes if self.targets.boxes == 'rbox' else self.hboxes)
         x, y, width, height, angle = self.rboxes.T[:, :, None]
@@ -45,18 +45,18 @@ class Picture:
         corners = np.stack([x + across * cos - down * sin, y + across * sin + down * cos], 2)
         return torch.from_numpy(corners.reshape(-1, 8)).float()
 
-    def instance_masks(self, module: ModuleType) -> Any:
+    def instance_masks(self, module: ModuleType) -> object:
         if self.targets.masks == 'bitmap':
             return module.BitmapMasks(self.masks, self.side, self.side)
         outlines = [[box[[0, 1, 2, 1, 2, 3, 0, 3]]] for box in self.hboxes]
         return module.PolygonMasks(outlines, self.side, self.side)
 
-    def proposals(self) -> Any:
+    def proposals(self) -> torch.Tensor:
         anywhere = np.array([[0.1, 0.3, 0.4, 0.9], [0.5, 0.5, 0.9, 0.7]], np.float32) * self.side
         return torch.from_numpy(np.vstack([self.hboxes + 1, anywhere]))
 
 
-def for_mmcv1(picture: Picture) -> dict[str, Any]:
+def for_mmcv1(picture: Picture) -> dict[str, object]:
     from mmcv.parallel import DataContainer
 
     targets, shape = picture.targets, (picture.side, picture.side, 3)
@@ -84,7 +84,7 @@ def for_mmcv1(picture: Picture) -> dict[str, Any]:
     return {**wanted, 'img_metas': DataContainer(meta, cpu_only=True)}
 
 
-def for_mmengine(picture: Picture) -> dict[str, Any]:
+def for_mmengine(picture: Picture) -> dict[str, object]:
     targets, image = picture.targets, torch.from_numpy(picture.pixels)
     if targets.video:
         video = importlib.import_module('mmdet.structures').TrackDataSample()
@@ -130,7 +130,7 @@ def _with_instances(picture: Picture) -> Any:
     from mmengine.structures import InstanceData
 
     targets = picture.targets
-    # The pipelines for video hand on plain tensors.
+    # The pipelines for video return plain tensors.
     box_type = torch.as_tensor if targets.video else structures.bbox.get_box_type(targets.boxes)[1]
     found = InstanceData(bboxes=box_type(picture.boxes()), labels=torch.from_numpy(picture.labels))
     if targets.masks:

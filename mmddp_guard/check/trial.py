@@ -26,7 +26,7 @@ from mmddp_guard.step.sync_layers import SyncLayers
 from mmddp_guard.tracing import exits
 from mmddp_guard.tracing.recorder import Launch, Recorder
 
-Parser = Callable[[Any], Any]  # the model's own way to a total, or None for the usual one
+Parser = Callable[[Any], Any]  # losses to their total, or to None for the default sum
 
 
 class BatchRun:
@@ -34,11 +34,11 @@ class BatchRun:
         self._model, self._patches = model, Patches()
         self._entries: list[Entry] = []
         self._phase = Phase.FORWARD
-        self._outside: tuple[Frame, ...] = ()  # the command's own
+        self._outside: tuple[Frame, ...] = ()  # the command's frames, left out of stacks
         journal = JournalWriter()
         os.close(journal.descriptor)
         self._recorder = Recorder(journal, exits.ExceptionLog(journal), 0)
-        self._recorder.launches.listen(self._patches, Order.STEP, self._note)
+        self._recorder.launches.listen(self._patches, Order.STEP, self._on_launch)
         self._layers = SyncLayers(model, Channel({}, WaitPolicy(0, 1, None)), self._patches)
         self._recorder.install(self._patches)
 
@@ -62,14 +62,14 @@ class BatchRun:
     def _inside(self, site: Site) -> Site:
         return site._replace(frames=tuple(f for f in site.frames if f not in self._outside))
 
-    def _note(self, launch: Launch) -> None:
+    def _on_launch(self, launch: Launch) -> None:
         lane, site = launch.lane.name, self._inside(launch.site)
         self._entries.append(Entry(lane, launch.number, launch.call, site, 1, self._phase))
         self._layers.note_collective(backend.default_group())
 
     def _after_forward(self, losses: Any, parse: Parser, ordinary: Outcome | None) -> Outcome:
         means = loss_values.means_by_key(losses, 0)
-        self._recorder.active = False  # the guard sees to a parser's own collectives
+        self._recorder.active = False  # the guard handles a parser's own collectives
         total = parse(losses)
         self._recorder.active = True
         total = loss_values.total_of(means) if total is None else total
@@ -135,14 +135,14 @@ class SimulatedPeer:
         self._ordinary: list[Tensor] = []
         self._is_ordinary, self._calls = True, 0
         backend.pretend_two_ranks(patches)
-        simulate_peers(patches, Order.SIMULATION, lambda own, _: [self._theirs(own)])
+        simulate_peers(patches, Order.SIMULATION, lambda own, _: [self._peer_tensor(own)])
 
     def begin(self, is_ordinary: bool) -> None:
         self._is_ordinary, self._calls = is_ordinary, 0
         if is_ordinary:
             self._ordinary = []
 
-    def _theirs(self, own: Tensor) -> Tensor:
+    def _peer_tensor(self, own: Tensor) -> Tensor:
         if self._is_ordinary:
             self._ordinary.append(own.clone())
         index, self._calls = self._calls, self._calls + 1

@@ -41,7 +41,7 @@ def run() -> int:
     stock = _train('stock')
     culprits = [rank for rank, output in enumerate(stock.outputs) if _STOCK_ERROR in output]
     if stock.finished or not culprits:
-        return _went_wrong('the stock run did not fail on the background image', stock)
+        return _report_failure('the stock run did not fail on the background image', stock)
     print(f'   rank {culprits[0]}: RuntimeError: {_STOCK_ERROR} ...')
     print('   The stock run failed.')
 
@@ -50,9 +50,9 @@ def run() -> int:
     print(flush=True)
     guarded = _train('guarded')
     if not guarded.finished:
-        return _went_wrong('the guarded run did not finish', guarded)
+        return _report_failure('the guarded run did not finish', guarded)
     if len(set(guarded.weights)) != 1:
-        return _went_wrong("the ranks' weights differ", guarded)
+        return _report_failure("the ranks' weights differ", guarded)
     for line in _highlights(guarded.outputs[0]):
         print(f'   {line}')
     print('\n   The guarded run finished, with identical weights on both ranks.')
@@ -110,7 +110,7 @@ def _highlights(output: str) -> list[str]:
     return lines
 
 
-def _went_wrong(what: str, result: _Run) -> int:
+def _report_failure(what: str, result: _Run) -> int:
     for rank, output in enumerate(result.outputs):
         print(f'--- rank {rank}', *output.splitlines()[-30:], sep='\n', file=sys.stderr)
     print(f"mmddp-guard demo: {what}. The ranks' last lines are above.", file=sys.stderr)

@@ -20,7 +20,7 @@ from mmddp_guard.wording import show
 
 def run(size: int | None, as_json: bool) -> int:
     backend = 'gloo' if cpu_mode.is_requested() else 'nccl'
-    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # which ends the probe too
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so the probe is killed too
     try:
         found = _examine(backend, size)
     except OSError as error:
@@ -37,7 +37,7 @@ def _examine(backend: str, size: int | None) -> Report:
     if obstacle:
         return Report(facts, backend, None, obstacle)
     size = size or (2 if backend == 'gloo' else facts.torch.gpus or 0)
-    run_trials = functools.partial(_run_aloud if sys.stderr.isatty() else trials.run, backend)
+    run_trials = functools.partial(_run_verbose if sys.stderr.isatty() else trials.run, backend)
     return Report(facts, backend, CureSearch(facts, backend, size, run_trials).examine())
 
 
@@ -58,7 +58,7 @@ def _obstacle(facts: Facts, backend: str, size: int | None) -> str:
     return ''
 
 
-def _run_aloud(
+def _run_verbose(
     backend: str, groups: Sequence[Sequence[int]], changes: trials.Changes
 ) -> list[trials.Trial]:
     """The search for a cure can take minutes."""

@@ -18,7 +18,7 @@ from mmddp_guard.records.schema import MESSAGE, Entry, Records, State, Timing
 from mmddp_guard.wording import at_most, counted, name_ranks, printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_MOST_COLUMNS, _MOST_DROPS = 5, 100
+_MAX_COLUMNS, _MAX_DROPS = 5, 100
 _PARTS = {'loading': 'between steps (data loading)', 'compute': 'compute', 'waiting': 'waiting'}
 _WIDTH, _HEIGHT, _MARGIN = 900, 130, 70
 _BEFORE, _AFTER = 6, 3
@@ -28,7 +28,7 @@ def run(work_dir: str, output: str) -> int:
     latest = stored.Run(work_dir, 'report')
     journals, verdict = latest.journals(), latest.verdict()
     now = status.read(latest, journals, verdict)
-    # A live job's monitors give the verdict, if one is due. A long wait is none.
+    # A live job's monitors give the verdict, if one is due. A long wait alone is no fault.
     document = verdict or (
         {'text': ''} if now.is_live else stored.derived_verdict(latest, journals)
     )
@@ -87,13 +87,13 @@ def render(
 
 def _collectives(verdict: Json, journals: Mapping[int, Journal]) -> Iterator[Element]:
     records = {rank: journal.record for rank, journal in journals.items()}
-    has_parted = verdict.get('kind') in ('mismatch', 'stall', 'crash')
+    has_diverged = verdict.get('kind') in ('mismatch', 'stall', 'crash')
     step = verdict.get('step') if isinstance(verdict.get('step'), int) else 0
-    columns, rows, marked = align(records, verdict['text'] * has_parted, step or 0)
+    columns, rows, marked = align(records, verdict['text'] * has_diverged, step or 0)
     if not rows:
         return
     yield tag('h2', 'The last collectives')
-    shown = sorted({*range(len(columns))[: _MOST_COLUMNS - 1], len(columns) - 1})
+    shown = sorted({*range(len(columns))[: _MAX_COLUMNS - 1], len(columns) - 1})
     yield tag('p', 'Calls in one row pair up. Ranks that did the same share a column.', kind='soft')
     lines = []
     for index, entries in enumerate(rows):
@@ -129,11 +129,11 @@ def _repairs_and_drops(journals: Mapping[int, Journal], drops: _Drops) -> Iterat
     if drops:
         rows = [
             row([step, rank, cause, ', '.join(at_most(images, 8, 'images'))])
-            for step, rank, cause, images in drops[-_MOST_DROPS:]
+            for step, rank, cause, images in drops[-_MAX_DROPS:]
         ]
         yield table(('dropped step', 'rank', 'cause', 'images'), rows)
-    if len(drops) > _MOST_DROPS:
-        yield tag('p', f'The last {_MOST_DROPS} of {len(drops)}.', kind='soft')
+    if len(drops) > _MAX_DROPS:
+        yield tag('p', f'The last {_MAX_DROPS} of {len(drops)}.', kind='soft')
 
 
 def _nodes(journals: Mapping[int, Journal]) -> Iterator[Element]:
@@ -256,7 +256,9 @@ def align(records: Records, verdict_text: str, step: int) -> Alignment:
         for entry in record.entries:
             if entry.state is not State.VOID and entry.lane.startswith('group'):
                 paired.setdefault((entry.lane, entry.number), {})[rank] = entry
-    keys = sorted(paired, key=lambda key: (min(_moment(e) for e in paired[key].values()), key))
+    keys = sorted(
+        paired, key=lambda key: (min((e.step, e.phase) for e in paired[key].values()), key)
+    )
     rows = [paired[key] for key in keys]
     marked = _first_difference(records, rows, verdict_text, step) if verdict_text else None
     end = len(rows) if marked is None else marked + 1 + _AFTER
@@ -266,16 +268,12 @@ def align(records: Records, verdict_text: str, step: int) -> Alignment:
         r: w.entry for r, w in find_waits(records).items() if w.entry.call.operation == MESSAGE
     }
     rows += [waits] * bool(waits and verdict_text)
-    columns = places.grouped(records, lambda own: tuple(_look(row.get(own.rank)) for row in rows))
+    columns = places.grouped(records, lambda own: tuple(_key_of(row.get(own.rank)) for row in rows))
     cells = [[row.get(ranks[0]) for ranks in columns] for row in rows]
     return Alignment(columns, cells, None if marked is None else marked - start)
 
 
-def _moment(entry: Entry) -> tuple[int, int]:
-    return entry.step, entry.phase
-
-
-def _look(entry: Entry | None) -> Hashable:
+def _key_of(entry: Entry | None) -> Hashable:
     return entry and (entry.call.signature, tuple(places.own_frames(entry.site)[:1]))
 
 
@@ -293,7 +291,7 @@ def _first_difference(
             if other in records and _calls(records, other, entry.lane) <= entry.number
         ]
         is_recent = max(own.step for own in row.values()) >= step
-        if is_recent and (behind or len(set(map(_look, row.values()))) > 1):
+        if is_recent and (behind or len(set(map(_key_of, row.values()))) > 1):
             frames = (places.own_frames(own.site)[:1] for own in row.values())
             is_named = any(f'at {f.path}:{f.line} ' in text for own in frames for f in own)
             differing.append((not is_named, index))

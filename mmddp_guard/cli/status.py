@@ -25,8 +25,8 @@ def run(work_dir: str, watch: bool) -> int:
     while True:
         latest = stored.Run(work_dir, '' if watch else 'status')
         now = read(latest, latest.journals(), latest.verdict())
-        room = shutil.get_terminal_size().lines - 8 if is_live_screen else len(now.rows)
-        text = as_text(now, work_dir, max(room, 4))
+        max_rows = shutil.get_terminal_size().lines - 8 if is_live_screen else len(now.rows)
+        text = as_text(now, work_dir, max(max_rows, 4))
         if is_live_screen:
             sys.stdout.write(_CLEAR)
         if is_live_screen or text != shown:
@@ -39,13 +39,13 @@ def run(work_dir: str, watch: bool) -> int:
 
 
 def read(latest: stored.Run, journals: Mapping[int, Journal], verdict: Json | None) -> Status:
-    told = f'{verdict.get("kind")}: {verdict.get("summary")}' if verdict else ''
+    summary = f'{verdict.get("kind")}: {verdict.get("summary")}' if verdict else ''
     if not journals and not verdict:
         raise latest.unreadable()
     if not journals:  # as after a run in one process
-        return Status(f'stopped by a verdict, {told}', False, [], [], has_failed=True)
+        return Status(f'stopped by a verdict, {summary}', False, [], [], has_failed=True)
     alive = {rank: stored.is_alive(journal) for rank, journal in journals.items()}
-    return status.of(journals, alive, told, time.time())
+    return status.of(journals, alive, summary, time.time())
 
 
 def cells(row: Row) -> list[str]:
@@ -54,10 +54,10 @@ def cells(row: Row) -> list[str]:
     return list(map(str, (row.rank, row.step, row.phase, seconds, waits_for, *row[-2:])))
 
 
-def as_text(now: Status, work_dir: str, room: int) -> str:
-    """Where there is no ``room`` for all ranks, those that others wait for come first."""
+def as_text(now: Status, work_dir: str, max_rows: int) -> str:
+    """If not all ranks fit in ``max_rows``, those that others wait for come first."""
     awaited = {rank for row in now.rows for rank in row.waits_for}
-    rows = sorted(sorted(now.rows, key=lambda row: row.rank not in awaited)[:room])
+    rows = sorted(sorted(now.rows, key=lambda row: row.rank not in awaited)[:max_rows])
     lines = _table([COLUMNS, *map(cells, rows)]) if rows else []
     lines += [f'and {len(now.rows) - len(rows)} more'] * (len(rows) < len(now.rows))
     notes = list(now.notes)

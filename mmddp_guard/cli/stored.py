@@ -17,7 +17,7 @@ from mmddp_guard.records.codec import Journal, Json
 from mmddp_guard.records.schema import Finding
 from mmddp_guard.wording import name_ranks, printable, show
 
-_LARGEST_FILE = 64 * 2**20
+_MAX_FILE_BYTES = 64 * 2**20
 
 
 class NoRecords(Exception):
@@ -25,7 +25,7 @@ class NoRecords(Exception):
 
 
 class Run:
-    """``command`` is named in complaints about damaged files, which are then left out.
+    """``command`` is named in warnings about damaged files, which are then left out.
 
     Attributes:
         earlier: the other runs in the same work folder, oldest first.
@@ -35,14 +35,14 @@ class Run:
         self._command = command
         try:
             found = _runs_under(Path(work_dir)) or _runs_beside_log(Path(work_dir))
-            found = _with_the_cause_last(found)
+            found = _root_cause_last(found)
         except OSError as error:
             raise NoRecords(f'cannot read {work_dir}: {error.strerror}.') from None
         if not found:
             raise NoRecords(_nothing_in(work_dir))
         *self.earlier, self.folder = found
 
-    def _complain(self, text: str) -> None:
+    def _warn(self, text: str) -> None:
         if self._command:
             complain(self._command, text)
 
@@ -60,7 +60,7 @@ class Run:
             reason = str(error.strerror)
         except codec.MALFORMED:
             reason = 'it is torn or truncated'
-        self._complain(f'skipped {path}: {reason}.')
+        self._warn(f'skipped {path}: {reason}.')
         return None
 
     def journals(self) -> dict[int, codec.Journal]:
@@ -69,13 +69,13 @@ class Run:
             try:
                 journal = codec.load_journal(_read(path))
             except (OSError, ValueError) as error:
-                self._complain(f'skipped {path}: {getattr(error, "strerror", None) or error}.')
+                self._warn(f'skipped {path}: {getattr(error, "strerror", None) or error}.')
                 continue
             if any(other.job.nodes != journal.job.nodes for other in list(journals.values())[:1]):
-                self._complain(f'skipped {path}: it is from another job.')
+                self._warn(f'skipped {path}: it is from another job.')
                 continue
             if journal.damage:
-                self._complain(f'{path}: {journal.damage}.')
+                self._warn(f'{path}: {journal.damage}.')
             journals[journal.record.rank] = journal
         return journals
 
@@ -92,7 +92,7 @@ class Run:
         except FileNotFoundError:
             pass
         except (OSError, *codec.MALFORMED) as error:
-            self._complain(f'skipped the rest of {path}: {error}.')
+            self._warn(f'skipped the rest of {path}: {error}.')
         return found
 
     def unreadable(self) -> NoRecords:
@@ -147,7 +147,7 @@ def _runs_beside_log(path: Path) -> list[Path]:
     return [run for run in _runs_under(path.absolute().parent) if run.name < ended]
 
 
-def _with_the_cause_last(found: list[Path]) -> list[Path]:
+def _root_cause_last(found: list[Path]) -> list[Path]:
     """In a job with a guard for each sub-group, each has a run, and its own ranks' journals."""
     seen: set[str] = set()
     together: list[Path] = []
@@ -157,10 +157,10 @@ def _with_the_cause_last(found: list[Path]) -> list[Path]:
             break
         seen |= journals
         together.insert(0, run)
-    return found[: len(found) - len(together)] + sorted(together, key=_blame_in)
+    return found[: len(found) - len(together)] + sorted(together, key=_has_verdict_and_culprit)
 
 
-def _blame_in(run: Path) -> tuple[bool, bool]:
+def _has_verdict_and_culprit(run: Path) -> tuple[bool, bool]:
     try:
         culprits = json.loads(_read(run / store.VERDICT))['culprits']
         return True, any((run / store.journal_name(int(rank))).exists() for rank in culprits)
@@ -174,10 +174,10 @@ def _has_records(folder: Path) -> bool:
 
 
 def _read(path: Path) -> str:
-    if path.stat().st_size > _LARGEST_FILE:
-        raise OSError(errno.EFBIG, f'it is larger than {_LARGEST_FILE >> 20} MiB')
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise OSError(errno.EFBIG, f'it is larger than {_MAX_FILE_BYTES >> 20} MiB')
     with path.open('rb') as file:
-        return file.read(_LARGEST_FILE).decode(errors='replace')
+        return file.read(_MAX_FILE_BYTES).decode(errors='replace')
 
 
 def explain(work_dir: str, as_json: bool) -> int:

@@ -1,1 +1,1 @@
-"""Turns what the ranks recorded into words. Standard library only, and pure functions."""
+"""Diagnoses faults from the ranks' records. Pure functions, standard library only."""

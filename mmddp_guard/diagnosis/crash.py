@@ -1,4 +1,4 @@
-"""Tells the rank that failed first from those that only failed with it."""
+"""Separates the rank that failed first from the ranks with follow-on errors."""
 
 from __future__ import annotations
 
@@ -21,18 +21,18 @@ from mmddp_guard.records.schema import (
 )
 from mmddp_guard.wording import name_ranks
 
-_REQUESTS = ('SIGTERM', 'SIGHUP', 'SIGINT')  # those with which jobs are cancelled
+_CANCEL_SIGNALS = ('SIGTERM', 'SIGHUP', 'SIGINT')
 _TRACEBACK_LINES = 24
 _UNKNOWN_CAUSE = 'the guard does not know why this line raised. Start from the traceback above.'
 # A launcher signals all its ranks within this time.
-_TOGETHER = 0.03
+_SIGNAL_SPREAD_SECONDS = 0.03
 
 
 def is_interrupted(record: Record) -> bool:
     death = record.seen.death
     if record.ending is not None and record.ending.how == INTERRUPTED:
         return True
-    return death is not None and record.ending is None and death.signal in _REQUESTS
+    return death is not None and record.ending is None and death.signal in _CANCEL_SIGNALS
 
 
 def has_follow_on_error(record: Record) -> bool:
@@ -40,7 +40,7 @@ def has_follow_on_error(record: Record) -> bool:
 
 
 def follow_on_error(record: Record) -> str:
-    """This rank's error, if it only tells that communication broke down."""
+    """This rank's error, if it only reports a communication failure."""
     if record.has_left and record.failure is not None and record.failure.follow_on:
         return record.failure.headline
     if _has_own_error(record):
@@ -72,13 +72,13 @@ def _has_own_error(record: Record) -> bool:
 
 
 def is_aborted(record: Record) -> bool:
-    """As by gloo when sizes do not fit, and by NCCL's watchdog."""
+    """gloo aborts on a size mismatch, and NCCL's watchdog on an error or a timeout."""
     return record.seen.death is not None and record.seen.death.signal == 'SIGABRT'
 
 
 def find_crashed(records: Records, waits: Mapping[int, Wait], job: Job) -> list[int]:
     """The ranks that failed by themselves, rather than because of a peer or with the whole job."""
-    # An exit may be meant, whatever its status. It is a fault once it leaves others waiting.
+    # An exit may be intended, whatever its status. It is a fault once it leaves others waiting.
     missed = {rank for wait in waits.values() if wait.binding for rank in wait.missing}
     if any(map(has_follow_on_error, records.values())):
         missed = set(records)
@@ -96,8 +96,8 @@ def find_crashed(records: Records, waits: Mapping[int, Wait], job: Job) -> list[
     killed = [rank for rank in dead if not is_interrupted(records[rank])]
     if len(killed) == len(records) > 1:
         killed = [rank for rank in killed if not _looks_cancelled(records[rank])]
-    singled_out = [rank for rank in dead if _was_singled_out(records[rank], records, job)]
-    return sorted([*raised, *killed] or singled_out)
+    signalled_alone = [rank for rank in dead if _was_signalled_alone(records[rank], records, job)]
+    return sorted([*raised, *killed] or signalled_alone)
 
 
 def _has_ended(record: Record, how: str) -> bool:
@@ -109,15 +109,15 @@ def _looks_cancelled(record: Record) -> bool:
     return death is not None and death.signal in ('SIGKILL', '') and not death.out_of_memory
 
 
-def _was_singled_out(record: Record, records: Records, job: Job) -> bool:
-    """Whether a request to end reached this rank alone, and its neighbours only after it died."""
+def _was_signalled_alone(record: Record, records: Records, job: Job) -> bool:
+    """Whether SIGTERM or SIGHUP reached this rank alone, and its peers only after it died."""
     death = record.seen.death
     if death is None or death.signal not in ('SIGTERM', 'SIGHUP'):
         return False
-    later = max(death.at, (record.seen.signalled_at or death.at) + _TOGETHER)
+    later = max(death.at, (record.seen.signalled_at or death.at) + _SIGNAL_SPREAD_SECONDS)
     others = [other for other in records.values() if other is not record]
-    neighbours = [other for other in others if job.nodes[other.rank] == job.nodes[record.rank]]
-    for other in neighbours or others:
+    same_node = [other for other in others if job.nodes[other.rank] == job.nodes[record.rank]]
+    for other in same_node or others:
         theirs = other.seen.death
         if other.seen.signalled_at is not None and other.seen.signalled_at < later:
             return False
@@ -140,16 +140,16 @@ def explain(records: Records, crashed: Collection[int], waits: Mapping[int, Wait
         paragraphs.append(_shortened(failure.traceback))
     if in_step:
         paragraphs.append(places.describe_batches(records, crashed, step))
-    bystanders = [
+    secondary = [
         rank
         for rank, record in records.items()
         if rank not in crashed and (rank in waits or record.has_left)
     ]
-    if bystanders:
-        paragraphs.append([f'Errors from {name_ranks(bystanders)} only follow from this.'])
+    if secondary:
+        paragraphs.append([f'Errors from {name_ranks(secondary)} only follow from this.'])
     what = headline if failure is None else f'raised {failure.type_name}'
     summary = f'{name_ranks(alike)} {what} {places.describe_step(first, step, in_step)}'
-    more_may_fail = len(crashed) + len(bystanders) < len(records)
+    more_may_fail = len(crashed) + len(secondary) < len(records)
     finding = Finding('crash', tuple(sorted(crashed)), step, summary, paragraphs, fix)
     return finding._replace(provisional=more_may_fail, skip_helps=_could_be_dropped(first))
 
@@ -167,7 +167,7 @@ def _fatal_error(record: Record) -> Failure | None:
 
 
 def _cause(record: Record) -> tuple[str, list[str], str]:
-    """A headline, the place, and the fix."""
+    """A headline, the call site, and the fix."""
     death, ending, failure = record.seen.death, record.ending, _fatal_error(record)
     if failure is not None:
         fix = _known_fix(failure) or _UNKNOWN_CAUSE
@@ -250,7 +250,7 @@ def _shortened(traceback: str) -> list[str]:
 
 
 def find_lost(records: Records, absences: Absences, waits: Mapping[int, Wait]) -> list[int]:
-    """Ranks that vanished with their monitors. A monitor that dies alone harms nobody."""
+    """Ranks that died together with their monitors. A dead monitor alone is no fault."""
     closed = {rank for rank, absence in absences.items() if absence.closed}
     failed = [record for record in records.values() if has_follow_on_error(record)]
     if failed:
@@ -263,7 +263,7 @@ def find_lost(records: Records, absences: Absences, waits: Mapping[int, Wait]) -
 def explain_lost(
     records: Records, lost: Collection[int], waits: Mapping[int, Wait], job: Job
 ) -> Finding:
-    witness = records[min(waits or records)]
+    survivor = records[min(waits or records)]
     nodes = {job.nodes[rank] for rank in lost}
     # Without the first rank's monitor, a rank knows only of itself. Its own node is not lost.
     others = nodes - {job.nodes[rank] for rank in records}
@@ -275,8 +275,8 @@ def explain_lost(
     return Finding(
         'crash',
         tuple(sorted(lost)),
-        witness.step,
-        f'{who} was lost {places.describe_now(witness)}',
+        survivor.step,
+        f'{who} was lost {places.describe_now(survivor)}',
         [places.sides(lines)],
         'its processes were killed together. Look there for a reboot, a pre-emption or a memory '
         "limit: in the scheduler's log, and in dmesg.",

@@ -11,14 +11,14 @@ from typing import Hashable, Iterator, Mapping, NamedTuple, Sequence
 from mmddp_guard.diagnosis.places import own_frames
 from mmddp_guard.records.schema import Frame, Site
 
-_HEAD = struct.Struct('!HQQI')  # the size of the lane's name, calls, digest, number of sites
+_HEADER = struct.Struct('!HQQI')  # the size of the lane's name, calls, digest, number of sites
 _TARGET = re.compile(r'([\w.]+(?:\[.*?\])?)\s*=(?!=)')
 _ZERO = r'0(\.0*)?(?![\w.])'
-_STAND_IN = re.compile(
+_PLACEHOLDER = re.compile(
     r'(?<!non)(?<!non_)(zero|empty)|dummy|fake|unused|ignored|discard|placeholder|^_\s*='
     rf'|\*\s*{_ZERO}|(?<![\w.]){_ZERO}\s*\*|([Tt]ensor\(\[?|full\w*\(.*, ){_ZERO}'
 )
-_DEEPEST = 4
+_MAX_DEPTH = 4
 
 
 class CollectiveDigest(NamedTuple):
@@ -27,7 +27,7 @@ class CollectiveDigest(NamedTuple):
     Attributes:
         digest: of all calls' arguments, in order.
         windows: for each of the latest calls, a digest of its arguments and of the step or the gap
-            it was made in. Only calls that share it can trade places unnoticed.
+            it was made in. Only calls that share it can be swapped unnoticed.
         sites: for the same calls, a digest of the stack. Only their own rank has the ``legend``.
     """
 
@@ -41,47 +41,47 @@ class CollectiveDigest(NamedTuple):
 Digests = Mapping[int, Mapping[str, CollectiveDigest]]  # by rank, then by lane
 
 
-def encode(tallies: Mapping[str, CollectiveDigest]) -> bytes:
+def encode(digests: Mapping[str, CollectiveDigest]) -> bytes:
     parts = []
-    for lane, tally in sorted(tallies.items()):
-        name, size = lane.encode(), len(tally.sites)
-        parts += [_HEAD.pack(len(name), tally.calls, tally.digest, size), name]
-        parts.append(struct.pack(f'!{2 * size}I', *tally.windows, *tally.sites))
+    for lane, own in sorted(digests.items()):
+        name, size = lane.encode(), len(own.sites)
+        parts += [_HEADER.pack(len(name), own.calls, own.digest, size), name]
+        parts.append(struct.pack(f'!{2 * size}I', *own.windows, *own.sites))
     return b''.join(parts)
 
 
 def decode(data: bytes) -> dict[str, CollectiveDigest]:
-    tallies, at = {}, 0
+    digests, at = {}, 0
     while at < len(data):
-        name_size, calls, digest, size = _HEAD.unpack_from(data, at)
-        at += _HEAD.size + name_size
+        name_size, calls, digest, size = _HEADER.unpack_from(data, at)
+        at += _HEADER.size + name_size
         numbers = struct.unpack_from(f'!{2 * size}I', data, at)
-        tallies[data[at - name_size : at].decode()] = CollectiveDigest(
+        digests[data[at - name_size : at].decode()] = CollectiveDigest(
             calls, digest, numbers[:size], numbers[size:]
         )
         at += 8 * size
-    return tallies
+    return digests
 
 
-def _columns(tallies: Digests) -> Iterator[tuple[str, list[CollectiveDigest]]]:
-    for lane in sorted({lane for own in tallies.values() for lane in own}):
-        yield lane, [tallies[rank][lane] for rank in sorted(tallies) if lane in tallies[rank]]
+def _by_lane(digests: Digests) -> Iterator[tuple[str, list[CollectiveDigest]]]:
+    for lane in sorted({lane for by_lane in digests.values() for lane in by_lane}):
+        yield lane, [digests[rank][lane] for rank in sorted(digests) if lane in digests[rank]]
 
 
-def calls_differ(tallies: Digests, whole_lane: str) -> bool:
-    """In ``whole_lane`` all have come equally far. Elsewhere a rank may be an async call ahead."""
-    for lane, column in _columns(tallies):
-        distinct = {(tally.calls, tally.digest) for tally in column}
+def calls_differ(digests: Digests, whole_lane: str) -> bool:
+    """Counts must match only in ``whole_lane``: elsewhere a rank may be an async call ahead."""
+    for lane, of_ranks in _by_lane(digests):
+        distinct = {(own.calls, own.digest) for own in of_ranks}
         if len(distinct) > (1 if lane == whole_lane else len({calls for calls, _ in distinct})):
             return True
     return False
 
 
-def differing_orders(tallies: Digests) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+def differing_orders(digests: Digests) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
     """Pairs of one step's sites on two ranks that differ in two places, as a swap would."""
     pairs = []
-    for _, column in _columns(tallies):
-        distinct = {(tally.calls, tally.sites): tally for tally in column}
+    for _, of_ranks in _by_lane(digests):
+        distinct = {(own.calls, own.sites): own for own in of_ranks}
         for a, b in itertools.combinations(list(distinct.values())[:16], 2):
             if (a.calls, len(a.sites)) != (b.calls, len(b.sites)):
                 continue
@@ -111,16 +111,16 @@ def swapped(ours: Sequence[Site], theirs: Sequence[Site], or_suspected: bool = F
     if len(differing) < 2:
         return []
     # By source text, as the other order is usually written out on lines of its own.
-    for depth in range(_DEEPEST + 2):
+    for depth in range(_MAX_DEPTH + 2):
         edges = [(_label(ours[i], depth), _label(theirs[i], depth), i) for i in differing]
         for positions in _cycles([edge for edge in edges if edge[0] != edge[1]]):
             if _is_fault(positions, ours, theirs, or_suspected):
                 return sorted(positions)
-    slips = (pair for pair in _slips(ours, theirs) if _is_fault(pair, ours, theirs, or_suspected))
-    return sorted(next(slips, ()))
+    moved = (pair for pair in _shifts(ours, theirs) if _is_fault(pair, ours, theirs, or_suspected))
+    return sorted(next(moved, ()))
 
 
-def _slips(ours: Sequence[Site], theirs: Sequence[Site]) -> Iterator[tuple[int, int]]:
+def _shifts(ours: Sequence[Site], theirs: Sequence[Site]) -> Iterator[tuple[int, int]]:
     """A line that each rank ran once, at different places: one call less, and one more later."""
     counts = collections.Counter(ours), collections.Counter(theirs)
     place = {site: position for position, site in enumerate(theirs)}
@@ -132,24 +132,24 @@ def _slips(ours: Sequence[Site], theirs: Sequence[Site]) -> Iterator[tuple[int, 
 def _label(site: Site, depth: int) -> Hashable:
     if depth == 0:  # by the name that the result gets
         return next(filter(None, map(_target, own_frames(site)[:1])), site)
-    if depth > _DEEPEST:
+    if depth > _MAX_DEPTH:
         return site
     return tuple(frame.code for frame in site.frames[:depth])
 
 
 def _cycles(edges: Sequence[tuple[Hashable, Hashable, int]]) -> Iterator[list[int]]:
     """Cycles that share no edge, as the positions on their edges."""
-    onward: dict[Hashable, collections.deque[tuple[Hashable, int]]] = {}
+    outgoing: dict[Hashable, collections.deque[tuple[Hashable, int]]] = {}
     for start, end, position in edges:
-        onward.setdefault(start, collections.deque()).append((end, position))
-    for start in onward:
+        outgoing.setdefault(start, collections.deque()).append((end, position))
+    for start in outgoing:
         nodes: list[Hashable] = [start]
         positions: list[int] = []
         while nodes:
-            if not onward.get(nodes[-1]):
+            if not outgoing.get(nodes[-1]):
                 del nodes[-1], positions[-1:]
                 continue
-            end, position = onward[nodes[-1]].popleft()
+            end, position = outgoing[nodes[-1]].popleft()
             positions.append(position)
             if end in nodes:
                 first = nodes.index(end)
@@ -164,15 +164,15 @@ def _is_fault(
 ) -> bool:
     in_a_loop = {ours[i] for i in positions} == {theirs[i] for i in positions}
     for position in positions:
-        fork = _fork(ours[position], theirs[position])
-        if fork is None or any(_STAND_IN.search(frame.code) for frame in fork):
+        branch = _branch_point(ours[position], theirs[position])
+        if branch is None or any(_PLACEHOLDER.search(frame.code) for frame in branch):
             return False
-        targets = [_target(frame) for frame in fork]
-        if _same_function(*fork):
+        targets = [_target(frame) for frame in branch]
+        if _same_function(*branch):
             # Branches are alternatives, unless they plainly compute different things.
             if targets[0] and targets[0] == targets[1]:
                 return False
-            calls = {frame.code.partition('=')[2].strip() for frame in fork}
+            calls = {frame.code.partition('=')[2].strip() for frame in branch}
             if in_a_loop and (not or_suspected or not all(targets) or len(calls) == 1):
                 return False
         elif in_a_loop and max(ours.count(ours[position]), theirs.count(ours[position])) > 1:
@@ -180,8 +180,8 @@ def _is_fault(
     return True
 
 
-def _fork(a: Site, b: Site) -> tuple[Frame, Frame] | None:
-    """The two lines that show best where two stacks part."""
+def _branch_point(a: Site, b: Site) -> tuple[Frame, Frame] | None:
+    """The two lines that show best where two stacks diverge."""
     own = [frame for frame in a.frames if frame not in b.frames]
     other = [frame for frame in b.frames if frame not in a.frames]
     if not (own and other):

@@ -1,4 +1,4 @@
-"""Finds proof that the ranks disagree, and the point at which they part."""
+"""Finds proof that the ranks disagree, and the first collective at which they do."""
 
 from __future__ import annotations
 
@@ -48,19 +48,19 @@ def _divergence(records: Records, lane: str, points: dict[int, Entry]) -> Diverg
 
 
 def find_conflict(records: Records) -> Divergence | None:
-    """The first calls that paired up and do not fit."""
+    """The first calls that paired up and are incompatible."""
     paired = _paired(records)
     conflicts = [
         (min((e.step, e.phase) for e in points.values()), number, lane, points)
         for (lane, number), points in paired.items()
-        if not _fit(entry.call for entry in points.values())
+        if not _are_compatible(entry.call for entry in points.values())
     ]
     if not conflicts:
         return None
     _, number, lane, points = min(conflicts, key=lambda conflict: conflict[:3])
     if any(entry.unwinding for entry in points.values()):
         return _divergence(records, lane, points)
-    # Calls from different steps may have paired up before, and fitted by chance.
+    # Calls from different steps may have paired up before, and matched by chance.
     for earlier in range(number - 1, -1, -1):
         moments = {entry.moment for entry in paired.get((lane, earlier), {}).values()}
         if len(moments) == 1 and min(moments) < min(entry.moment for entry in points.values()):
@@ -72,17 +72,17 @@ def find_conflict(records: Records) -> Divergence | None:
     return _divergence(records, lane, points)
 
 
-def _fit(calls: Iterable[Call]) -> bool:
+def _are_compatible(calls: Iterable[Call]) -> bool:
     distinct = set(calls)
     ends = {call.operation: call for call in distinct}
     if ends.keys() == {'send', 'recv'}:  # gloo lets a message arrive in a larger tensor
-        sent, room = (functools.reduce(operator.mul, ends[e].size, 1) for e in ('send', 'recv'))
-        return ends['send'].dtype == ends['recv'].dtype and sent <= room
+        sent, capacity = (functools.reduce(operator.mul, ends[e].size, 1) for e in ('send', 'recv'))
+        return ends['send'].dtype == ends['recv'].dtype and sent <= capacity
     return len({call.signature for call in distinct}) == 1
 
 
 def find_swap(records: Records) -> list[Divergence]:
-    """The positions of calls that fit each other but came in another order. Needs whole steps."""
+    """The positions of compatible calls that came in another order. Needs whole steps."""
     rows = [
         (lane, points)
         for (lane, _), points in sorted(_paired(records).items(), key=lambda item: item[0])
@@ -120,21 +120,21 @@ def find_deadlock(records: Records, waits: Mapping[int, Wait]) -> Divergence | N
     stuck = deadlocked(waits)
     if not stuck:
         return None
-    # Those that nobody waits for only queue up behind the circle.
+    # Those that nobody waits for are only blocked by the cycle, not part of it.
     awaited = set().union(*{waits[rank].missing for rank in stuck})
     return at_waits(records, {rank: waits[rank] for rank in stuck & awaited}, waits)
 
 
-def at_waits(records: Records, circle: Mapping[int, Wait], waits: Mapping[int, Wait]) -> Divergence:
+def at_waits(records: Records, cycle: Mapping[int, Wait], waits: Mapping[int, Wait]) -> Divergence:
     """The point at which these ranks wait, with all others that wait in the same places."""
     first = min(
-        (wait.entry for wait in circle.values()),
+        (wait.entry for wait in cycle.values()),
         key=lambda entry: (entry.call.operation == MESSAGE, entry.step, entry.phase),
     )
-    places = {(wait.entry.lane, wait.entry.number) for wait in circle.values()}
-    lane = next(records[r].lanes.get(first.lane) for r, w in circle.items() if w.entry is first)
+    places = {(wait.entry.lane, wait.entry.number) for wait in cycle.values()}
+    lane = next(records[r].lanes.get(first.lane) for r, w in cycle.items() if w.entry is first)
     members = set(records if lane is None else lane.members)
-    concerned = members if len(members.intersection(circle)) > 1 else {*circle, *members}
+    concerned = members if len(members.intersection(cycle)) > 1 else {*cycle, *members}
     points = {
         rank: wait.entry
         for rank, wait in waits.items()

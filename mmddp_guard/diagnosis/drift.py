@@ -1,4 +1,4 @@
-"""Compares the ranks' weights by their fingerprints, and looks for the reason that they differ."""
+"""Compares the ranks' weights by their checksums, and looks for the reason that they differ."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from mmddp_guard.records.schema import Finding
 from mmddp_guard.wording import by_module, counted, name_ranks
 
 REDUCED, UNREDUCED, FROZEN = 'reduced', 'unreduced', 'frozen'
-_ROUNDING = 1e-5
+_RTOL = 1e-5
 _STEPS = 3
 
 
 class WeightSummary(NamedTuple):
-    """One rank's account of its parameters.
+    """One rank's parameter checksums and optimizer state.
 
     Attributes:
         parameters: by name, the checksum of its bytes, the sum of its magnitudes, and its role.
         hardware: ranks on which this differs may round an update differently.
         settings: the optimizer's, such as the learning rate.
-        local_updates: updates that no reduction of gradients came before.
+        local_updates: optimizer steps without a gradient all-reduce before them.
     """
 
     parameters: Mapping[str, Tuple[int, float, str]]
@@ -51,7 +51,7 @@ def harmless_reason(
     if not trained:
         return 'They are frozen, so this may be meant.'
     sums = [[part[1] if part else math.nan for part in row] for row in trained]
-    is_close = all(math.isclose(one, row[0], rel_tol=_ROUNDING) for row in sums for one in row)
+    is_close = all(math.isclose(one, row[0], rel_tol=_RTOL) for row in sums for one in row)
     if is_close and len({own.hardware for own in ranks.values()}) > 1:
         return 'They differ only by rounding, and the ranks run on different hardware.'
     return ''
@@ -115,22 +115,22 @@ def _likely_cause(
 
 
 class DuplicateBatches:
-    """A mark stands for a rank's batch. One that never changes says nothing about the data."""
+    """Finds ranks that load the same batches. A constant batch hash proves nothing."""
 
     def __init__(self) -> None:
-        self._marks: dict[int, tuple[Hashable, ...]] = {}
+        self._recent: dict[int, tuple[Hashable, ...]] = {}
         self._has_warned = False
 
-    def warning(self, marks: Mapping[int, Hashable]) -> str:
-        if self._has_warned or len(marks) < 2:
+    def warning(self, hashes: Mapping[int, Hashable]) -> str:
+        if self._has_warned or len(hashes) < 2:
             return ''
-        self._marks = {r: (*self._marks.get(r, ()), mark)[-_STEPS:] for r, mark in marks.items()}
-        twins = places.grouped(self._marks, lambda latest: latest)[-1]
-        if len(twins) < 2 or len(set(self._marks[twins[0]])) < _STEPS:
+        self._recent = {r: (*self._recent.get(r, ()), new)[-_STEPS:] for r, new in hashes.items()}
+        equal = places.grouped(self._recent, lambda latest: latest)[-1]
+        if len(equal) < 2 or len(set(self._recent[equal[0]])) < _STEPS:
             return ''
         self._has_warned = True
         return (
-            f'mmddp_guard: {name_ranks(twins)} got the same samples {_STEPS} steps in a row, so '
+            f'mmddp_guard: {name_ranks(equal)} got the same samples {_STEPS} steps in a row, so '
             'they only repeat each other. Use a distributed sampler, and shard an iterable data '
             'set by rank.'
         )

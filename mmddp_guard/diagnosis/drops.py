@@ -1,4 +1,4 @@
-"""Why a step was dropped, how that is told, and how often it may happen."""
+"""Why a step was dropped, how that is reported, and how often it may happen."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ BROKEN_DEVICE_FIX = (
 
 
 class Cause(NamedTuple):
-    """What one rank met. ``what`` ends a sentence that starts with the rank."""
+    """Why one rank's step was bad. ``what`` ends a sentence that starts with the rank."""
 
     kind: str
     what: str
@@ -64,7 +64,7 @@ def is_from_nccl(failure: Failure) -> bool:
 
 
 class Drop(NamedTuple):
-    """``batches`` has every rank's, and ``causes`` only the guilty ranks'."""
+    """``batches`` has every rank's, and ``causes`` only the failing ranks'."""
 
     step: int
     causes: Mapping[int, Cause]

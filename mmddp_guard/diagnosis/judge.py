@@ -1,4 +1,4 @@
-"""Records in, finding out. Causes come before their symptoms."""
+"""Derives a finding from all ranks' records, checking causes before their symptoms."""
 
 from __future__ import annotations
 
@@ -42,14 +42,14 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
     if found:
         return Judgement(with_batches(found[0], records))
     waits = find_waits(records)
-    proven = _with_earlier_drop(_proof(records, absences, waits, job), records)
+    proven = _with_earlier_drop(_proven_fault(records, absences, waits, job), records)
     proven = proven and drops.with_skip_advice(proven, job.can_skip)
     if job.starting and proven is not None:
         waited = max((records[rank].seen.waited for rank in waits), default=0)
         missed = {rank for wait in waits.values() for rank in wait.missing}
         if proven.kind == 'crash' and missed.isdisjoint(proven.culprits):
             proven = None
-        elif waited < _START_UP_SECONDS or not _were_all_watched(records, job):
+        elif waited < _START_UP_SECONDS or not _were_all_traced(records, job):
             return Judgement(delay=Delay(proven, waited, False))
     if proven is not None:
         return Judgement(proven)
@@ -57,17 +57,17 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
     # The watchdog would abort these ranks long before stall_timeout.
     failed = [rank for rank, record in sorted(records.items()) if crash.nccl_failure(record)]
     if failed and not any(map(has_timed_out, records.values())) and not _is_interrupted(records):
-        return Judgement(_broken_link(records, failed[0], waits))
+        return Judgement(_transport_failure(records, failed[0], waits))
 
     delay = find_delay(records, absences, waits, job)
     cancelled = {rank for rank, record in records.items() if _is_cancelled(record)}
     if cancelled and not job.starting:
-        stranded = [
+        blocked = [
             rank
             for rank, wait in waits.items()
             if not records[rank].has_left and (not wait.missing or wait.missing & cancelled)
         ]
-        return Judgement(delay=delay, stranded=tuple(stranded))
+        return Judgement(delay=delay, stranded=tuple(blocked))
     # The death behind a broken connection may not have been seen yet.
     broken = [rank for rank, record in records.items() if crash.has_follow_on_error(record)]
     if (
@@ -77,12 +77,12 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
     ):
         return Judgement(delay.finding._replace(provisional=bool(broken)))
     if broken and not job.starting:
-        return Judgement(_broken_link(records, broken[0], waits))
+        return Judgement(_transport_failure(records, broken[0], waits))
     return Judgement(delay=delay)
 
 
-def _were_all_watched(records: Records, job: Job) -> bool:
-    """A rank that imported us later has made calls that are not on record."""
+def _were_all_traced(records: Records, job: Job) -> bool:
+    """A rank that imported the guard late has made collectives that were not recorded."""
     return all(rank in records and START_LANE in records[rank].lanes for rank in job.nodes)
 
 
@@ -114,7 +114,7 @@ def _is_interrupted(records: Records) -> bool:
     return any(map(crash.is_interrupted, records.values()))
 
 
-def _proof(
+def _proven_fault(
     records: Records, absences: Absences, waits: Mapping[int, Wait], job: Job
 ) -> Finding | None:
     interrupted = _is_interrupted(records)
@@ -125,7 +125,7 @@ def _proof(
     if conflict is not None:
         # A barrier in a `finally` block or an exit handler is part of the crash.
         points = conflict.points
-        unwinding = [rank for rank in points if _is_on_the_way_out(records[rank], points[rank])]
+        unwinding = [rank for rank in points if _is_unwinding(records[rank], points[rank])]
         if not unwinding:
             return mismatch.explain(records, conflict)
         if not interrupted:
@@ -154,8 +154,8 @@ def _proof(
     return mismatch.objected(records, waits) if objection else None
 
 
-def _is_on_the_way_out(record: Record, entry: Entry) -> bool:
-    """Not so in an ``except`` block that earlier steps have been through as well."""
+def _is_unwinding(record: Record, entry: Entry) -> bool:
+    """False in an ``except`` block that earlier steps ran too: that one is normal control flow."""
     is_usual = any(e.site == entry.site and e.step < entry.step for e in record.entries)
     return entry.unwinding and record.failure is not None and not is_usual
 
@@ -166,7 +166,7 @@ def _missed_after_leaving(records: Records, waits: Mapping[int, Wait]) -> Findin
     done = {r for r in records if getattr(records[r].ending, 'how', '') in (CLOSED, FINISHED)}
     needing, gone = {}, set()
     for rank, wait in waits.items():
-        lacking = {p for p in wait.missing & done if _never_comes(records[p], wait, records[rank])}
+        lacking = {p for p in wait.missing & done if _never_joins(records[p], wait, records[rank])}
         if lacking:
             needing[rank] = wait
             gone |= lacking
@@ -178,7 +178,7 @@ def _missed_after_leaving(records: Records, waits: Mapping[int, Wait]) -> Findin
     )
 
 
-def _never_comes(peer: Record, wait: Wait, waiter: Record) -> bool:
+def _never_joins(peer: Record, wait: Wait, waiter: Record) -> bool:
     """After ``close()`` a rank may still make collectives, unrecorded. It runs no more steps."""
     if wait.entry.call.operation == MESSAGE:
         return True
@@ -190,7 +190,7 @@ def _never_comes(peer: Record, wait: Wait, waiter: Record) -> bool:
     return has_ended or wait.entry.phase.in_step
 
 
-def _broken_link(records: Records, rank: int, waits: Mapping[int, Wait]) -> Finding:
+def _transport_failure(records: Records, rank: int, waits: Mapping[int, Wait]) -> Finding:
     record = records[rank]
     site = record.failure.site if record.failure else record.seen.stack
     fix = 'no rank had failed before, so check the network, and rerun with NCCL_DEBUG=INFO.'

@@ -1,4 +1,4 @@
-"""Says how the ranks disagree, who is to blame if that can be known, and what to change."""
+"""Explains a collective mismatch: what differs, which ranks caused it, and the fix."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _SAME_CALLS = 'make every rank call the same collectives, in the same order.'
 _USE_REDUCE_DICT = (
     'replace this function with one that takes any keys: `from mmddp_guard import reduce_dict`.'
 )
-_LONE_FORWARD = {BUFFERS, 'barrier'}  # one rank evaluates through DDP, and the others wait
+_RANK_0_EVAL = {BUFFERS, 'barrier'}  # one rank evaluates through DDP, and the others wait
 _PARSING = Call(MESSAGE, operator='to parse their losses')
 
 
@@ -41,7 +41,7 @@ def explain(records: Records, divergence: Divergence) -> Finding:
     finding = (
         _abandoned(records, divergence.points)
         or _out_of_batches(records, divergence)
-        or _lone_save(records, divergence)
+        or _partial_state_dict(records, divergence)
         or _fewer_steps(records, divergence)
         or _skipped(records, divergence)
         or _different(records, divergence)
@@ -159,7 +159,7 @@ def retried(records: Records, divergence: Divergence) -> Finding | None:
 
 
 def _fewer_steps(records: Records, divergence: Divergence) -> Finding | None:
-    """Work for one rank alone is the first rank's. Any other has most likely left the loop."""
+    """Single-rank work runs on the first rank. Any other has most likely left the loop."""
     points = divergence.points
     step = min(entry.step for entry in points.values())
     out = sorted(r for r, entry in points.items() if entry.step == step and not entry.phase.in_step)
@@ -251,7 +251,7 @@ class _Omission(NamedTuple):
     others: dict[int, Entry]  # what each did instead
 
 
-def _lone_save(records: Records, divergence: Divergence) -> Finding | None:
+def _partial_state_dict(records: Records, divergence: Divergence) -> Finding | None:
     """A sharded optimizer's ``state_dict`` gathers its shards."""
     points = divergence.points
     savers = sorted(
@@ -280,7 +280,7 @@ def _skipped(records: Records, divergence: Divergence) -> Finding | None:
     rank = min(callers)
     entry = callers[rank]
     usual = _label(entry) in map(_label, _step_before(records[min(others)], divergence.lane, entry))
-    # A call that all made a step ago is the skippers' fault, even if they are the majority.
+    # A call that all made a step ago blames the ranks that skip it, even a majority.
     culprits = tuple(sorted(others)) if usual else _minority([callers, others])
     if not culprits and len(divergence.points) < len(divergence.members) and entry.step > 1:
         culprits = tuple(sorted(callers))
@@ -344,32 +344,32 @@ def _fix_for_loop(records: Records, entry: Entry, caller: int, fewer: Collection
 
 
 def _find_omission(records: Records, divergence: Divergence) -> _Omission | None:
-    """Calls of the same shape slip by one place unnoticed, so the cause may lie further back."""
+    """Calls of the same shape pair up off by one unnoticed, so the cause may be earlier."""
     points, lane = divergence.points, divergence.lane
     start = min(entry.moment for entry in points.values())
-    trails = {}
+    traces = {}
     for rank, point in points.items():
         earlier = [
             entry
             for entry in in_lane(records[rank], lane)
             if entry.moment >= start and (point.lane != lane or entry.number < point.number)
         ]
-        trails[rank] = [*earlier, point]
-    labels = {rank: tuple(map(_label, trail)) for rank, trail in trails.items()}
+        traces[rank] = [*earlier, point]
+    labels = {rank: tuple(map(_label, trace)) for rank, trace in traces.items()}
     groups = places.grouped(labels, lambda key: key)
     for group in groups[:-1][:8]:
         for ahead, behind in ((groups[-1][0], group[0]), (group[0], groups[-1][0])):
             reference = _step_before(records[behind], lane, points[ahead])
-            index = _first_lacking(trails[ahead], trails[behind], reference)
+            index = _first_skipped(traces[ahead], traces[behind], reference)
             if index is not None:
                 wanted = labels[ahead][index]
-                at = {rank: trail[min(index, len(trail) - 1)] for rank, trail in trails.items()}
+                at = {rank: trace[min(index, len(trace) - 1)] for rank, trace in traces.items()}
                 others = {r: e for r, e in at.items() if _label(e) != wanted or r == behind}
                 return _Omission({r: e for r, e in at.items() if r not in others}, others)
     return None
 
 
-def _first_lacking(
+def _first_skipped(
     full: Sequence[Entry], short: Sequence[Entry], step_before: Sequence[Entry]
 ) -> int | None:
     """The index of the first call in ``full`` that ``short`` has gone past without making."""
@@ -386,7 +386,7 @@ def _first_lacking(
         passed = (call.step, call.phase) < (other.step, other.phase)
     elif other.call.operation in (GRADIENTS, MESSAGE):
         passed = True
-    elif not call.phase.in_step and {call.call.operation, other.call.operation} == _LONE_FORWARD:
+    elif not call.phase.in_step and {call.call.operation, other.call.operation} == _RANK_0_EVAL:
         passed = call.call.operation == BUFFERS
     elif other.call.operation in (BUFFERS, REBUILD):
         passed = call.call.operation not in FRAMEWORK_OPERATIONS
@@ -401,7 +401,7 @@ def _first_lacking(
 
 
 def _is_new(entry: Entry) -> bool:
-    """Whether a call that the last step lacked is an addition, and no edit of the usual one."""
+    """Whether a call that the last step lacked is an addition, not a change to the usual one."""
     return entry.call.operation == 'barrier' or entry.site.via.endswith(('_object', '_object_list'))
 
 
@@ -451,7 +451,7 @@ def _different(records: Records, divergence: Divergence) -> Finding:
         culprits = tuple(changed) if len(changed) < len(points) else ()
     lines = {rank: places.doing(point) for rank, point in points.items()}
     what, fix = _difference(entry, odd)
-    lacking = _lacking_keys(records, points)
+    lacking = _missing_keys(records, points)
     if lacking:
         what, fix = 'the keys of a reduced dict differ', _USE_REDUCE_DICT
     return Finding(
@@ -469,7 +469,7 @@ def _different(records: Records, divergence: Divergence) -> Finding:
     )
 
 
-def _lacking_keys(records: Records, points: Mapping[int, Entry]) -> list[str]:
+def _missing_keys(records: Records, points: Mapping[int, Entry]) -> list[str]:
     notes = {rank: records[rank].stacked for rank in points}
     keys = {
         rank: note.keys
@@ -544,7 +544,7 @@ def swap(records: Records, positions: Sequence[Divergence]) -> Finding:
 
 def objected(records: Records, waits: Mapping[int, Wait]) -> Finding:
     """A rank found a disagreement that the journals do not show."""
-    objector, (reason, fix) = next((r, r.objection) for r in records.values() if r.objection)
+    reporter, (reason, fix) = next((r, r.objection) for r in records.values() if r.objection)
     lines = {
         rank: [f'is {places.describe_now(record)}', *places.describe_site(record.seen.stack)]
         for rank, record in records.items()
@@ -558,8 +558,8 @@ def objected(records: Records, waits: Mapping[int, Wait]) -> Finding:
     return _abandoned(records, steps) or Finding(
         'mismatch',
         (),
-        objector.step,
-        f'ranks disagree {places.describe_now(objector)}: {reason}',
+        reporter.step,
+        f'ranks disagree {places.describe_now(reporter)}: {reason}',
         [places.sides(lines)],
         fix,
     )

@@ -1,4 +1,4 @@
-"""Words for NaN and infinity: in a loss, in the gradients, or in the weights."""
+"""Findings for NaN and infinity: in a loss, in the gradients, or in the weights."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MAYBE_AVERAGED = Cause(
     'had gradients that are not finite. With gradient_as_bucket_view, any may be the source',
 )
 
-_LOWER_THE_RATE = 'lower the learning rate, lengthen the warm-up, or clip the gradients'
+_LOWER_LR = 'lower the learning rate, lengthen the warm-up, or clip the gradients'
 
 
 def loss_cause(values: Mapping[str, float], missing: Sequence[str] = ()) -> Cause | None:
@@ -31,7 +31,7 @@ def loss_cause(values: Mapping[str, float], missing: Sequence[str] = ()) -> Caus
 
 
 def in_step(step: int, label: str, causes: Mapping[int, Cause], size: int) -> Finding:
-    subject = 'loss' if any(cause.kind == LOSS for cause in causes.values()) else 'gradient'
+    quantity = 'loss' if any(cause.kind == LOSS for cause in causes.values()) else 'gradient'
     notes = ['SyncBN and other collectives spread one NaN to all ranks.'] * (
         len(causes) == size > 1
     )
@@ -39,14 +39,14 @@ def in_step(step: int, label: str, causes: Mapping[int, Cause], size: int) -> Fi
         'nonfinite',
         () if MAYBE_AVERAGED in causes.values() else tuple(sorted(causes)),
         step,
-        f'{name_ranks(causes)} had a non-finite {subject} at {label}',
+        f'{name_ranks(causes)} had a non-finite {quantity} at {label}',
         [places.sides({rank: [cause.what] for rank, cause in causes.items()}), notes],
         (
             'look for sqrt, log, pow or a norm at zero, whose gradients are not finite. Else '
-            * (subject == 'gradient')
+            * (quantity == 'gradient')
         )
         + 'look in this batch for boxes without area and for wrong labels. If it is sound, '
-        f'{_LOWER_THE_RATE}.',
+        f'{_LOWER_LR}.',
         skip_helps=True,
     )
 
@@ -84,7 +84,7 @@ def in_weights(
         ],
         'look for code that writes to these weights on that side only.'
         if culprits
-        else f'look for code that writes to these weights. If there is none, {_LOWER_THE_RATE}.',
+        else f'look for code that writes to these weights. If there is none, {_LOWER_LR}.',
     )
 
 
@@ -97,5 +97,5 @@ def no_recovery(step: int, label: str, causes: Mapping[int, Cause]) -> Finding:
         f'the loss scaler no longer recovers: {MOST_OVERFLOWS} steps in a row were not finite, '
         f'up to {label}',
         [lines or ['The losses are finite, and the gradients are not, at any scale.']],
-        f'compute the loss in float32, or use bfloat16. Otherwise {_LOWER_THE_RATE}.',
+        f'compute the loss in float32, or use bfloat16. Otherwise {_LOWER_LR}.',
     )

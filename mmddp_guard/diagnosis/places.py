@@ -1,4 +1,4 @@
-"""Words for calls, stacks, steps and batches."""
+"""Formats calls, stacks, steps and batches for messages."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ from mmddp_guard.wording import at_most, name_ranks
 _Key = TypeVar('_Key', bound=Hashable)
 _Value = TypeVar('_Value')
 
-# One line of these serves dozens of callers, so it is the caller that tells users something.
+# These helpers have dozens of callers, so only the caller identifies the collective.
 _HELPER = re.compile(
     r'_?(reduce_mean|all_?reduce\w*|all_?gather\w*|broadcast\w*|barrier|synchronize)$'
 )
 _HELPER_FILE = re.compile(r'(mmengine/dist/\w+|dist_utils)\.py$')
 # Frames that only pass a call on.
-_RELAY_FILE = re.compile(r'(mmdet/(core|models)/utils/misc|mmcv/runner/fp16_utils)\.py$')
-_MOST_GROUPS = 4
+_WRAPPER_FILE = re.compile(r'(mmdet/(core|models)/utils/misc|mmcv/runner/fp16_utils)\.py$')
+_MAX_GROUPS = 4
 _PLURALS = {'is': 'are', 'has': 'have', 'was': 'were'}
 
 
@@ -67,8 +67,8 @@ def _is_helper(frame: Frame) -> bool:
 
 
 def own_frames(site: Site) -> list[Frame]:
-    """The stack from the line that users would call theirs."""
-    frames = [frame for frame in site.frames if not _RELAY_FILE.search(frame.path)]
+    """The stack without wrappers and the innermost communication helpers."""
+    frames = [frame for frame in site.frames if not _WRAPPER_FILE.search(frame.path)]
     first = next((index for index, frame in enumerate(frames) if not _is_helper(frame)), 0)
     return frames[first:]
 
@@ -100,7 +100,7 @@ def grouped(values: Mapping[int, _Value], key: Callable[[_Value], _Key]) -> list
 def sides(lines_by_rank: Mapping[int, Sequence[str]]) -> list[str]:
     """Each rank's lines, with its name before the first. Identical ranks appear once."""
     groups = grouped(lines_by_rank, tuple)
-    hidden = groups[_MOST_GROUPS - 1 : -1] if len(groups) > _MOST_GROUPS else []
+    hidden = groups[_MAX_GROUPS - 1 : -1] if len(groups) > _MAX_GROUPS else []
     shown = [ranks for ranks in groups if ranks not in hidden]
     width = min(max((len(name_ranks(ranks)) for ranks in shown), default=0), 14)
     lines = []
@@ -151,7 +151,7 @@ def describe_batches(records: Records, ranks: Iterable[int], step: int) -> list[
             names += [path for path, truth in images if truth is not False]
         if images:
             lines.append(f"rank {rank}'s batch{verb}: {', '.join(at_most(names, 8, 'images'))}")
-    return at_most(lines, _MOST_GROUPS, 'batches')
+    return at_most(lines, _MAX_GROUPS, 'batches')
 
 
 def seconds(duration: float) -> str:

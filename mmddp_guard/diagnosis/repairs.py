@@ -1,4 +1,4 @@
-"""What counts as a repair, and how it is told."""
+"""What counts as a repair, and how it is reported."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from mmddp_guard.wording import at_most, by_module, counted, name_ranks, printab
 
 
 class Kind(enum.Enum):
-    """The kinds of repair, by their names in the closing count."""
+    """The kinds of repair, by their names in the end-of-run summary."""
 
     MISSING_KEYS = 'missing keys'
     KEY_ORDER = 'keys in another order'
@@ -38,7 +38,7 @@ _INDENT = '\n      '
 
 
 def key_repairs(keys: Mapping[int, Sequence[str]]) -> list[Repair]:
-    """How the ranks' keys differ. Orders are compared with that of the fullest rank."""
+    """How the ranks' keys differ. Orders are compared with the rank that has the most keys."""
     every_key = list(dict.fromkeys(key for rank in sorted(keys) for key in keys[rank]))
     reference = max((keys[rank] for rank in sorted(keys)), key=len)
     repairs = []
@@ -78,7 +78,7 @@ def _finding(kind: Kind, ranks: set[int], names: tuple[str, ...]) -> str:
 
 
 def describe_run(steps: int, repaired: int, counts: Mapping[Kind, int]) -> str:
-    """The closing count."""
+    """The end-of-run summary."""
     text = f'mmddp_guard: repaired {repaired} of {counted(steps, "step")}'
     details = ', '.join(f'{kind.value}: {counts[kind]}' for kind in Kind if counts.get(kind))
     return f'{text} ({details}).' if details else f'{text}.'

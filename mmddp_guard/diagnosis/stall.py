@@ -1,4 +1,4 @@
-"""Judges waits that nothing proves wrong: a slow rank, a stuck rank, or a dead link."""
+"""Diagnoses waits without a proven mismatch: a slow rank, a stuck rank, or a dead link."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _GROUP = re.compile(r'group \S+')
 
 
 class Delay(NamedTuple):
-    """A wait that goes on.
+    """A wait that has not ended yet.
 
     Attributes:
         finding: worded for what is known now.
@@ -62,18 +62,18 @@ def find_delay(
     }
     if silent and waits:
         return _unreachable(records, silent, waits, job)
-    late = {rank for rank in awaited if rank in records and not _is_jammed(records, waits, rank)}
+    late = {rank for rank in awaited if rank in records and not _is_hung(records, waits, rank)}
     late = late or _behind_on_the_gpu(records, awaited)
     if late:
         return _stall(records, late, lacking, job)
-    jammed = {rank: wait for rank, wait in waits.items() if _is_jammed(records, waits, rank)}
-    if jammed:
-        members = {m for rank, wait in jammed.items() for m in _members(records[rank], wait)}
+    hung = {rank: wait for rank, wait in waits.items() if _is_hung(records, waits, rank)}
+    if hung:
+        members = {m for rank, wait in hung.items() for m in _members(records[rank], wait)}
         stopped = {rank for rank in members if rank in records and records[rank].seen.stopped}
-        return _stall(records, stopped, jammed, job) if stopped else _jam(records, jammed, job)
+        return _stall(records, stopped, hung, job) if stopped else _hang(records, hung, job)
     if lacking:
         return _stall(records, awaited, lacking, job)
-    return _unseen_wait(records, job) or _standstill(records)
+    return _untraced_wait(records, job) or _all_idle(records)
 
 
 def _members(record: Record, wait: Wait) -> tuple[int, ...]:
@@ -84,8 +84,8 @@ def _lane(record: Record, wait: Wait) -> Lane:
     return record.lanes.get(wait.entry.lane, Lane(()))
 
 
-def _is_jammed(records: Records, waits: Mapping[int, Wait], rank: int) -> bool:
-    """Whether the rank is held up in a collective at which all have arrived."""
+def _is_hung(records: Records, waits: Mapping[int, Wait], rank: int) -> bool:
+    """Whether the rank is blocked in a collective that all ranks have entered."""
     if rank not in waits or waits[rank].missing:
         return False
     if waits[rank].entry.state is not State.QUEUED:
@@ -104,7 +104,7 @@ def _behind_on_the_gpu(records: Records, awaited: Collection[int]) -> set[int]:
 
 def _longest(records: Records, waits: Mapping[int, Wait]) -> tuple[Record, float]:
     record = max((records[rank] for rank in sorted(waits)), key=lambda r: r.seen.waited)
-    return record, max(record.seen.waited, *(_gave_up_after(records[r], waits[r]) for r in waits))
+    return record, max(record.seen.waited, *(_timed_out_after(records[r], waits[r]) for r in waits))
 
 
 def _is_about_to_abort(records: Records, waits: Mapping[int, Wait]) -> bool:
@@ -124,7 +124,7 @@ def _set_its_own_timeout(record: Record) -> bool:
     return 'Operation timed out!' in follow_on_error(record)
 
 
-def _gave_up_after(record: Record, wait: Wait) -> float:
+def _timed_out_after(record: Record, wait: Wait) -> float:
     return (_lane(record, wait).timeout or 0) if has_timed_out(record) else 0
 
 
@@ -133,7 +133,7 @@ def _waiting_lines(waits: Mapping[int, Wait]) -> dict[int, list[str]]:
 
 
 def _errors(records: Records, waits: Mapping[int, Wait]) -> list[str]:
-    """The first error with which torch itself gave up."""
+    """The first error that torch itself raised in these waits."""
     errors = ((rank, follow_on_error(records[rank])) for rank in sorted(waits))
     return [f'rank {rank} then got {error}' for rank, error in errors if error][:1]
 
@@ -154,7 +154,7 @@ def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], j
     lines.update({rank: ['has no monitor, so nothing is known of it'] for rank in culprits})
     lines.update({record.rank: _activity(record, waited) for record in blamed})
     first = blamed[0] if blamed else waiter
-    # With nobody to blame they wait in a circle, in calls whose order is not known for certain.
+    # Without a late rank they wait in a cycle, in calls whose order is not known for certain.
     fatal = bool(stuck) or (
         not late and min(records[rank].seen.waited for rank in waits) >= job.stall_timeout
     )
@@ -244,9 +244,9 @@ def _fix(record: Record) -> str:
     return 'find what this line waits for. If such a wait is expected, raise stall_timeout.'
 
 
-def _jam(records: Records, waits: Mapping[int, Wait], job: Job) -> Delay:
+def _hang(records: Records, waits: Mapping[int, Wait], job: Job) -> Delay:
     waiter, _ = _longest(records, waits)
-    waited = min(max(records[r].seen.waited, _gave_up_after(records[r], waits[r])) for r in waits)
+    waited = min(max(records[r].seen.waited, _timed_out_after(records[r], waits[r])) for r in waits)
     members = _members(waiter, waits[waiter.rank])
     errors = _errors(records, waits)
     queued = waits[waiter.rank].entry.state is State.QUEUED
@@ -280,11 +280,11 @@ def _transport_fix(job: Job) -> str:
 def _unreachable(
     records: Records, silent: Mapping[int, float], waits: Mapping[int, Wait], job: Job
 ) -> Delay | None:
-    held = {r: w for r, w in waits.items() if w.missing or _is_jammed(records, waits, r)}
-    if not held:
+    blocked = {r: w for r, w in waits.items() if w.missing or _is_hung(records, waits, r)}
+    if not blocked:
         return None
-    waiter, waited = _longest(records, held)
-    errors = _errors(records, held)
+    waiter, waited = _longest(records, blocked)
+    errors = _errors(records, blocked)
     waited = min(waited, *silent.values())
     nodes = {job.nodes[rank] for rank in silent} - {job.nodes[rank] for rank in records}
     ranks = [rank for rank in silent if job.nodes[rank] in nodes] or list(silent)
@@ -294,19 +294,19 @@ def _unreachable(
         (),
         waiter.step,
         f'{who} has not answered for {places.seconds(waited)}, {places.describe_now(waiter)}',
-        [places.sides(_waiting_lines(held)), errors],
+        [places.sides(_waiting_lines(blocked)), errors],
         'the link is cut, or the other side is down or frozen. Check that node, then the network.',
     )
-    is_due = waited >= job.stall_timeout or _is_about_to_abort(records, held)
+    is_due = waited >= job.stall_timeout or _is_about_to_abort(records, blocked)
     return Delay(finding, waited, is_due or bool(errors))
 
 
-def _unseen_wait(records: Records, job: Job) -> Delay | None:
+def _untraced_wait(records: Records, job: Job) -> Delay | None:
     """No rank works, and a collective is open that shows as no wait. torch would end this."""
     limit = replaced_timeout(records, job)
     alive = {rank: r for rank, r in records.items() if r.seen.death is None}
-    still = [min(r.seen.waited, max(r.seen.idle, blocked_seconds(r))) for r in alive.values()]
-    if not alive or min(still) < limit:
+    times = [min(r.seen.waited, max(r.seen.idle, blocked_seconds(r))) for r in alive.values()]
+    if not alive or min(times) < limit:
         return None
     loose = loose_lanes(records)
     calls = {
@@ -324,16 +324,16 @@ def _unseen_wait(records: Records, job: Job) -> Delay | None:
         'stall',
         (),
         first.step,
-        f'no rank has made progress for {places.seconds(min(still))} {places.describe_now(first)}',
-        [places.sides({rank: _activity(record, min(still)) for rank, record in alive.items()})],
+        f'no rank has made progress for {places.seconds(min(times))} {places.describe_now(first)}',
+        [places.sides({rank: _activity(record, min(times)) for rank, record in alive.items()})],
         'make every rank call the same collectives, also asynchronous ones, and those of other '
         'threads and of extensions.',
     )
-    return Delay(finding, min(still), True)
+    return Delay(finding, min(times), True)
 
 
-def _standstill(records: Records) -> Delay | None:
-    """Nobody waits for a rank, and nobody works. That may be meant, so it never stops the job."""
+def _all_idle(records: Records) -> Delay | None:
+    """No rank works or is waited for. That may be intended, so it never stops the job."""
     if not records or any(r.has_left or r.seen.stopped for r in records.values()):
         return None
     idle = min(min(record.seen.idle, record.seen.waited) for record in records.values())

@@ -11,7 +11,7 @@ from mmddp_guard.records.codec import Journal
 from mmddp_guard.records.schema import CLOSED, FINISHED, Finding, Phase, Record, Records, State
 from mmddp_guard.wording import counted, name_ranks
 
-_NOTABLE_WAIT, _LONG = 1.0, 10
+_MIN_WAIT, _LONG_SECONDS = 1.0, 10
 _PHASES = {Phase.START: 'starting', Phase.BETWEEN: 'between steps'}
 _ALIVE_WITHIN = 6  # a monitor rewrites its journal every two seconds
 
@@ -46,11 +46,11 @@ def of(
     """``alive`` is None for a silent rank of another node. ``verdict`` is its kind and summary."""
     records = {rank: journal.record for rank, journal in journals.items()}
     live = {r: record for r, record in records.items() if alive[r] and not record.has_left}
-    # The files are written at different moments, so only a rank at rest is known to wait.
+    # The files are written at different moments, so only a lasting wait is certain.
     waits = {
         rank: wait
         for rank, wait in find_waits(records).items()
-        if rank in live and live[rank].seen.waited >= _NOTABLE_WAIT and not verdict
+        if rank in live and live[rank].seen.waited >= _MIN_WAIT and not verdict
     }
     ages = {rank: max(now - journal.written_at, 0) for rank, journal in journals.items()}
     rows = [
@@ -109,13 +109,13 @@ def _live_headline(records: Records, live: Records, waits: Mapping[int, Wait]) -
     if len(blocked) == len(live) > 1:
         return f'all ranks are inside {places.describe_entry(blocked[0])}'
     quiet = min(record.seen.quiet for record in live.values())
-    if quiet >= _LONG and all(record.phase.in_step for record in live.values()):
+    if quiet >= _LONG_SECONDS and all(record.phase.in_step for record in live.values()):
         rank = min(live)
         return (
             f'no rank has moved on for {places.seconds(quiet)}, '
             f'and rank {rank} is {_doing(records, live, rank)}'
         )
-    if any(record.phase.in_step or record.seen.quiet < _NOTABLE_WAIT for record in live.values()):
+    if any(record.phase.in_step or record.seen.quiet < _MIN_WAIT for record in live.values()):
         return 'training' if any(record.steps_run for record in live.values()) else 'starting'
     activities = [record.seen.activity for record in live.values() if record.seen.activity]
     first = live[min(live)]
@@ -129,7 +129,7 @@ def _doing(records: Records, live: Records, rank: int) -> str:
     if seen.stopped or seen.lock_file:
         return 'suspended' if seen.stopped else f'waiting for the lock file {seen.lock_file}'
     where = f'in {record.phase.name.lower()}' if record.phase.in_step else 'between steps'
-    is_idle = seen.idle >= max(seen.quiet / 2, _NOTABLE_WAIT)
+    is_idle = seen.idle >= max(seen.quiet / 2, _MIN_WAIT)
     if seen.activity:
         return seen.activity + ', and idle' * is_idle
     return f'{"idle" if is_idle else "working"} {where}'
@@ -150,7 +150,7 @@ def _ended_headline(records: Records, age: float, is_unheard: bool) -> str:
 def _notes(journals: Mapping[int, Journal], live: Records, ages: Mapping[int, float]) -> list[str]:
     straggler = straggler_in(journals)
     notes = [] if straggler is None else [straggler.describe()]
-    silent = [rank for rank in live if ages[rank] > _LONG]
+    silent = [rank for rank in live if ages[rank] > _LONG_SECONDS]
     if silent:
         age = places.seconds(max(ages[rank] for rank in silent))
         notes.append(f'The journals of {name_ranks(silent)} are up to {age} old.')
@@ -165,7 +165,7 @@ def is_fresh(journal: Journal, now: float) -> bool:
 
 
 def postmortem(journals: Mapping[int, Journal]) -> Finding | None:
-    """The verdict that the job was heading for, if its ranks had come to rest."""
+    """The verdict that the job would have got, if its ranks had stopped making progress."""
     job = next(iter(journals.values())).job
     records = {rank: journal.record for rank, journal in journals.items()}
     judgement = judge(records, {}, job)
@@ -174,13 +174,13 @@ def postmortem(journals: Mapping[int, Journal]) -> Finding | None:
     delay = judgement.delay
     if delay is None or delay.waited < SETTLED_AFTER or has_finished(records):
         return None
-    # The files were written at different moments. A rank on the move may have arrived since.
-    at_rest = all(
+    # The files were written at different moments. A running rank may have arrived since.
+    are_settled = all(
         records[rank].seen.quiet >= SETTLED_AFTER
         for rank in delay.finding.culprits
         if rank in records
     )
-    if not at_rest or (delay.finding.kind == 'stall' and not delay.finding.culprits):
+    if not are_settled or (delay.finding.kind == 'stall' and not delay.finding.culprits):
         return None
     fix = 'the rank was at work. If it was meant to be, let the job run for longer.'
     return delay.finding._replace(fix=delay.finding.fix or fix)
@@ -191,7 +191,7 @@ def has_finished(records: Records) -> bool:
 
 
 def describe_outcome(records: Records, is_running: bool) -> str:
-    """How a run without a fault stands."""
+    """The state of a run without a fault."""
     last = max(records.values(), key=lambda record: record.step)
     if has_finished(records):
         return f'ended normally after {counted(last.steps_run, "step")}'

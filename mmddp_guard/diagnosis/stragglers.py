@@ -9,8 +9,8 @@ from typing import Mapping, NamedTuple, Sequence
 from mmddp_guard.records.schema import Timing
 from mmddp_guard.wording import counted, name_ranks
 
-_FEWEST_STEPS = 12
-_LEAST_SHARE, _LEAST_SECONDS, _LEAST_PER_STEP = 0.15, 1.0, 0.01
+_MIN_STEPS = 12
+_MIN_SHARE, _MIN_SECONDS, _MIN_PER_STEP = 0.15, 1.0, 0.01
 _STANDARD_ERRORS = 4  # high, as every rank is tested again and again
 _OUTLIERS = 0.05  # the longest steps, such as those after an evaluation
 
@@ -43,32 +43,32 @@ def find(timings: Mapping[int, Sequence[Timing]], runs_ahead: bool = False) -> S
     ranks = sorted(timings)
     by_step = [{timing.step: timing for timing in timings[rank]} for rank in ranks]
     steps = sorted(set.intersection(*map(set, by_step))) if len(ranks) > 1 else []
-    rows = sorted(([own[step] for own in by_step] for step in steps[1:]), key=_length)
+    rows = sorted(([own[step] for own in by_step] for step in steps[1:]), key=_step_time)
     rows = rows[: len(rows) - math.ceil(_OUTLIERS * len(rows))]
-    if len(rows) < _FEWEST_STEPS:
+    if len(rows) < _MIN_STEPS:
         return None
-    length = sum(map(_length, rows)) / len(rows)
+    step_time = sum(map(_step_time, rows)) / len(rows)
     gaps = [[timing.gap - timing.gap_waited for timing in row] for row in rows]
     work = [
         [g + t.inside - t.inside_waited for g, t in zip(own, row)] for own, row in zip(gaps, rows)
     ]
     costs = {}
     for rank, in_gaps, in_all in zip(ranks, _delays(gaps), _delays(work)):
-        cost = max(_sure_mean(in_all), _sure_mean(in_gaps) * runs_ahead)
-        if cost >= max(_LEAST_SHARE * length, _LEAST_PER_STEP, _LEAST_SECONDS / len(rows)):
+        cost = max(_significant_mean(in_all), _significant_mean(in_gaps) * runs_ahead)
+        if cost >= max(_MIN_SHARE * step_time, _MIN_PER_STEP, _MIN_SECONDS / len(rows)):
             costs[rank] = cost, sum(in_gaps) / len(rows) >= cost / 2
     if not costs:
         return None
     cost, in_loading = max(costs.values())
-    return Straggler(tuple(costs), min(cost / length, 1), cost, in_loading, len(rows))
+    return Straggler(tuple(costs), min(cost / step_time, 1), cost, in_loading, len(rows))
 
 
-def _length(row: Sequence[Timing]) -> float:
+def _step_time(row: Sequence[Timing]) -> float:
     return statistics.median(timing.gap + timing.inside for timing in row) or 1e-9
 
 
 def _delays(rows: Sequence[Sequence[float]]) -> list[list[float]]:
-    """By rank and step. Skewed noise lifts all ranks above the median: that is taken off."""
+    """By rank and step. Skewed noise lifts all ranks above the median: that bias is subtracted."""
     by_rank = list(zip(*map(_excess, rows)))
     usual = max(statistics.median(sum(own) / len(own) for own in by_rank), 0)
     return [[value - usual for value in own] for own in by_rank]
@@ -83,8 +83,8 @@ def _excess(values: Sequence[float]) -> list[float]:
     ]
 
 
-def _sure_mean(values: Sequence[float]) -> float:
-    """Zero if noise could have made it."""
+def _significant_mean(values: Sequence[float]) -> float:
+    """Zero unless the mean is statistically significant."""
     mean = sum(values) / len(values)
     error = math.sqrt(sum((value - mean) ** 2 for value in values)) / (len(values) - 1)
     return mean if mean > _STANDARD_ERRORS * error else 0

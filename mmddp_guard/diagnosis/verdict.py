@@ -65,14 +65,14 @@ def _rank(rank: int, nodes: Mapping[int, str], record: Record | None, finding: F
 
 def choose_saver(offers: Mapping[int, SaveOffer], culprits: Collection[int]) -> int | str:
     """The rank, or why there is none."""
-    sound = {rank: offer for rank, offer in offers.items() if not offer.obstacle}
-    if not sound:
+    usable = {rank: offer for rank, offer in offers.items() if not offer.obstacle}
+    if not usable:
         return offers[min(offers)].obstacle if offers else 'no rank could answer'
-    # A blamed rank that is ahead of the others may have updated with what they never agreed to.
-    others = {rank: offer for rank, offer in sound.items() if rank not in culprits}
-    step = max(offer.step for offer in (others or sound).values())
-    latest = [rank for rank, offer in sound.items() if offer.step == step]
-    if len({sound[rank].fingerprint for rank in latest}) > 1:
+    # A culprit that is ahead of the others may have stepped on gradients that they never shared.
+    others = {rank: offer for rank, offer in usable.items() if rank not in culprits}
+    step = max(offer.step for offer in (others or usable).values())
+    latest = [rank for rank, offer in usable.items() if offer.step == step]
+    if len({usable[rank].fingerprint for rank in latest}) > 1:
         return "the ranks' weights differ"
     return min(latest, key=lambda rank: (rank in culprits, rank))
 

@@ -22,14 +22,14 @@ from mmddp_guard.records.schema import (
 SETTLED_AFTER = 0.4
 # A launch returns at once, unless NCCL has to connect first. That waits for all members.
 _LAUNCH_BLOCKS_AFTER = 5.0
-_LONGEST_MARGIN = 30.0  # an emergency checkpoint gets 20 s
+_MAX_MARGIN = 30.0  # an emergency checkpoint gets 20 s
 
 
 class Wait(NamedTuple):
     """A rank's wait. If nobody is ``missing``, all have arrived and it still has not ended.
 
     Attributes:
-        entry: the collective, or a stand-in for one of the guard's messages.
+        entry: the collective, or a placeholder for one of the guard's messages.
         binding: the rank can do nothing more until the missing ranks arrive.
     """
 
@@ -40,7 +40,7 @@ class Wait(NamedTuple):
 
 
 def is_open(entry: Entry, record: Record) -> bool:
-    """Whether the rank, or its GPU, may be held up by this collective."""
+    """Whether the rank, or its GPU, may be blocked by this collective."""
     if entry.background or len(record.lanes[entry.lane].members) < 2:
         return False
     if entry.state is State.QUEUED:
@@ -121,7 +121,7 @@ def loose_lanes(records: Records) -> set[str]:
 
 
 def deadlocked(waits: Mapping[int, Wait]) -> set[int]:
-    """The ranks that wait for each other in a circle, or for a rank that does."""
+    """The ranks that wait for each other in a cycle, or for a rank that does."""
     stuck = {rank for rank, wait in waits.items() if wait.binding}
     while True:
         free = {rank for rank in stuck if waits[rank].missing.isdisjoint(stuck)}
@@ -145,7 +145,7 @@ def verdict_deadline(lane: Lane | None) -> float:
     """Just before torch aborts the waiting rank, which would leave it no time to save."""
     if lane is None or lane.timeout is None or lane.on_timeout != ABORTS:
         return math.inf
-    return lane.timeout - min(lane.timeout / 4, max(lane.timeout / 20, 3), _LONGEST_MARGIN)
+    return lane.timeout - min(lane.timeout / 4, max(lane.timeout / 20, 3), _MAX_MARGIN)
 
 
 def replaced_timeout(records: Records, job: Job) -> float:
@@ -156,7 +156,7 @@ def replaced_timeout(records: Records, job: Job) -> float:
 
 
 def blocked_seconds(record: Record) -> float:
-    """For how long it has got nowhere, although it may use a whole core."""
+    """Time without progress. The rank may be busy-waiting, so CPU use proves nothing."""
     seen = record.seen
     return min(seen.waited, max(seen.in_call, seen.device_stuck))
 

@@ -19,7 +19,7 @@ class Card(NamedTuple):
 
 
 class Link(NamedTuple):
-    """Between two cards, given by their places in ``Facts.cards``."""
+    """Between two GPUs, given by their indices in ``Facts.cards``."""
 
     cards: Sequence[int]
     path: str | None = None  # as `nvidia-smi topo -m` names it
@@ -51,7 +51,7 @@ class Toolbox(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """``cards`` are those that ``CUDA_VISIBLE_DEVICES`` selects. ``driver_error`` says why not."""
+    """``cards`` are the GPUs in ``CUDA_VISIBLE_DEVICES``, or None with a ``driver_error``."""
 
     driver: str | None = None
     driver_error: str = ''
@@ -77,5 +77,5 @@ class Facts(NamedTuple):
 
 
 def meant_name(name: str) -> str:
-    """Of a line in one of NCCL's files, as it is typed or saved."""
+    """The variable in a line of ``nccl.conf``, without ``export``, blanks or a byte order mark."""
     return re.sub(r'^export\s+', '', name.lstrip('\ufeff').strip())

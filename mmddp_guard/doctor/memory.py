@@ -1,4 +1,4 @@
-"""Remembers a node's proven settings, and lets one of its ranks probe while the others wait."""
+"""Caches a node's working NCCL settings, and lets one of its ranks probe while the others wait."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ MEMORY_FORMAT = 1
 
 
 def key_of(facts: Facts, *more: object) -> str:
-    """Containers get a new host name each time, so it counts only if the cards are unknown."""
+    """Containers get a new host name each time, so it counts only if the GPUs are unknown."""
     cards = [card.uuid for card in facts.cards] if facts.cards else socket.gethostname()
     settings = {k: v.value for k, v in facts.settings.items() if not k.startswith('NCCL_DEBUG')}
-    is_cramped = facts.shared_memory is not None and facts.shared_memory < 2**28
-    node = [facts.driver, cards, settings, is_cramped, facts.default_interface]
+    has_small_shm = facts.shared_memory is not None and facts.shared_memory < 2**28
+    node = [facts.driver, cards, settings, has_small_shm, facts.default_interface]
     text = json.dumps([MEMORY_FORMAT, *node, *more])
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def recall(key: str, since: float, find: Callable[[], Json]) -> Json:
-    """An answer that is not ``proven`` serves only if it was found ``since``, so for this job."""
+    """An answer that is not ``proven`` is reused only within a job: if found after ``since``."""
     with _locked(key) as file:
         with contextlib.suppress(ValueError, KeyError, TypeError):
             known = json.load(file)

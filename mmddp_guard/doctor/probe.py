@@ -1,4 +1,4 @@
-"""One process of the live probe. It checks every value: broken peer-to-peer can also just lie."""
+"""One process of the live probe. It checks every value: broken P2P can corrupt data silently."""
 
 from __future__ import annotations
 
@@ -35,15 +35,15 @@ def main(store: str, rank: int, size: int, card: int | None, seconds: float) -> 
     except Exception as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         # NCCL puts the cause at the end, after "Last error:".
-        gist = lines[-1] if 'Last error:' in lines else lines[0] if lines else ''
-        result = {'error': f'{type(error).__name__}: {gist}'[:300]}
+        message = lines[-1] if 'Last error:' in lines else lines[0] if lines else ''
+        result = {'error': f'{type(error).__name__}: {message}'[:300]}
     children.write_answer(result)
     time.sleep(seconds)  # leaving would break the connections of peers that are not done
     os._exit(0)
 
 
 def _pattern(length: int, rank: int) -> Tensor:
-    """Small whole numbers, whose sums are exact. They differ by place and by rank."""
+    """Small whole numbers, whose sums are exact. They differ by index and by rank."""
     return (torch.arange(length, dtype=torch.int32) % 251 + 1).float() * (rank + 1)
 
 

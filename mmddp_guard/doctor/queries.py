@@ -1,4 +1,4 @@
-"""Asks the driver and torch about the GPUs. Runs in children, since either may block for good."""
+"""Asks the driver and torch about the GPUs. Runs in children, since either may hang."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import itertools
 import os
 import warnings
 from types import ModuleType
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from mmddp_guard import children
 from mmddp_guard.doctor.facts import Card, Link
@@ -52,7 +52,7 @@ def read(nvml: ModuleType, visible: str | None) -> Json:
 
 
 def selected(visible: str | None, uuids: Sequence[str | None]) -> list[int]:
-    """As CUDA reads the list: up to the first entry that names no card."""
+    """As CUDA reads the list: up to the first entry that names no GPU."""
     if visible is None:
         return list(range(len(uuids)))
     chosen: list[int] = []
@@ -72,7 +72,7 @@ def _text(value: object) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _card(ask: Any, handle: object) -> Card:
+def _card(ask: Callable[..., Any], handle: object) -> Card:
     pci, mode = ask('DeviceGetPciInfo', handle), ask('DeviceGetVirtualizationMode', handle)
     width = [ask(f'DeviceGet{which}PcieLinkWidth', handle) for which in ('Curr', 'Max')]
     return Card(
@@ -85,16 +85,16 @@ def _card(ask: Any, handle: object) -> Card:
     )
 
 
-def _link(ask: Any, places: tuple[int, int], a: Any, b: object) -> Link:
+def _link(ask: Callable[..., Any], indices: tuple[int, int], a: object, b: object) -> Link:
     if a is None or b is None:
-        return Link(places)
+        return Link(indices)
 
     def has(index: int) -> bool | None:
         status = ask('DeviceGetP2PStatus', a, b, index)
         return None if status in (None, _P2P_UNKNOWN) else bool(status == _P2P_OK)
 
     path = _PATHS.get(ask('DeviceGetTopologyCommonAncestor', a, b))
-    return Link(places, path, has(_NVLINK), has(_READ))
+    return Link(indices, path, has(_NVLINK), has(_READ))
 
 
 def query_torch(seconds: float) -> None:

@@ -7,7 +7,7 @@ import dataclasses
 import os
 import re
 import shlex
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence
 
 from mmddp_guard.doctor import rules
 from mmddp_guard.doctor.facts import ENVIRONMENT, Facts
@@ -16,7 +16,7 @@ from mmddp_guard.records.codec import Json
 from mmddp_guard.wording import at_most, counted, printable
 
 REPORT_FORMAT = 1
-SOUND, FAULT, COULD_NOT_TELL = range(3)
+HEALTHY, FAULT, COULD_NOT_TELL = range(3)
 _FOR_AN_ADMINISTRATOR = [
     'No setting helped. Ask an administrator to turn off ACS on the PCIe bridges, to boot with',
     'iommu=pt, and to look for Xid errors in dmesg. Attach the output of --json.',
@@ -35,7 +35,7 @@ class Report(NamedTuple):
     def status(self) -> int:
         if self.examination is None or self.examination.first.outcome == UNKNOWN:
             return COULD_NOT_TELL
-        return SOUND if self.examination.first.passed else FAULT
+        return HEALTHY if self.examination.first.passed else FAULT
 
     @property
     def _noun(self) -> str:
@@ -96,7 +96,9 @@ class Report(NamedTuple):
             pairs = at_most([f'{a} and {b}' for a, b in found.bad_pairs], 8, 'pairs')
             lines.append(f'Each {noun} works by itself. These pairs fail: {"; ".join(pairs)}.')
         if found.cure is not None:
-            lines += [f'Your setting {own} is at fault.' for own in self._own(found.cure.changes)]
+            lines += [
+                f'Your setting {own} is at fault.' for own in self._origins(found.cure.changes)
+            ]
             lines += [f'This {describe(found.cure)}:', *(f'    {line}' for line in self.cure())]
             if 'lo' in found.cure.changes.values():
                 lines.append('The interface lo serves a job on one node only.')
@@ -109,14 +111,14 @@ class Report(NamedTuple):
         elif not found.first.passed:
             lines += _FOR_AN_ADMINISTRATOR
         if found.faster is not None:
-            own = ' and '.join(self._own(found.faster.changes))
+            own = ' and '.join(self._origins(found.faster.changes))
             lines.append(
                 f'Your setting {own} needlessly costs speed. This {describe(found.faster)}:'
             )
             lines += [f'    {line}' for line in shell_lines(found.faster.changes, self.facts)]
         return lines
 
-    def _own(self, changes: Changes) -> list[str]:
+    def _origins(self, changes: Changes) -> list[str]:
         given = self.facts.settings
         return [f'{n}={given[n].value}, in {given[n].origin},' for n in changes if n in given]
 
@@ -133,13 +135,13 @@ class Report(NamedTuple):
         up = facts.interfaces and [name for name, is_up in facts.interfaces.items() if is_up]
         rows = [
             *(('probe', f'{self.backend}: {describe(trial)}') for trial in first),
-            ('cards', _tallied(card.name for card in cards) or facts.driver_error or 'none'),
-            ('links', _tallied(links)),
+            ('cards', _with_counts(card.name for card in cards) or facts.driver_error or 'none'),
+            ('links', _with_counts(links)),
             ('driver', _known(facts.driver)),
             ('torch', f'{_known(build.version)}, CUDA {_known(build.cuda)}, NCCL {_known(nccl)}'),
             ('built for', _listed(build.architectures)),
             ('memory', f'/dev/shm {_size(facts.shared_memory)}, memlock {_size(facts.memlock)}'),
-            ('IOMMU', f'{_tallied(card.iommu for card in cards) or "unknown"}; ACS unknown'),
+            ('IOMMU', f'{_with_counts(card.iommu for card in cards) or "unknown"}; ACS unknown'),
             ('network', f'{_listed(up or None)}; InfiniBand {_listed(facts.infiniband)}'),
             ('settings', _listed([f'{n}={own.value}' for n, own in facts.settings.items()])),
             ('packages', _listed([f'{n} {"+".join(own)}' for n, own in facts.packages.items()])),
@@ -181,7 +183,7 @@ def _listed(items: Sequence[str] | None) -> str:
     return 'unknown' if items is None else ', '.join(at_most(items, 10, 'entries')) or 'none'
 
 
-def _tallied(items: Iterable[object]) -> str:
+def _with_counts(items: Iterable[object]) -> str:
     return ', '.join(f'{n} x {item}' for item, n in collections.Counter(map(_known, items)).items())
 
 
@@ -189,7 +191,7 @@ def _size(size: int | None) -> str:
     return 'unknown' if size is None else 'unlimited' if size < 0 else f'{size / 2**20:.6g} MiB'
 
 
-def _plain(value: object) -> Any:
+def _plain(value: object) -> object:
     """With every field, so that a bug report shows what was unknown."""
     if dataclasses.is_dataclass(value):
         value = vars(value)

@@ -49,7 +49,7 @@ def is_read(name: str, nccl: Sequence[int] | None) -> bool:
 
 
 def runs_on(architectures: Sequence[str], capability: Sequence[int]) -> bool:
-    """A binary serves later minors of its major, and PTX all later cards."""
+    """A cubin runs on later minor versions of its architecture, and PTX on all later GPUs."""
     card = tuple(capability)
     for match in filter(None, map(_ARCHITECTURE.fullmatch, architectures)):
         form, major, minor, suffix = match.groups()
@@ -75,7 +75,7 @@ def _false_p2p_in_use(facts: Facts) -> Iterator[str]:
     return claims_false_p2p(facts) if _uses_p2p(facts) else iter(())
 
 
-def _no_code(facts: Facts) -> Iterator[str]:
+def _no_kernel_image(facts: Facts) -> Iterator[str]:
     built = facts.torch.architectures
     for name, capability in {c.name: c.capability for c in facts.cards or ()}.items():
         if built and capability and not runs_on(built, capability):
@@ -107,7 +107,7 @@ def _low_memlock(facts: Facts) -> Iterator[str]:
         yield f'InfiniBand is active, and only {(facts.memlock or 0) // 1024} KiB may be locked'
 
 
-def _nccl_takes(value: str, interface: str) -> bool:
+def _nccl_matches(value: str, interface: str) -> bool:
     excludes, is_exact = value.startswith('^'), value.lstrip('^').startswith('=')
     entries = filter(None, value.lstrip('^=').split(','))
     return excludes != any(interface == e if is_exact else interface.startswith(e) for e in entries)
@@ -119,7 +119,7 @@ def _wrong_interface(facts: Facts) -> Iterator[str]:
     up = [name for name, is_up in facts.interfaces.items() if is_up]
     nccl, gloo = facts.setting('NCCL_SOCKET_IFNAME'), facts.setting('GLOO_SOCKET_IFNAME')
     there = f'the interfaces that are up are {", ".join(up)}'
-    if nccl and not any(_nccl_takes(nccl, name) for name in up):
+    if nccl and not any(_nccl_matches(nccl, name) for name in up):
         yield f'NCCL_SOCKET_IFNAME={nccl} matches none: {there}'
     if gloo and not set(gloo.split(',')).issubset(up):
         yield f'GLOO_SOCKET_IFNAME={gloo} takes exact names, and {there}'
@@ -152,7 +152,7 @@ def _two_mmcvs(facts: Facts) -> Iterator[str]:
         yield f'{" and ".join(names)} are installed together, and overwrite each other'
 
 
-def _unfit_mmcv(facts: Facts) -> Iterator[str]:
+def _incompatible_mmcv(facts: Facts) -> Iterator[str]:
     mmcv = facts.toolboxes['mmcv'].version if 'mmcv' in facts.toolboxes else None
     for name, toolbox in facts.toolboxes.items():
         if mmcv and toolbox.mmcv_range:
@@ -178,7 +178,7 @@ RULES = (
     ),
     Rule(
         'no-code-for-card',
-        _no_code,
+        _no_kernel_image,
         'install a torch that was built for a newer CUDA',
         "NVIDIA's Ada compatibility guide",
     ),
@@ -227,7 +227,7 @@ RULES = (
     ),
     Rule(
         'mmcv-version',
-        _unfit_mmcv,
+        _incompatible_mmcv,
         'install an mmcv in that range',
         "the toolbox's own __init__.py",
     ),

@@ -22,7 +22,7 @@ from mmddp_guard.records.codec import Json
 
 DRIVER_SECONDS = 10.0
 TORCH_SECONDS = 90.0  # an import from a network disk
-_OF_A_BACKEND = re.compile(r'(TORCH_)?NCCL_|GLOO_')
+_BACKEND_VARIABLE = re.compile(r'(TORCH_)?NCCL_|GLOO_')
 _UP = 1
 _DISTRIBUTION = re.compile(
     r'(mmcv(?:_full|_lite)?|mmengine(?:_lite)?|mmdet|mmsegmentation|mmrotate)'
@@ -33,7 +33,7 @@ _TOOLBOXES = ('mmdet', 'mmseg', 'mmrotate')
 
 def survey(with_torch: bool = True, driver_seconds: float = DRIVER_SECONDS) -> Facts:
     limits = {'cards': driver_seconds, **({'torch': TORCH_SECONDS} if with_torch else {})}
-    answers = _ask(limits)
+    answers = _run_queries(limits)
     found = answers['cards']
     cards = [Card(*card) for card in found.get('cards', ())]
     return Facts(
@@ -54,7 +54,7 @@ def survey(with_torch: bool = True, driver_seconds: float = DRIVER_SECONDS) -> F
     )
 
 
-def _ask(limits: dict[str, float]) -> dict[str, Json]:
+def _run_queries(limits: dict[str, float]) -> dict[str, Json]:
     answers, started = {}, time.monotonic()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         running = {}
@@ -95,12 +95,12 @@ def settings(environment: Mapping[str, str]) -> dict[str, Setting]:
 
     NCCL strips nothing from a name, so one with a blank or a byte order mark is another name.
     """
-    found = {k: Setting(v) for k, v in sorted(environment.items()) if _OF_A_BACKEND.match(k)}
+    found = {k: Setting(v) for k, v in sorted(environment.items()) if _BACKEND_VARIABLE.match(k)}
     for path in config_files(environment):
         with contextlib.suppress(OSError):
             for line in path.read_text(encoding='utf-8', errors='replace').splitlines():
                 name, has_value, value = line.partition('=')
-                if has_value and _OF_A_BACKEND.match(meant_name(name)):
+                if has_value and _BACKEND_VARIABLE.match(meant_name(name)):
                     found.setdefault(name, Setting(value.strip(), str(path)))
     return found
 
@@ -147,13 +147,6 @@ def default_interface() -> str | None:
     return next((route[0] for route in routes if route[1:2] == ['00000000']), None)
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors='replace')
-    except OSError:
-        return ''
-
-
 def _folder(package: str) -> Path | None:
     try:
         spec = importlib.util.find_spec(package)
@@ -162,7 +155,7 @@ def _folder(package: str) -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def _found(pattern: str, text: str) -> str | None:
+def _first_match(pattern: str, text: str) -> str | None:
     match = re.search(pattern, text, re.IGNORECASE)
     return match.group(1) if match else None
 
@@ -184,9 +177,11 @@ def toolboxes() -> dict[str, Toolbox]:
 
 
 def _toolbox(folder: Path) -> Toolbox:
-    version = _found(r'__version__ = .([\w.+]+)', _text(folder / 'version.py'))
-    source = _text(folder / '__init__.py')
-    lowest, highest = (_found(rf'mmcv_{end}\w* = .(\d[\w.]*)', source) for end in ('min', 'max'))
+    version = _first_match(r'__version__ = .([\w.+]+)', _read(folder / 'version.py') or '')
+    source = _read(folder / '__init__.py') or ''
+    lowest, highest = (
+        _first_match(rf'mmcv_{end}\w* = .(\d[\w.]*)', source) for end in ('min', 'max')
+    )
     is_allowed = bool(re.search(r'mmcv_version\s*<=\s*(digit_version\()?mmcv_max', source))
     return Toolbox(version, (lowest, highest, is_allowed) if lowest and highest else None)
 
@@ -197,7 +192,7 @@ def old_scripts() -> list[str]:
     own = Path('tools/train.py')
     scripts = [own] if own.exists() else [folder / '.mim' / own for folder in folders]
     flags = (
-        (script, set(re.findall(r"""['"](--local.rank)['"]""", _text(script))))
+        (script, set(re.findall(r"""['"](--local.rank)['"]""", _read(script) or '')))
         for script in scripts
     )
     return [str(script) for script, found in flags if found == {'--local_rank'}]

@@ -1,4 +1,4 @@
-"""Searches for a cure. Each probe has fresh processes, as NCCL reads its settings only once."""
+"""Searches for working settings. Each probe has fresh processes, as NCCL reads them only once."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ PASSED, HUNG, CRASHED, WRONG, UNKNOWN = 'passed', 'hung', 'crashed', 'wrong valu
 IMPORT_SECONDS = 120.0
 # Counted from the moment that all have imported torch. NCCL takes some seconds to connect.
 SECONDS = {'nccl': 30.0, 'gloo': 10.0}
-_SLOWING = ('NCCL_P2P_DISABLE', 'NCCL_P2P_LEVEL', 'NCCL_SHM_DISABLE')
-_PROTECTIVE = (*_SLOWING, 'NCCL_IB_DISABLE', 'NCCL_CUMEM_HOST_ENABLE')  # they may be cures
+_TRANSPORT_LIMITS = ('NCCL_P2P_DISABLE', 'NCCL_P2P_LEVEL', 'NCCL_SHM_DISABLE')
+_WORKAROUNDS = (*_TRANSPORT_LIMITS, 'NCCL_IB_DISABLE', 'NCCL_CUMEM_HOST_ENABLE')
 _LISTS = ('NCCL_ALGO', 'NCCL_PROTO')  # when empty they allow nothing, so a file's cannot be hidden
-_ONLY_TALK = ('NCCL_DEBUG', 'TORCH_NCCL_')
-_MARKEDLY_FASTER = 1.2
+_DIAGNOSTIC_PREFIXES = ('NCCL_DEBUG', 'TORCH_NCCL_')
+_MIN_SPEEDUP = 1.2
 
 Changes = Mapping[str, Optional[str]]  # None unsets a variable
 
@@ -43,7 +43,7 @@ class Trial(NamedTuple):
 
 
 def run(backend: str, groups: Sequence[Sequence[int]], changes: Changes) -> list[Trial]:
-    """The groups share no card, and run at the same time."""
+    """The groups share no GPU, and run at the same time."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         running = [
             _Group(backend, cards, changes, Path(folder, str(number)), stack)
@@ -124,12 +124,12 @@ RunTrials = Callable[[Sequence[Sequence[int]], Changes], 'list[Trial]']
 
 @dataclasses.dataclass
 class SearchResult:
-    """``first`` is the node as it is.
+    """``first`` is the trial with unchanged settings.
 
     Attributes:
         is_erratic: the node passed when ``first`` was repeated, so a cure would prove nothing.
         cure: the smallest change that passed.
-        faster: a sound node that does better without some of the user's settings.
+        faster: a trial on a healthy node that was faster without some of the user's settings.
         bad_cards, bad_pairs: those that failed by themselves, while others did not.
     """
 
@@ -158,7 +158,7 @@ def remedies(facts: Facts, backend: str, one_node: bool = True) -> list[Changes]
 
 
 def without(facts: Facts, names: Sequence[str]) -> Changes:
-    """An empty variable hides the line in a file of NCCL's, and counts as unset."""
+    """An empty variable hides the line in ``nccl.conf``, and counts as unset."""
     return {name: None if facts.settings[name].origin == ENVIRONMENT else '' for name in names}
 
 
@@ -167,18 +167,18 @@ def _removable(facts: Facts) -> list[str]:
         name
         for name, own in facts.settings.items()
         if name == meant_name(name)
-        and not name.startswith(_ONLY_TALK)
+        and not name.startswith(_DIAGNOSTIC_PREFIXES)
         and (own.origin == ENVIRONMENT or name not in _LISTS)
     ]
 
 
 def rounds_of_pairs(cards: Sequence[int]) -> Iterator[list[Sequence[int]]]:
-    """Every pair once, with no card twice in a round."""
-    seats: list[int | None] = [*cards, *[None] * (len(cards) % 2)]
-    for _ in seats[1:]:
-        facing = zip(seats[: len(seats) // 2], reversed(seats))
-        yield [sorted((a, b)) for a, b in facing if a is not None and b is not None]
-        seats.insert(1, seats.pop())
+    """Every pair once, with no GPU twice in a round (round robin)."""
+    order: list[int | None] = [*cards, *[None] * (len(cards) % 2)]
+    for _ in order[1:]:
+        pairs = zip(order[: len(order) // 2], reversed(order))
+        yield [sorted((a, b)) for a, b in pairs if a is not None and b is not None]
+        order.insert(1, order.pop())
 
 
 class CureSearch:
@@ -192,7 +192,7 @@ class CureSearch:
         if found.first.passed:
             found.faster = self._find_faster(found.first)
         elif self._fails_again(found):
-            self._narrow(found)
+            self._isolate(found)
             if found.bad_cards:
                 rest = self._try({}, [card for card in self._cards if card not in found.bad_cards])
                 found.cure = rest if rest.passed else None
@@ -203,8 +203,8 @@ class CureSearch:
         """Only additions count, since a user's own setting is never overridden."""
         found = SearchResult(self._try({}), self._trials)
         if not found.first.passed and self._fails_again(found):
-            ladder = remedies(self._facts, self._backend, one_node)
-            free = [remedy for remedy in ladder if self._facts.settings.keys().isdisjoint(remedy)]
+            options = remedies(self._facts, self._backend, one_node)
+            free = [remedy for remedy in options if self._facts.settings.keys().isdisjoint(remedy)]
             found.cure = self._find_cure(free, False)
         return found
 
@@ -224,7 +224,7 @@ class CureSearch:
         self._trials += trials
         return trials
 
-    def _narrow(self, found: SearchResult) -> None:
+    def _isolate(self, found: SearchResult) -> None:
         if len(self._cards) < 2:
             return
         failed = [
@@ -238,21 +238,21 @@ class CureSearch:
             return
         for number, pairs in enumerate(rounds_of_pairs(self._cards), 1):
             found.bad_pairs += [t.cards for t in self._try_each(pairs, {}) if not t.passed]
-            if found.bad_pairs and number >= 3:  # each round may take a hang's time
+            if found.bad_pairs and number >= 3:  # each round may last until the timeout
                 break
 
-    def _find_cure(self, ladder: Sequence[Changes], may_remove: bool) -> Trial | None:
+    def _find_cure(self, options: Sequence[Changes], may_remove: bool) -> Trial | None:
         own = _removable(self._facts) if may_remove else []
-        mild = without(self._facts, [name for name in own if name not in _PROTECTIVE])
+        mild = without(self._facts, [name for name in own if name not in _WORKAROUNDS])
         removals = [mild, without(self._facts, own)]
-        everything = {name: value for remedy in ladder for name, value in remedy.items()}
+        everything = {name: value for remedy in options for name, value in remedy.items()}
         combined = [everything, *({**removal, **everything} for removal in removals)]
-        for changes in filter(None, [*removals, *ladder, *combined]):
+        for changes in filter(None, [*removals, *options, *combined]):
             if self._try(changes).passed:
-                return self._smallest(changes)
+                return self._minimize(changes)
         return None
 
-    def _smallest(self, changes: Changes) -> Trial:
+    def _minimize(self, changes: Changes) -> Trial:
         """The most costly is the first to be left out."""
         for name in reversed(list(changes)):
             fewer = {other: value for other, value in changes.items() if other != name}
@@ -262,13 +262,13 @@ class CureSearch:
 
     def _find_faster(self, first: Trial) -> Trial | None:
         facts = self._facts
-        names = [name for name in _SLOWING if facts.setting(name) not in ('', '0')]
-        # On these cards the trial could wedge the driver, to show what is known already.
+        names = [name for name in _TRANSPORT_LIMITS if facts.setting(name) not in ('', '0')]
+        # On these GPUs P2P is known to fail, and trying it could hang the driver.
         if not names or len(self._cards) < 2 or any(rules.claims_false_p2p(facts)):
             return None
         for group in [names, *([name] for name in names)]:
             trial = self._try(without(facts, group))
             if trial.passed:
-                is_faster = (trial.bandwidth or 0) >= _MARKEDLY_FASTER * (first.bandwidth or 0)
+                is_faster = (trial.bandwidth or 0) >= _MIN_SPEEDUP * (first.bandwidth or 0)
                 return trial if is_faster else None
         return None
