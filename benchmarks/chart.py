@@ -24,13 +24,10 @@ def draw(results, path):
         colours = [COLOURS.get(variant, '#8a9099') for variant in variants]
         plot.barh(variants, [median - 1 for median in medians], left=1, color=colours)
         plot.hlines(variants, lows, highs, color='black', linewidth=0.8)
-        plot.axvline(own['target'], color='#b3261e', linestyle='--', linewidth=0.8)
         plot.set_title(name, loc='left', fontweight='bold')
         plot.spines[['top', 'right']].set_visible(False)
         plot.use_sticky_edges = False
-    axes[-1].set_xlabel(
-        "Time against stock, on the CPU. Lines: quartiles. Dashes: the guard's target."
-    )
+    axes[-1].set_xlabel('Time against stock, on the CPU. Lines: quartiles.')
     figure.savefig(path, metadata={'Date': None, 'Creator': None} if path.suffix == '.svg' else {})
 
 

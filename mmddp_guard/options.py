@@ -69,7 +69,7 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
             raise _error(TypeError, f'unknown option {name!r}. {hint}')
 
 
-def merge_options(first: Mapping[str, object], second: Mapping[str, object]) -> dict[str, Any]:
+def merge_options(first: Mapping[str, object], second: Mapping[str, object]) -> dict[str, object]:
     """Join the options that were written in two places, which must not contradict each other."""
     for name in first:
         if name in second and first[name] != second[name]:

@@ -20,12 +20,12 @@ class _Layer:
     def __init__(self, owner: object, name: str) -> None:
         self.owner, self.name = owner, name
         self.previous = vars(owner).get(name, _INHERITED)
-        self.value: Any = None
-        self.around: Callable[..., Any] | None = None
+        self.value: object = None
+        self.around: Callable[..., object] | None = None
         self.original: Any = None
         _layers.add(self)
 
-    def lift(self) -> bool:
+    def remove(self) -> bool:
         """Put back what was there, unless someone else's patch lies on top."""
         if vars(self.owner).get(self.name) is not self.value:
             return self._leave_from_under()
@@ -51,10 +51,10 @@ class _Layer:
         return False
 
 
-# Undone while under someone else's patch. They pass calls through until they can be lifted.
-_buried: list[_Layer] = []
+# Undone while under someone else's patch. They pass calls through until they can be removed.
+_covered: list[_Layer] = []
 _layers: weakref.WeakSet[_Layer] = weakref.WeakSet()
-_replacements: weakref.WeakSet[Any] = weakref.WeakSet()
+_replacements: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class Patches:
@@ -62,7 +62,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._layers: list[_Layer] = []
-        self._cleanups: list[Callable[[], Any]] = []
+        self._cleanups: list[Callable[[], object]] = []
 
     @property
     def are_applied(self) -> bool:
@@ -83,7 +83,7 @@ class Patches:
         layer.original, describe = _unbound(owner, name)
 
         @functools.wraps(getattr(owner, name))
-        def patched(*args: object, **kwargs: object) -> Any:
+        def patched(*args: object, **kwargs: object) -> object:
             current = layer.around
             if current is not None:
                 return current(layer.original, *args, **kwargs)
@@ -101,15 +101,15 @@ class Patches:
             self._cleanups.pop()()
         for layer in self._layers:
             layer.around = None  # which also frees what it holds, such as a model
-        _buried.extend(self._layers)
+        _covered.extend(self._layers)
         self._layers = []
         while True:
-            lifted = next((layer for layer in reversed(_buried) if layer.lift()), None)
-            if lifted is None:
+            removed = next((layer for layer in reversed(_covered) if layer.remove()), None)
+            if removed is None:
                 break
-            _buried.remove(lifted)
-            _layers.discard(lifted)
-        _buried[:] = filter(_may_be_lifted, _buried)
+            _covered.remove(removed)
+            _layers.discard(removed)
+        _covered[:] = filter(_may_be_removed, _covered)
 
     def _install(self, layer: _Layer, value: object) -> None:
         layer.value = value
@@ -117,7 +117,7 @@ class Patches:
         self._layers.append(layer)
 
 
-def _may_be_lifted(layer: _Layer) -> bool:
+def _may_be_removed(layer: _Layer) -> bool:
     """Waiting for someone else's patch of an instance to go would keep that instance for good."""
     is_lasting = isinstance(layer.owner, (type, types.ModuleType))
     return is_lasting or any(other.previous is layer.value for other in list(_layers))
@@ -175,7 +175,7 @@ class _Loader:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:

@@ -83,7 +83,7 @@ def group_name(group: ProcessGroup) -> str:
     return str(dist.distributed_c10d._pg_names.get(group))
 
 
-def group_named(name: str) -> Any:
+def group_named(name: str) -> ProcessGroup | None:
     names = dist.distributed_c10d._pg_names
     return next((group for group in list(names) if str(names[group]) == name), None)
 
@@ -205,7 +205,7 @@ def group_timeout(group: ProcessGroup | None) -> Timeout | None:
 
 
 def extend_timeout(group: Any) -> bool:
-    """Lift a timeout that nobody has set, where this torch can. Returns whether it is lifted."""
+    """Extend a timeout that nobody has set, where this torch can. Returns whether it has."""
     with _lock:
         timeout = None if group in _extended else group_timeout(group)
         if timeout is not None and timeout.is_default:

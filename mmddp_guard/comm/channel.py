@@ -71,7 +71,9 @@ class _Link(Connection):
         with self._send_lock:
             super().send(data)
             if self._unsent and self.flusher is None:
-                self.flusher = threading.Thread(target=self._flush_all, daemon=True)
+                self.flusher = threading.Thread(
+                    target=self._flush_all, name='mmddp_guard send', daemon=True
+                )
                 self.flusher.start()
 
     def _flush_all(self) -> None:

@@ -107,9 +107,9 @@ class Entry(NamedTuple):
         return self.step, self.phase is Phase.BETWEEN
 
 
-START_LANE = 'start'  # only a rank that was watched from init_process_group on has it
+START_LANE = 'start'  # only a rank that was traced from init_process_group on has it
 ABORTS = 'aborts'  # NCCL's watchdog ends the process
-EXTENDED = 'extended'  # it is torch's default, which the guard has lifted
+EXTENDED = 'extended'  # it is torch's default, which the guard has extended
 
 
 class Lane(NamedTuple):
@@ -363,7 +363,7 @@ Absences = Mapping[int, Absence]
 
 
 class SaveOffer(NamedTuple):
-    """A rank's weights after ``step``. With an ``obstacle``, they are not known to be sound."""
+    """A rank's weights after ``step``. With an ``obstacle``, they are not known to be valid."""
 
     step: int = 0
     fingerprint: int = 0

@@ -1,4 +1,4 @@
-"""Saves the last completed step after a verdict, if this rank's state is known to be sound."""
+"""Saves the last completed step after a verdict, if this rank's state is known to be valid."""
 
 from __future__ import annotations
 

@@ -158,7 +158,7 @@ def _addresses(tensors: Iterable[Tensor]) -> list[int]:
     return []
 
 
-def _settings(group: dict[str, object]) -> dict[str, Any]:
+def _settings(group: dict[str, object]) -> dict[str, object]:
     return {key: _on_host(value) for key, value in group.items() if key != 'params'}
 
 

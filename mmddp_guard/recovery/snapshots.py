@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +66,7 @@ class BufferCopier:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._tables: list[dict[str, Any]] = []
+        self._tables: list[dict[str, Tensor]] = []
         self._modules: list[nn.Module] = []
         self._layout = Snapshot([], [], [], [], None, {})
         self._views: list[list[Tensor]] = []
@@ -122,7 +122,9 @@ class BufferCopier:
 def in_state_dict(buffers: dict[nn.Module, dict[str, Tensor]]) -> Iterator[None]:
     """``state_dict()`` gives these. The model keeps its own, on which a forward may be running."""
 
-    def replace(own: dict[str, Tensor], _: object, state: Any, prefix: str, __: object) -> None:
+    def replace(
+        own: dict[str, Tensor], _: object, state: dict[str, Tensor], prefix: str, __: object
+    ) -> None:
         state.update(
             {prefix + name: value for name, value in own.items() if prefix + name in state}
         )
@@ -174,8 +176,8 @@ class Rollback:
     def __init__(self, model: nn.Module, parameters: Callable[[], Iterable[Tensor]]) -> None:
         self._model, self._all_parameters = model, parameters
         self._parameters: list[Tensor] = []
-        self._tables: list[dict[str, Any]] = []
-        self._buffers: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._tables: list[dict[str, Tensor]] = []
+        self._buffers: list[tuple[dict[str, Tensor], dict[str, Tensor]]] = []
         self._copies: list[tuple[list[tuple[Tensor, torch.Size]], Tensor]] = []
         self._had_gradient: set[int] = set()
         self._snapshots = 0

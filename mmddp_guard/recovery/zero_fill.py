@@ -56,7 +56,7 @@ class PeerLaunch(NamedTuple):
     def of(cls, launch: Launch) -> PeerLaunch:
         lane, site = launch.lane, launch.site._replace(frames=launch.site.frames[:3])
         place = lane.name, tuple(lane.ranks), launch.number
-        return cls(*place, launch.method, launch.on_device, lane.loose, launch.call, site)
+        return cls(*place, launch.method, launch.on_device, lane.is_unordered, launch.call, site)
 
 
 class _Launches(NamedTuple):
@@ -88,7 +88,7 @@ class CatchUp:
         self._lock = threading.RLock()
         self._untold: collections.deque[Launch] = collections.deque(maxlen=_MOST_LAUNCHES)
         self._rounds = self._alarmed_for = 0
-        threading.Thread(target=self._listen, name='mmddp_guard', daemon=True).start()
+        threading.Thread(target=self._listen, name='mmddp_guard alarms', daemon=True).start()
 
     def begin_step(self) -> None:
         with self._lock:
@@ -180,14 +180,16 @@ class ZeroFiller:
     @runs_the_jobs_code
     def join(self, launch: PeerLaunch, flush_reducer: Callable[[], None]) -> None:
         """Launch this rank's part, unless it has none or has done so. Raises if that is unsafe."""
-        name, ranks, number, method, on_device, loose, call, site = launch
+        name, ranks, number, method, on_device, is_unordered, call, site = launch
         if self._recorder.rank not in ranks:
             return
         group, state = _group_of(name), self._state_of(name, ranks)
-        if state is not None and number < state.calls and not loose:
+        if state is not None and number < state.calls and not is_unordered:
             return
         obstacle = self._obstacle(call, site, method, ranks, on_device)
-        if obstacle is None and (loose or group is None or state is None or number > state.calls):
+        if obstacle is None and (
+            is_unordered or group is None or state is None or number > state.calls
+        ):
             obstacle = 'whose place among the others is not certain'
         if obstacle is not None:
             where = ''.join(f' {line}' for line in places.describe_site(site)[:1])
@@ -254,6 +256,6 @@ class ZeroFiller:
         return dist.all_reduce(zeros, operator, **how)
 
 
-def _group_of(lane: str) -> Any:
+def _group_of(lane: str) -> dist.ProcessGroup | None:
     """None for a lane of sends and receives."""
     return backend.group_named(lane.partition(' ')[2])

@@ -396,7 +396,7 @@ class StepController:
 
     @_entry_point()
     def decide(self) -> None:
-        """Raises unless every rank's step is sound so far. A host calls it before it logs."""
+        """Raises unless every rank's step is good so far. A host calls it before it logs."""
         self._decide()
 
     def _decide(self, may_ask: bool = False, is_reduced: bool = False) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import sys
-from typing import Any, Mapping, Union
+from typing import Mapping, Union, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ def as_floating(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_floating_point() else tensor.float()
 
 
-def present_parts(value: object) -> list[Any]:
+def present_parts(value: object) -> list[object]:
     """A value as a list without ``None``. An empty one means "absent on this rank"."""
     parts = value if isinstance(value, (list, tuple)) else [value]
     return [part for part in parts if part is not None]
@@ -56,12 +56,12 @@ def means_by_key(losses: object, rank: int) -> dict[str, Value]:
     return means
 
 
-def _mean(part: Any, key: str, rank: int) -> Value:
+def _mean(part: object, key: str, rank: int) -> Value:
     if isinstance(part, Tensor) and not part.is_complex():
         tensor = as_floating(part)
         return tensor.mean() if tensor.dim() else tensor
     if is_number(part):
-        return float(part)
+        return float(cast(float, part))
     kind = f'Tensor of {part.dtype}' if isinstance(part, Tensor) else type(part).__name__
     raise TypeError(
         f'mmddp_guard: on rank {rank} the loss {key!r} holds a value of type {kind}. '

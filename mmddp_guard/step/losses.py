@@ -6,7 +6,7 @@ import math
 import queue
 import threading
 from concurrent.futures import Future
-from typing import Any, Callable, Dict, Mapping, Sequence, TypeVar
+from typing import Callable, Dict, Mapping, Sequence, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -152,12 +152,12 @@ class LogVars(Dict[str, float]):
         if self._wait is not None:
             self.fill({key: float(value) for key, value in self.local.items()})
 
-    def __reduce_ex__(self, protocol: object) -> Any:
+    def __reduce_ex__(self, _: object) -> tuple[type, tuple[object]]:
         return dict, (dict(self),)
 
 
-def _filling_first(method: Callable[..., object]) -> Callable[..., Any]:
-    def call(*args: object, **kwargs: object) -> Any:
+def _filling_first(method: Callable[..., object]) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
         for operand in args:
             if isinstance(operand, LogVars):
                 operand._require_filled()
@@ -215,7 +215,9 @@ class HostCopier:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             # Not an executor: its threads are joined at exit, and a stuck GPU never lets go.
-            threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
+            threading.Thread(
+                target=_work, args=(self._jobs,), name='mmddp_guard losses', daemon=True
+            ).start()
         self._jobs.put(job)
 
 

@@ -81,7 +81,7 @@ class OptimizerGate:
 
         def of_class(
             original: Callable[..., object], target: Optimizer, *args: object, **kwargs: object
-        ) -> Any:
+        ) -> object:
             if target is not optimizer:
                 return original(target, *args, **kwargs)
             return self._step(optimizer, functools.partial(original, target), args, kwargs)
@@ -94,14 +94,14 @@ class OptimizerGate:
         original = optimizer.step
 
         @functools.wraps(original)
-        def step(_: object, *args: object, **kwargs: object) -> Any:
+        def step(_: object, *args: object, **kwargs: object) -> object:
             return self._step(optimizer, original, args, kwargs)
 
         # Schedulers need a real method, and scalers read its signature.
         vars(step)['__wrapped__'] = getattr(kind, 'step', original)
         own_patches.set(optimizer, 'step', types.MethodType(step, optimizer))
 
-    def unfollow(self, optimizer: Any) -> None:
+    def unfollow(self, optimizer: object) -> None:
         if self._follows(optimizer):
             self._updates.optimizers[:] = [
                 own for own in self._updates.optimizers if own is not optimizer
@@ -120,7 +120,7 @@ class OptimizerGate:
     def begin_step(self) -> None:
         self._is_skipping = False
 
-    def _follows(self, optimizer: Optimizer) -> bool:
+    def _follows(self, optimizer: object) -> bool:
         return any(optimizer is own for own in self._updates.optimizers)
 
     def _is_allowed(self) -> bool:
@@ -129,7 +129,7 @@ class OptimizerGate:
 
     def _step(
         self, optimizer: Optimizer, step: _Step, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> Any:
+    ) -> object:
         if self._depth or not self._active or backend.is_capturing():
             return step(*args, **kwargs)
         if _has_closure(optimizer, args, kwargs):
@@ -141,7 +141,7 @@ class OptimizerGate:
         with self._checking_gradients(optimizer), self._updating():
             return step(*args, **kwargs)
 
-    def _try_update(self, optimizer: Optimizer, step: _Step) -> Any:
+    def _try_update(self, optimizer: Optimizer, step: _Step) -> object:
         """With gradients that are not finite, for a ``step`` that may deal with those itself."""
         parameters = [p for group in optimizer.param_groups for p in group['params']]
         weights, was_whole = [p.detach().clone() for p in parameters], self._updates.is_whole
@@ -180,7 +180,9 @@ class OptimizerGate:
             finally:
                 _put_back(now)
 
-        def check_and_step(target: Optimizer, step: _Step, *args: object, **kwargs: object) -> Any:
+        def check_and_step(
+            target: Optimizer, step: _Step, *args: object, **kwargs: object
+        ) -> object:
             check(target)
             return step(*args, **kwargs)
 
@@ -195,8 +197,8 @@ class OptimizerGate:
             patches.undo()
 
     def _update_with_closure(
-        self, optimizer: Any, step: _Step, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+        self, optimizer: Optimizer, step: _Step, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> object:
         """The gradients come only inside the update, so each call of the closure asks again."""
         closure, was_whole = args[0] if args else kwargs.pop('closure'), self._updates.is_whole
         # torch's own optimizers touch no weight before the first call.
@@ -205,7 +207,7 @@ class OptimizerGate:
         has_checked = False
 
         @functools.wraps(closure)
-        def asking(*its_args: Any, **its_kwargs: Any) -> Any:
+        def asking(*its_args: object, **its_kwargs: object) -> object:
             nonlocal is_untouched, has_checked
             is_first, is_untouched = is_untouched, False
             with self._pausing(was_whole) if is_first else contextlib.nullcontext():
@@ -221,6 +223,7 @@ class OptimizerGate:
             return None
         with contextlib.suppress(_Skipped), self._updating():
             return step(asking, *args[1:], **kwargs) if args else step(closure=asking, **kwargs)
+        return None
 
     @contextlib.contextmanager
     def _pausing(self, was_whole: bool) -> Iterator[None]:
@@ -316,14 +319,14 @@ def _has_own_step(optimizer: Optimizer) -> bool:
 
 
 @failsafe(_UNCHECKED, lambda _: [])
-def _inner_optimizers(optimizer: Optimizer) -> list[Any]:
+def _inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     parts = getattr(optimizer, '__dict__', {}).values()
     return [part for part in parts if isinstance(part, torch.optim.Optimizer)]
 
 
 def _host_state(
     wrapper: Optimizer, inner: list[Optimizer]
-) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+) -> list[tuple[dict[str, object], dict[str, object]]]:
     tables = [vars(wrapper), *(group for own in inner for group in own.param_groups)]
     return [(table, dict(table)) for table in tables if inner]
 

@@ -87,7 +87,7 @@ class DictKeyFinder:
         self._journal = journal
         self._has_dict: dict[int, bool] = {}
         self._has_key: dict[int, bool] = {}
-        self._loop: tuple[Any, Stacked] = (None, Stacked('', 0, ()))
+        self._loop: tuple[object, Stacked] = (None, Stacked('', 0, ()))
 
     def note(self, lane: str, number: int, length: int, site: KnownSite) -> None:
         """Before the launch, since gloo aborts the process when sizes differ."""
@@ -127,7 +127,7 @@ def _key_nearby() -> str:
 
 
 def _keys_nearby(length: int) -> tuple[str, ...]:
-    frame: Any = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)
     left = _CALLERS
     while frame is not None and left:
         if is_users(frame.f_code.co_filename):
@@ -139,7 +139,7 @@ def _keys_nearby(length: int) -> tuple[str, ...]:
     return ()
 
 
-def _variables(frame: Any) -> dict[str, Any]:
+def _variables(frame: FrameType) -> dict[str, Any]:
     variables = frame.f_locals
     found = dict(variables)
     # Up to Python 3.12 this is a copy that the frame keeps, and it would keep tensors alive.
@@ -149,7 +149,7 @@ def _variables(frame: Any) -> dict[str, Any]:
     return found
 
 
-def _keys_in(frame: FrameType | None, length: int) -> tuple[str, ...]:
+def _keys_in(frame: FrameType, length: int) -> tuple[str, ...]:
     for value in _variables(frame).values():
         if issubclass(type(value), dict) and dict.__len__(value) == length:
             items = list(dict.items(value))

@@ -7,9 +7,10 @@ import functools
 import operator
 import re
 import zlib
-from typing import Any, Callable, Mapping, NamedTuple, Sequence, Tuple
+from typing import Callable, Mapping, NamedTuple, Sequence, Tuple
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mmddp_guard import backend
 from mmddp_guard.diagnosis.digests import CollectiveDigest
@@ -143,9 +144,9 @@ class LaneState:
 
     def __init__(self, name: str, index: int, ranks: Sequence[int], is_group: bool) -> None:
         self.name, self.index, self.ranks, self.is_group = name, index, ranks, is_group
-        self.loose = self.launching = self.has_pairs = False
+        self.is_unordered = self.launching = self.has_pairs = False
         self.calls = self.digest = self.digest_before = self.launches = self.unseen = 0
-        self.group: Callable[[], Any] = lambda: None
+        self.group: Callable[[], ProcessGroup | None] = lambda: None
         self.sites: collections.deque[tuple[int, KnownSite]] = collections.deque(
             maxlen=_DIGESTED_SITES
         )

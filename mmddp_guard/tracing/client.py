@@ -86,7 +86,7 @@ class MonitorClient:
         self._connection, self._has_config = m.MessageConnection(ours), threading.Event()
         config = config._replace(training_thread=_thread_id())
         self._thread = threading.Thread(
-            target=self._serve, args=(config,), name='mmddp_guard', daemon=True
+            target=self._serve, args=(config,), name='mmddp_guard client', daemon=True
         )
         self._thread.start()
         self._has_config.wait()  # which must be the first message
@@ -174,7 +174,7 @@ class MonitorClient:
                 self._connection.post(self._rank.save(self._save_requests.get()))
 
         try:
-            threading.Thread(target=answer, name='mmddp_guard', daemon=True).start()
+            threading.Thread(target=answer, name='mmddp_guard checkpoint', daemon=True).start()
         except RuntimeError:  # the interpreter is shutting down
             self._connection.post(m.Offered(None))
 
@@ -246,7 +246,7 @@ class Probe:
             first = latest = self._record_marks(device, False)
         else:
             first, latest = marks
-            # Seldom, since an event from this thread would spoil the capture of a CUDA graph.
+            # Seldom, since an event from this thread would break the capture of a CUDA graph.
             pause = request.shortest_timeout / (4 if self._was_busy else 1)
             if not latest.events and time.monotonic() - latest.since >= pause:
                 latest = self._record_marks(device, request.all_streams)

@@ -109,8 +109,8 @@ def describe(error: BaseException, step: int) -> Failure:
     stack += outwards(walked[0][0].f_back) if walked else []
     text = ''.join(traceback.format_exception(type(error), error, error.__traceback__))
     text = _TRACEBACK_ENTRY.sub(_unless_torchs, text)
-    gist = _gist(_message(error))
-    headline = f'{type(error).__name__}: {gist}' if gist else type(error).__name__
+    cause = _cause_line(_message(error))
+    headline = f'{type(error).__name__}: {cause}' if cause else type(error).__name__
     return Failure(
         headline[:_HEADLINE_CHARACTERS],
         _cut(text),
@@ -120,7 +120,7 @@ def describe(error: BaseException, step: int) -> Failure:
     )
 
 
-def _gist(message: str) -> str:
+def _cause_line(message: str) -> str:
     """The line with the cause. A loader's worker sends a traceback, and NCCL ends on its cause."""
     lines = message.strip().splitlines() or ['']
     nccl_cause = message.partition('Last error:\n')[2].strip().partition('\n')[0]

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import weakref
-from typing import Any, Callable, NamedTuple, Sequence, TypeVar
+from typing import Callable, NamedTuple, Sequence, TypeVar
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -177,7 +177,7 @@ class Recorder:
 
     def _compared(self) -> list[LaneState]:
         lanes = filter(None, list(self._lanes.values()))
-        return [lane for lane in lanes if lane.is_group and self.ordered and not lane.loose]
+        return [lane for lane in lanes if lane.is_group and self.ordered and not lane.is_unordered]
 
     def calls(self) -> dict[str, int]:
         """By the lane's name in a digest."""
@@ -192,7 +192,7 @@ class Recorder:
             count = lane.new_launches()
             if count > 0 and lane.has_pairs and not self.in_backward:
                 self.mark_unordered(lane)
-            elif count > 0 and not (self.in_backward or lane.loose):
+            elif count > 0 and not (self.in_backward or lane.is_unordered):
                 self.journal.count(lane.index, count)
                 lane.add_unseen(count)
 
@@ -202,7 +202,7 @@ class Recorder:
             lane.new_launches()
 
     def mark_unordered(self, lane: LaneState) -> None:
-        lane.loose = True
+        lane.is_unordered = True
         self.journal.mark_unordered(lane.index)
 
     def enter(
@@ -245,8 +245,10 @@ class Recorder:
         return self.journal.append(lane, call, site, state, flags)
 
     @failsafe(_UNRECORDED, lambda self, *_: self._fail() or (_NO_CALL, None))
-    def _read_call(self, *parts: Any) -> tuple[KnownCall, Tensor | None]:
-        return calls.read_call(*parts)
+    def _read_call(
+        self, operation: str, call: TorchCall, lane: LaneState
+    ) -> tuple[KnownCall, Tensor | None]:
+        return calls.read_call(operation, call.args[1:], call.kwargs, lane.ranks)
 
     @failsafe('a verdict may lack the keys of a dict, or the source of a NaN')
     def _note_sum(
@@ -296,7 +298,7 @@ class Recorder:
         if not self.launches.has_subscribers:
             return
         lane, call = entry.lane, entry.call
-        digest = None if lane.loose or self._has_failed else call.digest
+        digest = None if lane.is_unordered or self._has_failed else call.digest
         is_compared = lane.is_group and (self.ordered or self._has_failed)
         launch = Launch(
             lane,
@@ -355,7 +357,7 @@ class Recorder:
             lane = self.lane_of(group)
         if lane is None or not self.active:
             return proceed(torch_call)
-        call, tensor = self._read_call(operation, args, kwargs, lane.ranks)
+        call, tensor = self._read_call(operation, torch_call, lane)
         if operation == backend.MONITORED_BARRIER:
             return self.blocking(lane, call.call, None, lambda: proceed(torch_call))
         whole = lane

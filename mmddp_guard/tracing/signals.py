@@ -8,7 +8,6 @@ import functools
 import os
 import signal
 import threading
-from typing import Any
 
 from mmddp_guard.monitor.proc import FATAL, REQUESTS, STACKS
 from mmddp_guard.patching import Patches
@@ -86,7 +85,7 @@ class StackDumps:
         self._patches.undo()
 
 
-def _unregister(number: int, instead: Any) -> None:
+def _unregister(number: int, instead: signal.Handlers | None) -> None:
     faulthandler.unregister(number)
     # That put back the old handler, also over one that the program has set since.
     handler = signal.getsignal(number) if instead is None else instead

@@ -1,4 +1,4 @@
-"""Watches a job until its guard exists. A broken link hangs at the very first collective."""
+"""Traces a job until its guard exists. A broken link hangs at the very first collective."""
 
 from __future__ import annotations
 

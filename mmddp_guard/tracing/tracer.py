@@ -234,7 +234,7 @@ class RankTracer:
             self._uninstall()
 
     def _await_the_gpu(self) -> None:
-        """A collective keeps the lifted timeout that it was launched with, so we see it out."""
+        """A collective keeps the extended timeout that it was launched with, so we wait for it."""
         recorder, client = self.recorder, self._client
         with contextlib.suppress(RuntimeError):  # a broken context
             streams = list(recorder.streams.values()) if recorder.extends_timeouts else []

@@ -53,3 +53,15 @@ def test_scalars_reach_tensorboard_and_stay_out_of_log_vars():
     assert scalars['train/guard/repairs'] == [0, 2, 2]
     assert min(scalars['train/guard/wait_time']) > 0
     assert not any('guard' in key for own in logs for key in own)
+
+
+def resume_from_mid_epoch():
+    plan = [[toy.HEALTHY] * 2] * 6
+    runner = job.build(toy.Setup(), plan)
+    runner._iter = 5  # of the same epoch, which is run again from its start
+    return job.finish(runner, plan)
+
+
+def test_eta_is_never_negative_after_a_resume_from_mid_epoch():
+    output = launch.attempt(2, resume_from_mid_epoch)[0].output
+    assert output.count('eta: 0:00:0') == 3, output

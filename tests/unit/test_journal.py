@@ -205,3 +205,18 @@ def test_a_file_past_the_limit_is_refused_by_its_size(tmp_path, capsys):
     with (tmp_path / 'rank0.journal').open('wb') as file:
         file.truncate(65 * 2**20)
     assert 'larger than 64 MiB' in explain(capsys, tmp_path)[2]
+
+
+def test_records_of_format_3_still_open(tmp_path, capsys):
+    """As those of format 1."""
+    stored = json.loads(explain(capsys, STORED / 'format3', '--json')[1])
+    for path in (STORED / 'format3').glob('*.journal'):
+        (tmp_path / path.name).write_bytes(path.read_bytes())
+    _, out, err = explain(capsys, tmp_path, '--json')
+    assert (json.loads(out)['summary'], err) == (stored['summary'], '')
+
+
+def test_objection_of_format_2_is_split_into_reason_and_fix():
+    text = (STORED / 'format2/rank0.journal').read_text()
+    text = text.replace('"objection": ""', '"objection": "they differ. Fix it. Soon."')
+    assert codec.load_journal(text).record.objection == ('they differ', 'Fix it. Soon.')

@@ -6,12 +6,14 @@ Only the ranks are stand-ins: each is a journal that the test writes, and an idl
 import json
 import socket
 import subprocess
+import threading
+import time
 
 import pytest
 
 from mmddp_guard.comm import rendezvous
 from mmddp_guard.monitor import messages as m
-from mmddp_guard.monitor import proc, server
+from mmddp_guard.monitor import output, proc, server
 from mmddp_guard.monitor.proc import FATAL, REQUESTS, STACKS
 from mmddp_guard.records import codec, ring
 from mmddp_guard.records.schema import CLOSED, Call, Ending, Job, Phase, SaveOffer, Site, State
@@ -86,7 +88,7 @@ def cluster(tmp_path, capfd, monkeypatch):
     monkeypatch.setattr(proc, 'usage', own.usage)
     monkeypatch.setattr(server, '_EXIT_SECONDS', 0)
     # Else a busy disk could pass for a dead one.
-    monkeypatch.setattr('mmddp_guard.monitor.output._DISK_SECONDS', 300)
+    monkeypatch.setattr(output, '_DISK_SECONDS', 300)
     yield own
     for rank in own.ranks:
         rank.process.kill()
@@ -176,3 +178,23 @@ def test_rank_that_has_finished_is_held_while_another_is_inside_a_step(cluster):
     cluster.advance(5)
     assert m.Release in first.received
     assert cluster.verdict is None
+
+
+def test_torchrun_finds_the_culprits_error_file_oldest(cluster, monkeypatch):
+    """It shows the oldest as the root cause."""
+    written = []
+    monkeypatch.setattr(output, 'write_error_file', lambda text, when=None: written.append(when))
+    for number, rank in enumerate(cluster.ranks):
+        rank.wait_in(size=2 + (number == 1))
+    cluster.advance(3, tick=0.1)
+    backdated = [when for when in written if when is not None]
+    assert (len(written), len(backdated)) == (SIZE, 1)
+    assert backdated[0] < time.time() - 1
+
+
+def test_dead_disk_does_not_hold_up_the_choice_of_who_prints(cluster, monkeypatch):
+    never = threading.Event()
+    monkeypatch.setattr(output, '_DISK_SECONDS', 0.01)
+    monkeypatch.setattr(output.os, 'makedirs', lambda *_, **__: never.wait())
+    assert [rank.monitor._writer.claim() for rank in cluster.ranks] == [True, False, False]
+    never.set()
