@@ -14,15 +14,17 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
-# Without the current folder's modules, and without the package's __init__, which patches hosts.
-_BARE = """import sys, types
-sys.path[:] = [path for path in sys.path if path]
+# Past the package's __init__, which patches frameworks, and may take long with a dead parent.
+_BOOT = """import sys, types
 sys.modules['mmddp_guard'] = types.ModuleType('mmddp_guard')
 sys.modules['mmddp_guard'].__path__ = [sys.argv[1]]
+path, sys.path[:] = list(sys.path), filter(None, sys.path)  # without the current folder
+import mmddp_guard.children as children
 """
-_BOOT = 'import sys, mmddp_guard.children as children; children.call(*sys.argv[2:])'
+_CALL = 'children.call(*sys.argv[2:])'
+_CALL_IN_FULL = 'children.call(*sys.argv[2:], path)'
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _LAUNCHER_VARIABLE = re.compile(r'(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_|TORCHELASTIC_')
 _PR_SET_PDEATHSIG, _SIGKILL = 1, 9
@@ -62,7 +64,7 @@ class Child:
             if start is Start.FORK:
                 self._process = _Fork(words, output.fileno())
                 return
-            boot = _BARE * (start is Start.BARE) + _BOOT
+            boot = _BOOT + (_CALL if start is Start.BARE else _CALL_IN_FULL)
             self._process = subprocess.Popen(
                 [sys.executable, '-u', '-c', boot, _PACKAGE, *words],
                 env=environment,
@@ -131,15 +133,25 @@ class _Fork:
 def detached_command(target: str, **arguments: object) -> list[str]:
     """For a monitor, which must outlive its rank. It gets the standard library only."""
     words = [*target.split(':'), json.dumps(arguments)]
-    return [sys.executable, '-I', '-S', '-c', _BARE + _BOOT, _PACKAGE, *words]
+    return [sys.executable, '-I', '-S', '-c', _BOOT + _CALL, _PACKAGE, *words]
 
 
-def call(module: str, function: str, arguments: str, answer: str = '', parent: str = '') -> None:
-    """Where each child starts."""
+def call(
+    module: str,
+    function: str,
+    arguments: str,
+    answer: str = '',
+    parent: str = '',
+    path: Sequence[str] = (),
+) -> None:
+    """Where each child starts. With a ``path``, the package is imported anew, as users do."""
     global _answer_path
     _answer_path = answer
     if parent:
         die_with(int(parent))
+    if path:
+        sys.path[:] = path
+        del sys.modules['mmddp_guard']
     getattr(importlib.import_module(f'mmddp_guard.{module}'), function)(**json.loads(arguments))
 
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import logging
 import re
-import signal
 import traceback
-from types import CodeType
-from typing import TYPE_CHECKING, Callable, Iterable, TypeVar, cast
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Callable, TypeVar, cast
 
 from mmddp_guard.wording import printable
 
 # The job's own failures, which can surface in any call.
-_OF_THE_JOB = re.compile(r'CUDA error|NCCL error|DataLoader worker')
+_OF_THE_JOB = re.compile(r'(CUDA|HIP|NCCL) error|(Accelerator|DistBackend)Error|DataLoader worker')
 
 
 class GuardError(RuntimeError):
@@ -96,15 +96,19 @@ def runs_the_jobs_code(function: _Function) -> _Function:
     return function
 
 
-def signal_handlers(numbers: Iterable[int]) -> set[CodeType | None]:
-    handlers = map(signal.getsignal, numbers)
-    return {getattr(getattr(it, 'func', it), '__code__', None) for it in handlers}
+def handled_signal(frame: FrameType) -> int:
+    """If this frame is a signal handler's, its signal. A handler is given the frame below it."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    spare = values.get(rest or '')
+    given = [*map(values.get, names), *(spare if type(spare) is tuple else ())]
+    pairs = zip(given, given[1:])
+    found = (n for n, below in pairs if below is not None and below is frame.f_back)
+    return next((number for number in found if isinstance(number, int)), 0)
 
 
 def is_the_jobs(error: BaseException) -> bool:
     """Whether this error is the job's own. A signal handler raises in whichever code runs."""
-    raised_in = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
-    is_foreign = not raised_in.isdisjoint(
-        signal_handlers(range(1, signal.NSIG)) | _calls_into_the_job
-    )
-    return isinstance(error, GuardError) or is_foreign or bool(_OF_THE_JOB.search(str(error)))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_foreign = any(own.f_code in _calls_into_the_job or handled_signal(own) for own in frames)
+    text = f'{type(error).__name__}: {error}'
+    return isinstance(error, GuardError) or is_foreign or bool(_OF_THE_JOB.search(text))

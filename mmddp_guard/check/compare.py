@@ -103,7 +103,7 @@ def _exception(failure: Failure, remaining: Sequence[Entry]) -> Difference:
     found = found._replace(stock='that rank crashes, and the others fail or hang.')
     if any('_object' in entry.site.via for entry in remaining):
         guarded = 'stops: a collective of Python objects follows, so the step cannot be dropped.'
-        return found._replace(guarded=f'{guarded} Mend this line.', remedy=CHANGE)
+        return found._replace(guarded=f'{guarded} Fix this line.', remedy=CHANGE)
     return found._replace(guarded=_SKIPS, remedy=SKIP)
 
 

@@ -26,12 +26,19 @@ from typing import (
 )
 
 from mmddp_guard.comm.connection import MAX_PAYLOAD, Connection, frame, wait_for
-from mmddp_guard.errors import GuardError, LostPeerError, PeerDisabled, Protocol, StepDropped
+from mmddp_guard.errors import (
+    GuardError,
+    LostPeerError,
+    PeerDisabled,
+    Protocol,
+    StepDropped,
+)
 from mmddp_guard.records import codec
 from mmddp_guard.wording import name_ranks
 
 GAVE_UP = 'gave up'  # a rank's last message of a step that failed
-_DISABLED = 'disabled'  # its last message of all, after a bug in its guard
+VOTES = 'votes'
+_DISABLED, _NO_VOTES = 'disabled', 'no votes'  # its last messages after a bug in its guard
 _FLUSH_SECONDS = 10
 _UNREMARKABLE_WAIT = 0.05
 _LONGEST_SLICE = 1.0
@@ -112,7 +119,7 @@ class Channel:
         self._links = self._all_links = {peer: _Link(connections[peer]) for peer in self.peers}
         self._policy, self._tracer = policy, tracer
         self._receive_lock = threading.Lock()
-        self._is_closed = False
+        self._is_closed = self._is_disabled = False
         _channels.add(self)
 
     @property
@@ -126,10 +133,11 @@ class Channel:
     def resume(self) -> None:
         self._links, self.peers = self._all_links, sorted(self._all_links)
 
-    def announce_disabled(self) -> None:
-        """A peer that waits for this rank, now or later, gets ``PeerDisabled``."""
+    def announce_disabled(self, stops_voting: bool = False) -> None:
+        """A peer that waits for this rank gets ``PeerDisabled``, unless a vote is still to come."""
+        self._is_disabled = True
         for link in self._all_links.values():
-            link.send(frame(_DISABLED, b''))
+            link.send(frame(_DISABLED, b'') + frame(_NO_VOTES, b'') * stops_voting)
 
     def post(self, topic: str, payload: bytes, peers: Sequence[int] | None = None) -> None:
         """Send to all peers, or to some. Does not block, and any thread may call it."""
@@ -245,7 +253,11 @@ class Channel:
         try:
             for seconds in self._policy.slices(missing, goal, warns=tracer is None):
                 absent = missing()
-                if any(links[peer].inbox[_DISABLED] for peer in absent):
+                if self._is_disabled and topic != VOTES:  # what it waits for may never be sent
+                    raise PeerDisabled
+                if any(
+                    links[peer].inbox[_NO_VOTES if topic == VOTES else _DISABLED] for peer in absent
+                ):
                     raise PeerDisabled
                 gone = [peer for peer in absent if links[peer].ended]
                 ready = self._receive(absent, seconds if told else min(seconds, _UNREMARKABLE_WAIT))
@@ -288,8 +300,11 @@ class Channel:
 
     def fail(self, error: GuardError) -> NoReturn:
         """The ranks cannot go on together. Raises, once the monitors have given their verdict."""
-        if self._tracer is not None:
-            self._tracer.failed(error)
+        try:
+            if self._tracer is not None:
+                self._tracer.failed(error)
+        except Exception as bug:  # which must not let the job go on
+            raise error from bug
         raise error
 
     def discard(self, topic: str, is_stale: Callable[[bytes], bool]) -> None:

@@ -29,12 +29,12 @@ class Judgement(NamedTuple):
     Attributes:
         verdict: the job must stop.
         delay: the ranks wait, and the job may go on.
-        stranded: these ranks wait for one that Ctrl+C or a signal to the whole job has ended.
+        left_waiting: these ranks wait for one that Ctrl+C or a signal to the whole job has ended.
     """
 
     verdict: Finding | None = None
     delay: Delay | None = None
-    stranded: tuple[int, ...] = ()
+    left_waiting: tuple[int, ...] = ()
 
 
 def judge(records: Records, absences: Absences, job: Job) -> Judgement:
@@ -67,7 +67,7 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
             for rank, wait in waits.items()
             if not records[rank].has_left and (not wait.missing or wait.missing & cancelled)
         ]
-        return Judgement(delay=delay, stranded=tuple(blocked))
+        return Judgement(delay=delay, left_waiting=tuple(blocked))
     # The death behind a broken connection may not have been seen yet.
     broken = [rank for rank, record in records.items() if crash.has_follow_on_error(record)]
     if (

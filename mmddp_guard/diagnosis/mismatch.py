@@ -114,7 +114,7 @@ def _abandoned(records: Records, points: Mapping[int, Entry]) -> Finding | None:
         f'{name_ranks(culprits)} abandoned the step that the others ran, '
         + places.describe_step(records[behind[0]], step),
         [places.sides(lines), places.describe_batches(records, culprits, step)],
-        'never skip a batch on some ranks only, as `except: continue` does. Mend the batch, or '
+        'never skip a batch on some ranks only, as `except: continue` does. Fix the batch, or '
         'let the model return no loss for it and go through parse_losses and backward().',
     )
 

@@ -120,7 +120,7 @@ class Host:
 
     def skip_update(self) -> None:
         """For a framework that calls the optimizer after a dropped step all the same."""
-        self._controller.optimizer_gate.skip_until_next_step()
+        self._controller.optimizer_gate.is_skipping = True
 
     def end_step(self) -> None:
         self._step.close()

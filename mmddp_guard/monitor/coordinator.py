@@ -29,7 +29,7 @@ from mmddp_guard.wording import name_ranks
 _REPORT_SECONDS = 1.5  # then it goes ahead without those that have not answered
 _STARTING_SECONDS = 10.0
 _LINGER_SECONDS = 2.0
-_STRANDED_SECONDS = 3.0
+_LEFT_WAITING_SECONDS = 3.0
 _PUBLISH_SECONDS = 5.0
 _OFFER_SECONDS = 8.0
 # torchrun kills its ranks 30 s after it has asked them to end.
@@ -63,7 +63,7 @@ class Coordinator:
         self._request = 0
         self._detail: Detail | None = None  # of the request that is open
         self._heartbeats_at_request: list[m.Heartbeat] = []
-        self._suspected_at = self._stranded_at = self._published_at = math.inf
+        self._suspected_at = self._left_waiting_at = self._published_at = math.inf
         self._next_warning, self._waited, self._told_timeout = job.warn_after, 0.0, False
         self._warned: set[str] = set()
         self._timings: dict[int, tuple[Timing, ...]] = {}
@@ -195,7 +195,7 @@ class Coordinator:
         if finding is None:
             self._suspected_at = math.inf
             self._warn(judgement.delay, detail)
-            self._end_stranded(judgement.stranded)
+            self._kill_left_waiting(judgement.left_waiting)
             self._release(records)
             return
         self._suspected_at = min(self._suspected_at, self._clock)
@@ -224,10 +224,10 @@ class Coordinator:
         text = verdict.render(delay.finding, 'The job goes on waiting.')
         self._tell_all(m.Warn(text, names_folder=True))
 
-    def _end_stranded(self, ranks: tuple[int, ...]) -> None:
-        self._stranded_at = min(self._stranded_at, self._clock) if ranks else math.inf
-        if self._clock - self._stranded_at >= _STRANDED_SECONDS:
-            self._stranded_at = math.inf
+    def _kill_left_waiting(self, ranks: tuple[int, ...]) -> None:
+        self._left_waiting_at = min(self._left_waiting_at, self._clock) if ranks else math.inf
+        if self._clock - self._left_waiting_at >= _LEFT_WAITING_SECONDS:
+            self._left_waiting_at = math.inf
             text = f'mmddp_guard: ending {name_ranks(ranks)}, left waiting by an interrupted rank.'
             self._tell_all(m.Warn(text))
             for rank in ranks:
@@ -247,7 +247,9 @@ class Coordinator:
             ending = records[rank].ending if rank in records else None
             if ending is not None and not member.released:
                 member.left_at = min(member.left_at, self._clock)
-                is_free = not is_training or records[rank].unordered or self._stranded_at < math.inf
+                is_free = (
+                    not is_training or records[rank].unordered or self._left_waiting_at < math.inf
+                )
                 if ending.how == INTERRUPTED or (
                     is_free and self._clock - member.left_at >= _LINGER_SECONDS
                 ):

@@ -44,8 +44,11 @@ class Stopper:
         if self._tracer is not None and finding.kind == 'nonfinite':
             finding = self._tracer.recorder.all_reduces.explain_nan(finding)
         finding = with_skip_advice(finding, self._tracer is None or self._tracer.job.can_skip)
-        if self._tracer is None or not self._tracer.submit(finding):
-            self._publish(finding)
+        try:
+            if self._tracer is None or not self._tracer.submit(finding):
+                self._publish(finding)
+        except Exception as error:  # a bug in there must not let the job go on
+            raise GuardError(verdict.render(finding)) from error
         raise GuardError(verdict.render(finding._replace(paragraphs=())))
 
     def _publish(self, finding: Finding) -> None:

@@ -190,12 +190,12 @@ class GradientRepair:
         self._layers.met_new_function = False
 
     @property
-    def awaits_more_gradients(self) -> bool:
-        return self.reducer.is_owed and bool(self.reducer.parameters.ready) and not self.is_deferred
+    def has_unreduced_gradients(self) -> bool:
+        return self.reducer.is_owed and bool(self.reducer.parameters.ready)
 
     def require_reduced(self) -> None:
         """Stop if the step ends with gradients that DDP was due to reduce, and did not."""
-        if self.reducer.is_owed and self.reducer.parameters.ready:
+        if self.has_unreduced_gradients:
             raise GuardError(
                 f"rank {self._rank}'s step ended with gradients that were never reduced: backward "
                 'reached only some parameters, and retain_graph=True promised another. Call '
@@ -225,9 +225,7 @@ class GradientRepair:
     def disable(self) -> None:
         self._is_disabled, self._layers.recording = True, False
 
-    def reduce_unguarded(self, is_last: bool) -> None:
-        """Without a word to the peers: DDP's own reduction, after backward rather than in it."""
+    def would_reduce_unguarded(self) -> bool:
         reducer = self.reducer
-        has_gradients = reducer.parameters.ready or self.total_ran
-        if reducer.is_owed and has_gradients and (is_last or reducer.would_finish_unguarded()):
-            reducer.launch_remaining_buckets(as_stock=True)
+        is_whole = self.has_unreduced_gradients and reducer.would_finish_unguarded()
+        return is_whole or (reducer.is_owed and self.total_ran)

@@ -23,7 +23,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import threading
 import traceback
 from typing import Callable, Iterator, Mapping, TypeVar, cast
@@ -35,7 +34,7 @@ from torch.optim import Optimizer
 
 from mmddp_guard import backend
 from mmddp_guard.backend.events import Backward, Event, Order, Proceed, TorchCall, TorchEvents
-from mmddp_guard.comm.channel import WaitPolicy
+from mmddp_guard.comm.channel import VOTES, WaitPolicy
 from mmddp_guard.errors import GuardError, PeerDisabled, StepDropped, is_the_jobs, report_bug
 from mmddp_guard.patching import Patches
 from mmddp_guard.recovery.checkpoint import EmergencySaver
@@ -50,28 +49,33 @@ from mmddp_guard.step.loss_values import Value
 from mmddp_guard.step.losses import LogVars, LossExchange
 from mmddp_guard.step.messages import StepCounts, Vote
 from mmddp_guard.step.optimizer import OptimizerGate
+from mmddp_guard.step.reducer import ReducerDriver, SavedGradients
 from mmddp_guard.step.reporting import Reporter
 from mmddp_guard.step.weights import WeightChecker
 from mmddp_guard.tracing.recorder import Launch
 from mmddp_guard.tracing.steps import StepTracer
 
 _Method = TypeVar('_Method', bound=Callable[..., object])
-_VOTES = 'votes'
 
 
-def _entry_point(instead: Callable[..., object] = lambda *_: None) -> Callable[[_Method], _Method]:
-    """After a bug of ours on any rank, the guard is disabled, and this call does ``instead``."""
+def _entry_point(
+    instead: Callable[..., object] = lambda *_: None, is_for_votes: bool = False
+) -> Callable[[_Method], _Method]:
+    """After a bug of ours on any rank, the guard is disabled, and this call does ``instead``.
+
+    The votes go on even then, unless the bug is in them, so that the gradients stay exact.
+    """
 
     def decorate(method: _Method) -> _Method:
         @functools.wraps(method)
         def call(self: StepController, *args: object) -> object:
             try:
-                if not self.is_disabled:
+                if not (self._has_stopped_voting if is_for_votes else self.is_disabled):
                     return method(self, *args)
             except (Exception, PeerDisabled) as error:
                 if is_the_jobs(error) or backend.is_out_of_memory(error):
                     raise
-                self._disable(error)
+                self._disable(error, is_for_votes)
             return instead(self, *args)
 
         return cast(_Method, call)
@@ -91,7 +95,7 @@ class StepController:
     def __init__(self, model: nn.Module, optimizer: Optimizer | None, setup: Setup) -> None:
         self._wrapper = wrapper = backend.uncompiled(model)
         self._host, self._patches, self._loss_lock = setup.host, Patches(), threading.RLock()
-        self.is_disabled = self._is_decided = False
+        self.is_disabled = self._has_stopped_voting = self._is_decided = False
         self.reduced: Event[None, None] = Event()
         self.update_due: Event[None, bool] = Event()
         group = backend.group_of(wrapper)
@@ -165,6 +169,7 @@ class StepController:
         """A drop travels as ``StepDropped``, so that every rank leaves the step's code alike."""
         self.progress.begin_step(detail)
         self.trace.begin_step(self.progress.batch)
+        self.skipper.is_void = self.optimizer_gate.is_skipping = False
         error = None
         try:
             self.begin_step()
@@ -195,7 +200,6 @@ class StepController:
         self._saver.begin_step()
         self.skipper.begin_step(last_had_backward=self.finite.has_seen_backward)
         self.finite.begin_step()
-        self.optimizer_gate.begin_step()
         if self.progress.steps_run == 1 and self._peers.tracer is not None:
             self.report.announce_timeout()
 
@@ -315,12 +319,16 @@ class StepController:
                 self.finite.check_local_gradients(clear_nan=False)
                 self.trace.wait_for_reduction()
 
-    @_entry_point(lambda self, repair, call: repair.reduce_unguarded(repair.total_ran))
     def after_backward(self, repair: GradientRepair, call: Backward) -> None:
         """Inside ``backward()``, so unscaling, clipping and the optimizer see final gradients."""
+        if self._is_time_to_reduce(repair, call):
+            self._reduce(repair)
+
+    @_entry_point(lambda self, repair, call: repair.would_reduce_unguarded())
+    def _is_time_to_reduce(self, repair: GradientRepair, call: Backward) -> bool:
         reducer = repair.reducer
         if not repair.end_backward(call):
-            return  # another model's
+            return False  # another model's
         if repair.needs_second_reduction():
             with self._loss_lock:  # raises unless all ranks do this
                 self.collect_losses()
@@ -332,43 +340,66 @@ class StepController:
             self.report.debug('gradients stay on this rank')
             reducer.keep_local()
         elif repair.is_last_backward(call):
-            self._reduce(repair)
+            return True
         elif not call.retain_graph:
             self.report.debug('some gradients are missing, and another backward may bring them')
             repair.defer(self.finish_deferred_reduction)
+        return False
 
     def finish_deferred_reduction(self) -> None:
         """Something needs the gradients, or this rank is about to communicate."""
         if self.repair is not None and self.repair.is_deferred_by_this_thread:
             with self.repair.running_backward(), backend.outside_inference_mode():
-                self._reduce_deferred(self.repair)
-
-    @_entry_point(lambda self, repair: repair.reduce_unguarded(True))
-    def _reduce_deferred(self, repair: GradientRepair) -> None:
-        self._reduce(repair)
+                self._reduce(self.repair)
 
     def _reduce(self, repair: GradientRepair) -> None:
-        reducer, progress = repair.reducer, self.progress
-        repair.begin_reduction()
-        self.finite.check_local_gradients(
-            self._keeps_nan_from_comm_hook and not reducer.is_prepared
-        )
-        vote = reducer.cast_vote()
-        self._consistency.post(*self.trace.begin_reduction(progress.steps_run))
-        self._channel.post(_VOTES, vote.encode())
-        saved = reducer.save_gradients(vote)
+        reducer = repair.reducer
+        self._before_vote(repair)
+        vote, saved = self._send_vote(reducer)
         # If all ranks hold, none is blocked in its reducer. Hearing from them first means that our
         # buckets cannot pair up with some other collective of theirs.
         votes = self._collect_votes(vote) if reducer.must_hold else None
         if not reducer.has_launched_all:
             self.trace.wait_for_reduction()
         reducer.launch_remaining_buckets()
+        self._after_buckets(repair)
+        self._commit(reducer, votes or self._collect_votes(vote), saved)
+        self._after_reduction(reducer)
+
+    @_entry_point()
+    def _before_vote(self, repair: GradientRepair) -> None:
+        repair.begin_reduction()
+        clears_nan = self._keeps_nan_from_comm_hook and not repair.reducer.is_prepared
+        self.finite.check_local_gradients(clears_nan)
+        repair.reducer.has_voted = True  # once the reduction is on record, there is no way back
+        self._consistency.post(*self.trace.begin_reduction(self.progress.steps_run))
+
+    @_entry_point(lambda *_: (Vote(), {}), is_for_votes=True)
+    def _send_vote(self, reducer: ReducerDriver) -> tuple[Vote, SavedGradients]:
+        vote = reducer.cast_vote()
+        self._channel.post(VOTES, vote.encode())
+        self.report.debug('reducing, with %d parameters unused on this rank', len(vote.idle))
+        return vote, reducer.save_gradients(vote)
+
+    @_entry_point(lambda *_: {}, is_for_votes=True)
+    def _collect_votes(self, own: Vote) -> dict[int, Vote]:
+        replies = self._channel.collect(VOTES, 'to finish backward')
+        self._check_collectives()
+        return {self.rank: own, **{peer: Vote.decode(data) for peer, data in replies.items()}}
+
+    @_entry_point()
+    def _after_buckets(self, repair: GradientRepair) -> None:
         self.trace.end_reduction()
         self._consistency.note_reduction()
-        reducer.commit(votes or self._collect_votes(vote), saved)
         repair.end_reduction()
-        self.report.debug('reduced, with %d parameters unused on this rank', len(vote.idle))
-        if progress.in_step:
+
+    @_entry_point(is_for_votes=True)
+    def _commit(self, reducer: ReducerDriver, votes: dict[int, Vote], old: SavedGradients) -> None:
+        reducer.commit(votes, old)
+
+    @_entry_point()
+    def _after_reduction(self, reducer: ReducerDriver) -> None:
+        if self.progress.in_step:
             self._is_decided = False
             self._decide(may_ask=True, is_reduced=True)
             if self.skipper.ends_dropped_window:
@@ -376,11 +407,6 @@ class StepController:
         else:
             self.report.note_repairs(reducer.take_repairs(), self.obstacle)
         self.reduced.emit(None, lambda _: None)
-
-    def _collect_votes(self, own: Vote) -> dict[int, Vote]:
-        replies = self._channel.collect(_VOTES, 'to finish backward')
-        self._consistency.check()
-        return {self.rank: own, **{peer: Vote.decode(data) for peer, data in replies.items()}}
 
     @_entry_point()
     def _check_collectives(self) -> None:
@@ -563,7 +589,7 @@ class StepController:
             self.trace.give_up_order()
             channel.suspend()
             self._losses.abandon()
-        elif channel.is_suspended and not (is_joining or self.is_disabled):
+        elif channel.is_suspended and not is_joining:
             self.collect_losses()
             channel.resume()
             self._losses.abandon()
@@ -620,26 +646,27 @@ class StepController:
 
     # After a bug of ours.
 
-    def _disable(self, error: BaseException) -> None:
+    def _disable(self, error: BaseException, stops_voting: bool) -> None:
         """Buckets are held from now on, which fits whatever a peer does that has yet to hear."""
-        self.is_disabled = True
-        self._channel.announce_disabled()
-        self._channel.suspend()
+        was_disabled, self.is_disabled = self.is_disabled, True
+        self._has_stopped_voting |= stops_voting
+        self._channel.announce_disabled(stops_voting)
         self.trace.stop_following()
         self._saver.give_up()
         self.skipper.turn_off()
         if self.repair is not None:
             self.repair.disable()
         lost = 'only hangs and crashes are still caught, and each rank logs its own losses'
-        if isinstance(error, PeerDisabled):
-            self.report.say(logging.WARNING, f"mmddp_guard: after another rank's report, {lost}.")
-        else:
+        if not isinstance(error, PeerDisabled):
             report_bug(lost, error)
+        elif not was_disabled:
+            self.report.warn(f'mmddp_guard: the guard on another rank has failed, so {lost}.')
 
     def _reduce_unguarded(self) -> None:
-        if self.repair is not None:
+        """Where a disabled guard has left gradients for a backward that never came."""
+        if self.repair is not None and self.repair.has_unreduced_gradients:
             with self.repair.running_backward():
-                self.repair.reduce_unguarded(True)
+                self._reduce(self.repair)
 
 
 def _on_join_exit(proceed: Proceed, call: TorchCall) -> object:

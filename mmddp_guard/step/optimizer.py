@@ -50,7 +50,11 @@ class _Skipped(BaseException):
 
 
 class OptimizerGate:
-    """Turns the many ways of making an update into calls of the ``listener``."""
+    """Turns the many ways of making an update into calls of the ``listener``.
+
+    Attributes:
+        is_skipping: The optimizer and the scaler do nothing, until the next step begins.
+    """
 
     def __init__(self, updates: Updates, listener: UpdateListener, patches: Patches) -> None:
         self._updates, self._listener = updates, listener
@@ -61,7 +65,7 @@ class OptimizerGate:
         self._active = True
         self._depth = self._scalings = 0
         self._overflows: Tensor | int = 0
-        self._is_skipping = self._is_scaling = False
+        self.is_skipping = self._is_scaling = False
         patches.on_undo(self._close)
         TorchEvents.scaler.subscribe(patches, Order.STEP, self._on_scaler)
         TorchEvents.unscale_gradients.subscribe(patches, Order.STEP, self._on_unscale_gradients)
@@ -108,24 +112,17 @@ class OptimizerGate:
             ]
             self._patches.pop(id(optimizer)).undo()
 
-    def skip_until_next_step(self) -> None:
-        """For a host whose loop updates after a drop all the same."""
-        self._is_skipping = True
-
     def _close(self) -> None:
         self._active = False
         while self._patches:
             self._patches.popitem()[1].undo()
 
-    def begin_step(self) -> None:
-        self._is_skipping = False
-
     def _follows(self, optimizer: object) -> bool:
         return any(optimizer is own for own in self._updates.optimizers)
 
     def _is_allowed(self) -> bool:
-        self._is_skipping = self._is_skipping or not self._listener.before_update()
-        return not self._is_skipping
+        self.is_skipping = self.is_skipping or not self._listener.before_update()
+        return not self.is_skipping
 
     def _step(
         self, optimizer: Optimizer, step: _Step, args: tuple[object, ...], kwargs: dict[str, object]
@@ -296,7 +293,7 @@ class OptimizerGate:
             return result
 
     def _scaler_update(self, run: _Step, scaler: GradScaler) -> object:
-        if self._is_skipping:
+        if self.is_skipping:
             return None
         found = backend.overflow_of(scaler, self._updates.optimizers)
         result = run()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Optional, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from mmddp_guard.diagnosis.repairs import Kind, Repair
 from mmddp_guard.errors import failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.step.messages import Vote
+
+SavedGradients = Dict[int, Optional[Tensor]]
 
 
 class ReducerDriver:
@@ -47,7 +49,7 @@ class ReducerDriver:
         self._accumulated: set[int] = set()
         self._behind_sync_layers: set[int] = set()
         self._sync_layers = 0
-        self._wants_hold = self._has_voted = False
+        self._wants_hold = self.has_voted = False
         self._outputs: list[Tensor] = []
         self._votes: dict[int, Vote] = {}
 
@@ -61,10 +63,9 @@ class ReducerDriver:
         self.is_owed = backend.reducer_mode(self._ddp) is None
         return self.is_owed
 
-    def prepare(self, outputs: list[Tensor] | None = None) -> None:
-        if outputs is None:
-            # DDP's own search for unused parameters cannot see into reentrant checkpoints.
-            outputs = [self.parameters.as_output()] if self._ddp.find_unused_parameters else []
+    def prepare(self) -> None:
+        # DDP's own search for unused parameters cannot see into reentrant checkpoints.
+        outputs = [self.parameters.as_output()] if self._ddp.find_unused_parameters else []
         self.is_preparing = True
         try:
             backend.prepare_for_backward(self._ddp, outputs)
@@ -116,27 +117,25 @@ class ReducerDriver:
         self._still_idle = self._everything
         return list(self._repairs(votes)) if any(map(any, votes.values())) else []
 
-    def launch_remaining_buckets(self, as_stock: bool = False) -> None:
-        """Returns once DDP has averaged them. ``as_stock`` lets it find unused parameters."""
+    def launch_remaining_buckets(self) -> None:
+        """Returns once DDP has averaged them."""
         # DDP lays out its buckets for good by rank 0's first order. Keeping backward's own makes
         # a healthy run round as it would unguarded; reverse order for the rest keeps the overlap.
         ready = list(dict.fromkeys(self.parameters.ready))
         remaining = sorted(self._everything.difference(ready), reverse=True)
         if not self.is_prepared:
-            finds_unused = as_stock and self._ddp.find_unused_parameters
-            finds_unused = finds_unused and self.would_finish_unguarded() and bool(ready)
-            self.prepare(self._outputs if finds_unused else None)
-            remaining = ready if finds_unused else ready + remaining
+            self.prepare()
+            remaining = ready + remaining
         if remaining:
             self.parameters.mark_ready(remaining, in_order=self.count == 0)
         self.parameters.forget()
-        self.is_owed = self.is_prepared = self.is_unfinished = self._has_voted = False
+        self.is_owed = self.is_prepared = self.is_unfinished = self.has_voted = False
         self.count += 1
 
     @property
     def has_begun(self) -> bool:
         """There is no way back: prepare_for_backward cannot be undone, and a vote is on record."""
-        return self.is_prepared or self._has_voted
+        return self.is_prepared or self.has_voted
 
     @property
     def has_launched_all(self) -> bool:
@@ -159,7 +158,7 @@ class ReducerDriver:
         self._votes, self._outputs = {}, []
 
     def cast_vote(self) -> Vote:
-        self._has_voted, ready = True, self.parameters.ready
+        ready = self.parameters.ready
         if len(set(ready)) < len(ready):
             self.hold_from_now_on()  # a prepared reducer refuses a parameter that is ready twice
         tensors = self.parameters.tensors
@@ -180,14 +179,14 @@ class ReducerDriver:
         self._accumulated, self._behind_sync_layers, self._sync_layers = set(), set(), 0
         return vote
 
-    def save_gradients(self, vote: Vote) -> dict[int, Tensor | None]:
+    def save_gradients(self, vote: Vote) -> SavedGradients:
         """Copy what the reducer is about to overwrite, in case no other rank reached it either."""
         handed_over = dict(self.parameters.undefined) if self.is_prepared else {}
         saved = self.parameters.save_gradients(vote.unreached.difference(handed_over))
         saved.update((index, None) for index, was_none in handed_over.items() if was_none)
         return saved
 
-    def commit(self, votes: dict[int, Vote], saved: dict[int, Tensor | None]) -> None:
+    def commit(self, votes: dict[int, Vote], saved: SavedGradients) -> None:
         """Give the parameters that no rank reached their old gradients back."""
         # A function may give a parameter None. Where stock gets through, its zeros stand.
         if not any(vote.would_hang for vote in votes.values()):
@@ -310,7 +309,7 @@ class ReducedParameters:
             with backend.tensor_hooks_off(tensors):
                 backend.run_backward(root)
 
-    def save_gradients(self, indices: Iterable[int]) -> dict[int, Tensor | None]:
+    def save_gradients(self, indices: Iterable[int]) -> SavedGradients:
         gradients = {index: self.tensors[index].grad for index in indices}
         return {i: None if old is None else old.detach().clone() for i, old in gradients.items()}
 

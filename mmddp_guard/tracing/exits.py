@@ -13,7 +13,7 @@ import traceback
 from types import TracebackType
 from typing import Callable, Iterator
 
-from mmddp_guard.errors import LostPeerError, failsafe, signal_handlers
+from mmddp_guard.errors import LostPeerError, failsafe, handled_signal
 from mmddp_guard.patching import Patches
 from mmddp_guard.records.ring import JournalWriter, Note
 from mmddp_guard.records.schema import (
@@ -263,5 +263,5 @@ class ExitHooks:
 def _is_handling_a_signal() -> bool:
     """As a job does that saves when its scheduler pre-empts it."""
     names = ('SIGTERM', 'SIGINT', 'SIGHUP', 'SIGUSR1', 'SIGUSR2')
-    codes = signal_handlers(getattr(signal, name) for name in names)
-    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
+    numbers = {getattr(signal, name) for name in names}
+    return any(handled_signal(own) in numbers for own, _ in traceback.walk_stack(sys._getframe()))

@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import os
+import signal
 import time
 
 import pytest
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from mmddp_guard import children
+from mmddp_guard.errors import failsafe
 from tests.programs.small import Job, at, mlp, ones, squares
 from tests.support import launch
 from tests.support.marks import slow
@@ -20,13 +23,22 @@ PLACES = [
     'records.ring:JournalWriter.append',
     slow('records.ring:JournalWriter._put'),
     'tracing.all_reduces:DictKeyFinder.note',
-    'tracing.probe:Probe.answer',
+    'tracing.client:Probe.answer',
     'diagnosis.digests:calls_differ',
     'backend.tensors:start_finite_check',
-    'recovery.buffers:BufferCopier.snapshot',
+    'recovery.snapshots:BufferCopier.snapshot',
     'recovery.queued_updates:QueuedUpdates.after_update',
     'state:Weights.fingerprint',
     'state:Weights.diverged_parameters',
+]
+# Without the votes, a parameter that no rank uses gets a gradient of zero.
+VOTE_PLACES = [
+    'step.reducer:ReducerDriver.cast_vote',
+    'step.messages:Vote.encode',
+    'comm.channel:Channel.post',
+    'comm.channel:Channel.collect',
+    'step.messages:Vote.decode',
+    'step.reducer:ReducerDriver.commit',
 ]
 # The peers wait for what these send, so all ranks stop guarding.
 SHARED_PLACES = [
@@ -38,10 +50,8 @@ SHARED_PLACES = [
     'step.backward:GradientRepair.begin_backward',
     'tracing.steps:StepTracer.begin_reduction',
     'step.backward:GradientRepair.end_backward',
-    'step.reducer:ReducerDriver.cast_vote',
-    'step.messages:Vote.encode',
-    'step.messages:Vote.decode',
-    'step.reducer:ReducerDriver.commit',
+    *VOTE_PLACES,
+    'step.consistency:ConsistencyCheck.note_reduction',
     'step.finite:FiniteChecker.find_causes',
     'recovery.skip:StepSkipper.may_update',
     'state:Progress.note_update',
@@ -88,7 +98,7 @@ def stock():
 
 @pytest.mark.parametrize('place', PLACES)
 def test_bug_in_a_rank(place, stock):
-    pause = 3 * ('probe' in place)
+    pause = 3 * ('Probe' in place)
     outcomes = launch.attempt(2, train, True, place, pause, lockstep='calls' in place)
     assert [outcome.value for outcome in outcomes] == stock, launch.report(outcomes)
     notes = [line for line in outcomes[1].output.splitlines() if 'the guard has a bug' in line]
@@ -104,7 +114,8 @@ def train_until_a_bug(guarded, variant, place=None):
         net[0].spare = nn.Parameter(torch.ones(1))
     ddp = dict(find_unused_parameters=variant == 'find_unused')
     options = dict(on_bad_step='skip', lockstep=True) if variant == 'skip' else {}
-    job = Job(guarded, net, ddp, drift_interval=2, **options)
+    decays = functools.partial(torch.optim.SGD, weight_decay=0.1)  # tells zero from None
+    job = Job(guarded, net, ddp, decays, drift_interval=2, **options)
     job.train(loss_with_a_collective, 6, after=lambda n: place and at(1, 2, n) and plant(place))
     return job.finish()
 
@@ -125,6 +136,7 @@ VARIANTS = ['plain', 'SyncBN', 'find_unused', 'skip']
         for row, place in enumerate(SHARED_PLACES)
         for column, variant in enumerate(VARIANTS)
         if variant == 'SyncBN' or 'sync_layers' not in place
+        if variant != 'find_unused' or place not in VOTE_PLACES
     ],
 )
 def test_bug_on_which_the_peers_depend(place, variant):
@@ -134,11 +146,64 @@ def test_bug_on_which_the_peers_depend(place, variant):
     assert output.count('the guard has a bug. Training goes on, but only hangs') == 1, output
 
 
+def drop_and_then_meet_a_bug():
+    job = Job(on_bad_step='skip')
+    job.train(lambda m, step: squares(m, step) * (float('nan') if step == 2 else 1), 2)
+    job.guard.controller.optimizer_gate.is_skipping = True  # as under the Trainer
+    plant('step.backward:GradientRepair.begin_step')
+    before = job.net[0].bias.tolist()
+    job.train(steps=1)
+    return job.guard.dropped, before != job.net[0].bias.tolist()
+
+
+def test_updates_go_on_after_a_bug_that_follows_a_drop():
+    assert launch.run(2, drop_and_then_meet_a_bug) == [(False, True)] * 2
+
+
+def meet_a_nan_and_a_bug(place):
+    job = Job()
+    plant(place)
+    job.train(lambda m, step: squares(m, step) * float('nan'))
+
+
+def test_bug_in_giving_a_verdict_does_not_let_the_job_go_on():
+    outcomes = launch.attempt(2, meet_a_nan_and_a_bug, 'tracing.tracer:RankTracer.submit')
+    assert [outcome.status for outcome in outcomes] == [1, 1]
+    assert 'had a non-finite loss at step 1' in outcomes[0].output
+
+
+class Preempted(Exception):
+    pass
+
+
+def raise_once(number, _):
+    signal.signal(number, signal.SIG_IGN)
+    raise Preempted
+
+
+class Raiser:
+    def __call__(self, *_):
+        raise Preempted
+
+
+@pytest.mark.parametrize('handler', [raise_once, Raiser()], ids=['uninstalls itself', 'object'])
+def test_error_of_a_signal_handler_is_no_bug_of_ours(handler):
+    @failsafe('nothing')
+    def interrupted():
+        os.kill(os.getpid(), signal.SIGUSR1)
+        time.sleep(launch.DEADLINE)
+
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(Preempted):
+            interrupted()
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+
+
 def train_with_a_broken_monitor(rank):
     if dist.get_rank() == rank:
-        spoil = 'import mmddp_guard.monitor.server as server; server.Monitor._check_rank = 1'
-        start, _, call = children._BOOT.rpartition('; ')
-        children._BOOT = f'{start}; {spoil}; {call}'
+        children._BOOT += 'import mmddp_guard.monitor.server as s; s.Monitor._check_rank = 1\n'
     return train(True, pause=1)
 
 

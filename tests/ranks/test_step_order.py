@@ -79,7 +79,7 @@ def test_debug_log_shows_each_decision():
         'begin',
         "sent the losses ['loss']",
         'backward, with buckets overlapping',
-        'reduced, with 2 parameters unused on this rank',
+        'reducing, with 2 parameters unused on this rank',
         'update',
         'end',
     ]

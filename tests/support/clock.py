@@ -23,7 +23,7 @@ Job.stall_timeout = property(stall_timeout)
 
 def install():
     """In a rank, before its monitor starts."""
-    children._BARE += _IN_THE_MONITOR
+    children._BOOT += _IN_THE_MONITOR
 
 
 def strike(folder='.'):

@@ -116,7 +116,7 @@ class ScriptHost(Host):
     @property
     def awaits_more_gradients(self) -> bool:
         repair = self._controller.repair
-        return repair is not None and repair.awaits_more_gradients
+        return repair is not None and repair.has_unreduced_gradients and not repair.is_deferred
 
     def _on_forward(self, call: TorchCall) -> None:
         steps, is_ours = self._steps, call.args[0] is self._ddp.reducer
