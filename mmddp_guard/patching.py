@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Callable
 
+Original = Callable[..., object]  # what ``Patches.wrap`` gives to its wrapper
 _INHERITED = object()
 
 

@@ -1,4 +1,4 @@
-"""The command line of ``mmddp_guard.run``. This process then becomes the script's interpreter."""
+"""``python -m mmddp_guard.run SCRIPT ARGS``: guards a DDP script without editing it."""
 
 from __future__ import annotations
 

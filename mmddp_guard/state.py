@@ -6,7 +6,7 @@ import operator
 import re
 import threading
 import zlib
-from typing import Any, Iterator, Mapping, Sequence, cast
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence, cast
 
 import torch
 from torch import Tensor, nn
@@ -206,3 +206,9 @@ class Weights:
         if name in self._reduced:
             return drift.REDUCED
         return drift.UNREDUCED if parameter.requires_grad else drift.FROZEN
+
+
+class TrainingState(NamedTuple):
+    weights: Weights
+    updates: Updates
+    progress: Progress

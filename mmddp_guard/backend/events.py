@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mmddp_guard.backend import autograd, groups
 from mmddp_guard.backend.ddp import never_compiled
-from mmddp_guard.patching import Patches
+from mmddp_guard.patching import Original, Patches
 
 _Call = TypeVar('_Call')
 _Result = TypeVar('_Result')
@@ -175,7 +175,7 @@ def _patch_grad(patches: Patches, event: Event[Tensor, Any]) -> None:
 
 
 def _patch_group_creation(patches: Patches, event: Event[NewGroup, Any]) -> None:
-    def create(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    def create(original: Original, *args: Any, **kwargs: Any) -> object:
         size, rank, members, _, store = args[:5] if len(args) >= 5 else (0, 0, [0], None, None)
         if not members and groups.meets_stale_keys():
             prefix = f'restart {os.environ["TORCHELASTIC_RESTART_COUNT"]}'
@@ -194,7 +194,7 @@ def _patch_group_creation(patches: Patches, event: Event[NewGroup, Any]) -> None
 def _patch_shutdown(patches: Patches, event: Event[None, Any]) -> None:
     """The patch lies under ``destroy_process_group``, which programs import by name."""
 
-    def shut_down(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    def shut_down(original: Original, *args: object, **kwargs: object) -> object:
         for frame, _ in traceback.walk_stack(sys._getframe()):
             is_destroying = frame.f_code.co_name == 'destroy_process_group'
             if is_destroying and frame.f_locals.get('pg', False) is groups.default_group():

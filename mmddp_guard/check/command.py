@@ -9,7 +9,6 @@ from __future__ import annotations
 import faulthandler
 import json
 import os
-import re
 import signal
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from mmddp_guard import cpu_mode
 from mmddp_guard.check import compare, data, report
 from mmddp_guard.check.report import Report
 from mmddp_guard.children import Child, Start, write_answer
+from mmddp_guard.records.stacks import parse_dump
 from mmddp_guard.wording import show
 
 _VISIBLE_GPUS = os.environ.get('CUDA_VISIBLE_DEVICES')  # before they are hidden
@@ -77,11 +77,9 @@ def _run(path: str, settings: Sequence[str], device: str) -> Report:
 
 
 def _how_it_ended(child: Child) -> str:
-    dump = child.output().partition('recent call first')[2]  # from faulthandler
-    places = re.findall(r'File "(.*)", line (\d+)', dump)
-    if places:
-        own = (place for place in places if '/torch/' not in place[0])
-        return f'never got past {":".join(next(own, places[0]))}'
+    stack = parse_dump(child.output(), 0)
+    for path, line, _ in sorted(stack, key=lambda frame: '/torch/' in frame[0]):
+        return f'never got past {path}:{line}'
     return f'exited after: {child.last_line()}' if child.last_line() else 'exited'
 
 

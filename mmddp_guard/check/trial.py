@@ -1,4 +1,4 @@
-"""Runs one batch under the guard's own interception."""
+"""Runs one batch beside a simulated second rank, and records its collectives and gradients."""
 
 from __future__ import annotations
 
@@ -63,8 +63,10 @@ class BatchRun:
         return site._replace(frames=tuple(f for f in site.frames if f not in self._outside))
 
     def _on_launch(self, launch: Launch) -> None:
-        lane, site = launch.lane.name, self._inside(launch.site)
-        self._entries.append(Entry(lane, launch.number, launch.call, site, 1, self._phase))
+        lane, site = launch.entry.lane.name, self._inside(launch.entry.site.site)
+        self._entries.append(
+            Entry(lane, launch.entry.number, launch.entry.call.call, site, 1, self._phase)
+        )
         self._layers.note_collective(backend.default_group())
 
     def _after_forward(self, losses: Any, parse: Parser, ordinary: Outcome | None) -> Outcome:

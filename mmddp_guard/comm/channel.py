@@ -15,24 +15,10 @@ import socket
 import threading
 import time
 import weakref
-from typing import (
-    Callable,
-    Iterator,
-    Mapping,
-    NamedTuple,
-    NoReturn,
-    Sequence,
-    TypeVar,
-)
+from typing import Callable, Iterator, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
 from mmddp_guard.comm.connection import MAX_PAYLOAD, Connection, frame, wait_for
-from mmddp_guard.errors import (
-    GuardError,
-    LostPeerError,
-    PeerDisabled,
-    Protocol,
-    StepDropped,
-)
+from mmddp_guard.errors import GuardError, LostPeerError, PeerDisabled, Protocol, StepDropped
 from mmddp_guard.records import codec
 from mmddp_guard.wording import name_ranks
 

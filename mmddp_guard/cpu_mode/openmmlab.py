@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any, Callable, Iterator
 
-from mmddp_guard.patching import Patches, when_imported
+from mmddp_guard.patching import Original, Patches, when_imported
 
 _TOOLBOXES = ('mmdet', 'mmseg', 'mmrotate')
 # These count GPUs, or write device='cuda' in the middle of a function.
@@ -58,9 +58,7 @@ def _use_cpu_sync_batchnorm(patches: Patches, module: Any) -> None:
 def _unpack_data_containers(patches: Patches, module: Any) -> None:
     """MMCV 1.x unpacks a batch only while scattering it to a device. -1 stands for the CPU."""
 
-    def construct(
-        original: Callable[..., object], wrapper: Any, *args: object, **kwargs: object
-    ) -> None:
+    def construct(original: Original, wrapper: Any, *args: object, **kwargs: object) -> None:
         original(wrapper, *args, **kwargs)
         wrapper.device_ids = [-1]
 
@@ -69,7 +67,7 @@ def _unpack_data_containers(patches: Patches, module: Any) -> None:
 
 def _resume_on_cpu(patches: Patches, module: ModuleType) -> None:
     def resume(
-        original: Callable[..., object],
+        original: Original,
         runner: object,
         checkpoint: object,
         resume_optimizer: bool = True,
@@ -83,7 +81,7 @@ def _resume_on_cpu(patches: Patches, module: ModuleType) -> None:
 
 def _accept_cpu_in_build_ddp(patches: Patches, module: object) -> None:
     def build_ddp(
-        original: Callable[..., object],
+        original: Original,
         model: object,
         device: str = 'cuda',
         *args: object,

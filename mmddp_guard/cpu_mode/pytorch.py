@@ -11,7 +11,7 @@ import torch.distributed as dist
 from mmddp_guard import backend
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.cpu_mode import sync_batchnorm
-from mmddp_guard.patching import Patches
+from mmddp_guard.patching import Original, Patches
 
 
 def move_to_cpu(patches: Patches) -> None:
@@ -39,7 +39,7 @@ def _without_devices(proceed: Proceed, call: TorchCall) -> object:
 def _with_arguments(**forced: object) -> Callable[..., object]:
     """Overrule these arguments, where this version of torch has them."""
 
-    def around(original: Callable[..., object], *args: object, **kwargs: object) -> Any:
+    def around(original: Original, *args: object, **kwargs: object) -> Any:
         signature = inspect.signature(original)
         call = signature.bind(*args, **kwargs)
         call.apply_defaults()

@@ -11,7 +11,7 @@ from typing import Any, Callable, Sequence
 
 from mmddp_guard import backend
 from mmddp_guard.monitor import proc
-from mmddp_guard.patching import Patches
+from mmddp_guard.patching import Original, Patches
 from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
 Runner = Any  # of either generation; neither is typed
@@ -51,7 +51,7 @@ class RunnerCheckpoints(CheckpointFormat):
                 self.follows_swaps = True
                 patches.wrap(hook, '_swap_ema_parameters', lambda run, it=hook: self._swap(run, it))
 
-    def _swap(self, run: Callable[..., object], hook: object) -> None:
+    def _swap(self, run: Original, hook: object) -> None:
         run()
         others = [other for other in self.swapped if other is not hook]
         self.swapped = others if len(others) < len(self.swapped) else [*others, hook]
@@ -61,11 +61,8 @@ class RunnerCheckpoints(CheckpointFormat):
         raise NotImplementedError
 
     def last_good(self, has_drifted: bool) -> tuple[str, str]:
-        path = (
-            self.latest()
-            if (self.is_compared or not has_drifted) and not self.has_nonfinite_buffers
-            else ''
-        )
+        is_good = (self.is_compared or not has_drifted) and not self.has_nonfinite_buffers
+        path = self.latest() if is_good else ''
         return (path, self.resume_command(path)) if os.path.isfile(path) else ('', '')
 
     def note_step(self, follows_update: bool, starts_epoch: bool, may_drop: bool) -> None:

@@ -1,4 +1,4 @@
-"""Reads a config as plain dicts. Pure logic."""
+"""What the guard takes from an OpenMMLab config, and the mistakes that one can make in it."""
 
 from __future__ import annotations
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from mmddp_guard import backend
-from mmddp_guard.patching import Patches
+from mmddp_guard.patching import Original, Patches
 from mmddp_guard.records.schema import TOTAL
 
 _DIMS_OF_IMAGES = 4
@@ -265,7 +265,7 @@ def split_by_sample(trainer: object) -> Any:
     return trainer
 
 
-def _wrap_model(original: Callable[..., object], *args: object, **kwargs: object) -> Any:
+def _wrap_model(original: Original, *args: object, **kwargs: object) -> Any:
     model = original(*args, **kwargs)
     if type(model) is nn.DataParallel:
         model.__class__ = SampleDataParallel

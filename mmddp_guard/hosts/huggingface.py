@@ -20,7 +20,7 @@ from mmddp_guard.errors import GuardError, failsafe
 from mmddp_guard.hosts.base import Host
 from mmddp_guard.hosts.data_parallel import split_by_sample
 from mmddp_guard.options import Options
-from mmddp_guard.patching import Patches
+from mmddp_guard.patching import Original, Patches
 from mmddp_guard.records.schema import TOTAL
 from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
@@ -128,7 +128,7 @@ class TrainerHost(Host):
 
     def _training_step(
         self,
-        original: Callable[..., object],
+        original: Original,
         model: object,
         inputs: object,
         *args: object,
@@ -163,9 +163,7 @@ class TrainerHost(Host):
         total, _ = self.guard.parse_losses({TOTAL: loss})
         return loss if getattr(loss, 'requires_grad', False) and loss.dim() else total
 
-    def _save_checkpoint(
-        self, original: Callable[..., object], *args: object, **kwargs: object
-    ) -> Any:
+    def _save_checkpoint(self, original: Original, *args: object, **kwargs: object) -> Any:
         self.end_step()
         is_compared = self._is_save_planned()
         if is_compared:
@@ -184,7 +182,7 @@ class TrainerHost(Host):
 
     def _log(
         self,
-        original: Callable[..., object],
+        original: Original,
         logs: dict[str, object],
         *args: object,
         **kwargs: object,
@@ -262,9 +260,7 @@ class Images:
             importlib.import_module('accelerate.data_loader'), 'send_to_device', self._move
         )
 
-    def _move(
-        self, original: Callable[..., object], batch: object, *args: object, **kwargs: object
-    ) -> Any:
+    def _move(self, original: Original, batch: object, *args: object, **kwargs: object) -> Any:
         moved = original(batch, *args, **kwargs)
         with contextlib.suppress(Exception):  # a batch of another kind
             for before, after in zip(_image_ids(batch), _image_ids(moved)):

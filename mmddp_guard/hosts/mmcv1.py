@@ -6,7 +6,7 @@ import functools
 import os
 import time
 from collections import OrderedDict
-from typing import Any, Callable, Iterable, Mapping
+from typing import Any, Iterable, Mapping
 
 import mmcv
 import torch
@@ -33,7 +33,7 @@ from mmddp_guard.hosts import configs
 from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, lenient
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
-from mmddp_guard.patching import Patches
+from mmddp_guard.patching import Original, Patches
 from mmddp_guard.step.reporting import WAIT_TIME
 
 
@@ -147,7 +147,7 @@ class MMCV1Host(RunnerHost):
                 self.patches.wrap(hook, 'after_train_iter', functools.partial(self._update, hook))
 
     def _forward(
-        self, original: Callable[..., object], model: nn.Module, *args: object, **kwargs: object
+        self, original: Original, model: nn.Module, *args: object, **kwargs: object
     ) -> Any:
         run, runner = functools.partial(original, model, *args, **kwargs), self.runner
         if model is not self.model or not self.guard.in_step or runner is None:
@@ -161,7 +161,7 @@ class MMCV1Host(RunnerHost):
         loss = torch.zeros((), device=self.guard.device)
         return {'loss': loss, 'log_vars': {}, 'num_samples': 0}
 
-    def _update(self, hook: Hook, original: Callable[..., object], runner: BaseRunner) -> None:
+    def _update(self, hook: Hook, original: Original, runner: BaseRunner) -> None:
         def backward_and_update() -> None:
             original(runner)
             self.decide()  # ahead of the loggers, also in a step without an update
@@ -177,7 +177,7 @@ class MMCV1Host(RunnerHost):
             runner.outputs = self._no_outputs()
 
 
-def _log_with_right_eta(log: Callable[..., None], log_dict: object, runner: BaseRunner) -> None:
+def _log_with_right_eta(log: Original, log_dict: object, runner: BaseRunner) -> None:
     """A resume from mid-epoch repeats that epoch, so ``iter`` will pass ``max_iters``."""
     planned = runner._max_iters
     if runner.mode == 'train':
@@ -282,7 +282,7 @@ def _single(optimizer: object) -> Any:
 
 
 def _register_with_hook(
-    register: Callable[..., object], runner: BaseRunner, *args: object, **kwargs: object
+    register: Original, runner: BaseRunner, *args: object, **kwargs: object
 ) -> None:
     config = configs.of_caller(Config)
     configs.refuse_lost_hooks(config)

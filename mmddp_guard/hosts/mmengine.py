@@ -22,7 +22,7 @@ from mmddp_guard.hosts import configs
 from mmddp_guard.hosts.checkpoints import RunnerCheckpoints
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
-from mmddp_guard.patching import Patches, unpatched
+from mmddp_guard.patching import Original, Patches, unpatched
 from mmddp_guard.records import store
 from mmddp_guard.step.loss_values import TOTAL, is_number
 from mmddp_guard.step.reporting import WAIT_TIME
@@ -196,7 +196,7 @@ class MMEngineHost(RunnerHost):
             )
             self.compare_before_saving(self.runner.hooks, CheckpointHook)
 
-    def train_step(self, original: Callable[..., object], *args: object, **kwargs: object) -> Any:
+    def train_step(self, original: Original, *args: object, **kwargs: object) -> Any:
         if self.parser.in_train_step:
             return original(*args, **kwargs)
         if not self.guard.in_step:
@@ -221,7 +221,7 @@ class MMEngineHost(RunnerHost):
         return _NoLogs()
 
     def _run_forward_of_class(
-        self, original: Callable[..., object], model: nn.Module, *args: object, **kwargs: object
+        self, original: Original, model: nn.Module, *args: object, **kwargs: object
     ) -> Any:
         # A model may parse some losses inside its forward, and go on computing with them.
         losses = original(model, *args, **kwargs)
@@ -229,7 +229,7 @@ class MMEngineHost(RunnerHost):
         return losses
 
     def _train_step_of_class(
-        self, original: Callable[..., object], model: nn.Module, *args: object, **kwargs: object
+        self, original: Original, model: nn.Module, *args: object, **kwargs: object
     ) -> Any:
         if model is not self.model:
             return original(model, *args, **kwargs)
@@ -328,9 +328,7 @@ def _configured_wrapper_options(runner: Runner) -> dict[str, Any] | None:
     return split_wrapper_arguments(config, 'detect_anomalous_params')[0]
 
 
-def _train_with_hook(
-    train: Callable[..., object], runner: Runner, *args: object, **kwargs: object
-) -> Any:
+def _train_with_hook(train: Original, runner: Runner, *args: object, **kwargs: object) -> Any:
     """Add the hook where the config asks for the guard in another way, such as by the wrapper.
 
     A wrapper never learns that training has ended, and in one process it is not even built.

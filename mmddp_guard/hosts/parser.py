@@ -1,4 +1,4 @@
-"""What the patched loss parsers of both generations share."""
+"""What the patched loss parsers of both generations share, and how a stock parser is recognised."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import re
 from collections import OrderedDict
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from mmddp_guard import backend
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.overrides import OverrideRunner, is_parsed
-from mmddp_guard.patching import Patches, unpatched
+from mmddp_guard.patching import Original, Patches, unpatched
 from mmddp_guard.step import loss_values
 from mmddp_guard.step.loss_values import TOTAL
 
@@ -109,7 +109,7 @@ class LossParser:
         # A static method in mmseg, an instance method elsewhere.
         return self(kwargs['losses'] if kwargs else args[-1])
 
-    def _override(self, original: Callable[..., object], *args: object, **kwargs: object) -> Any:
+    def _override(self, original: Original, *args: object, **kwargs: object) -> Any:
         if args and args[-1] is None and not any(isinstance(value, Mapping) for value in args):
             args = (*args[:-1], {})  # a model that returned nothing
         candidates = (*args, *kwargs.values())

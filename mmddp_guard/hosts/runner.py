@@ -7,7 +7,7 @@ import logging
 import sys
 import threading
 import traceback
-from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
+from typing import Any, Iterable, Mapping, Sequence, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -19,6 +19,7 @@ from mmddp_guard.hosts.base import Host
 from mmddp_guard.hosts.checkpoints import Runner, RunnerCheckpoints
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.options import OPTION_NAMES, Options, merge_options, refuse_unknown
+from mmddp_guard.patching import Original
 
 _IGNORED_PIXEL = 255
 
@@ -86,9 +87,7 @@ class RunnerHost(Host):
             if last and epoch is not None:
                 checkpoints.epoch_end = self.guard.steps, epoch
 
-    def _unless_dropped(
-        self, run: Callable[..., object], *args: object, **kwargs: object
-    ) -> object:
+    def _unless_dropped(self, run: Original, *args: object, **kwargs: object) -> object:
         return None if self.guard.dropped else run(*args, **kwargs)
 
     def compare_before_saving(self, hooks: Iterable[object], stock: type) -> None:
@@ -110,9 +109,7 @@ class RunnerHost(Host):
         if self.checkpoints is not None:
             self.checkpoints.is_compared = True
 
-    def _after_comparing(
-        self, run: Callable[..., object], *args: object, **kwargs: object
-    ) -> object:
+    def _after_comparing(self, run: Original, *args: object, **kwargs: object) -> object:
         self.guard.check_weights()
         if self.checkpoints is not None:
             self.checkpoints.has_nonfinite_buffers = not self.has_finite_buffers

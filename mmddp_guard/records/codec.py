@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections.abc
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -124,32 +125,16 @@ def record_rows(record: Record) -> list[Json]:
     return rows
 
 
-def record_from_rows(rows: Iterable[Json]) -> Record:
-    reader = _RowReader()
-    for row in rows:
-        reader.read(row)
-    return reader.finish()
-
-
-class _RowReader:
-    def __init__(self) -> None:
-        self._record: Record | None = None
-        self._entry = _fields(Entry, call=_indexed(Call), site=_indexed(Site))
-
-    def read(self, row: Json) -> None:
-        if self._record is None:
-            self._record = _record(row)
-            return
-        entry = self._entry(row)
-        if entry.lane not in self._record.lanes:
-            raise ValueError(f'unknown lane {entry.lane!r}')
-        self._record.entries.append(entry)
-
-    def finish(self) -> Record:
-        if self._record is None:
-            raise ValueError("it ends before the rank's state")
-        self._record.entries.reverse()
-        return self._record
+def record_from_rows(rows: Iterable[Json], up_to_damage: bool = False) -> Record:
+    rest, entry = iter(rows), _fields(Entry, call=_indexed(Call), site=_indexed(Site))
+    record = _record(next(rest, {}))
+    with contextlib.suppress(*MALFORMED * up_to_damage):
+        for own in map(entry, rest):
+            if own.lane not in record.lanes:
+                raise ValueError(f'unknown lane {own.lane!r}')
+            record.entries.append(own)
+    record.entries.reverse()
+    return record
 
 
 def _indexed(kind: type[_T]) -> Callable[[int | Json], _T]:
@@ -200,20 +185,14 @@ def load_journal(text: str) -> Journal:
         raise ValueError('it is empty, torn in its first line, or no journal') from None
     if version > JOURNAL_FORMAT:
         raise ValueError(newer_format(version, JOURNAL_FORMAT))
-    reader, intact = _RowReader(), 0
     try:
-        for line in lines:
-            reader.read(json.loads(line))
-            intact += 1
-    except MALFORMED:
-        pass
-    try:
-        lost = int(head['rows']) - intact
+        record = record_from_rows(map(json.loads, lines), up_to_damage=True)
+        lost = int(head['rows']) - 1 - len(record.entries)
         damage = f'it is torn or truncated, so its oldest {lost} entries are left out'
         written_at = float(head['written_at'])
         return Journal(
             read(Job, head['job']),
-            reader.finish(),
+            record,
             written_at,
             damage if lost > 0 else '',
             tuple(map(_timing, head.get('timings', ()))),

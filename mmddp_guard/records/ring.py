@@ -21,24 +21,8 @@ import zlib
 from typing import Iterator, TypeVar
 
 from mmddp_guard.errors import failsafe
-from mmddp_guard.records import codec
-from mmddp_guard.records.schema import (
-    Awaiting,
-    Batch,
-    Call,
-    Ending,
-    Entry,
-    Failure,
-    Finding,
-    Lane,
-    Objection,
-    Phase,
-    Record,
-    Site,
-    Stacked,
-    State,
-    Timing,
-)
+from mmddp_guard.records import codec, schema
+from mmddp_guard.records.schema import Batch, Entry, Lane, Phase, Record, State, Timing
 
 KEPT_ENTRIES, KEPT_TIMINGS = 1024, 200
 MOST_LANES = 512
@@ -280,15 +264,15 @@ class JournalReader:
             lanes,
             list(itertools.islice(self._entries(count, words[_STEP]), most))[::-1],
             tuple(sorted(filter(None, (self._get(at, _BATCH, Batch) for at in slots)))),
-            note(Note.AWAITING, Awaiting),
-            note(Note.FAILURE, Failure),
-            note(Note.ABANDONED, Failure),
-            note(Note.OBJECTION, Objection),
-            note(Note.ENDING, Ending),
-            finding=note(Note.FINDING, Finding),
+            note(Note.AWAITING, schema.Awaiting),
+            note(Note.FAILURE, schema.Failure),
+            note(Note.ABANDONED, schema.Failure),
+            note(Note.OBJECTION, schema.Objection),
+            note(Note.ENDING, schema.Ending),
+            finding=note(Note.FINDING, schema.Finding),
             dropped=words[_DROPPED],
             recovering=bool(words[_RECOVERING]),
-            stacked=note(Note.STACKED, Stacked),
+            stacked=note(Note.STACKED, schema.Stacked),
             repaired_steps=words[_REPAIRED_STEPS],
             dropped_steps=words[_DROPPED_STEPS],
             repairs=tuple(note(Note.REPAIRS, list) or ()),
@@ -316,8 +300,8 @@ class JournalReader:
             yield Entry(
                 self._lanes[lane][0],
                 number,
-                _decoded(Call, slot[_ENTRY.size : middle]),
-                _decoded(Site, slot[middle : middle + site_size]),
+                _decoded(schema.Call, slot[_ENTRY.size : middle]),
+                _decoded(schema.Site, slot[middle : middle + site_size]),
                 its_step,
                 Phase(phase),
                 State(state),

@@ -21,7 +21,7 @@ from mmddp_guard.monitor import messages as m
 from mmddp_guard.records.schema import SaveOffer, SaveResult
 from mmddp_guard.recovery import snapshots
 from mmddp_guard.recovery.queued_updates import CannotRewind, QueuedUpdates, Restore
-from mmddp_guard.state import Progress, Updates, Weights
+from mmddp_guard.state import TrainingState, Updates
 
 CHECKPOINT_FORMAT = 1
 _UPDATE_SECONDS = 2.0
@@ -113,17 +113,12 @@ class EmergencySaver:
     """
 
     def __init__(
-        self,
-        weights: Weights,
-        updates: Updates,
-        progress: Progress,
-        work_dir: str | None,
-        own_format: CheckpointFormat | None,
+        self, state: TrainingState, work_dir: str | None, own_format: CheckpointFormat | None
     ) -> None:
+        self._weights, self._updates, self.progress = weights, updates, _ = state
         self.format = own_format or PlainCheckpoints(weights.module, updates)
         self.saving_thread: int | None = None
-        self._weights, self._updates, self._progress = weights, updates, progress
-        self._work_dir = work_dir
+        self.work_dir = work_dir
         self._holds_lock = False
         self._parameters = list(weights.module.parameters())
         self._marks = backend.edit_marks(self._parameters)
@@ -146,17 +141,17 @@ class EmergencySaver:
     @failsafe(_NO_CHECKPOINT, give_up)
     def begin_step(self) -> None:
         """The hooks that follow an update have run by now, and the forward has not."""
-        if self._buffers is None and self._progress.updates and self._work_dir is not None:
+        if self._buffers is None and self.progress.updates and self.work_dir is not None:
             self._buffers = self._copier.snapshot()
 
     @failsafe(_NO_CHECKPOINT, give_up)
     def before_update(self) -> None:
-        progress = self._progress
+        progress = self.progress
         if progress.updated_at != progress.steps or not progress.steps:  # the step's first
             self._queued.before_update(self._snapshot)
 
     def _snapshot(self) -> Restore:
-        progress, restore_host = self._progress, self.format.snapshot()
+        progress, restore_host = self.progress, self.format.snapshot()
         earlier = progress.updated_at, progress.is_local, progress.is_verified, self._buffers
 
         def restore() -> None:
@@ -203,7 +198,7 @@ class EmergencySaver:
 
     def _offer(self, kind: str, is_final: bool) -> SaveOffer | None:
         """``is_final``: the process ends after this, so its state may be taken back."""
-        if self._work_dir is None:
+        if self.work_dir is None:
             return None
         try:
             offer = SaveOffer(0, 0, '', *self.format.last_good(kind == 'drift'))
@@ -223,12 +218,12 @@ class EmergencySaver:
         except Exception as error:
             obstacle, fingerprint = f'reading the weights failed with {error!r}', 0
         return offer._replace(
-            step=self._progress.updated_at, fingerprint=fingerprint, obstacle=obstacle
+            step=self.progress.updated_at, fingerprint=fingerprint, obstacle=obstacle
         )
 
     def _freeze(self, is_final: bool) -> str:
         """The lock is kept, so no update can start from now on."""
-        updates, progress = self._updates, self._progress
+        updates, progress = self._updates, self.progress
         if self._has_failed:
             return 'the guard had failed to follow the updates'
         if not updates.optimizers:
@@ -250,7 +245,7 @@ class EmergencySaver:
         return self.format.obstacle()
 
     def _doubt(self, kind: str) -> str:
-        if kind == 'mismatch' and not self._progress.is_verified:
+        if kind == 'mismatch' and not self.progress.is_verified:
             return 'the last update may have used a collective that did not fit'
         return _REPLACED if not self.format.follows_swaps and self._sample.has_changed() else ''
 
@@ -275,7 +270,7 @@ class EmergencySaver:
         return f'{names[0]} is not finite' if names else ''
 
     def _save(self) -> SaveResult:
-        step, folder = self._progress.updated_at, self._work_dir or ''
+        step, folder = self.progress.updated_at, self.work_dir or ''
         unfinished = os.path.join(folder, f'.emergency-{os.urandom(4).hex()}.tmp')
         self.saving_thread = threading.get_ident()
         try:

@@ -17,7 +17,7 @@ from mmddp_guard.records import store
 from mmddp_guard.recovery.snapshots import Rollback
 from mmddp_guard.recovery.stop import Stopper
 from mmddp_guard.recovery.zero_fill import CannotZeroFill, CatchUp, FailureReport, ZeroFiller
-from mmddp_guard.state import Progress, Updates, Weights
+from mmddp_guard.state import TrainingState
 from mmddp_guard.tracing import exits
 from mmddp_guard.tracing.recorder import Launch, Recorder
 from mmddp_guard.wording import counted, printable
@@ -35,23 +35,14 @@ class StepSkipper:
             is left out now.
     """
 
-    def __init__(
-        self,
-        weights: Weights,
-        updates: Updates,
-        progress: Progress,
-        stopper: Stopper,
-        log: DropLog,
-        is_on: bool,
-    ) -> None:
+    def __init__(self, state: TrainingState, stopper: Stopper, log: DropLog, is_on: bool) -> None:
         self.log, self.obstacle = log, ''
         self.ends_window: bool | None = None
         self.is_void = self.is_updating = self.has_dropped_already = False
         self.meets_other_model = self._was_dropped = False
         self._entered_no_sync = self._has_seen_no_sync = False
-        self._weights, self._updates = weights, updates
-        self._progress, self._stopper = progress, stopper
-        self._rollback = Rollback(weights.module, weights.trained) if is_on else None
+        (self._weights, self._updates, self._progress), self._stopper = state, stopper
+        self._rollback = Rollback(state.weights.module, state.weights.trained) if is_on else None
         self._window, self._limit = AccumulationWindow(), DropLimit()
         self._causes: Mapping[int, Cause] = {}
         self._catch_up: CatchUp | None = None
@@ -168,26 +159,26 @@ class StepSkipper:
             self._restore()  # for the emergency checkpoint
         self._stopper.stop(drops.cannot_drop(progress.steps, progress.label, causes, reason))
 
-    def own_report(self) -> FailureReport:
+    def give_up(self, must_hold: bool = False, lost_its_wait: bool = False) -> FailureReport:
+        """Returns this rank's report, which the peers get too."""
         batch = self._progress.batch._replace(images=self._progress.batch.images[:256])
         edited = '' if self._rollback is None else self._rollback.edited_parameter()
-        return FailureReport(dict(self._causes), batch, self._accumulates, edited)
-
-    def give_up(self, must_hold: bool, lost_its_wait: bool) -> None:
-        self._report = self.own_report()._replace(must_hold=must_hold, lost_its_wait=lost_its_wait)
+        state = dict(self._causes), batch, self._accumulates, edited
+        report = FailureReport(*state, must_hold, lost_its_wait)
         if self._catch_up is not None:
-            self._catch_up.give_up(self._report)
+            self._catch_up.give_up(report)
+        return report
 
-    def catch_up(self, flush_reducer: Callable[[], None]) -> dict[int, FailureReport]:
-        """Returns every rank's report, once all have given up."""
-        reports = {self._stopper.rank: self._report}
+    def catch_up(
+        self, reports: dict[int, FailureReport], flush_reducer: Callable[[], None]
+    ) -> None:
+        """Adds every other rank's report, once it has given up."""
         try:
             if self._catch_up is not None:
                 self._catch_up.run(reports, flush_reducer)
         except CannotZeroFill as error:
             self._causes = _causes_in(reports)
             self._refuse(str(error))
-        return reports
 
     def count_drop(self, reports: Mapping[int, FailureReport]) -> None:
         """Stops the job if the step has changed a weight, or if too many have been dropped."""

@@ -16,7 +16,6 @@ from mmddp_guard.errors import GuardError
 from mmddp_guard.records import store
 from mmddp_guard.records.schema import Finding, Job, Record
 from mmddp_guard.recovery.checkpoint import EmergencySaver
-from mmddp_guard.state import Progress
 from mmddp_guard.tracing.tracer import RankTracer
 
 
@@ -24,16 +23,10 @@ class Stopper:
     """The monitors publish the verdict. A process that has none does so itself."""
 
     def __init__(
-        self,
-        rank: int,
-        tracer: RankTracer | None,
-        work_dir: str | None,
-        progress: Progress,
-        saver: EmergencySaver,
-        logger: logging.Logger,
+        self, rank: int, tracer: RankTracer | None, saver: EmergencySaver, logger: logging.Logger
     ) -> None:
-        self.rank, self._tracer, self._work_dir = rank, tracer, work_dir
-        self._progress, self._saver, self._logger = progress, saver, logger
+        self.rank, self._tracer, self._work_dir = rank, tracer, saver.work_dir
+        self._progress, self.saver, self._logger = saver.progress, saver, logger
         self._run = store.new_name() if tracer is None else tracer.run
 
     def folder(self) -> str:
@@ -59,7 +52,7 @@ class Stopper:
         text = verdict.render(finding, verdict.stopping(job))
         document = verdict.as_json(finding, text, job, records)
         self._logger.error('%s', text)
-        outcome = self._saver.save_without_monitor(finding.kind)
+        outcome = self.saver.save_without_monitor(finding.kind)
         if outcome is not None:
             document['checkpoint'] = verdict.checkpoint_as_json(outcome._replace(rank=rank))
             self._logger.error('%s', document['checkpoint']['text'])

@@ -10,15 +10,7 @@ from __future__ import annotations
 
 import collections
 import threading
-from typing import (
-    Any,
-    Callable,
-    Dict,
-    NamedTuple,
-    Optional,
-    Sequence,
-    Tuple,
-)
+from typing import Any, Callable, Dict, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 import torch.distributed as dist
@@ -30,7 +22,7 @@ from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.drops import Cause
 from mmddp_guard.errors import runs_the_jobs_code
 from mmddp_guard.records import codec
-from mmddp_guard.records.schema import BUFFERS, GRADIENTS, REBUILD, Batch, Call, Site
+from mmddp_guard.records.schema import BUFFERS, GRADIENTS, REBUILD, Batch, Call, Site, State
 from mmddp_guard.tracing import calls
 from mmddp_guard.tracing.calls import LaneState
 from mmddp_guard.tracing.recorder import Launch, Recorder
@@ -54,9 +46,10 @@ class PeerLaunch(NamedTuple):
 
     @classmethod
     def of(cls, launch: Launch) -> PeerLaunch:
-        lane, site = launch.lane, launch.site._replace(frames=launch.site.frames[:3])
-        place = lane.name, tuple(lane.ranks), launch.number
-        return cls(*place, launch.method, launch.on_device, lane.is_unordered, launch.call, site)
+        entry, lane, site = launch.entry, launch.entry.lane, launch.entry.site.site
+        place = lane.name, tuple(lane.ranks), entry.number
+        how = launch.method, entry.done is State.QUEUED, lane.is_unordered
+        return cls(*place, *how, entry.call.call, site._replace(frames=site.frames[:3]))
 
 
 class _Launches(NamedTuple):

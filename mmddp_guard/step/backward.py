@@ -47,7 +47,7 @@ class GradientRepair:
         on_gradient_ready: Callable[[bool], None],
     ) -> None:
         self.reducer = ReducerDriver(ddp, channel.rank, patches, on_gradient_ready)
-        self.in_backward = self.total_ran = self._in_step = self._is_disabled = False
+        self.in_backward = self.total_ran = self._in_step = False
         self._layers = SyncLayers(ddp, channel, patches)
         self._ddp, self._rank = ddp, channel.rank
         self._totals: set[Node] = set()  # those parsed in this step
@@ -88,8 +88,7 @@ class GradientRepair:
         try:
             yield
         finally:
-            self.in_backward = earlier[0]
-            self._layers.recording = earlier[1] and not self._is_disabled
+            self.in_backward, self._layers.recording = earlier
 
     def begin_backward(self, call: Backward) -> Backward:
         """Adds a zero gradient for each synchronised layer that only other ranks' losses use."""
@@ -221,9 +220,6 @@ class GradientRepair:
             with self.running_backward():
                 self.reducer.flush()
         self.reset(self.reducer.must_hold)
-
-    def disable(self) -> None:
-        self._is_disabled, self._layers.recording = True, False
 
     def would_reduce_unguarded(self) -> bool:
         reducer = self.reducer

@@ -154,8 +154,8 @@ class ConsistencyCheck:
         if not (self._lockstep and launch.is_compared):
             return
         blocks = not backend.caller_asked_for_async() if launch.blocks is None else launch.blocks
-        channel, topic, digest = self._channel, f'lockstep {launch.lane.name}', launch.digest
-        peers = [peer for peer in channel.peers if peer in launch.lane.ranks]
+        channel, topic, digest = self._channel, f'lockstep {launch.entry.lane.name}', launch.digest
+        peers = [peer for peer in channel.peers if peer in launch.entry.lane.ranks]
         own = self._unconfirmed.setdefault(topic, collections.deque())
         own.append(b'' if digest is None else str(digest).encode())
         channel.post(topic, own[-1], peers)

@@ -40,7 +40,7 @@ from mmddp_guard.patching import Patches
 from mmddp_guard.recovery.checkpoint import EmergencySaver
 from mmddp_guard.recovery.skip import DropLog, StepSkipper
 from mmddp_guard.recovery.stop import Stopper
-from mmddp_guard.state import Progress, Updates, Weights
+from mmddp_guard.state import Progress, TrainingState, Updates, Weights
 from mmddp_guard.step.backward import GradientRepair
 from mmddp_guard.step.connect import Setup, connect
 from mmddp_guard.step.consistency import ConsistencyCheck
@@ -68,10 +68,10 @@ def _entry_point(
 
     def decorate(method: _Method) -> _Method:
         @functools.wraps(method)
-        def call(self: StepController, *args: object) -> object:
+        def call(self: StepController, *args: object, **kwargs: object) -> object:
             try:
                 if not (self._has_stopped_voting if is_for_votes else self.is_disabled):
-                    return method(self, *args)
+                    return method(self, *args, **kwargs)
             except (Exception, PeerDisabled) as error:
                 if is_the_jobs(error) or backend.is_out_of_memory(error):
                     raise
@@ -94,7 +94,7 @@ class StepController:
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None, setup: Setup) -> None:
         self._wrapper = wrapper = backend.uncompiled(model)
-        self._host, self._patches, self._loss_lock = setup.host, Patches(), threading.RLock()
+        self._setup, self._patches, self._loss_lock = setup, Patches(), threading.RLock()
         self.is_disabled = self._has_stopped_voting = self._is_decided = False
         self.reduced: Event[None, None] = Event()
         self.update_due: Event[None, bool] = Event()
@@ -104,6 +104,7 @@ class StepController:
         self.obstacle = backend.obstacle_to_repair(model) if is_ddp or len(ranks) > 1 else None
         self.progress, self.updates = Progress(), Updates()
         self._weights = Weights(wrapper, self.updates.optimizers)
+        self._state = TrainingState(self._weights, self.updates, self.progress)
         self.report = Reporter(setup, self.progress, group)
         policy = WaitPolicy(
             self.rank,
@@ -113,11 +114,9 @@ class StepController:
         )
         self._peers = peers = connect(group, policy, setup, self._weights.device, not self.obstacle)
         self._channel, self.trace = peers.channel, StepTracer(peers.tracer)
-        self._saver = EmergencySaver(
-            self._weights, self.updates, self.progress, setup.work_dir, setup.host.checkpoint_format
-        )
+        self._saver = EmergencySaver(self._state, setup.work_dir, setup.host.checkpoint_format)
         if peers.tracer is not None:
-            peers.tracer.attach(self.trace, self._channel, self._saver)
+            peers.tracer.attach(self.trace, self._channel, self._saver.answer)
         try:
             self._build_parts(setup, optimizer, repairs=is_ddp and self.obstacle is None)
             self._subscribe()
@@ -130,24 +129,20 @@ class StepController:
 
     def _build_parts(self, setup: Setup, optimizer: Optimizer | None, repairs: bool) -> None:
         peers, channel, patches = self._peers, self._channel, self._patches
-        weights, progress, warn = self._weights, self.progress, self.report.warn
-        stopper = Stopper(
-            self.rank, peers.tracer, setup.work_dir, progress, self._saver, setup.logger
-        )
+        weights, state, warn = self._weights, self._state, self.report.warn
+        stopper = Stopper(self.rank, peers.tracer, self._saver, setup.logger)
         self.repair: GradientRepair | None = None
         if repairs and weights.ddp is not None:
             self.repair = GradientRepair(weights.ddp, channel, patches, self._on_gradient_ready)
             self.trace.follow(weights.ddp)
         self._losses = LossExchange(channel)
         self._consistency = ConsistencyCheck(channel, self.trace.recorder, peers.lockstep)
-        self.finite = FiniteChecker(weights, self.updates, channel, progress, stopper, warn)
+        self.finite = FiniteChecker(state, channel, stopper, warn)
         self.finite.has_scaler = hasattr(optimizer, '_amp_stash') or self.obstacle == 'DeepSpeed'
-        self.weight_checker = WeightChecker(
-            weights, channel, progress, stopper, self._saver, warn, setup.options.drift_interval
-        )
+        self.weight_checker = WeightChecker(state, channel, stopper, warn)
         self.weight_checker.install(patches, self.trace.recorder)
         drop_log = DropLog(warn, stopper.folder, writes=self.report.is_first)
-        self.skipper = StepSkipper(weights, self.updates, progress, stopper, drop_log, peers.skips)
+        self.skipper = StepSkipper(state, stopper, drop_log, peers.skips)
         if peers.alarms is not None and self.trace.recorder is not None:
             self.skipper.connect(channel, peers.alarms, self.trace.recorder, patches)
         self.optimizer_gate = OptimizerGate(self.updates, self, patches)
@@ -180,7 +175,7 @@ class StepController:
                 if not self._drop_step(raised):
                     raise
             else:
-                if self._host.marks_steps:
+                if self._setup.host.marks_steps:
                     self.check_weights_if_due()
         except (Exception, SystemExit) as raised:
             error = raised
@@ -254,7 +249,7 @@ class StepController:
     def gather_keys(self, keys: tuple[str, ...]) -> dict[int, tuple[str, ...]]:
         self._send_losses(LogVars.pending(dict.fromkeys(keys, 0.0)), False, False)
         self.collect_losses()
-        return {self.rank: keys} if self.is_disabled else self._losses.keys_by_rank()
+        return {self.rank: keys} if self.is_disabled else dict(self._losses.keys)
 
     @_entry_point()
     def _send_losses(self, log_vars: LogVars, lacks_graph: bool, are_losses: bool) -> None:
@@ -401,7 +396,7 @@ class StepController:
     def _after_reduction(self, reducer: ReducerDriver) -> None:
         if self.progress.in_step:
             self._is_decided = False
-            self._decide(may_ask=True, is_reduced=True)
+            self.decide(may_ask=True, is_reduced=True)
             if self.skipper.ends_dropped_window:
                 self._may_update()  # ahead of the clipping, whose norm the hosts log
         else:
@@ -421,12 +416,11 @@ class StepController:
     # Commit, drop or stop.
 
     @_entry_point()
-    def decide(self) -> None:
-        """Raises unless every rank's step is good so far. A host calls it before it logs."""
-        self._decide()
+    def decide(self, may_ask: bool = False, is_reduced: bool = False) -> None:
+        """Raises unless every rank's step is good so far.
 
-    def _decide(self, may_ask: bool = False, is_reduced: bool = False) -> None:
-        """``may_ask``: all ranks are known to come here, so they can exchange a message."""
+        ``may_ask``: all ranks are known to come here, so they can exchange a message.
+        """
         if self._is_decided or not self.progress.in_step:
             return
         self.collect_losses()
@@ -436,7 +430,7 @@ class StepController:
             self.weight_checker.require_finite()
             if self.skipper.is_on:
                 self.skipper.drop_for(causes)
-        is_sure_to_see_update = not self._host.marks_steps or (
+        is_sure_to_see_update = not self._setup.host.marks_steps or (
             causes and self._saver.sees_updates()
         )
         self.finite.stop_or_go_on(causes, is_reduced, bool(is_sure_to_see_update))
@@ -446,15 +440,12 @@ class StepController:
 
     def before_update(self) -> bool:
         """Before the gradients are unscaled or used. False leaves the update out."""
-        return self.update_due.emit(None, lambda _: self._before_update())
+        return self.update_due.emit(None, lambda _: self._may_update())
 
     @_entry_point(lambda self: self._reduce_unguarded() or True)
-    def _before_update(self) -> bool:
-        return self._may_update()
-
     def _may_update(self) -> bool:
         self._require_reduced()
-        self._decide(may_ask=not self._is_unreduced)
+        self.decide(may_ask=not self._is_unreduced)
         self.progress.fits = self._consistency.check_since_reduction()
         allowed = self.skipper.may_update()
         self.report.debug('update' if allowed else 'no update: a step of this window was dropped')
@@ -514,7 +505,7 @@ class StepController:
         self._require_reduced()
         self.collect_losses()
         self._consistency.check()
-        self._decide()
+        self.decide()
 
     @_entry_point(lambda *_: False)
     def _drop_step(self, error: BaseException) -> bool:
@@ -538,7 +529,7 @@ class StepController:
         if repair is None or not skipper.has_peers:
             if repair is not None:
                 repair.reset_alone()
-            return skipper.count_drop({self.rank: skipper.own_report()})
+            return skipper.count_drop({self.rank: skipper.give_up()})
         reducer = repair.reducer
 
         def flush_reducer() -> None:
@@ -551,10 +542,10 @@ class StepController:
             has_begun = reducer.has_begun
             if has_begun:  # the peers must know that this rank will reduce
                 self.trace.begin_reduction(self.progress.steps_run)
-            skipper.give_up(reducer.must_hold, reducer.has_launched_all)
+            reports = {self.rank: skipper.give_up(reducer.must_hold, reducer.has_launched_all)}
             if has_begun:
                 flush_reducer()
-            reports = skipper.catch_up(flush_reducer)
+            skipper.catch_up(reports, flush_reducer)
             self._channel.forget_failed_step()
             self._consistency.forget()
             repair.reset(must_hold=any(report.must_hold for report in reports.values()))
@@ -581,12 +572,11 @@ class StepController:
                 self.skipper.turn_off()
                 self.report.announce_obstacle(self.obstacle)
         is_joining = backend.is_joining(self._wrapper)
-        if (
-            is_joining and channel.peers
-        ):  # ranks leave the loop one by one, so they exchange nothing
+        if is_joining and channel.peers:  # ranks leave one by one, so they exchange nothing
             self.collect_losses()
             self._consistency.check()
-            self.trace.give_up_order()
+            if self.trace.recorder is not None:
+                self.trace.recorder.give_up_order()
             channel.suspend()
             self._losses.abandon()
         elif channel.is_suspended and not is_joining:
@@ -606,7 +596,7 @@ class StepController:
         self.weight_checker.compare()
 
     def check_weights_if_due(self) -> None:
-        if self.weight_checker.take_turn():
+        if self.weight_checker.take_turn(self._setup.options.drift_interval):
             self.check_weights()
 
     @_entry_point(lambda *_: False)
@@ -638,7 +628,7 @@ class StepController:
         try:
             if tracer is not None:  # first: the monitors must learn why, ahead of the peers
                 tracer.has_lockstep &= not self._peers.lockstep
-                tracer.detach(self.trace, self._saver, at_exit)
+                tracer.detach(self.trace, self._saver.answer, at_exit)
         finally:
             self._saver.close()
             for channel in filter(None, (self._channel, self._peers.alarms)):
@@ -650,12 +640,11 @@ class StepController:
         """Buckets are held from now on, which fits whatever a peer does that has yet to hear."""
         was_disabled, self.is_disabled = self.is_disabled, True
         self._has_stopped_voting |= stops_voting
+        self._channel.resume()  # after join(), the votes must go on
         self._channel.announce_disabled(stops_voting)
         self.trace.stop_following()
         self._saver.give_up()
         self.skipper.turn_off()
-        if self.repair is not None:
-            self.repair.disable()
         lost = 'only hangs and crashes are still caught, and each rank logs its own losses'
         if not isinstance(error, PeerDisabled):
             report_bug(lost, error)

@@ -20,7 +20,7 @@ from mmddp_guard.errors import failsafe
 from mmddp_guard.records import codec
 from mmddp_guard.records.schema import Finding
 from mmddp_guard.recovery.stop import Stopper
-from mmddp_guard.state import Progress, Updates, Weights
+from mmddp_guard.state import TrainingState
 from mmddp_guard.step.loss_values import TOTAL
 from mmddp_guard.step.messages import Losses
 from mmddp_guard.wording import name_ranks, printable
@@ -50,17 +50,11 @@ class FiniteChecker:
     """
 
     def __init__(
-        self,
-        weights: Weights,
-        updates: Updates,
-        channel: Channel,
-        progress: Progress,
-        stopper: Stopper,
-        warn: Callable[[str], None],
+        self, state: TrainingState, channel: Channel, stopper: Stopper, warn: Callable[[str], None]
     ) -> None:
         self.has_scaler = self.has_seen_backward = False
-        self._weights, self._updates, self._channel = weights, updates, channel
-        self._progress, self._stopper, self._warn = progress, stopper, warn
+        self._weights, self._updates, self._progress = state
+        self._channel, self._stopper, self._warn = channel, stopper, warn
         self._awaited: tuple[_Exchange, bool] | None = None  # and whether it is for training
         self._parsed: list[_Exchange] = []
         self._used: list[_Exchange] = []

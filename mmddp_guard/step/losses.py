@@ -1,4 +1,4 @@
-"""Gives every rank the same logged values, from one message."""
+"""Gives every rank the same logged values: from one message, or by ``reduce_dict``."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class LossExchange:
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._copier = channel, HostCopier()
-        self._keys: dict[int, tuple[str, ...]] = {}  # in each rank's latest message
+        self.keys: dict[int, tuple[str, ...]] = {}  # in each rank's latest message
         self._pending: tuple[Future[Losses], LogVars] | None = None
         self._failure: GuardError | None = None
         self._send_lock, self._attempt = threading.Lock(), 0
@@ -49,7 +49,7 @@ class LossExchange:
     ) -> None:
         """The previous exchange must have been finished."""
         keys, attempt, channel = tuple(log_vars.local), self._attempt, self._channel
-        previous_keys = self._keys.get(channel.rank, ())
+        previous_keys = self.keys.get(channel.rank, ())
 
         def send(floats: list[float]) -> Losses:
             own = Losses(place, lacks_graph, keys, tuple(floats), batch)
@@ -62,7 +62,7 @@ class LossExchange:
         if sent.done():
             sent.result()  # raise now, before peers wait for a message that never left
         sent.add_done_callback(self._release_peers)
-        self._keys[channel.rank], self._pending = keys, (sent, log_vars)
+        self.keys[channel.rank], self._pending = keys, (sent, log_vars)
 
     def _release_peers(self, sent: Future[Losses]) -> None:
         """After a bug in the sending thread. This rank may be blocked in backward by then."""
@@ -91,7 +91,7 @@ class LossExchange:
 
     def repairs(self, losses: Mapping[int, Losses]) -> list[Repair]:
         repairs = [Repair(Kind.NO_LOSS, rank) for rank in losses if losses[rank].lacks_graph]
-        return repairs + (key_repairs(self._keys) if len(set(self._keys.values())) > 1 else [])
+        return repairs + (key_repairs(self.keys) if len(set(self.keys.values())) > 1 else [])
 
     def abandon(self) -> None:
         """Start afresh. What has not been sent yet never will be."""
@@ -99,10 +99,7 @@ class LossExchange:
             self._attempt += 1
             if self._pending is not None:
                 self._pending[1].fill({})
-            self._pending, self._keys = None, {}
-
-    def keys_by_rank(self) -> dict[int, tuple[str, ...]]:
-        return dict(self._keys)
+            self._pending, self.keys = None, {}
 
     def close(self) -> None:
         self._copier.close()
@@ -110,8 +107,8 @@ class LossExchange:
     def _gather(self, own: Losses) -> dict[int, Losses]:
         losses = {self._channel.rank: own}
         for peer, data in self._channel.collect(_TOPIC, 'to parse its losses').items():
-            losses[peer] = Losses.decode(data, self._keys.get(peer, ()))
-            self._keys[peer] = losses[peer].keys
+            losses[peer] = Losses.decode(data, self.keys.get(peer, ()))
+            self.keys[peer] = losses[peer].keys
         elsewhere = [rank for rank in losses if losses[rank].place != own.place]
         if elsewhere:
             error = DisagreementError(
@@ -171,6 +168,23 @@ for _name in _METHODS.split():
         setattr(LogVars, _name, _filling_first(getattr(dict, _name)))
 
 
+class PendingValues:
+    """A tensor on its way to the host. Reading it waits for no kernel that was queued later."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._on_host, self.wait = backend.accelerator_of(values.device).copy_to_host(
+            values.detach()
+        )
+
+    def read(self) -> Tensor:
+        if self.wait is not None:
+            self.wait()
+        return self._on_host
+
+    def __float__(self) -> float:
+        return float(self.read())
+
+
 class HostCopier:
     """Reads CPU values at once, and a GPU's on a thread that waits for their copy."""
 
@@ -185,22 +199,22 @@ class HostCopier:
             if isinstance(value, Tensor):
                 batches.setdefault((value.device, value.dtype), {})[index] = value
         with torch.no_grad():
-            copies = [_start_copy(torch.stack(list(batch.values()))) for batch in batches.values()]
+            copies = [
+                PendingValues(torch.stack(list(batch.values()))) for batch in batches.values()
+            ]
         places = [list(batch) for batch in batches.values()]
         result: Future[_T] = Future()
 
         def finish() -> None:
             try:
-                for indices, (on_host, wait) in zip(places, copies):
-                    if wait is not None:
-                        wait()
-                    for index, number in zip(indices, on_host.tolist()):
+                for indices, copy in zip(places, copies):
+                    for index, number in zip(indices, copy.read().tolist()):
                         floats[index] = number
                 result.set_result(then(floats))
             except Exception as error:
                 result.set_exception(error)
 
-        if any(wait is not None for _, wait in copies):
+        if any(copy.wait is not None for copy in copies):
             self._submit(finish)
         else:
             finish()
@@ -221,25 +235,9 @@ class HostCopier:
         self._jobs.put(job)
 
 
-class PendingFloat:
-    """A scalar on its way to the host. Reading it waits for no kernel that was queued later."""
-
-    def __init__(self, scalar: Tensor) -> None:
-        self._on_host, self._wait = _start_copy(scalar.detach())
-
-    def __float__(self) -> float:
-        if self._wait is not None:
-            self._wait()
-        return float(self._on_host)
-
-
 def _work(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
     for job in iter(jobs.get, None):
         job()
-
-
-def _start_copy(values: Tensor) -> tuple[Tensor, Callable[[], None] | None]:
-    return backend.accelerator_of(values.device).copy_to_host(values)
 
 
 def reduce_dict(

@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 import types
-from typing import Any, Callable, Iterator
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Tuple
 
 import torch
 from torch import Tensor
@@ -18,31 +18,16 @@ from mmddp_guard.backend import tensors
 from mmddp_guard.backend.autograd import GradScaler
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.diagnosis.nonfinite import MOST_OVERFLOWS
-from mmddp_guard.errors import Protocol, failsafe
-from mmddp_guard.patching import Patches, unpatched
+from mmddp_guard.errors import failsafe
+from mmddp_guard.patching import Original, Patches, unpatched
 from mmddp_guard.state import Updates
 
+if TYPE_CHECKING:
+    from mmddp_guard.step.controller import StepController
+
 _READ_OVERFLOWS_EVERY = 10  # reading waits for the device
-_Step = Callable[..., object]
+_Tables = List[Tuple[Dict[str, object], Dict[str, object]]]  # each with a copy of its content
 _UNCHECKED = 'a NaN may reach the weights, or stop an optimizer that would have dealt with it'
-
-
-class UpdateListener(Protocol):
-    """``StepController`` has the meanings. ``before_update`` and the checks may raise."""
-
-    def before_update(self) -> bool: ...
-
-    def check_gradients(self, optimizer: Optimizer) -> None: ...
-
-    def would_refuse(self, optimizer: Optimizer) -> bool: ...
-
-    def on_update_start(self) -> None: ...
-
-    def after_update(self) -> None: ...
-
-    def on_update_undone(self) -> None: ...
-
-    def on_endless_overflow(self) -> None: ...
 
 
 class _Skipped(BaseException):
@@ -50,16 +35,16 @@ class _Skipped(BaseException):
 
 
 class OptimizerGate:
-    """Turns the many ways of making an update into calls of the ``listener``.
+    """Turns the many ways of making an update into calls of the controller.
 
     Attributes:
         is_skipping: The optimizer and the scaler do nothing, until the next step begins.
     """
 
-    def __init__(self, updates: Updates, listener: UpdateListener, patches: Patches) -> None:
-        self._updates, self._listener = updates, listener
-        self._on_start = backend.never_compiled(listener.on_update_start)
-        self._on_done = backend.never_compiled(listener.after_update)
+    def __init__(self, updates: Updates, controller: StepController, patches: Patches) -> None:
+        self._updates, self._controller = updates, controller
+        self._on_start = backend.never_compiled(controller.on_update_start)
+        self._on_done = backend.never_compiled(controller.after_update)
         self._patches: dict[int, Patches] = {}  # by optimizer
         self._always_steps: object = None
         self._active = True
@@ -84,7 +69,7 @@ class OptimizerGate:
         own_patches = self._patches[id(optimizer)] = Patches()
 
         def of_class(
-            original: Callable[..., object], target: Optimizer, *args: object, **kwargs: object
+            original: Original, target: Optimizer, *args: object, **kwargs: object
         ) -> object:
             if target is not optimizer:
                 return original(target, *args, **kwargs)
@@ -121,11 +106,15 @@ class OptimizerGate:
         return any(optimizer is own for own in self._updates.optimizers)
 
     def _is_allowed(self) -> bool:
-        self.is_skipping = self.is_skipping or not self._listener.before_update()
+        self.is_skipping = self.is_skipping or not self._controller.before_update()
         return not self.is_skipping
 
     def _step(
-        self, optimizer: Optimizer, step: _Step, args: tuple[object, ...], kwargs: dict[str, object]
+        self,
+        optimizer: Optimizer,
+        step: Original,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
     ) -> object:
         if self._depth or not self._active or backend.is_capturing():
             return step(*args, **kwargs)
@@ -133,12 +122,12 @@ class OptimizerGate:
             return self._update_with_closure(optimizer, step, args, kwargs)
         if not self._is_allowed():
             return None
-        if _has_own_step(optimizer) and self._listener.would_refuse(optimizer):
+        if _has_own_step(optimizer) and self._controller.would_refuse(optimizer):
             return self._try_update(optimizer, functools.partial(step, *args, **kwargs))
         with self._checking_gradients(optimizer), self._updating():
             return step(*args, **kwargs)
 
-    def _try_update(self, optimizer: Optimizer, step: _Step) -> object:
+    def _try_update(self, optimizer: Optimizer, step: Original) -> object:
         """With gradients that are not finite, for a ``step`` that may deal with those itself."""
         parameters = [p for group in optimizer.param_groups for p in group['params']]
         weights, was_whole = [p.detach().clone() for p in parameters], self._updates.is_whole
@@ -152,9 +141,9 @@ class OptimizerGate:
                 _put_back(tables)
                 optimizer.state.clear()
                 optimizer.state.update(state)
-                self._listener.on_update_undone()
+                self._controller.on_update_undone()
                 with self._pausing(was_whole):
-                    self._listener.check_gradients(optimizer)
+                    self._controller.check_gradients(optimizer)
         return result
 
     @contextlib.contextmanager
@@ -162,7 +151,7 @@ class OptimizerGate:
         """As late as can be: a wrapper or a hook may skip a NaN, or clear it, by itself."""
         inner = _inner_optimizers(optimizer)
         if not (inner or backend.has_step_pre_hooks(optimizer)):
-            self._listener.check_gradients(optimizer)
+            self._controller.check_gradients(optimizer)
             yield
             return
         is_whole, earlier = [self._updates.is_whole], _host_state(optimizer, inner)
@@ -173,12 +162,12 @@ class OptimizerGate:
             _put_back(earlier)
             try:
                 with self._pausing(bool(is_whole) and is_whole.pop()):
-                    self._listener.check_gradients(target)
+                    self._controller.check_gradients(target)
             finally:
                 _put_back(now)
 
         def check_and_step(
-            target: Optimizer, step: _Step, *args: object, **kwargs: object
+            target: Optimizer, step: Original, *args: object, **kwargs: object
         ) -> object:
             check(target)
             return step(*args, **kwargs)
@@ -194,13 +183,12 @@ class OptimizerGate:
             patches.undo()
 
     def _update_with_closure(
-        self, optimizer: Optimizer, step: _Step, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, optimizer: Optimizer, step: Original, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> object:
         """The gradients come only inside the update, so each call of the closure asks again."""
         closure, was_whole = args[0] if args else kwargs.pop('closure'), self._updates.is_whole
         # torch's own optimizers touch no weight before the first call.
         is_untouched = type(optimizer).step.__module__.startswith('torch.optim')
-
         has_checked = False
 
         @functools.wraps(closure)
@@ -213,7 +201,7 @@ class OptimizerGate:
                     raise _Skipped
                 if not has_checked:  # later calls may be a line search, which survives a NaN
                     has_checked = True
-                    self._listener.check_gradients(optimizer)
+                    self._controller.check_gradients(optimizer)
             return loss
 
         if not (is_untouched or self._is_allowed()):
@@ -266,7 +254,7 @@ class OptimizerGate:
         is_empty = not checks and optimizer is self._always_steps
         return {found_inf.device: found_inf} if is_empty else checks
 
-    def _scaler_step(self, run: _Step, scaler: GradScaler, optimizer: Optimizer) -> object:
+    def _scaler_step(self, run: Original, scaler: GradScaler, optimizer: Optimizer) -> object:
         """The weights stay whole while the scaler waits for the GPU, which may be for good."""
         if self._depth or not (self._active and self._follows(optimizer) and scaler.is_enabled()):
             return run()
@@ -278,7 +266,7 @@ class OptimizerGate:
                 if not self._depth:
                     update.enter_context(self._updating())
 
-            def step(original: _Step, *its_args: object, **its_kwargs: object) -> object:
+            def step(original: Original, *its_args: object, **its_kwargs: object) -> object:
                 begin()
                 return original(*its_args, **its_kwargs)
 
@@ -292,7 +280,7 @@ class OptimizerGate:
             begin()  # after an overflow too, the step is complete
             return result
 
-    def _scaler_update(self, run: _Step, scaler: GradScaler) -> object:
+    def _scaler_update(self, run: Original, scaler: GradScaler) -> object:
         if self.is_skipping:
             return None
         found = backend.overflow_of(scaler, self._updates.optimizers)
@@ -303,7 +291,7 @@ class OptimizerGate:
                 self._overflows = (self._overflows + 1) * found
             is_due = self._scalings % _READ_OVERFLOWS_EVERY == 0
             if is_due and float(self._overflows) >= MOST_OVERFLOWS:
-                self._listener.on_endless_overflow()
+                self._controller.on_endless_overflow()
         return result
 
 
@@ -321,14 +309,12 @@ def _inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     return [part for part in parts if isinstance(part, torch.optim.Optimizer)]
 
 
-def _host_state(
-    wrapper: Optimizer, inner: list[Optimizer]
-) -> list[tuple[dict[str, object], dict[str, object]]]:
+def _host_state(wrapper: Optimizer, inner: list[Optimizer]) -> _Tables:
     tables = [vars(wrapper), *(group for own in inner for group in own.param_groups)]
     return [(table, dict(table)) for table in tables if inner]
 
 
-def _put_back(state: list[tuple[dict[str, object], dict[str, object]]]) -> None:
+def _put_back(state: _Tables) -> None:
     for table, content in state:
         table.update(content)
 

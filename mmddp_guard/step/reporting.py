@@ -70,7 +70,8 @@ class Reporter:
 
     def announce(self, size: int, obstacle: str | None, skips: bool) -> None:
         if obstacle is not None:
-            return self.announce_obstacle(obstacle)
+            self.announce_obstacle(obstacle)
+            return
         what = f'guarding losses and gradients, {size} ranks'
         what = 'one process, so nothing to synchronise' if size == 1 else what
         self.say(logging.INFO, f'mmddp_guard: {what}.')
@@ -79,7 +80,6 @@ class Reporter:
                 'mmddp_guard: a bad step will stop the job, since not every rank has a monitor '
                 "and on_bad_step='skip'."
             )
-        return None
 
     def announce_obstacle(self, obstacle: str) -> None:
         logs = 'Loss keys are still synchronised'

@@ -16,9 +16,8 @@ from mmddp_guard.diagnosis import drift, nonfinite
 from mmddp_guard.errors import failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.records import codec
-from mmddp_guard.recovery.checkpoint import EmergencySaver
 from mmddp_guard.recovery.stop import Stopper
-from mmddp_guard.state import Progress, Weights
+from mmddp_guard.state import TrainingState
 from mmddp_guard.step.messages import Fingerprint, FiniteWeights
 from mmddp_guard.tracing.all_reduces import WeightAveraging
 from mmddp_guard.tracing.recorder import Recorder
@@ -38,19 +37,11 @@ class WeightChecker:
     """Says nothing while all is well."""
 
     def __init__(
-        self,
-        weights: Weights,
-        channel: Channel,
-        progress: Progress,
-        stopper: Stopper,
-        saver: EmergencySaver,
-        warn: Callable[[str], None],
-        interval: int,
+        self, state: TrainingState, channel: Channel, stopper: Stopper, warn: Callable[[str], None]
     ) -> None:
-        self._channel = channel
-        self._weights, self._progress, self._warn = weights, progress, warn
-        self._stopper, self._saver = stopper, saver
-        self._interval = self._due_at = interval
+        self._weights, _, self._progress = state
+        self._channel, self._stopper, self._warn = channel, stopper, warn
+        self._saver, self._compared_at = stopper.saver, 0
         self._equal_at: int | None = None
         self._finite_checks = 0
         self._averaging: WeightAveraging | None = None
@@ -62,11 +53,13 @@ class WeightChecker:
         if recorder is not None:
             self._averaging = recorder.all_reduces.follow(self._weights.module)
 
-    def take_turn(self) -> bool:
-        """Whether ``drift_interval`` asks for a comparison now."""
-        steps, due_at = self._progress.steps_run, self._due_at
-        self._due_at = max(due_at, (steps // self._interval + 1) * self._interval)
-        return steps >= due_at
+    def take_turn(self, interval: int) -> bool:
+        """Whether a further multiple of ``interval`` steps has been reached."""
+        earlier, self._compared_at = (
+            self._compared_at,
+            max(self._compared_at, self._progress.steps_run),
+        )
+        return self._compared_at // interval > earlier // interval
 
     def require_finite(self, on_all_ranks: bool = False) -> None:
         """Needs no other rank. If all call it, it can tell which of them are affected."""

@@ -1,4 +1,4 @@
-"""Reads a collective's arguments, and knows which of them all ranks must share."""
+"""A collective's arguments, which of them all ranks must share, and each lane's count."""
 
 from __future__ import annotations
 

@@ -15,15 +15,18 @@ import threading
 import time
 import traceback
 from types import FrameType
-from typing import Iterable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Iterable, NamedTuple, Sequence
 
 from mmddp_guard import backend, children
 from mmddp_guard.backend.accelerator import Accelerator, StreamEvent
 from mmddp_guard.comm.connection import wait_for
-from mmddp_guard.errors import Protocol, failsafe
+from mmddp_guard.errors import failsafe
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.records.stacks import RawFrame, outwards, site_of, with_autograd_thread
 from mmddp_guard.tracing.recorder import Recorder
+
+if TYPE_CHECKING:
+    from mmddp_guard.tracing.tracer import RankTracer
 
 STOP_STATUS = 1
 _GRACE_SECONDS = 1.0
@@ -44,29 +47,15 @@ _RECEIVING = re.compile(r'\.recv(_into|from|from_into|msg)?\(|_sslobj\.read\(')
 _exit_at_once = os._exit
 
 
-class RequestHandler(Protocol):
-    def probe(self, request: m.ProbeRequest) -> m.ProbeReply: ...
-
-    def save(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved:
-        """Runs on a thread of its own, as it may take long."""
-
-    def allow_sigterm(self) -> None: ...
-
-    def on_monitor_end(self) -> None: ...
-
-
 class MonitorClient:
     """The thread needs the GIL. If it cannot get it, the monitor signals it, or kills the rank.
-
-    Args:
-        rank: Answers the monitor's requests.
 
     Attributes:
         stopping: a verdict is out.
         will_raise: the training thread is about to raise, so it gets a moment to end by itself.
     """
 
-    def __init__(self, config: m.Config, rank: RequestHandler) -> None:
+    def __init__(self, config: m.Config, rank: RankTracer) -> None:
         self.stopping = self.will_raise = False
         self._number, self._rank = config.rank, rank
         self._save_requests: queue.SimpleQueue[m.OfferRequest | m.SaveRequest] = queue.SimpleQueue()

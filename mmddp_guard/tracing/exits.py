@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Callable, Iterator
 
 from mmddp_guard.errors import LostPeerError, failsafe, handled_signal
-from mmddp_guard.patching import Patches
+from mmddp_guard.patching import Original, Patches
 from mmddp_guard.records.ring import JournalWriter, Note
 from mmddp_guard.records.schema import (
     CLOSED,
@@ -202,7 +202,7 @@ class ExitHooks:
 
     def _uncaught(
         self,
-        original: Callable[..., object],
+        original: Original,
         kind: type,
         error: BaseException,
         trace: TracebackType | None,
@@ -234,7 +234,7 @@ class ExitHooks:
                 EXITED, status=error.code if isinstance(error.code, int) else 1
             )
 
-    def _exit(self, original: Callable[..., object], code: object = None) -> None:
+    def _exit(self, original: Original, code: object = None) -> None:
         if threading.current_thread() is threading.main_thread():
             self.note_exit(code)
             # multiprocessing turns an exception into an exit, and runs no exit handler.
@@ -244,7 +244,7 @@ class ExitHooks:
                 self._leave(self._asked_for._replace(how=RAISED))
         original(code)
 
-    def _exit_at_once(self, original: Callable[..., object], status: int) -> None:
+    def _exit_at_once(self, original: Original, status: int) -> None:
         try:
             self._leave(self._ending(status))
         finally:

@@ -19,7 +19,7 @@ from mmddp_guard.diagnosis.digests import CollectiveDigest
 from mmddp_guard.errors import StepDropped, failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.records.ring import BACKGROUND, MOST_LANES, UNWINDING, JournalWriter
-from mmddp_guard.records.schema import ABORTS, EXTENDED, Call, Phase, Site, State
+from mmddp_guard.records.schema import ABORTS, EXTENDED, Call, Phase, State
 from mmddp_guard.records.stacks import KnownSite, SiteCache
 from mmddp_guard.tracing import calls
 from mmddp_guard.tracing.all_reduces import AllReduceHistory, DictKeyFinder
@@ -52,11 +52,7 @@ class Launch(NamedTuple):
         blocks: The caller waits for it. None if ``torch.distributed``'s ``async_op`` tells.
     """
 
-    lane: LaneState
-    number: int
-    call: Call
-    site: Site
-    on_device: bool
+    entry: OpenEntry
     method: str
     digest: int | None
     is_compared: bool
@@ -297,20 +293,10 @@ class Recorder:
         """Between the entry and the launch."""
         if not self.launches.has_subscribers:
             return
-        lane, call = entry.lane, entry.call
-        digest = None if lane.is_unordered or self._has_failed else call.digest
+        lane = entry.lane
+        digest = None if lane.is_unordered or self._has_failed else entry.call.digest
         is_compared = lane.is_group and (self.ordered or self._has_failed)
-        launch = Launch(
-            lane,
-            entry.number,
-            call.call,
-            entry.site.site,
-            entry.done is _QUEUED,
-            method,
-            digest,
-            is_compared and not self.is_recovering,
-            blocks,
-        )
+        launch = Launch(entry, method, digest, is_compared and not self.is_recovering, blocks)
         try:
             self.launches.emit(launch, lambda _: None)
         except StepDropped:

@@ -131,14 +131,10 @@ class StepTracer:
             recorder.take_back(entry)
         return rebuilt
 
-    def give_up_order(self) -> None:
-        """From now on, the order of this rank's calls proves nothing."""
-        if self.recorder is not None:
-            self.recorder.give_up_order()
-
     def stop_following(self) -> None:
         """DDP's reductions are left to DDP from now on."""
-        self.give_up_order()
+        if self.recorder is not None:
+            self.recorder.give_up_order()
         self.end_reduction()
         self.ddp = self._lane = None
 

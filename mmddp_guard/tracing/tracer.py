@@ -8,7 +8,7 @@ import platform
 import sys
 import threading
 import time
-from typing import Sequence
+from typing import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from mmddp_guard import backend
 from mmddp_guard.backend.events import Order, TorchEvents
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.comm.rendezvous import MonitorLink
-from mmddp_guard.errors import DisagreementError, GuardError, Protocol, failsafe
+from mmddp_guard.errors import DisagreementError, GuardError, failsafe
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.patching import Patches
 from mmddp_guard.records.ring import JournalWriter, Note
@@ -43,13 +43,10 @@ from mmddp_guard.tracing.steps import BackwardTracer, StepTracer
 
 # Far beyond the second that a verdict takes. It only keeps a frozen monitor from holding a rank.
 _VERDICT_SECONDS = 20
+Saver = Callable[['m.OfferRequest | m.SaveRequest'], 'm.Offered | m.Saved']
 
 _PACKAGES = ('torch', 'mmcv', 'mmengine', 'mmdet', 'mmseg', 'mmrotate', 'transformers')
 _SETTINGS = ('NCCL_', 'TORCH_NCCL_', 'GLOO_', 'CUDA_VISIBLE_DEVICES', 'OMP_NUM_THREADS')
-
-
-class Saver(Protocol):
-    def answer(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved: ...
 
 
 class RankTracer:
@@ -207,7 +204,7 @@ class RankTracer:
 
     def save(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved:
         """Of several guards' models, one alone would not resume the run."""
-        return self._savers[0].answer(request) if len(self._savers) == 1 else m.Offered(None)
+        return self._savers[0](request) if len(self._savers) == 1 else m.Offered(None)
 
     def allow_sigterm(self) -> None:
         self._dumps.allow_sigterm()

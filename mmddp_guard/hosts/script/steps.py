@@ -1,4 +1,4 @@
-"""Finds the steps of a loop that does not mark them.
+"""Gives each DDP model of a script a guard, and finds the steps of a loop that does not mark them.
 
 A step begins at a forward through DDP that trains, and lasts until the next one that follows a
 backward. Ranks may differ in forwards without a backward, and in micro-batches under ``no_sync``.
@@ -27,9 +27,9 @@ from mmddp_guard import backend
 from mmddp_guard.backend.events import Backward, Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.base import Host
-from mmddp_guard.patching import Patches
+from mmddp_guard.patching import Original, Patches
 from mmddp_guard.records.schema import TOTAL, Phase
-from mmddp_guard.step.losses import PendingFloat
+from mmddp_guard.step.losses import PendingValues
 from mmddp_guard.tracing import startup
 
 _BACKWARDS_BEFORE_A_WARNING = 100
@@ -164,7 +164,7 @@ class ScriptHost(Host):
         if any(model._has_updated for model in steps.models):
             steps.end()
         scalars = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
-        total = PendingFloat(scalars[0]) if scalars else None
+        total = PendingValues(scalars[0]) if scalars else None
         for model in steps.models:
             repair = model._controller.repair
             if repair is not None and repair.reducer.is_owed:  # also after a forward in eval mode
@@ -286,7 +286,7 @@ class Models:
         self._steps.note_optimizer(call.args[0])
 
     def _make_guard(
-        self, original: Callable[..., object], guard: Guard, *args: object, **kwargs: object
+        self, original: Original, guard: Guard, *args: object, **kwargs: object
     ) -> None:
         """A guard that the script makes itself, or through a hook, takes over."""
         model = args[0] if args else kwargs.get('model')
