@@ -88,7 +88,7 @@ class ProbeRequest(NamedTuple):
 
 
 class AllowSigterm(NamedTuple):
-    """A SIGTERM that was put off may take effect."""
+    """A deferred SIGTERM may take effect. The coordinator sends it once every rank has got one."""
 
 
 class Goodbye(NamedTuple):
@@ -108,6 +108,7 @@ class Heartbeat(NamedTuple):
     """
 
     in_step: bool = False
+    got_sigterm: bool = False
     progress: Optional[int] = None
     urgent: bool = False
     dead: bool = False

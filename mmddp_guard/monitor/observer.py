@@ -133,14 +133,14 @@ class RankObserver:
 
     def heartbeat(self) -> m.Heartbeat:
         is_urgent = self.seen.death is not None or self._journal.is_urgent
-        in_step = self._stage[1] and not is_urgent
+        always = self._stage[1] and not is_urgent, bool(self.process.signalled_at('SIGTERM'))
         if not is_urgent and self.seen.quiet < SETTLED_AFTER:
-            return m.Heartbeat(in_step)
+            return m.Heartbeat(*always)
         record = self.record()
         lanes = record.lanes.values()
         aborts = [(lane.timeout or 0) / 4 for lane in lanes if lane.on_timeout == ABORTS]
         return m.Heartbeat(
-            in_step,
+            *always,
             self.progress,
             is_urgent,
             dead=self.seen.death is not None,

@@ -25,8 +25,7 @@ _ANSWER_SECONDS = 0.25
 _SAVE_EVERY = 2.0
 _EXIT_SECONDS = 0.4
 _RAISING_EXIT_SECONDS = 1.5
-_NEWS_SECONDS = 0.1  # for the news of a peer's death to arrive
-_USUAL_SECONDS = 0.15  # longer, so that a job that is ended as a whole does not hold itself up
+_NEWS_SECONDS = 1.0  # for the news of a peer's death to arrive, also on a busy machine
 _VERDICT_SECONDS = 4.0
 _KILL_SECONDS = 1.0
 
@@ -179,9 +178,9 @@ class Monitor:
     def _check_sigterm(self, grace: SigtermGrace) -> None:
         process, now = self._observer.process, time.time()
         signalled_at = process.signalled_at('SIGTERM')
-        if signalled_at is not None and grace.is_ignored(signalled_at, now):
+        if signalled_at is not None and grace.is_ignored(now - signalled_at):
             process.kill_for_sigterm()
-        elif signalled_at is not None and grace.is_over(signalled_at, now):
+        elif signalled_at is not None and grace.is_over(now - signalled_at):
             self._rank.post(m.AllowSigterm())
 
     def _on_death(self) -> None:
@@ -281,7 +280,9 @@ class Monitor:
             writer.add_checkpoint(message.document)
             uplink.connection.post(m.Published())
         elif isinstance(message, m.PeerDied) and self._grace is not None:
-            self._grace.peer_died_at = min(self._grace.peer_died_at, time.time())
+            self._grace.has_peer_died = True
+        elif isinstance(message, m.AllowSigterm) and self._grace is not None:
+            self._grace.are_all_signalled = True
         elif isinstance(message, m.Stop):
             self._flush()
             self._kill_rank()
@@ -330,15 +331,12 @@ class SigtermGrace:
     """
 
     def __init__(self) -> None:
-        self.peer_died_at = math.inf
+        self.has_peer_died = self.are_all_signalled = False
 
-    def is_over(self, signalled_at: float, now: float) -> bool:
-        return now >= self._end(signalled_at)
+    def is_over(self, seconds: float) -> bool:
+        usual = 0 if self.are_all_signalled else _NEWS_SECONDS
+        return seconds >= (_VERDICT_SECONDS if self.has_peer_died else usual)
 
-    def is_ignored(self, signalled_at: float, now: float) -> bool:
+    def is_ignored(self, seconds: float) -> bool:
         """The rank needs the GIL to obey."""
-        return now >= self._end(signalled_at) + _KILL_SECONDS
-
-    def _end(self, signalled_at: float) -> float:
-        expects_verdict = self.peer_died_at <= signalled_at + _NEWS_SECONDS
-        return signalled_at + (_VERDICT_SECONDS if expects_verdict else _USUAL_SECONDS)
+        return self.is_over(seconds - _KILL_SECONDS) and seconds >= _NEWS_SECONDS + _KILL_SECONDS

@@ -11,7 +11,6 @@ from mmddp_guard.diagnosis.drift import DuplicateBatches
 from mmddp_guard.hosts import checkpoints
 from mmddp_guard.monitor.coordinator import SaveCoordinator
 from mmddp_guard.monitor.messages import Offered
-from mmddp_guard.monitor.server import SigtermGrace
 from mmddp_guard.records.schema import Batch, Failure, Finding, SaveOffer
 from mmddp_guard.recovery.skip import AccumulationWindow
 
@@ -118,13 +117,6 @@ def test_saver_is_sound_and_uncontradicted(offered, culprits):
     if isinstance(choice, int):
         assert offered[choice] in latest
         assert choice not in culprits or all(r in culprits for r in offered if offered[r] in latest)
-
-
-@pytest.mark.parametrize(('peer_died_at', 'is_held'), [(9, True), (10.05, True), (10.15, False)])
-def test_sigterm_is_put_off_only_after_a_peers_death(peer_died_at, is_held):
-    reprieve = SigtermGrace()
-    reprieve.peer_died_at = peer_died_at
-    assert [reprieve.is_over(10, now) for now in (10.1, 11, 15)] == [False, not is_held, True]
 
 
 @pytest.mark.parametrize(

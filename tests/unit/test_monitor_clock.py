@@ -4,6 +4,7 @@ Only the ranks are stand-ins: each is a journal that the test writes, and an idl
 """
 
 import json
+import os
 import socket
 import subprocess
 import threading
@@ -33,7 +34,7 @@ class Rank:
         config = m.Config(
             *(number, self.process.pid, Job(dict.fromkeys(range(SIZE), 'node')), coordinator.run),
             *(0, coordinator.endpoint.token, link.socket.detach(), self.journal.descriptor),
-            *(self.dumps, 0, None, None, False, str(folder), (), {}),
+            *(self.dumps, 0, None, None, True, str(folder), (), {}),
         )
         self.monitor = server.Monitor(m.MessageConnection(theirs), config)
         self.journal.begin_step(1)
@@ -198,3 +199,32 @@ def test_dead_disk_does_not_hold_up_the_choice_of_who_prints(cluster, monkeypatc
     monkeypatch.setattr(output.os, 'makedirs', lambda *_, **__: never.wait())
     assert [rank.monitor._writer.claim() for rank in cluster.ranks] == [True, False, False]
     never.set()
+
+
+@pytest.mark.parametrize(
+    ('signalled', 'dies', 'held_for'),
+    [([0, 1, 2], False, 0), ([1, 2], False, 1), ([1, 2], True, 4)],
+    ids=['the whole job', 'some ranks', 'after a death'],
+)
+def test_sigterm_is_deferred_only_while_a_save_may_follow(
+    signalled, dies, held_for, cluster, monkeypatch
+):
+    """The first rank's monitor is late with its news, as on a busy machine."""
+    survivor, started = cluster.ranks[1], time.time()
+    cluster.advance(1, tick=0.1)
+    cluster.now = 0
+    monkeypatch.setattr(server.time, 'time', lambda: started + cluster.now)
+    monkeypatch.setattr('mmddp_guard.monitor.coordinator.Coordinator._act', lambda *_: None)
+    for number in signalled:
+        file = cluster.ranks[number].dumps['SIGTERM']
+        os.write(file, b'stack')
+        os.utime(file, (started, started))
+    if dies:
+        cluster.ranks[0].process.kill()
+        cluster.ranks[0].process.wait()
+        cluster.frozen = {0}
+        cluster.advance(0.5, tick=0.1)
+        cluster.frozen = set()
+    while m.AllowSigterm not in survivor.received and cluster.now < 10:
+        cluster.advance(0.1, tick=0.1)
+    assert held_for <= round(cluster.now, 1) <= held_for + 0.5
