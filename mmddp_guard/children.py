@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 # Past the package's __init__, which patches frameworks, and may take long with a dead parent.
-_BOOT = """import sys, types
-sys.modules['mmddp_guard'] = types.ModuleType('mmddp_guard')
+_BOOT = """import sys
+sys.modules['mmddp_guard'] = type(sys)('mmddp_guard')
 sys.modules['mmddp_guard'].__path__ = [sys.argv[1]]
 path, sys.path[:] = list(sys.path), filter(None, sys.path)  # without the current folder
 import mmddp_guard.children as children

@@ -8,7 +8,7 @@ hooks::
     for batch in loader:
         host.begin_step('epoch 3, iteration 412', batch)
         host.set_updates(is_last_micro_batch)  # if the framework knows
-        host.attempt(forward_backward_and_update, instead=result_of_a_dropped_step)
+        host.attempt(forward_backward_and_update, instead=lambda: result_of_a_dropped_step)
         host.end_step()
         log(host.guard.scalars())
     host.close()

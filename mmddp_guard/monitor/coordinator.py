@@ -103,11 +103,11 @@ class Coordinator:
         member.heard_at = self._clock
         if isinstance(message, m.Heartbeat):
             member.heartbeat = message
-            if message.dead and not (message.got_sigterm or self._told_death):
+            if message.got_sigterm and all(beat.got_sigterm for beat in self._heartbeats()):
+                self._tell_all(m.AllowSigterm())  # the job is ended as a whole
+            elif message.dead and not self._told_death:
                 self._told_death = True
                 self._tell_all(m.PeerDied())
-            elif message.got_sigterm and all(beat.got_sigterm for beat in self._heartbeats()):
-                self._tell_all(m.AllowSigterm())  # the job is ended as a whole
         elif isinstance(message, (m.Offered, m.Saved)) and self._saving is not None:
             self._saving.handle(rank, message)
         elif isinstance(message, m.Report):

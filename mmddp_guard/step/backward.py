@@ -83,6 +83,8 @@ class GradientRepair:
     def running_backward(self) -> Iterator[None]:
         """A ``backward()`` that starts in here is left alone."""
         self._stop_deferring()
+        self._ready_before = len(self.reducer.parameters.ready)
+        self._launches_before = self._launches
         earlier = self.in_backward, self._layers.recording
         self.in_backward, self._layers.recording, self.total_ran = True, False, False
         try:
@@ -92,10 +94,6 @@ class GradientRepair:
 
     def begin_backward(self, call: Backward) -> Backward:
         """Adds a zero gradient for each synchronised layer that only other ranks' losses use."""
-        self._ready_before, self._launches_before = (
-            len(self.reducer.parameters.ready),
-            self._launches,
-        )
         extra = self._extra_roots(call) if self._layers.any_recorded else []
         zeros = map(torch.zeros_like, extra)
         return Backward([*call.roots, *extra], [*call.gradients, *zeros], call.retain_graph)
@@ -220,8 +218,3 @@ class GradientRepair:
             with self.running_backward():
                 self.reducer.flush()
         self.reset(self.reducer.must_hold)
-
-    def would_reduce_unguarded(self) -> bool:
-        reducer = self.reducer
-        is_whole = self.has_unreduced_gradients and reducer.would_finish_unguarded()
-        return is_whole or (reducer.is_owed and self.total_ran)

@@ -95,7 +95,7 @@ class StepController:
     def __init__(self, model: nn.Module, optimizer: Optimizer | None, setup: Setup) -> None:
         self._wrapper = wrapper = backend.uncompiled(model)
         self._setup, self._patches, self._loss_lock = setup, Patches(), threading.RLock()
-        self.is_disabled = self._has_stopped_voting = self._is_decided = False
+        self.is_disabled = self._has_stopped_voting = self._has_vote_bug = self._is_decided = False
         self.reduced: Event[None, None] = Event()
         self.update_due: Event[None, bool] = Event()
         group = backend.group_of(wrapper)
@@ -319,7 +319,7 @@ class StepController:
         if self._is_time_to_reduce(repair, call):
             self._reduce(repair)
 
-    @_entry_point(lambda self, repair, call: repair.would_reduce_unguarded())
+    @_entry_point(lambda self, *given: self._is_time_to_reduce_unguarded(*given))
     def _is_time_to_reduce(self, repair: GradientRepair, call: Backward) -> bool:
         reducer = repair.reducer
         if not repair.end_backward(call):
@@ -372,9 +372,10 @@ class StepController:
     @_entry_point(lambda *_: (Vote(), {}), is_for_votes=True)
     def _send_vote(self, reducer: ReducerDriver) -> tuple[Vote, SavedGradients]:
         vote = reducer.cast_vote()
-        self._channel.post(VOTES, vote.encode())
+        saved = reducer.save_gradients(vote)
         self.report.debug('reducing, with %d parameters unused on this rank', len(vote.idle))
-        return vote, reducer.save_gradients(vote)
+        self._channel.post(VOTES, vote.encode())
+        return vote, saved
 
     @_entry_point(lambda *_: {}, is_for_votes=True)
     def _collect_votes(self, own: Vote) -> dict[int, Vote]:
@@ -388,7 +389,7 @@ class StepController:
         self._consistency.note_reduction()
         repair.end_reduction()
 
-    @_entry_point(is_for_votes=True)
+    @_entry_point(lambda self, *given: self._commit_without_votes(*given), is_for_votes=True)
     def _commit(self, reducer: ReducerDriver, votes: dict[int, Vote], old: SavedGradients) -> None:
         reducer.commit(votes, old)
 
@@ -640,6 +641,7 @@ class StepController:
         """Buckets are held from now on, which fits whatever a peer does that has yet to hear."""
         was_disabled, self.is_disabled = self.is_disabled, True
         self._has_stopped_voting |= stops_voting
+        self._has_vote_bug |= stops_voting and not isinstance(error, PeerDisabled)
         self._channel.resume()  # after join(), the votes must go on
         self._channel.announce_disabled(stops_voting)
         self.trace.stop_following()
@@ -650,6 +652,24 @@ class StepController:
             report_bug(lost, error)
         elif not was_disabled:
             self.report.warn(f'mmddp_guard: the guard on another rank has failed, so {lost}.')
+
+    def _is_time_to_reduce_unguarded(self, repair: GradientRepair, call: Backward) -> bool:
+        reducer = repair.reducer
+        if repair.needs_second_reduction():
+            reducer.reopen()
+        if not repair.has_unreduced_gradients:
+            return reducer.is_owed and repair.total_ran
+        if repair.total_ran or reducer.would_finish_unguarded():
+            return True
+        if not call.retain_graph:
+            repair.defer(self.finish_deferred_reduction)
+        return False
+
+    def _commit_without_votes(self, reducer: ReducerDriver, _: object, old: SavedGradients) -> None:
+        """The peers may have had all votes. A parameter that none used has an average of zero."""
+        for index in old if self._has_vote_bug else ():
+            if not reducer.parameters.tensors[index].grad.abs().sum():  # type: ignore[union-attr]
+                reducer.parameters.restore_gradients({index: old[index]})
 
     def _reduce_unguarded(self) -> None:
         """Where a disabled guard has left gradients for a backward that never came."""

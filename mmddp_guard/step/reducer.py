@@ -52,6 +52,7 @@ class ReducerDriver:
         self._wants_hold = self.has_voted = False
         self._outputs: list[Tensor] = []
         self._votes: dict[int, Vote] = {}
+        self._idle: frozenset[int] = frozenset()
 
     def owns(self, reducer: object) -> bool:
         return reducer is self._ddp.reducer
@@ -79,7 +80,7 @@ class ReducerDriver:
 
     @property
     def unused_on_some_rank(self) -> frozenset[int]:
-        return frozenset().union(*(vote.idle for vote in self._votes.values()))
+        return self._idle.union(*(vote.idle for vote in self._votes.values()))
 
     def missing(self) -> frozenset[int]:
         return self._everything.difference(self.parameters.ready)
@@ -107,14 +108,14 @@ class ReducerDriver:
     def reopen(self) -> None:
         """Owe another reduction without a forward. Gradients that are means already stay so."""
         backend.rebuild_buckets(self._ddp)
-        self._still_idle = self._votes[self._rank].idle
+        self._still_idle = self._votes.get(self._rank, Vote(self._idle)).idle
         self.is_owed = True
 
     @failsafe('repairs are not logged', lambda _: [])
     def take_repairs(self) -> list[Repair]:
         """Those of the last reduction, now that no further backward can add to it."""
         votes, self._votes, self._outputs = self._votes, {}, []
-        self._still_idle = self._everything
+        self._still_idle, self._idle = self._everything, frozenset()
         return list(self._repairs(votes)) if any(map(any, votes.values())) else []
 
     def launch_remaining_buckets(self) -> None:
@@ -123,6 +124,7 @@ class ReducerDriver:
         # a healthy run round as it would unguarded; reverse order for the rest keeps the overlap.
         ready = list(dict.fromkeys(self.parameters.ready))
         remaining = sorted(self._everything.difference(ready), reverse=True)
+        self._idle = frozenset(remaining)  # until the votes tell better, if they come
         if not self.is_prepared:
             self.prepare()
             remaining = ready + remaining
@@ -155,7 +157,7 @@ class ReducerDriver:
         self.parameters.forget()
         self.is_owed, self.must_hold = False, must_hold
         self._accumulated, self._behind_sync_layers, self._sync_layers = set(), set(), 0
-        self._votes, self._outputs = {}, []
+        self._votes, self._outputs, self._idle = {}, [], frozenset()
 
     def cast_vote(self) -> Vote:
         ready = self.parameters.ready
@@ -199,7 +201,7 @@ class ReducerDriver:
         self.parameters.restore_gradients({i: old for i, old in saved.items() if i in nobody})
         self.never_reached &= nobody
         self.must_hold = self._wants_hold = any(vote.hold for vote in votes.values())
-        self._votes = votes
+        self._votes, self._idle = votes, frozenset()
 
     def _repairs(self, votes: dict[int, Vote]) -> Iterator[Repair]:
         # With find_unused_parameters, a part that all ranks skip is meant to be skipped.

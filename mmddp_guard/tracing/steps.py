@@ -95,6 +95,7 @@ class StepTracer:
             recorder.announce(self._entry, False)
         return self._digests, lane.name
 
+    @failsafe(_UNTRACED)
     def wait_for_reduction(self) -> None:
         if self.recorder is not None and self._entry is not None:
             self.recorder.set_state(self._entry, State.WAITING)
@@ -131,12 +132,14 @@ class StepTracer:
             recorder.take_back(entry)
         return rebuilt
 
+    @failsafe(_UNTRACED)
     def stop_following(self) -> None:
         """DDP's reductions are left to DDP from now on."""
+        entry, self._entry, self.ddp, self._lane = self._entry, None, None, None
         if self.recorder is not None:
             self.recorder.give_up_order()
-        self.end_reduction()
-        self.ddp = self._lane = None
+            if entry is not None:
+                self.recorder.finish(entry)
 
     @contextlib.contextmanager
     def leaving_failed_step(self, step: int) -> Iterator[None]:

@@ -13,7 +13,7 @@ from torch import nn
 
 from mmddp_guard import children
 from mmddp_guard.errors import failsafe
-from tests.programs.small import Job, at, mlp, ones, squares
+from tests.programs.small import Job, at, batch, mlp, ones, squares
 from tests.support import launch
 from tests.support.marks import slow
 
@@ -51,6 +51,7 @@ SHARED_PLACES = [
     'tracing.steps:StepTracer.begin_reduction',
     'step.backward:GradientRepair.end_backward',
     *VOTE_PLACES,
+    'tracing.steps:StepTracer.end_reduction',
     'step.consistency:ConsistencyCheck.note_reduction',
     'step.finite:FiniteChecker.find_causes',
     'recovery.skip:StepSkipper.may_update',
@@ -144,6 +145,45 @@ def test_bug_on_which_the_peers_depend(place, variant):
     output = launch.report(outcomes)
     assert [outcome.value for outcome in outcomes] == stock_of(variant), output
     assert output.count('the guard has a bug. Training goes on, but only hangs') == 1, output
+
+
+def train_two_heads(how, place):
+    net = nn.ModuleList([mlp(), mlp()])
+    net.forward = lambda x, both=True: [head(x).pow(2).mean() for head in net[: 1 + both]]
+    decays = functools.partial(torch.optim.SGD, weight_decay=0.1)
+    job = Job(True, net, dict(find_unused_parameters=how == 'unused everywhere'), decays)
+    for step in range(1, 5):
+        if place and at(1, 3, step):
+            plant(place)
+        with job.guard.step():
+            job.optimizer.zero_grad()
+            both = how == 'two backwards' or (how == 'clipping' and not dist.get_rank())
+            first, *others = job.model(batch(step), both)
+            if how == 'two backwards':
+                job.guard.parse_losses({'loss': first})[0].backward()
+                others[0].backward()
+            else:
+                sum(others, first).backward()
+            nn.utils.clip_grad_norm_(net.parameters(), 0.01)
+            job.optimizer.step()
+    return job.finish()
+
+
+@pytest.mark.parametrize(
+    ('how', 'place'),
+    [
+        ('two backwards', 'step.backward:GradientRepair.begin_step'),
+        ('two backwards', 'step.messages:Vote.encode'),
+        ('clipping', 'step.backward:GradientRepair.begin_step'),
+        ('clipping', 'step.messages:Vote.encode'),
+        ('unused everywhere', 'step.messages:Vote.encode'),
+        ('unused everywhere', 'step.messages:Vote.decode'),
+        ('unused everywhere', 'step.reducer:ReducerDriver.commit'),
+    ],
+)
+def test_ranks_stay_equal_under_a_disabled_guard(how, place):
+    first, second = launch.run(2, train_two_heads, how, place)
+    assert first == second
 
 
 def drop_and_then_meet_a_bug():

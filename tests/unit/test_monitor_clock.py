@@ -228,3 +228,19 @@ def test_sigterm_is_deferred_only_while_a_save_may_follow(
     while m.AllowSigterm not in survivor.received and cluster.now < 10:
         cluster.advance(0.1, tick=0.1)
     assert held_for <= round(cluster.now, 1) <= held_for + 0.5
+
+
+def test_survivors_of_one_terminated_rank_get_time_to_save(cluster, monkeypatch):
+    monkeypatch.setattr(server.time, 'time', lambda: cluster.now)
+    monkeypatch.setattr('mmddp_guard.monitor.coordinator.Coordinator._act', lambda *_: None)
+    survivor, *_, terminated = cluster.ranks
+    cluster.advance(1, tick=0.1)
+    for rank in reversed(cluster.ranks):
+        os.write(rank.dumps['SIGTERM'], b'stack')
+        os.utime(rank.dumps['SIGTERM'], (cluster.now, cluster.now))
+        if rank is terminated:
+            rank.process.kill()
+            rank.process.wait()
+            cluster.advance(0.3, tick=0.1)
+    cluster.advance(3, tick=0.1)
+    assert m.AllowSigterm not in survivor.received
