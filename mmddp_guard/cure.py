@@ -105,7 +105,7 @@ def _share_between_nodes(settings: Mapping[str, str]) -> None:
             patches.undo()
             policy = WaitPolicy(call.rank, Options().warn_after, _NODES_SECONDS)
             exchange = StoreExchange(call.store, range(call.size), policy)
-            for other, theirs in exchange.all_gather('cure', _Cure(dict(settings))).items():
+            for other, theirs in exchange.meet(_Cure(dict(settings))).items():
                 added = _add(theirs.settings)
                 if added:
                     _say(f"set {_listed(added)} for this job, as rank {other}'s node needs it.")

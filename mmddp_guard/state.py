@@ -22,6 +22,16 @@ from mmddp_guard.records.schema import Batch
 _AVERAGING_HOOKS = re.compile(r'ddp_comm_hooks\.(default_hooks|powerSGD_hook)$')
 
 
+class Step(NamedTuple):
+    """Where something happened, for what is only learnt a few steps later."""
+
+    number: int
+    run: int
+    label: str
+    batch: Batch
+    is_inside: bool
+
+
 class Progress:
     """Where training stands.
 
@@ -51,6 +61,11 @@ class Progress:
     @property
     def when(self) -> str:
         return f'{"at" if self.in_step else "after"} {self.label}'
+
+    @property
+    def now(self) -> Step:
+        label = self.label if self.in_step else f'a batch after step {self.steps}'
+        return Step(self.steps, self.steps_run, label, self.batch, self.in_step)
 
     def begin_step(self, detail: str) -> None:
         self.steps += 1
@@ -115,6 +130,7 @@ class Weights:
         named = self.module.named_parameters()
         self._masks = {id(parameter) for name, parameter in named if name in self._never_finite}
         self._parameters = list(self.module.parameters())
+        self.is_on_device = any(map(backend.is_on_device, self._parameters[:1]))
 
     @property
     def are_replicated(self) -> bool:

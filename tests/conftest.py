@@ -31,6 +31,7 @@ collect_ignore = [
 
 def pytest_addoption(parser):
     parser.addoption('--nccl', action='store_true', help='run the ranks on CUDA and NCCL')
+    parser.addoption('--relay', action='store_true', help='relay messages, as large jobs do')
     parser.addoption('--quick', action='store_true', help="with --nccl: only CI's share")
 
 
@@ -40,6 +41,7 @@ def pytest_configure(config):
     config.addinivalue_line('markers', 'softgpu_only: plants a fault that hardware cannot be given')
     config.addinivalue_line('markers', 'slow: left out unless asked for with -m')
     os.environ['TEST_BACKEND'] = 'nccl' if config.getoption('--nccl') else 'gloo'
+    os.environ['TEST_RELAY'] = '1' * config.getoption('--relay')
     if config.getoption('--nccl') and not hasattr(config, 'workerinput'):
         _provide_gpus()
 

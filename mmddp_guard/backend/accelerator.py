@@ -55,6 +55,10 @@ class Accelerator:
         """A tensor that will hold the values, and the call that waits until it does."""
         return values, None
 
+    def cached_bytes(self) -> int:
+        """Memory that torch holds, and that no tensor uses."""
+        return 0
+
     def has_broken_context(self) -> bool:
         """After a kernel has failed, every call does. Does not wait for the device."""
         return False
@@ -108,6 +112,11 @@ class Cuda(Accelerator):
             done.synchronize()
 
         return on_host, wait
+
+    def cached_bytes(self) -> int:
+        counts = torch.cuda.memory_stats_as_nested_dict(self.device)
+        reserved, active = (counts[f'{kind}_bytes']['all'] for kind in ('reserved', 'active'))
+        return int(reserved['current'] - active['current'])
 
     def has_broken_context(self) -> bool:
         try:

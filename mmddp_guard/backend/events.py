@@ -49,11 +49,11 @@ class Event(Generic[_Call, _Result]):
     ) -> None:
         self._patch, self._patches = patch, Patches()
         self._subscribers: list[tuple[Order, Callable[..., _Result]]] = []
-        self._last_first: tuple[Callable[..., _Result], ...] = ()
+        self.handlers: tuple[Callable[..., _Result], ...] = ()  # the last one first
 
     @property
     def has_subscribers(self) -> bool:
-        return bool(self._last_first)
+        return bool(self.handlers)
 
     def subscribe(
         self,
@@ -76,15 +76,19 @@ class Event(Generic[_Call, _Result]):
         self.subscribe(patches, order, handler)
 
     def emit(self, call: _Call, proceed: Callable[[_Call], _Result]) -> _Result:
-        for handler in self._last_first:
+        return self.chain(proceed)(call)
+
+    def chain(self, proceed: Callable[[_Call], _Result]) -> Callable[[_Call], _Result]:
+        """Valid while ``handlers`` stays the same object."""
+        for handler in self.handlers:
             proceed = functools.partial(handler, proceed)
-        return proceed(call)
+        return proceed
 
     def _set(self, subscribers: list[tuple[Order, Callable[..., _Result]]]) -> None:
         if self._patch is not None and not self._subscribers:
             self._patch(self._patches, self)
         self._subscribers = subscribers
-        self._last_first = tuple(handler for _, handler in sorted(subscribers, key=lambda s: -s[0]))
+        self.handlers = tuple(handler for _, handler in sorted(subscribers, key=lambda s: -s[0]))
         if not subscribers:
             self._patches.undo()
 
@@ -113,22 +117,35 @@ class NewGroup(NamedTuple):
 Proceed = Callable[[TorchCall], Any]  # what torch returns differs by function and version
 
 
+def _emitter(event: Event[TorchCall, Any], name: str) -> Callable[..., object]:
+    """This runs twice for each collective, so the chain of handlers is built only once."""
+    known: Any = None, None, None
+    new = tuple.__new__
+
+    def emit(*given: Any, **kwargs: object) -> object:  # any keyword may be the caller's
+        nonlocal known
+        handlers, original, run = known
+        if handlers is not event.handlers or original is not given[0]:
+            handlers, original = event.handlers, given[0]
+            run = event.chain(lambda call: original(*call[1], **call[2]))
+            known = handlers, original, run
+        return run(new(TorchCall, (name, given[1:], kwargs)))
+
+    return emit
+
+
 def _seam(
     targets: Callable[[], Iterable[tuple[object, str]]], is_called_by_compiled_code: bool = False
 ) -> Event[TorchCall, Any]:
     """``targets`` gives owners and names. Those that this version of torch lacks are left out."""
 
     def patch(patches: Patches, event: Event[TorchCall, Any]) -> None:
-        def emit(*given: Any, **kwargs: object) -> object:  # any keyword may be the caller's
-            name, original = given[:2]
-            return event.emit(
-                TorchCall(name, given[2:], kwargs), lambda call: original(*call.args, **call.kwargs)
-            )
-
-        around = never_compiled(emit) if is_called_by_compiled_code else emit
         for owner, name in targets():
             if hasattr(owner, name):
-                patches.wrap(owner, name, functools.partial(around, name))
+                emit = _emitter(event, name)
+                patches.wrap(
+                    owner, name, never_compiled(emit) if is_called_by_compiled_code else emit
+                )
 
     return Event(patch)
 

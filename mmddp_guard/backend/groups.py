@@ -28,6 +28,7 @@ MONITORED_BARRIER = 'monitored_barrier'  # made of sends and receives, so it is 
 _EXTENDED = timedelta(days=7)
 
 _uncompiled: list[Callable[[Any], int | None]] = []
+_may_be_traced = getattr(getattr(torch, 'compiler', None), 'is_dynamo_compiling', lambda: True)
 
 
 def default_group() -> Any:
@@ -107,11 +108,15 @@ def meets_stale_keys() -> bool:
     return is_restart and variable('LOCAL_WORLD_SIZE') == variable('WORLD_SIZE')
 
 
-def launch_count(group: ProcessGroup) -> int | None:
+def launch_count(group: Any) -> int | None:
     """torch's own count of a group's collectives, with those launched from C++."""
-    if not _uncompiled and 'torch._dynamo' in sys.modules:  # it fails if it traces this call
-        _uncompiled.append(never_compiled(_launch_count))
-    return (_uncompiled[0] if _uncompiled else _launch_count)(group)
+    if _may_be_traced() and 'torch._dynamo' in sys.modules:  # it fails if it traces this call
+        _uncompiled[:] = _uncompiled or [never_compiled(_launch_count)]
+        return _uncompiled[0](group)
+    try:  # not in a function of its own, which the compiler would be asked about anew
+        return group._get_sequence_number_for_group()  # type: ignore[no-any-return]
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def _launch_count(group: Any) -> int | None:

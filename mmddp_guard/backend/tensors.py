@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import ctypes
+import functools
 import operator
+import sys
 import zlib
 from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -32,21 +34,20 @@ def has_own_data(tensor: Any) -> bool:
 
 def finite_flag(batch: Sequence[Tensor]) -> Tensor:
     """For tensors of one device and dtype. Does not wait for the device."""
-    if (
-        not is_on_device(batch[0])
-        and batch[0].element_size() >= 4
-        and hasattr(torch, '_foreach_norm')
-    ):
-        is_finite = torch.isfinite(torch.stack(torch._foreach_norm(list(batch)))).all()
-        if is_finite:  # the quickest way on the CPU, but a norm can overflow
-            return is_finite
-    if is_on_device(batch[0]) and TORCH_VERSION >= (2, 3):
-        largest: Sequence[Tensor] = torch._foreach_norm(list(batch), float('inf'))  # one kernel
-    else:
-        widens = not is_on_device(batch[0]) and batch[0].element_size() < 4  # old torch lacks these
-        wide = (tensor.float() if widens else tensor for tensor in batch)
-        largest = [end for tensor in wide for end in (tensor.min(), tensor.max())]
-    return torch.isfinite(torch.stack(list(largest))).all()
+    on_device, is_wide = is_on_device(batch[0]), batch[0].element_size() >= 4
+    if on_device and TORCH_VERSION >= (2, 3):  # one kernel
+        return is_finite(torch.stack(torch._foreach_norm(list(batch), float('inf'))))
+    if not on_device and is_wide and hasattr(torch, '_foreach_norm'):
+        flag = is_finite(torch.stack(torch._foreach_norm(list(batch))))
+        if flag:  # the quickest way on the CPU, but a norm can overflow
+            return flag
+    wide = (own if on_device or is_wide else own.float() for own in batch)  # old torch needs that
+    return is_finite(torch.stack([end for own in wide for end in (own.min(), own.max())]))
+
+
+def is_finite(values: Tensor) -> Tensor:
+    """For all of a few values, with fewer kernels than ``isfinite``."""
+    return (values * 0).sum() == 0
 
 
 _version_of = operator.attrgetter('_version')
@@ -71,6 +72,54 @@ def edit_state_dict(module: nn.Module, hook: Callable[..., None]) -> Callable[[]
 
 def has_step_pre_hooks(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, '__dict__', {}).get('_optimizer_step_pre_hooks'))
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Before or after ``step``, of its own or of all optimizers."""
+    module = vars(sys.modules[Optimizer.__module__])
+    tables = [vars(optimizer).get(f'_optimizer_step_{when}_hooks') for when in ('pre', 'post')]
+    return any([*tables, *(module.get(f'_global_optimizer_{w}_hooks') for w in ('pre', 'post'))])
+
+
+def copies_of(originals: list[Tensor]) -> list[Tensor]:
+    """Of one device and dtype, with a few kernels for all."""
+    with torch.no_grad():
+        return list(torch._foreach_mul(originals, 1))
+
+
+def copy_unless(flag: Tensor, targets: list[Tensor], sources: list[Tensor]) -> None:
+    """The GPU reads the flag, and if that is set it does nothing. May overwrite ``sources``.
+
+    Fused SGD is torch's only such kernel for many tensors: its first step copies the gradients
+    into the momentum buffers, and it obeys ``GradScaler``'s ``found_inf``.
+    """
+    settings: Any = dict(weight_decay=0.0, momentum=1.0, lr=0.0, dampening=0.0, is_first_step=True)
+    with torch.no_grad():
+        torch._fused_sgd_(
+            sources,
+            sources,
+            targets,
+            nesterov=False,
+            maximize=False,
+            found_inf=flag.float(),
+            **settings,
+        )
+
+
+def can_copy_unless(targets: list[Tensor], sources: list[Tensor]) -> bool:
+    is_dense = list(map(Tensor.stride, targets)) == list(map(Tensor.stride, sources))
+    return is_dense and _copy_unless_works(targets[0].device, targets[0].dtype)
+
+
+@functools.lru_cache(maxsize=None)
+def _copy_unless_works(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tried once, since a kernel that ignored the flag would undo every update."""
+    if TORCH_VERSION < (2, 3) or dtype is not torch.float32:
+        return False
+    kept, replaced = (torch.full((5,), n, device=device, dtype=dtype) for n in (2.0, float('nan')))
+    for target, flag in ((kept, True), (replaced, False)):
+        copy_unless(torch.full((), flag, device=device), [target], [torch.full_like(target, 3)])
+    return (kept.tolist(), replaced.tolist()) == ([2] * 5, [3] * 5)
 
 
 def list_replicated_parameters(replica: nn.Module) -> None:

@@ -1,7 +1,8 @@
 """Small messages between ranks, over sockets of their own.
 
 Nothing here touches a process group or a GPU, so it cannot disturb the order of collectives.
-Every rank talks to every other directly: a posted message arrives whatever its sender does next.
+A posted message arrives whatever its sender does next. In a small job it goes straight to each
+peer, and in a large one through ``relay``, which combines equal ones.
 """
 
 from __future__ import annotations
@@ -9,26 +10,28 @@ from __future__ import annotations
 import collections
 import contextlib
 import logging
-import os
 import select
 import socket
 import threading
 import time
-import weakref
-from typing import Callable, Iterator, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
-from mmddp_guard.comm.connection import MAX_PAYLOAD, Connection, frame, wait_for
+from mmddp_guard.bitmask import Counts, Mask, mask_of, numbers_in
+from mmddp_guard.comm import relay
+from mmddp_guard.comm.connection import MAX_PAYLOAD, wait_for
+from mmddp_guard.comm.link import DISABLED, ENDED, NO_VOTES, Link, Message
 from mmddp_guard.errors import GuardError, LostPeerError, PeerDisabled, Protocol, StepDropped
 from mmddp_guard.records import codec
 from mmddp_guard.wording import name_ranks
 
 GAVE_UP = 'gave up'  # a rank's last message of a step that failed
 VOTES = 'votes'
-_DISABLED, _NO_VOTES = 'disabled', 'no votes'  # its last messages after a bug in its guard
 _FLUSH_SECONDS = 10
-_UNREMARKABLE_WAIT = 0.05
+# A longer wait is put on record. That takes time for each absent rank, so large jobs wait longer.
+_UNREMARKABLE_WAIT, _UNREMARKABLE_RELAYED_WAIT = 0.05, 0.5
 _LONGEST_SLICE = 1.0
-_Message = TypeVar('_Message')
+_ROUNDS = 2**40  # between two failed steps
+_T = TypeVar('_T')
 # Not the host's logger, which hides warnings on every rank but the first.
 _logger = logging.getLogger('mmddp_guard')
 
@@ -49,156 +52,183 @@ class ChannelTracer(Protocol):
         """May take a moment, and may end the process."""
 
 
-class _Link(Connection):
-    """The connection to one peer, with its messages sorted by topic."""
-
-    def __init__(self, link: socket.socket) -> None:
-        super().__init__(link)
-        self.inbox: dict[str, collections.deque[bytes]] = collections.defaultdict(collections.deque)
-        self.arrived: collections.Counter[str] = collections.Counter()
-        self.arrived_by_giving_up: collections.deque[dict[str, int]] = collections.deque()
-        self.flusher: threading.Thread | None = None
-
-    def send(self, data: bytes) -> None:
-        """The peer may be in a collective, waiting for us, so a thread sends what does not fit."""
-        with self._send_lock:
-            super().send(data)
-            if self._unsent and self.flusher is None:
-                self.flusher = threading.Thread(
-                    target=self._flush_all, name='mmddp_guard send', daemon=True
-                )
-                self.flusher.start()
-
-    def _flush_all(self) -> None:
-        while True:
-            wait_for((), 1, [self])
-            with self._send_lock:
-                self.flush()
-                if not self._unsent:
-                    self.flusher = None
-                    return
-
-    def fill_inbox(self) -> None:
-        for topic, payload in self.receive():
-            self.inbox[topic].append(payload)
-            self.arrived[topic] += 1
-            if topic == GAVE_UP:
-                self.arrived_by_giving_up.append(dict(self.arrived))
-
-    def take_of_this_step(self, topic: str) -> list[bytes]:
-        """The messages that have come, up to the peer's giving up."""
-        inbox, cuts = self.inbox[topic], self.arrived_by_giving_up
-        later = self.arrived[topic] - cuts[0].get(topic, 0) if cuts else 0
-        return [inbox.popleft() for _ in range(len(inbox) - later)]
+def by_rank(messages: Iterable[Message]) -> dict[int, bytes]:
+    """Takes time for each sender, so a healthy step does without it."""
+    return {rank: own.payload for own in messages for rank in numbers_in(own.senders)}
 
 
 class Channel:
-    """Messages by topic, in order for each topic and peer. Without peers it does nothing."""
+    """Messages by topic, in order for each topic and peer. Without peers it sends nothing.
+
+    Args:
+        connections: To every peer, or with ``parents`` to this rank's neighbours in that tree.
+
+    Attributes:
+        peers: The other ranks, or none while the channel is suspended.
+    """
 
     def __init__(
         self,
         connections: Mapping[int, socket.socket],
         policy: WaitPolicy,
-        tracer: ChannelTracer | None = None,
+        parents: Mapping[int, int] | None = None,
     ) -> None:
-        self.rank, self.peers = policy.rank, sorted(connections)
-        self._links = self._all_links = {peer: _Link(connections[peer]) for peer in self.peers}
-        self._policy, self._tracer = policy, tracer
+        self.rank, self._own, self._policy = policy.rank, 1 << policy.rank, policy
+        self.tracer: ChannelTracer | None = None
+        self.relay: relay.Relay | None = None
+        self._is_relayed = bool(parents)
+        if parents:
+            link, self.relay = relay.link_to_tree(self.rank, parents, connections)
+            self._links = [link]
+        else:
+            self._links = [Link(connections[r], r, 1 << r) for r in sorted(connections)]
+        self.peers = self._all_peers = sum(link.reach for link in self._links) & ~self._own
+        self._inbox: dict[str, list[Message]] = collections.defaultdict(list)
+        self._arrived: dict[str, Counts] = collections.defaultdict(Counts)
+        self._own_sums: collections.deque[Message] = collections.deque()
+        self._posted: collections.Counter[str] = collections.Counter()
+        self._cut_off: dict[int, Mask] = {}  # by the rank whose connection has ended
+        self._given_up = self._forgotten = 0  # failed steps
         self._receive_lock = threading.Lock()
         self._is_closed = self._is_disabled = False
-        _channels.add(self)
 
     @property
     def is_suspended(self) -> bool:
-        return self._links is not self._all_links
+        return self.peers != self._all_peers
 
     def suspend(self) -> None:
         """Until ``resume``, behave as if there were no peers."""
-        self._links, self.peers = {}, []
+        self.peers = 0
 
     def resume(self) -> None:
-        self._links, self.peers = self._all_links, sorted(self._all_links)
+        self.peers = self._all_peers
 
     def announce_disabled(self, stops_voting: bool = False) -> None:
         """A peer that waits for this rank gets ``PeerDisabled``, unless a vote is still to come."""
         self._is_disabled = True
-        for link in self._all_links.values():
-            link.send(frame(_DISABLED, b'') + frame(_NO_VOTES, b'') * stops_voting)
+        for topic in [DISABLED, *[NO_VOTES] * stops_voting]:
+            for link in self._links:
+                link.send(Message(topic, 0, self._own, self._all_peers, is_urgent=True).encode())
 
-    def post(self, topic: str, payload: bytes, peers: Sequence[int] | None = None) -> None:
-        """Send to all peers, or to some. Does not block, and any thread may call it."""
-        if len(payload) > MAX_PAYLOAD:
+    def post(
+        self,
+        topic: str,
+        payload: bytes,
+        peers: Mask | None = None,
+        *,
+        number: int | None = None,
+        sums: tuple[float, ...] | None = None,
+        notes: bytes = b'',
+        is_urgent: bool = False,
+        more_follows: bool = False,
+    ) -> None:
+        """Send to all peers, or to some. Does not block, and any thread may call it.
+
+        Args:
+            number: Names the round, in a topic in which the ranks may not post equally often.
+            sums, notes, is_urgent: See ``Message``.
+            more_follows: It leaves with the next message to these peers.
+        """
+        size = len(payload) + 8 * len(sums or ())
+        if size > MAX_PAYLOAD:
             raise GuardError(
-                f"rank {self.rank}'s {topic} take {len(payload)} bytes, and the limit for one "
+                f"rank {self.rank}'s {topic} take {size} bytes, and the limit for one "
                 f'step is {MAX_PAYLOAD}. Return fewer or shorter loss keys.'
             )
-        data = frame(topic, payload)
-        for peer in self.peers if peers is None else peers:
-            self._all_links[peer].send(data)
-        if self._tracer is not None and self._links:
-            self._tracer.posted(topic)
+        peers = self.peers if peers is None else peers
+        self._posted[topic] += bool(peers)
+        number = self._given_up * _ROUNDS + (self._posted[topic] if number is None else number)
+        receivers = peers | self._own
+        message = Message(topic, number, self._own, receivers, payload, sums, notes, is_urgent)
+        if sums is not None and not (self._is_relayed and peers):
+            self._own_sums.append(message)
+        data = message.encode() if peers else b''
+        for link in self._links:
+            if link.reach & peers:
+                (link.send_later if more_follows else link.send)(data)
+        if self.tracer is not None and self.peers:
+            self.tracer.posted(topic)
 
-    def all_gather(self, topic: str, own: _Message, goal: str) -> dict[int, _Message]:
+    def all_gather(self, topic: str, own: _T, goal: str) -> dict[int, _T]:
         """Every rank's message, in the order of ranks. All must call it, with the same type."""
         data = codec.dumps(own)
         self.post(topic, data)
-        replies = {self.rank: data, **self.collect(topic, goal)}
-        return {rank: codec.loads(type(own), replies[rank]) for rank in sorted(replies)}
+        replies = {self.rank: data, **by_rank(self.collect(topic, goal))}
+        values = {data: codec.loads(type(own), data) for data in set(replies.values())}
+        return {rank: values[replies[rank]] for rank in sorted(replies)}
 
-    def collect(
-        self, topic: str, goal: str, peers: Sequence[int] | None = None
-    ) -> dict[int, bytes]:
-        """Wait for each peer's next message. ``goal`` ends the sentence "waited for rank 1 ..."."""
-        links = self._links if peers is None else {peer: self._links[peer] for peer in peers}
+    def collect(self, topic: str, goal: str, senders: Mask | None = None) -> list[Message]:
+        """Wait for the next message of each peer, or of these ranks.
+
+        ``goal`` ends the sentence "waited for rank 1 ...".
+        """
+        wanted = self.peers if senders is None else senders
+
+        def missing() -> Mask:
+            absent = wanted & ~self._senders_of(topic)
+            if absent & self._senders_of(GAVE_UP):
+                raise StepDropped
+            return absent
+
         with self._receive_lock:
-            for link in links.values():
-                if not link.inbox[topic]:
-                    link.fill_inbox()
-
-            def missing() -> list[int]:
-                absent = [peer for peer, link in links.items() if not link.inbox[topic]]
-                if any(links[peer].inbox[GAVE_UP] for peer in absent):
-                    raise StepDropped
-                return absent
-
-            if missing():
+            if self._read_absent(topic, wanted) and missing():
                 self._await(topic, goal, missing)
-            return {peer: link.inbox[topic].popleft() for peer, link in links.items()}
+            return self._take(topic, wanted)
 
     def collect_within(
         self,
         seconds: float,
         topic: str,
         is_stale: Callable[[bytes], bool],
-        peers: Sequence[int] | None = None,
-    ) -> dict[int, bytes]:
+        peers: Mask | None = None,
+    ) -> list[Message]:
         """The next message that is not stale, from each peer that sends one in time."""
-        deadline = time.monotonic() + seconds
+        wanted, deadline = self.peers if peers is None else peers, time.monotonic() + seconds
+        with self._receive_lock:
+            self._read_absent(topic, wanted)
         while True:
             self.discard(topic, is_stale)
             with self._receive_lock:
-                links = self._links if peers is None else {p: self._links[p] for p in peers}
-                absent = [
-                    peer
-                    for peer, link in links.items()
-                    if not (link.ended or any(link.inbox[t] for t in (topic, GAVE_UP, _DISABLED)))
-                ]
+                absent = wanted & ~self._unreachable
+                for news in (topic, GAVE_UP, DISABLED):
+                    absent &= ~self._senders_of(news)
                 if not absent or time.monotonic() >= deadline:
-                    return {
-                        p: it.inbox[topic].popleft() for p, it in links.items() if it.inbox[topic]
-                    }
+                    return self._take(topic, wanted)
                 self._receive(absent, deadline - time.monotonic())
+
+    def has_arrived(self, topic: str, senders: Mask) -> bool:
+        """Whether ``collect`` would return at once."""
+        with self._receive_lock:
+            return not self._read_absent(topic, senders)
+
+    def discard(self, topic: str, is_stale: Callable[[bytes], bool]) -> None:
+        """Drop the messages that have arrived and that nobody will ask for."""
+        with self._receive_lock:
+            self._inbox[topic] = [own for own in self._inbox[topic] if not is_stale(own.payload)]
+
+    # A failed step.
+
+    def give_up(self, report: bytes) -> None:
+        """What this rank posts from now on belongs to the next step."""
+        self.post(GAVE_UP, report, is_urgent=True)
+        self._given_up += 1
+        self._posted.clear()
 
     def take_any(self, topics: Sequence[str], peers: Sequence[int]) -> list[tuple[int, str, bytes]]:
         """Wait for some peer's message of a failed step, and return all there are, by topic."""
         taken: list[tuple[int, str, bytes]] = []
+        wanted = mask_of(peers)
 
-        def missing() -> list[int]:
-            for peer in peers:
-                link = self._links[peer]
-                for topic in topics:
-                    taken.extend((peer, topic, data) for data in link.take_of_this_step(topic))
-            return [] if taken else list(peers)
+        def missing() -> Mask:
+            for topic in topics:
+                kept = []
+                for own in self._inbox[topic]:
+                    if own.senders & wanted and self._is_of_failed_step(own):
+                        taken.extend((r, topic, own.payload) for r in numbers_in(own.senders))
+                    else:
+                        kept.append(own)
+                self._inbox[topic] = kept
+            return 0 if taken else wanted
 
         with self._receive_lock:
             self._await(GAVE_UP, 'to leave the failed step', missing)
@@ -207,49 +237,112 @@ class Channel:
     def forget_failed_step(self) -> None:
         """Once every peer has given up. What they have sent since belongs to the next step."""
         with self._receive_lock:
-            for link in self._links.values():
-                for topic in list(link.inbox):
-                    link.take_of_this_step(topic)
-                link.arrived_by_giving_up.popleft()
+            self._own_sums.clear()
+            for topic in set(self._inbox) - {DISABLED, NO_VOTES}:
+                self._inbox[topic] = [
+                    m for m in self._inbox[topic] if not self._is_of_failed_step(m)
+                ]
+            self._forgotten += 1
+
+    def _is_of_failed_step(self, message: Message) -> bool:
+        return message.round // _ROUNDS <= self._forgotten
 
     def listen(self, topic: str) -> Iterator[bytes]:
         """Each message as it comes, for a thread that has this channel to itself."""
-        while not self._is_closed and not all(link.ended for link in self._links.values()):
+        while not self._is_closed and not all(link.ended for link in self._links):
             with contextlib.suppress(OSError, ValueError):  # closed meanwhile
-                self._receive([p for p, link in self._links.items() if not link.ended], 60)
-            for link in self._links.values():
-                while link.inbox[topic]:
-                    yield link.inbox[topic].popleft()
+                self._receive(self._all_peers, 60)
+            for message in self._inbox.pop(topic, ()):
+                yield message.payload
 
     def stop_listening(self) -> None:
         """Closing alone would not wake the thread."""
-        for link in self._links.values():
+        for link in self._links:
             with contextlib.suppress(OSError):
                 link.socket.shutdown(socket.SHUT_RD)
 
-    def _receive(self, peers: Sequence[int], seconds: float) -> bool:
-        links = {self._links[peer].fileno(): self._links[peer] for peer in peers}
+    # Receiving. All of it runs under the lock.
+
+    def _senders_of(self, topic: str) -> Mask:
+        senders = 0
+        for message in self._inbox[topic]:
+            senders |= message.senders
+        return senders
+
+    @property
+    def _unreachable(self) -> Mask:
+        ranks = 0
+        for behind in self._cut_off.values():
+            ranks |= behind
+        return ranks
+
+    def _take(self, topic: str, wanted: Mask) -> list[Message]:
+        """The oldest message of each of these senders."""
+        taken, kept = [], []
+        for message in self._inbox[topic]:
+            part = message.senders & wanted
+            wanted ^= part
+            if part == message.senders:
+                taken.append(message)
+            elif part:
+                taken.append(message._replace(senders=part))
+                kept.append(message._replace(senders=message.senders ^ part))
+            else:
+                kept.append(message)
+        self._inbox[topic] = kept
+        return taken
+
+    def _read_absent(self, topic: str, wanted: Mask) -> Mask:
+        """Does not wait. Returns the ranks whose message has still not come."""
+        while self._own_sums:
+            own = self._own_sums.popleft()
+            self._inbox[own.topic].append(own)
+        absent = wanted & ~self._senders_of(topic)
+        for link in self._links if absent else ():
+            if link.reach & absent:
+                self._read(link)
+        return absent and absent & ~self._senders_of(topic)
+
+    def _read(self, link: Link) -> None:
+        for topic, data in link.receive():
+            message = Message.decode(topic, data)
+            if message.sums is None and message.senders & self._own:
+                message = message._replace(senders=message.senders ^ self._own)
+            if topic == ENDED:
+                self._cut_off[int(message.payload)] = message.senders
+            elif message.senders:
+                self._arrived[topic].add(message.senders)
+                # A rank's own message of a failed step can come back after that step.
+                if message.sums is None or message.round // _ROUNDS >= self._forgotten:
+                    self._inbox[topic].append(message)
+        if link.ended:
+            self._cut_off[link.rank] = link.reach
+
+    def _receive(self, senders: Mask, seconds: float) -> bool:
+        links = {own.fileno(): own for own in self._links if own.reach & senders and not own.ended}
         ready = wait_for(links.values(), max(seconds, 0))
         for descriptor in ready:
-            links[descriptor].fill_inbox()
+            self._read(links[descriptor])
         return bool(ready)
 
-    def _await(self, topic: str, goal: str, missing: Callable[[], list[int]]) -> None:
-        links, tracer, told, started = self._links, self._tracer, False, time.perf_counter()
+    def _await(self, topic: str, goal: str, missing: Callable[[], Mask]) -> None:
+        tracer, told, started = self.tracer, False, time.perf_counter()
+        usual = _UNREMARKABLE_RELAYED_WAIT if self._is_relayed else _UNREMARKABLE_WAIT
         try:
             for seconds in self._policy.slices(missing, goal, warns=tracer is None):
                 absent = missing()
                 if self._is_disabled and topic != VOTES:  # what it waits for may never be sent
                     raise PeerDisabled
-                if any(
-                    links[peer].inbox[_NO_VOTES if topic == VOTES else _DISABLED] for peer in absent
-                ):
+                if absent & self._senders_of(NO_VOTES if topic == VOTES else DISABLED):
                     raise PeerDisabled
-                gone = [peer for peer in absent if links[peer].ended]
-                ready = self._receive(absent, seconds if told else min(seconds, _UNREMARKABLE_WAIT))
-                if tracer is not None and not told and (gone or not ready):
-                    tracer.waiting(topic, goal, {p: links[p].arrived[topic] for p in absent})
-                told = told or bool(gone) or not ready
+                gone = [rank for rank, behind in self._cut_off.items() if behind & absent]
+                is_long = not gone and not self._receive(
+                    absent, seconds if told else min(seconds, usual)
+                )
+                if tracer is not None and not told and (gone or is_long):
+                    arrived, peers = self._arrived[topic], numbers_in(absent & ~self._own)
+                    tracer.waiting(topic, goal, {peer: arrived[peer] for peer in peers})
+                told = told or bool(gone) or is_long
                 if gone:
                     raise LostPeerError(
                         f'{name_ranks(gone)} ended, left the loop or lost the connection while '
@@ -267,62 +360,31 @@ class Channel:
             if told:
                 tracer.waited()
 
-    def has_arrived(self, topic: str, peers: Sequence[int]) -> bool:
-        """Whether ``collect`` would return at once."""
-        with self._receive_lock:
-            for peer in peers:
-                if not self._links[peer].inbox[topic]:
-                    self._links[peer].fill_inbox()
-            return all(self._links[peer].inbox[topic] for peer in peers)
-
     def severed(self) -> list[int]:
-        """The peers that have hung up. Reads nothing, so any thread may ask at any time."""
-        poller, peers = select.poll(), {}
-        for peer, link in self._all_links.items():
+        """The neighbours that have hung up. Reads nothing, so any thread may ask at any time."""
+        poller, ranks = select.poll(), {}
+        for link in self._links if self.relay is None else self.relay.links:
             if link.fileno() >= 0:
-                peers[link.fileno()] = peer
+                ranks[link.fileno()] = link.rank
                 poller.register(link, getattr(select, 'POLLRDHUP', 0))
-        return [peers[descriptor] for descriptor, _ in poller.poll(0)]
+        return [ranks[descriptor] for descriptor, _ in poller.poll(0)]
 
     def fail(self, error: GuardError) -> NoReturn:
         """The ranks cannot go on together. Raises, once the monitors have given their verdict."""
         try:
-            if self._tracer is not None:
-                self._tracer.failed(error)
+            if self.tracer is not None:
+                self.tracer.failed(error)
         except Exception as bug:  # which must not let the job go on
             raise error from bug
         raise error
 
-    def discard(self, topic: str, is_stale: Callable[[bytes], bool]) -> None:
-        """Drop the oldest messages that have arrived and that nobody will ask for."""
-        with self._receive_lock:
-            for link in self._links.values():
-                inbox = link.inbox[topic]
-                while inbox and is_stale(inbox[0]):
-                    inbox.popleft()
-
     def close(self) -> None:
         self._is_closed, deadline = True, time.monotonic() + _FLUSH_SECONDS
-        for link in self._all_links.values():
-            flusher = link.flusher
-            if flusher is not None:
-                flusher.join(max(deadline - time.monotonic(), 0))
-            link.close()
-
-
-_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
-
-
-def _close_in_child() -> None:
-    """A data loader's worker would keep a dead rank's sockets open, and hide its death."""
-    for channel in _channels:
-        for link in channel._all_links.values():
-            with contextlib.suppress(OSError):
-                link.socket.close()
-
-
-if hasattr(os, 'register_at_fork'):
-    os.register_at_fork(after_in_child=_close_in_child)
+        for link in self._links:
+            link.close_by(deadline)
+            self._cut_off[link.rank] = link.reach
+        if self.relay is not None:
+            self.relay.thread.join(_FLUSH_SECONDS)
 
 
 class WaitPolicy(NamedTuple):
@@ -336,9 +398,7 @@ class WaitPolicy(NamedTuple):
     limit: float | None
     is_extended: Callable[[], bool] = bool
 
-    def slices(
-        self, missing: Callable[[], Sequence[int]], goal: str, warns: bool = True
-    ) -> Iterator[float]:
+    def slices(self, missing: Callable[[], Mask], goal: str, warns: bool = True) -> Iterator[float]:
         """Yield seconds for which the caller may block, until no rank is missing."""
         waited, next_warning = 0.0, self.warn_after if warns else float('inf')
         length = min(_LONGEST_SLICE, self.warn_after)
@@ -348,7 +408,8 @@ class WaitPolicy(NamedTuple):
                 return
             overdue = self.limit is not None and waited >= self.limit and not self.is_extended()
             if overdue or waited >= next_warning:
-                text = f'rank {self.rank} has waited {waited:.0f} s for {name_ranks(ranks)} {goal}.'
+                whom = name_ranks(numbers_in(ranks))
+                text = f'rank {self.rank} has waited {waited:.0f} s for {whom} {goal}.'
                 if overdue:
                     raise LostPeerError(
                         f"{text} That is the process group's timeout. If the wait is expected, "

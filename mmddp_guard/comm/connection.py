@@ -11,6 +11,7 @@ import threading
 from typing import Callable, Collection, Iterable, NamedTuple
 
 MAX_PAYLOAD = 16 * 2**20
+MAX_FRAME = MAX_PAYLOAD + 2**20  # with what the channel adds
 _HEADER = struct.Struct('!HI')  # the lengths of the topic and of the payload
 _HELLO = struct.Struct('!32sI')  # the listener's token and the caller's rank
 _HELLO_SECONDS = 10
@@ -63,7 +64,7 @@ class Connection:
     def receive(self) -> list[tuple[str, bytes]]:
         """The topic and the payload of each frame that has arrived in full."""
         received, frames = self._received, []
-        while not self.ended and len(received) <= 2 * MAX_PAYLOAD:
+        while not self.ended and len(received) <= 2 * MAX_FRAME:
             try:
                 data = self.socket.recv(_CHUNK)
             except BlockingIOError:
@@ -77,8 +78,8 @@ class Connection:
         while len(received) >= _HEADER.size:
             topic_size, size = _HEADER.unpack_from(received)
             start = _HEADER.size + topic_size
-            self.ended |= size > MAX_PAYLOAD
-            if size > MAX_PAYLOAD or len(received) < start + size:
+            self.ended |= size > MAX_FRAME
+            if size > MAX_FRAME or len(received) < start + size:
                 break
             topic = received[_HEADER.size : start].decode(errors='replace')
             frames.append((topic, bytes(received[start : start + size])))

@@ -7,14 +7,17 @@ import contextlib
 import hashlib
 import ipaddress
 import logging
+import math
 import os
 import secrets
 import socket
 import time
 from pathlib import Path
-from typing import Callable, Iterable, Mapping, NamedTuple, Sequence, TypeVar
+from typing import Callable, Iterable, Mapping, NamedTuple, Sequence, Tuple, TypeVar
 
-from mmddp_guard.comm.channel import WaitPolicy
+from mmddp_guard.bitmask import Mask, mask_of
+from mmddp_guard.comm import relay
+from mmddp_guard.comm.channel import Channel, WaitPolicy
 from mmddp_guard.comm.connection import Acceptor, Endpoint, connect, listen, wait_for
 from mmddp_guard.errors import GuardError, LostPeerError, Protocol
 from mmddp_guard.records import codec
@@ -22,11 +25,12 @@ from mmddp_guard.records.store import new_name
 
 _RANK_SECONDS, _MONITOR_SECONDS, _START_UP_SECONDS = 60, 10, 5
 _GOAL = 'to start its guard'
+_ABSENT = '?'  # compare_set gives the expected value for a key that is not there
 _T = TypeVar('_T')
 LOOPBACK = '127.0.0.1'
 
 # The store outlives a guard, so each rendezvous of the same ranks needs keys of its own.
-_rendezvous: collections.Counter[tuple[int, ...]] = collections.Counter()
+_rendezvous: collections.Counter[tuple[int, str]] = collections.Counter()
 
 
 class Store(Protocol):
@@ -38,87 +42,146 @@ class Store(Protocol):
 
     def add(self, key: str, amount: int) -> int: ...
 
-
-def _put(store: Store, key: str, value: str) -> None:
-    store.set(key, value)
-    store.add(f'{key}/ready', 1)
+    def compare_set(self, key: str, expected: str, desired: str) -> bytes: ...
 
 
-def _has(store: Store, key: str) -> bool:
-    # add(key, 0) is the one read that blocks on no version of torch.
-    return bool(store.add(f'{key}/ready', 0))
+class _Keys:
+    """Reads a store without blocking, since a blocked read can neither warn nor be interrupted."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._can_compare = store, True
+
+    def peek(self, key: str) -> bytes | None:
+        """Comes before the first ``put``, which must know what the store can do."""
+        if self._can_compare:
+            try:
+                value = self._store.compare_set(key, _ABSENT, _ABSENT)
+                return None if value == _ABSENT.encode() else value
+            except (AttributeError, RuntimeError):  # before torch 1.9, or a store of the user's
+                self._can_compare = False
+        return self._store.get(key) if self._store.add(f'{key}/ready', 0) else None
+
+    def put(self, key: str, value: object) -> None:
+        self._store.set(key, codec.dumps(value).decode())
+        if not self._can_compare:
+            self._store.add(f'{key}/ready', 1)
 
 
-def _await(policy: WaitPolicy, ranks: Sequence[int], has_come: Callable[[int], bool]) -> None:
-    absent = list(ranks)
+def _await(
+    policy: WaitPolicy, size: int, ranks: Sequence[int], read: Callable[[int], _T | None]
+) -> dict[int, _T]:
+    """Until ``read`` has a value for each rank. A larger job asks its store less often."""
+    found: dict[int, _T] = {}
+    started, patience = time.monotonic(), min(policy.warn_after, policy.limit or math.inf) / 2
 
-    def missing() -> list[int]:
-        absent[:] = [rank for rank in absent if not has_come(rank)]
-        return absent
+    def missing() -> Mask:
+        for rank in (rank for rank in ranks if rank not in found):
+            value = read(rank)
+            if value is not None:
+                found[rank] = value
+            elif time.monotonic() - started < patience:  # only a warning has to know them all
+                break
+        return mask_of(rank for rank in ranks if rank not in found)
 
-    pause = 0.001
+    pause, longest = size * 0.002, max(size * 0.002, 0.2)
     for seconds in policy.slices(missing, _GOAL):
         time.sleep(min(pause, seconds))
-        pause = min(pause * 1.5, 0.2)
+        pause = min(pause * 2, longest)
+    return found
+
+
+class _Entry(NamedTuple):
+    word: str
+    value: str
+
+
+class _Gathered(NamedTuple):
+    """The first rank's word. Once all have come, also each rank's, and its place in ``values``."""
+
+    word: str
+    words: Tuple[str, ...] = ()
+    places: Tuple[int, ...] = ()
+    values: Tuple[str, ...] = ()
 
 
 class StoreExchange:
-    """Lets ranks share values, under keys that no other rendezvous uses.
+    """One rendezvous of these ranks. Each makes a few calls of the store, however many they are.
 
     Attributes:
         name: The same on all these ranks.
     """
 
     def __init__(self, store: Store, ranks: Sequence[int], policy: WaitPolicy) -> None:
-        self.store, self._ranks, self._policy = store, ranks, policy
-        _rendezvous[tuple(ranks)] += 1
+        self._keys, self._ranks, self._policy = _Keys(store), ranks, policy
         members = hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:16]
-        self.name = f'guard {members[:6]}.{_rendezvous[tuple(ranks)]}'
-        self._prefix = f'mmddp_guard/{members}/{_rendezvous[tuple(ranks)]}'
-        self._prefix = f'mmddp_guard/{self._fresh_name()}'
+        _rendezvous[policy.rank, members] += 1
+        self.name = f'guard {members[:6]}.{_rendezvous[policy.rank, members]}'
+        self._key = f'mmddp_guard/{members}/{_rendezvous[policy.rank, members]}'
+        self._prefix = ''
 
-    def _fresh_name(self) -> str:
-        """torchrun's store outlives a restart, and its nodes may count restarts differently.
+    def meet(self, own: _T) -> dict[int, _T]:
+        """Publish a value, and return every rank's.
 
-        So the first rank answers each rank's latest random word, until that rank confirms.
+        torchrun's store outlives a restart, and its nodes may count restarts differently. So keys
+        lie under the first rank's random word, and a rank takes only an answer that has its own.
         """
-        store, first, word = self.store, self._ranks[0], secrets.token_hex(8)
-        if self._policy.rank != first:
-            _put(store, f'{self._prefix}/word/{self._policy.rank}', word)
-            _await(self._policy, [first], lambda _: _has(store, f'{self._prefix}/answer/{word}'))
-            name = store.get(f'{self._prefix}/answer/{word}').decode()
-            store.add(f'{self._prefix}/{name}/{self._policy.rank}/ready', 1)
-            return name
+        entry = _Entry(secrets.token_hex(4), codec.dumps(own).decode())
+        is_first = self._policy.rank == self._ranks[0]
+        gathered = self._gather(entry) if is_first else self._send_and_await(entry)
+        values = [codec.loads(type(own), value.encode()) for value in gathered.values]
+        return {rank: values[place] for rank, place in zip(self._ranks, gathered.places)}
 
-        def has_confirmed(rank: int) -> bool:
-            if _has(store, f'{self._prefix}/word/{rank}'):
-                theirs = store.get(f'{self._prefix}/word/{rank}').decode()
-                _put(store, f'{self._prefix}/answer/{theirs}', word)
-            return _has(store, f'{self._prefix}/{word}/{rank}')
+    def _gather(self, own: _Entry) -> _Gathered:
+        keys, word = self._keys, secrets.token_hex(8)
+        self._prefix = f'mmddp_guard/{word}'
+        keys.peek(self._key)
+        keys.put(self._key, _Gathered(word))
+        found = self._read('entry', self._ranks[1:], _Entry)
+        entries = [own, *(found[rank] for rank in self._ranks[1:])]
+        places: dict[str, int] = {}
+        order = tuple(places.setdefault(entry.value, len(places)) for entry in entries)
+        gathered = _Gathered(word, tuple(entry.word for entry in entries), order, tuple(places))
+        keys.put(self._key, gathered)
+        return gathered
 
-        _await(self._policy, self._ranks[1:], has_confirmed)
-        return word
+    def _send_and_await(self, own: _Entry) -> _Gathered:
+        def read(_: int) -> _Gathered | None:
+            data = self._keys.peek(self._key)
+            gathered = None if data is None else codec.loads(_Gathered, data)
+            if gathered is not None and self._prefix != f'mmddp_guard/{gathered.word}':
+                self._prefix = f'mmddp_guard/{gathered.word}'
+                self._keys.put(f'{self._prefix}/entry/{self._policy.rank}', own)
+            return gathered if gathered is not None and own.word in gathered.words else None
 
-    def all_gather(self, subject: str, own: _T) -> dict[int, _T]:
-        """Publish a value, and return every rank's."""
-        store, keys = self.store, {rank: f'{self._prefix}/{subject}/{rank}' for rank in self._ranks}
-        _put(store, keys[self._policy.rank], codec.dumps(own).decode())
-        _await(self._policy, self._ranks, lambda rank: _has(store, keys[rank]))
-        return {rank: codec.loads(type(own), store.get(key)) for rank, key in keys.items()}
+        return _await(self._policy, len(self._ranks), self._ranks[:1], read)[self._ranks[0]]
 
-    def connect_all(self, subject: str, address: str) -> dict[int, socket.socket]:
-        """A connection to each other rank. Once this returns on rank 0, its store may go."""
-        rank, warn = self._policy.rank, logging.getLogger('mmddp_guard').warning
-        listener, own = listen(address, len(self._ranks))
+    def _read(self, subject: str, ranks: Sequence[int], kind: type[_T]) -> dict[int, _T]:
+        def read(rank: int) -> bytes | None:
+            return self._keys.peek(f'{self._prefix}/{subject}/{rank}')
+
+        found = _await(self._policy, len(self._ranks), ranks, read)
+        return {rank: codec.loads(kind, data) for rank, data in found.items()}
+
+    def open_channel(self, subject: str, address: str, nodes: Mapping[int, Node]) -> Channel:
+        """After ``meet``. The store must stay until a message has come from every rank."""
+        rank, parents = self._policy.rank, None
+        called, callers = [r for r in nodes if r < rank], [r for r in nodes if r > rank]
+        if len(nodes) > relay.MOST_DIRECT:
+            parents = relay.parents_in_tree({r: node.network for r, node in nodes.items()})
+            called = [parents[rank]] if rank in parents else []
+            callers = [child for child, parent in parents.items() if parent == rank]
+        listener, own = listen(address, len(callers))
         with listener:
-            endpoints = self.all_gather(subject, own)
-            # Higher ranks call lower ones, so rank 0 keeps its store up until all have read it.
-            links = {peer: _call(rank, peer, endpoints[peer]) for peer in endpoints if peer < rank}
-            acceptor = Acceptor(listener, own.token, [p for p in endpoints if p > rank], warn)
-            for seconds in self._policy.slices(lambda: sorted(acceptor.missing), _GOAL):
+            if callers:
+                self._keys.put(f'{self._prefix}/{subject}/{rank}', own)
+            endpoints = self._read(subject, called, Endpoint)
+            links = {peer: _call(rank, peer, endpoints[peer]) for peer in called}
+            warn = logging.getLogger('mmddp_guard').warning
+            acceptor = Acceptor(listener, own.token, callers, warn)
+            for seconds in self._policy.slices(lambda: mask_of(acceptor.missing), _GOAL):
                 wait_for(acceptor.sockets(), seconds)
                 links.update(acceptor.accept(time.monotonic()))
-        return links
+        return Channel(links, self._policy, parents)
 
 
 def _call(rank: int, peer: int, endpoint: Endpoint) -> socket.socket:
@@ -161,16 +224,19 @@ def link_at_start_up(store: Store, host: str | None, rank: int, size: int) -> Mo
     key = f'mmddp_guard/{os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")}/start'
     # A store can outlive its group, so each of a rank's arrivals has keys of its own.
     key += f'/{store.add(f"{key}/rank{rank}", 1)}'
+    keys = _Keys(store)
     if store.add(f'{key}/arrivals', 1) == 1:
         one_node = os.environ.get('LOCAL_WORLD_SIZE') == str(size)
         own = listen_for_monitors(rank, (None if one_node else job_address(host)) or LOOPBACK, size)
-        _put(store, key, codec.dumps(own.coordinator).decode())
+        keys.peek(key)
+        keys.put(key, own.coordinator)
         return own
     try:
-        _await(WaitPolicy(rank, float('inf'), _START_UP_SECONDS), [0], lambda _: _has(store, key))
+        policy = WaitPolicy(rank, math.inf, _START_UP_SECONDS)
+        found = _await(policy, size, [0], lambda _: keys.peek(key))
     except LostPeerError:
         raise TimeoutError('the first rank to arrive did not start its monitor') from None
-    return connect_to_coordinator(rank, codec.loads(CoordinatorAddress, store.get(key)))
+    return connect_to_coordinator(rank, codec.loads(CoordinatorAddress, found[0]))
 
 
 class Node(NamedTuple):

@@ -122,7 +122,9 @@ class DuplicateBatches:
         self._has_warned = False
 
     def warning(self, hashes: Mapping[int, Hashable]) -> str:
+        """``hashes`` may be empty for a step in which all differ."""
         if self._has_warned or len(hashes) < 2:
+            self._recent = {}
             return ''
         self._recent = {r: (*self._recent.get(r, ()), new)[-_STEPS:] for r, new in hashes.items()}
         equal = places.grouped(self._recent, lambda latest: latest)[-1]

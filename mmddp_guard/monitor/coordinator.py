@@ -317,6 +317,8 @@ class SaveCoordinator:
     ) -> None:
         self.outcome: SaveResult | None = None
         self._culprits, self._send = finding.culprits, send
+        # After a NaN no rank is stuck, and the culprit may be the only one to undo its update.
+        self._awaits_all = finding.kind == 'nonfinite'
         self._offers: dict[int, SaveOffer] = {}
         self._unanswered, self._saver, self._age = set(ranks), -1, 0.0
         for rank in ranks:
@@ -342,7 +344,7 @@ class SaveCoordinator:
                 self.outcome = verdict.no_checkpoint(self._offers, obstacle)
             return self.outcome is not None
         # A culprit may be stuck. It is waited for only if there is nobody else.
-        has_bystander = set(self._offers).difference(self._culprits)
+        has_bystander = not self._awaits_all and set(self._offers).difference(self._culprits)
         is_heard = has_bystander and self._unanswered.issubset(self._culprits)
         if self._unanswered and not is_heard and self._age < _OFFER_SECONDS:
             return False

@@ -20,6 +20,7 @@ import time
 import zlib
 from typing import Iterator, TypeVar
 
+from mmddp_guard.bitmask import mask_of, numbers_in
 from mmddp_guard.errors import failsafe
 from mmddp_guard.records import codec, schema
 from mmddp_guard.records.schema import Batch, Entry, Lane, Phase, Record, State, Timing
@@ -56,13 +57,13 @@ _DROPPED, _RECOVERING, _REPAIRED_STEPS, _DROPPED_STEPS, _TIMINGS, _FIRST_LANE = 
 _LANES_AT = 8 * (_FIRST_LANE + 2 * MOST_LANES)
 _NOTES_AT = _LANES_AT + MOST_LANES * _LANE
 _BATCHES_AT = _NOTES_AT + len(Note) * _NOTE
-_TIMINGS_AT = _BATCHES_AT + _BATCHES * _BATCH
+_TIMINGS_AT = _BATCHES_AT + (_BATCHES + 1) * _BATCH
 _SLOTS_AT = _TIMINGS_AT + 2 * KEPT_TIMINGS * _TIMING.size
 _SIZE = _SLOTS_AT + _SLOTS * _SLOT
 
 
 def _bitmap(ranks: tuple[int, ...]) -> bytes:
-    return sum(1 << rank for rank in set(ranks)).to_bytes(max(ranks) // 8 + 1, 'little')
+    return mask_of(ranks).to_bytes(max(ranks) // 8 + 1, 'little')
 
 
 def nameless_file(size: int = 0) -> int:
@@ -195,9 +196,9 @@ class JournalWriter:
             self._words[_PROGRESS] += 1
 
     @failsafe("a verdict may lack the batch's images")
-    def write_batch(self, batch: Batch) -> None:
-        """Drops images from the end until it fits."""
-        at = _BATCHES_AT + batch.step % _BATCHES * _BATCH
+    def write_batch(self, batch: Batch, keep: bool = False) -> None:
+        """Drops images from the end until it fits. Later steps do not replace one to ``keep``."""
+        at = _BATCHES_AT + (_BATCHES if keep else batch.step % _BATCHES) * _BATCH
         while not self._put(at, _BATCH, json.dumps(batch._asdict()).encode()) and batch.images:
             batch = batch._replace(images=batch.images[: len(batch.images) // 2])
 
@@ -244,8 +245,7 @@ class JournalReader:
             at = _LANES_AT + len(self._lanes) * _LANE
             name, members, *timeout = self._get(at, _LANE, list) or []
             bits = int.from_bytes(zlib.decompress(base64.b64decode(members)), 'little')
-            ranks = tuple(rank for rank, bit in enumerate(f'{bits:b}'[::-1]) if bit == '1')
-            self._lanes.append((name, Lane(ranks, 0, False, *timeout)))
+            self._lanes.append((name, Lane(tuple(numbers_in(bits)), 0, False, *timeout)))
         lanes = {}
         for index, (name, lane) in enumerate(self._lanes):
             calls, loose = words[_FIRST_LANE + 2 * index : _FIRST_LANE + 2 * index + 2]
@@ -254,7 +254,7 @@ class JournalReader:
         def note(which: Note, kind: type[_T]) -> _T | None:
             return self._get(_NOTES_AT + which * _NOTE, _NOTE, kind)
 
-        slots = range(_BATCHES_AT, _TIMINGS_AT, _BATCH)
+        batches = (self._get(at, _BATCH, Batch) for at in range(_BATCHES_AT, _TIMINGS_AT, _BATCH))
         return Record(
             self._rank,
             words[_STEP],
@@ -263,7 +263,7 @@ class JournalReader:
             bool(words[_UNORDERED]),
             lanes,
             list(itertools.islice(self._entries(count, words[_STEP]), most))[::-1],
-            tuple(sorted(filter(None, (self._get(at, _BATCH, Batch) for at in slots)))),
+            tuple(sorted({batch.step: batch for batch in filter(None, batches)}.values())),
             note(Note.AWAITING, schema.Awaiting),
             note(Note.FAILURE, schema.Failure),
             note(Note.ABANDONED, schema.Failure),

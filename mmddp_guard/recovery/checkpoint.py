@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
+import operator
 import os
 import shutil
 import threading
-from typing import Callable
+from concurrent.futures import Future
+from typing import Callable, NamedTuple
 
 import torch
 from torch import nn
@@ -20,6 +23,7 @@ from mmddp_guard.errors import failsafe
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.records.schema import SaveOffer, SaveResult
 from mmddp_guard.recovery import snapshots
+from mmddp_guard.recovery.backup import Backup
 from mmddp_guard.recovery.queued_updates import CannotRewind, QueuedUpdates, Restore
 from mmddp_guard.state import TrainingState, Updates
 
@@ -105,11 +109,24 @@ class PlainCheckpoints(CheckpointFormat):
         ) + "; scaler.load_state_dict(state['scaler'])" * (self._updates.scaler is not None)
 
 
+class UncheckedUpdate(NamedTuple):
+    """An update that is queued on the GPU, behind the check of its gradients.
+
+    Attributes:
+        is_good: This rank's answer, once the GPU has given it.
+        backup: None if the answer was there in time, and good.
+    """
+
+    is_good: Future[bool]
+    backup: Backup | None
+
+
 class EmergencySaver:
     """Runs on a thread of its own, while the one that trains is blocked or still computing.
 
     Attributes:
         saving_thread: so that the guard tells our ``torch.save`` from the user's.
+        unchecked: the latest update, until its step is known to be finite on all ranks.
     """
 
     def __init__(
@@ -118,6 +135,7 @@ class EmergencySaver:
         self._weights, self._updates, self.progress = weights, updates, _ = state
         self.format = own_format or PlainCheckpoints(weights.module, updates)
         self.saving_thread: int | None = None
+        self.unchecked: UncheckedUpdate | None = None
         self.work_dir = work_dir
         self._holds_lock = False
         self._parameters = list(weights.module.parameters())
@@ -145,10 +163,10 @@ class EmergencySaver:
             self._buffers = self._copier.snapshot()
 
     @failsafe(_NO_CHECKPOINT, give_up)
-    def before_update(self) -> None:
-        progress = self.progress
+    def before_update(self, unchecked: UncheckedUpdate | None) -> None:
+        progress, self.unchecked = self.progress, unchecked
         if progress.updated_at != progress.steps or not progress.steps:  # the step's first
-            self._queued.before_update(self._snapshot)
+            self._queued.before_update(self._snapshot, self.unchecked is not None)
 
     def _snapshot(self) -> Restore:
         progress, restore_host = self.progress, self.format.snapshot()
@@ -161,12 +179,35 @@ class EmergencySaver:
 
         return restore
 
+    @property
+    def only_updates_edit_weights(self) -> bool:
+        """An edit between updates could not be undone with them. One through ``.data`` leaves no
+        mark, and is most likely made to frozen weights, as by a momentum encoder."""
+        are_trained = all(map(operator.attrgetter('requires_grad'), self._parameters))
+        return are_trained and self._marks == backend.edit_marks(self._parameters)
+
+    @failsafe(_NO_CHECKPOINT, give_up)
+    def undo_update(self) -> None:
+        """Back to the state before the ``unchecked`` update, on the GPU and on the host."""
+        with self._updates.lock:
+            update, self.unchecked = self.unchecked, None
+            if update is None or update.backup is None:
+                return
+            sample, was_replaced = copy.copy(self._sample), not self.sees_updates()
+            has_restored_now = update.backup.restore()
+            self._queued.undo_latest()
+            if has_restored_now and not was_replaced:
+                self.note_weights()
+                self._queued.after_update()
+            else:  # it shows what has been done to the weights since
+                self._sample = sample
+
     def note_weights(self) -> None:
         self._marks = backend.edit_marks(self._parameters)
 
     def close(self) -> None:
         self._queued.forget()
-        self._buffers = None
+        self._buffers = self.unchecked = None
 
     @failsafe(_NO_CHECKPOINT, give_up)
     def after_update(self) -> None:
@@ -209,7 +250,7 @@ class EmergencySaver:
         if kind == 'drift':
             return offer._replace(obstacle="the ranks' weights differ")
         try:
-            obstacle = self._freeze(is_final)
+            obstacle = self._freeze(kind, is_final)
             with self._weights.accelerator.idle_stream():
                 obstacle = obstacle or self._doubt(kind) or self._damage()
                 fingerprint = 0 if obstacle else self._weights.fingerprint()
@@ -221,7 +262,7 @@ class EmergencySaver:
             step=self.progress.updated_at, fingerprint=fingerprint, obstacle=obstacle
         )
 
-    def _freeze(self, is_final: bool) -> str:
+    def _freeze(self, kind: str, is_final: bool) -> str:
         """The lock is kept, so no update can start from now on."""
         updates, progress = self._updates, self.progress
         if self._has_failed:
@@ -239,7 +280,15 @@ class EmergencySaver:
             return 'no step had been completed'
         if not self.sees_updates():
             return _REPLACED
-        self._queued.rewind(may_go_back=is_final)
+        update = self.unchecked
+        if self._queued.rewind(may_go_back=is_final) and update is not None:
+            if not update.is_good.result(_UPDATE_SECONDS):
+                self.undo_update()
+                self._queued.rewind(may_go_back=False)
+            elif kind == 'nonfinite':
+                return 'the last update was that of the step that was not finite'
+        if self._has_failed:
+            return 'the last update could not be undone'
         if progress.is_local:
             return 'the last update had gradients that were not averaged'
         return self.format.obstacle()

@@ -66,12 +66,12 @@ class QueuedUpdates:
     def _accelerator(self) -> backend.Accelerator:
         return backend.accelerator_of(self._parameters[0].device)
 
-    def before_update(self, snapshot_others: Callable[[], Restore]) -> None:
+    def before_update(self, snapshot_others: Callable[[], Restore], may_be_undone: bool) -> None:
         if self._end is None:
             return
         while self._queued and self._queued[0].start.query():
             self._queued.popleft()
-        if self._stream.query():  # the host has just waited for the GPU, so nothing holds this up
+        if not may_be_undone and self._stream.query():  # nothing on the GPU holds this one up
             return
         start = self._accelerator.record_event()
         is_known = all(map(_keeps_all_in_state, self._optimizers))
@@ -97,21 +97,33 @@ class QueuedUpdates:
             self._end = self._accelerator.record_event(self._stream)
             self._ended_at = time.monotonic()
 
-    def rewind(self, may_go_back: bool) -> None:
-        """Make the host's state fit the GPU's. No update may start from now on."""
+    def rewind(self, may_go_back: bool) -> bool:
+        """Make the host's state fit the GPU's. No update may start from now on.
+
+        Returns whether the GPU has made the latest update.
+        """
         if self._end is None:
-            return
+            return True
         deadline = self._ended_at + _GPU_SECONDS
         while not self._end.query() and time.monotonic() < deadline:
             time.sleep(0.01)
-        if not self._end.query():
+        is_made = bool(self._end.query())
+        if not is_made:
             self._go_back(may_go_back)
         self._rule_out_abort()
+        return is_made
+
+    def undo_latest(self) -> None:
+        self._restore(self._queued.pop())
 
     def _go_back(self, is_allowed: bool) -> None:
         first = next((update for update in self._queued if not update.start.query()), None)
         if first is None or not first.previous_end.query() or not is_allowed:
             raise CannotRewind('the GPU has not finished the last update')
+        self._restore(first)
+        self._must_stay_pending = first.start
+
+    def _restore(self, first: _Queued) -> None:
         if first.restore_others is None:
             raise CannotRewind('the optimizer has counted an update that the GPU has not made')
         if _addresses(self._parameters) != first.parameters:
@@ -120,7 +132,6 @@ class QueuedUpdates:
             _put_back(optimizer.state, states)
             for group, settings in zip(optimizer.param_groups, groups):
                 group.update({key: _restored(group.get(key), old) for key, old in settings.items()})
-        self._must_stay_pending = first.start
         first.restore_others()
 
     def _rule_out_abort(self) -> None:

@@ -14,7 +14,7 @@ from mmddp_guard.diagnosis.drops import with_skip_advice
 from mmddp_guard.diagnosis.judge import with_batches
 from mmddp_guard.errors import GuardError
 from mmddp_guard.records import store
-from mmddp_guard.records.schema import Finding, Job, Record
+from mmddp_guard.records.schema import Batch, Finding, Job, Record
 from mmddp_guard.recovery.checkpoint import EmergencySaver
 from mmddp_guard.tracing.tracer import RankTracer
 
@@ -33,21 +33,22 @@ class Stopper:
         """This run's records. May raise ``OSError``."""
         return store.folder_of(self._work_dir or store.temporary_work_dir(self._run), self._run)
 
-    def stop(self, finding: Finding) -> NoReturn:
+    def stop(self, finding: Finding, batch: Batch | None = None) -> NoReturn:
+        """``batch`` is that of the finding's step, if that is not the latest."""
         if self._tracer is not None and finding.kind == 'nonfinite':
             finding = self._tracer.recorder.all_reduces.explain_nan(finding)
         finding = with_skip_advice(finding, self._tracer is None or self._tracer.job.can_skip)
         try:
             if self._tracer is None or not self._tracer.submit(finding):
-                self._publish(finding)
+                self._publish(finding, batch or self._progress.batch)
         except Exception as error:  # a bug in there must not let the job go on
             raise GuardError(verdict.render(finding)) from error
         raise GuardError(verdict.render(finding._replace(paragraphs=())))
 
-    def _publish(self, finding: Finding) -> None:
+    def _publish(self, finding: Finding, batch: Batch) -> None:
         rank, progress = self.rank, self._progress
         job = Job({rank: socket.gethostname()})
-        records = {rank: Record(rank, progress.steps, batches=(progress.batch,))}
+        records = {rank: Record(rank, progress.steps, batches=(batch,))}
         finding = with_batches(finding, records)
         text = verdict.render(finding, verdict.stopping(job))
         document = verdict.as_json(finding, text, job, records)

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from mmddp_guard import backend
+from mmddp_guard.bitmask import numbers_in
 from mmddp_guard.comm.channel import GAVE_UP, Channel
 from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.drops import Cause
@@ -105,21 +106,21 @@ class CatchUp:
         launches = tuple(map(PeerLaunch.of, self._untold))
         self._untold.clear()
         if launches:
-            self._channel.post(_LAUNCHES, codec.dumps(_Launches(launches)))
+            self._channel.post(_LAUNCHES, codec.dumps(_Launches(launches)), is_urgent=True)
 
     def give_up(self, report: FailureReport) -> None:
         """This rank launches nothing more of its own."""
         with self._lock:
             self._tell()
             self._rounds += 1
-            self._alarms.post(_ALARM, codec.dumps(self._rounds))
-            self._channel.post(GAVE_UP, codec.dumps(report))
+            self._alarms.post(_ALARM, codec.dumps(self._rounds), is_urgent=True)
+            self._channel.give_up(codec.dumps(report))
 
     def run(self, reports: dict[int, FailureReport], flush_reducer: Callable[[], None]) -> None:
         """Join the peers' collectives until all have given up, and fill in their ``reports``."""
         channel, filler = self._channel, self._filler
         queues: dict[int, collections.deque[PeerLaunch]] = {
-            peer: collections.deque() for peer in channel.peers
+            peer: collections.deque() for peer in numbers_in(channel.peers)
         }
         while True:
             for queue in queues.values():

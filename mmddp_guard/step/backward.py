@@ -29,8 +29,8 @@ class GradientRepair:
     """Makes every rank launch the same collectives in the same order during backward.
 
     A rank that misses a parameter launches its bucket late. That is harmless while buckets are
-    the only traffic. If backward has collectives of its own, all ranks *hold* their buckets until
-    it has ended.
+    the only traffic. If backward has collectives of its own, all ranks *hold* their buckets: until
+    the last synchronised layer's backward has run, or, for any other collective, to the end.
 
     A backward that misses parameters may be followed by another that brings them. Unless it was the
     step's whole loss, the reduction is *deferred* until something needs it to be complete.
@@ -45,11 +45,13 @@ class GradientRepair:
         channel: Channel,
         patches: Patches,
         on_gradient_ready: Callable[[bool], None],
+        on_sync_layers_done: Callable[[], None],
     ) -> None:
         self.reducer = ReducerDriver(ddp, channel.rank, patches, on_gradient_ready)
         self.in_backward = self.total_ran = self._in_step = False
         self._layers = SyncLayers(ddp, channel, patches)
-        self._ddp, self._rank = ddp, channel.rank
+        self._ddp, self._rank, self._on_sync_layers_done = ddp, channel.rank, on_sync_layers_done
+        self._layers_left, self._layers_had_collectives = 0, False
         self._totals: set[Node] = set()  # those parsed in this step
         self._deferral: tuple[int, Patches] | None = None  # with the thread that trains
         self._own = set(map(id, self.reducer.parameters.tensors))
@@ -77,7 +79,8 @@ class GradientRepair:
 
     @property
     def must_hold(self) -> bool:
-        return self.reducer.holds or self._layers.any_recorded or self._layers.met_new_function
+        has_unknowns = self._layers.met_new_function or self._layers_had_collectives
+        return self.reducer.holds or self._layers.any_recorded or has_unknowns
 
     @contextlib.contextmanager
     def running_backward(self) -> Iterator[None]:
@@ -94,9 +97,26 @@ class GradientRepair:
 
     def begin_backward(self, call: Backward) -> Backward:
         """Adds a zero gradient for each synchronised layer that only other ranks' losses use."""
-        extra = self._extra_roots(call) if self._layers.any_recorded else []
+        self._layers_left = 0
+        if not self._layers.any_recorded:
+            return call
+        nodes, extra = self._layers.nodes(), self._extra_roots(call)
+        nodes -= self._layers.nodes()  # which leaves those that this backward runs, on every rank
+        self._layers_left = len(nodes)
+        for node in nodes:
+            node.register_hook(self._after_sync_layer)
         zeros = map(torch.zeros_like, extra)
         return Backward([*call.roots, *extra], [*call.gradients, *zeros], call.retain_graph)
+
+    def _after_sync_layer(self, *_: object) -> None:
+        self._layers_left -= 1
+        if not self._layers_left:
+            # Only a collective from here on could meet a bucket. But those so far may not all have
+            # been the layers' own, so a step without such layers holds its buckets.
+            self._launches_before, self._layers_had_collectives = self._launches, True
+            layers = self._layers
+            if not (layers.any_recorded or layers.met_new_function) and self.reducer.can_release:
+                self._on_sync_layers_done()
 
     def _extra_roots(self, call: Backward) -> list[Tensor]:
         reached, index_of = nodes_behind(call.roots), self.reducer.parameters.index_of

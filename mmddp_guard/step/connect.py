@@ -22,6 +22,8 @@ from mmddp_guard.tracing.steps import MessageTracer
 from mmddp_guard.tracing.tracer import RankTracer
 from mmddp_guard.wording import printable
 
+_GOAL = 'to start its guard'
+
 
 class HostSettings(NamedTuple):
     """What the core needs to know of a framework. ``hosts.base.Host`` explains each.
@@ -87,19 +89,24 @@ def connect(
         timeout_setting=setup.host.timeout_setting,
         can_skip=repairs and setup.host.marks_steps,
     )
-    tracer = _find_or_start_tracer(policy.rank, exchange, address, job, setup)
-    # A rank without a tracer sees no collective, and the others would wait for it.
-    wishes = _Wishes(options.lockstep and bool(tracer), skips and bool(tracer))
-    lockstep, skips = map(all, zip(*exchange.all_gather('wishes', wishes).values()))
-    alarms = Channel(exchange.connect_all('alarms', address), policy) if skips else None
-    links = exchange.connect_all('channel', address)
+    with contextlib.ExitStack() as on_error:
+        channel = exchange.open_channel('channel', address, nodes)
+        on_error.callback(channel.close)
+        tracer = _find_or_start_tracer(channel, address, job, setup)
+        # A rank without a tracer sees no collective, and the others would wait for it.
+        wishes = _Wishes(options.lockstep and bool(tracer), skips and bool(tracer))
+        lockstep, skips = map(all, zip(*channel.all_gather('wishes', wishes, _GOAL).values()))
+        alarms = exchange.open_channel('alarms', address, nodes) if skips else None
+        if skips:  # from here on, rank 0's store may go
+            channel.all_gather('connected', True, _GOAL)
+        on_error.pop_all()
     if tracer is None:
-        return Peers(Channel(links, policy), None, skips)
+        return Peers(channel, None, skips)
     tracer.note_earlier_collectives(group, torch.empty(0, device=device))
     if setup.host.works_after_backward:
         tracer.backward.next_phase = Phase.BETWEEN
     lockstep, tracer.has_lockstep = lockstep > tracer.has_lockstep, lockstep or tracer.has_lockstep
-    channel = Channel(links, policy, MessageTracer(tracer, exchange.name, ranks, group))
+    channel.tracer = MessageTracer(tracer, exchange.name, ranks, group)
     return Peers(channel, tracer, skips, lockstep, alarms)
 
 
@@ -108,19 +115,19 @@ def _meet(
 ) -> tuple[StoreExchange, dict[int, rendezvous.Node]]:
     store = backend.default_store()
     exchange = StoreExchange(store, ranks, policy)
-    return exchange, exchange.all_gather('node', rendezvous.this_node(backend.store_host(store)))
+    return exchange, exchange.meet(rendezvous.this_node(backend.store_host(store)))
 
 
 def _find_or_start_tracer(
-    rank: int, exchange: StoreExchange, address: str, job: Job, setup: Setup
+    channel: Channel, address: str, job: Job, setup: Setup
 ) -> RankTracer | None:
     """Whatever fails here, training goes on."""
-    in_use, first, link = RankTracer.in_use(), min(job.nodes), None
+    rank, in_use, first, link = channel.rank, RankTracer.in_use(), min(job.nodes), None
     if rank == first and in_use is None:
         with _warning_of_failure(rank):
             link = rendezvous.listen_for_monitors(rank, address, len(job.nodes))
     own = _Tracing(in_use is not None, None if link is None else link.coordinator)
-    everyones = exchange.all_gather('tracing', own)
+    everyones = channel.all_gather('tracing', own, _GOAL)
     coordinator = everyones[first].coordinator
     if coordinator is None or any(theirs.has_tracer for theirs in everyones.values()):
         if link is not None:

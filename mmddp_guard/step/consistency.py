@@ -8,6 +8,7 @@ import logging
 from typing import Mapping, NoReturn, Sequence
 
 from mmddp_guard import backend
+from mmddp_guard.bitmask import Mask, lowest
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.diagnosis import digests
 from mmddp_guard.diagnosis.digests import CollectiveDigest, swapped
@@ -45,13 +46,13 @@ class ConsistencyCheck:
         self._has_warned, self._fits, self._missed = False, True, 0
 
     def post(self, own: Mapping[str, CollectiveDigest] | None = None, whole_lane: str = '') -> None:
-        """Once in a step. In ``whole_lane``, all ranks must have come equally far."""
+        """Once in a step. In ``whole_lane`` all ranks have come equally far, and vote next."""
         self.check()
         if own is None:
             own = {} if self._recorder is None else self._recorder.digests()
         data = digests.encode(own)
         self._pending = own, data, whole_lane
-        self._channel.post(_DIGESTS, data)
+        self._channel.post(_DIGESTS, data, more_follows=bool(whole_lane))
 
     @failsafe(_UNCHECKED)
     def check(self) -> None:
@@ -59,9 +60,13 @@ class ConsistencyCheck:
             return
         (own, data, whole_lane), self._pending = self._pending, None
         replies = self._channel.collect(_DIGESTS, 'to finish backward')
-        if all(reply == data for reply in replies.values()):
+        if all(reply.payload == data for reply in replies):
             return
-        by_rank = {self._channel.rank: own, **{p: digests.decode(r) for p, r in replies.items()}}
+        # By the first rank of each digest, so that all ranks look at the same ones.
+        firsts = {data: self._channel.rank}
+        for reply in replies:
+            firsts[reply.payload] = min(lowest(reply.senders), firsts.get(reply.payload, 2**31))
+        by_rank = {rank: digests.decode(payload) for payload, rank in firsts.items()}
         if digests.calls_differ(by_rank, whole_lane):
             self._fail('their collectives did not fit')
         pairs = [p for p in digests.differing_orders(by_rank) if hash(p) not in self._cleared]
@@ -84,7 +89,7 @@ class ConsistencyCheck:
         self, pairs: Sequence[Sequence[Sequence[int]]], legend: Mapping[int, Site]
     ) -> None:
         channel = self._channel
-        for pair in () if self._has_warned or channel.rank > min(channel.peers) else pairs:
+        for pair in () if self._has_warned or channel.rank > lowest(channel.peers) else pairs:
             ours, theirs = ([legend[digest] for digest in order] for order in pair)
             lines = [describe_site(ours[at], 0) for at in swapped(ours, theirs, or_suspected=True)]
             if lines:
@@ -119,20 +124,20 @@ class ConsistencyCheck:
             self._fits = all(fits)
         return self._fits
 
-    def _check_late(self, lane: str, members: Sequence[int], digest: CollectiveDigest) -> bool:
+    def _check_late(self, lane: str, members: Mask, digest: CollectiveDigest) -> bool:
         if self._missed >= _MOST_MISSED:
             return False
         channel, topic = self._channel, f'{_LATE} {lane}'
-        peers = [peer for peer in channel.peers if peer in members]
+        peers = channel.peers & members
         sites = tuple(digest.legend[site] for site in digest.sites)
         own = LateCollectives(digest.calls, digest.digest, digest.windows, sites)
-        channel.post(topic, codec.dumps(own), peers)
+        channel.post(topic, codec.dumps(own), peers, number=own.calls)
         read = functools.partial(codec.loads, LateCollectives)
         replies = channel.collect_within(
             _LATE_SECONDS, topic, lambda data: read(data).calls < own.calls, peers
         )
-        self._missed = 0 if len(replies) == len(peers) else self._missed + 1
-        for theirs in map(read, set(replies.values())):
+        self._missed = 0 if sum(own.senders for own in replies) == peers else self._missed + 1
+        for theirs in map(read, {reply.payload for reply in replies}):
             if theirs.calls == own.calls and theirs.digest != own.digest:
                 self._fail('their collectives did not fit')
             is_comparable = (theirs.calls, theirs.windows) == (own.calls, own.windows)
@@ -155,13 +160,13 @@ class ConsistencyCheck:
             return
         blocks = not backend.caller_asked_for_async() if launch.blocks is None else launch.blocks
         channel, topic, digest = self._channel, f'lockstep {launch.entry.lane.name}', launch.digest
-        peers = [peer for peer in channel.peers if peer in launch.entry.lane.ranks]
+        peers = channel.peers & launch.entry.lane.members
         own = self._unconfirmed.setdefault(topic, collections.deque())
         own.append(b'' if digest is None else str(digest).encode())
         channel.post(topic, own[-1], peers)
         while digest is not None and own and (blocks or channel.has_arrived(topic, peers)):
             replies = channel.collect(topic, 'to reach the same collective', peers)
-            if len({own.popleft(), *replies.values()} - {b''}) > 1:
+            if len({own.popleft(), *(reply.payload for reply in replies)} - {b''}) > 1:
                 self._fail('their next collectives do not fit')
 
     def forget(self) -> None:

@@ -4,12 +4,16 @@
 begin_step         Write the step to the journal. Copy the buffers, for a rollback or a checkpoint.
 (forward)          DDP's ``prepare_for_backward`` is postponed. SyncBN-like layers are recorded.
 on_losses          Send this rank's losses to the peers, without waiting.
-before_backward    Prepare the reducer, unless its buckets must be held until backward has ended.
+before_backward    Prepare the reducer, unless its buckets must be held for backward's collectives.
                    Add SyncBN layers that only other ranks' losses use to this backward.
-after_backward     Vote: tell the peers which parameters got no gradient. Mark those as ready, so
-                   that DDP finishes. Restore the gradients that no rank had. Then ``decide``.
-decide             All ranks commit the step, drop it or stop, by what all of them have seen.
-before_update      Compare the collectives since backward, and check the gradients for NaN.
+(backward)         After the last SyncBN layer, release the buckets that were held.
+after_backward     Finish the checks of earlier steps. Vote: tell the peers which parameters got no
+                   gradient. Mark those as ready, so that DDP finishes. Restore the gradients that
+                   no rank had. Then ``decide``.
+decide             All ranks commit the step, drop it or stop, by what all of them have seen. Under
+                   ``no_sync``, or where a bad update can be undone, the losses are judged later.
+before_update      Compare the collectives since backward, and check the gradients for NaN. On a
+                   GPU, queue that check and copy the weights rather than wait.
 after_update       Note that the weights are those of a completed step.
 end_step           Log repairs, and now and then compare the ranks' weights.
 =================  ================================================================================
@@ -23,9 +27,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import sys
 import threading
 import traceback
-from typing import Callable, Iterator, Mapping, TypeVar, cast
+from typing import Callable, Iterator, Mapping, Sequence, TypeVar, cast
 
 import torch
 from torch import nn
@@ -35,27 +41,30 @@ from torch.optim import Optimizer
 from mmddp_guard import backend
 from mmddp_guard.backend.events import Backward, Event, Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.comm.channel import VOTES, WaitPolicy
+from mmddp_guard.diagnosis.repairs import Repair
 from mmddp_guard.errors import GuardError, PeerDisabled, StepDropped, is_the_jobs, report_bug
 from mmddp_guard.patching import Patches
 from mmddp_guard.recovery.checkpoint import EmergencySaver
 from mmddp_guard.recovery.skip import DropLog, StepSkipper
 from mmddp_guard.recovery.stop import Stopper
-from mmddp_guard.state import Progress, TrainingState, Updates, Weights
+from mmddp_guard.state import Progress, Step, TrainingState, Updates, Weights
 from mmddp_guard.step.backward import GradientRepair
 from mmddp_guard.step.connect import Setup, connect
 from mmddp_guard.step.consistency import ConsistencyCheck
 from mmddp_guard.step.finite import FiniteChecker
 from mmddp_guard.step.loss_values import Value
-from mmddp_guard.step.losses import LogVars, LossExchange
+from mmddp_guard.step.losses import MOST_PENDING, Exchange, HostCopier, LogVars, LossExchange
 from mmddp_guard.step.messages import StepCounts, Vote
 from mmddp_guard.step.optimizer import OptimizerGate
-from mmddp_guard.step.reducer import ReducerDriver, SavedGradients
+from mmddp_guard.step.reducer import ReducerDriver, SavedGradients, Votes
 from mmddp_guard.step.reporting import Reporter
+from mmddp_guard.step.update_queue import UpdateQueue
 from mmddp_guard.step.weights import WeightChecker
 from mmddp_guard.tracing.recorder import Launch
 from mmddp_guard.tracing.steps import StepTracer
 
 _Method = TypeVar('_Method', bound=Callable[..., object])
+_LAST_LOSSES_SECONDS = 10
 
 
 def _entry_point(
@@ -96,6 +105,7 @@ class StepController:
         self._wrapper = wrapper = backend.uncompiled(model)
         self._setup, self._patches, self._loss_lock = setup, Patches(), threading.RLock()
         self.is_disabled = self._has_stopped_voting = self._has_vote_bug = self._is_decided = False
+        self._reduced_at = 0
         self.reduced: Event[None, None] = Event()
         self.update_due: Event[None, bool] = Event()
         group = backend.group_of(wrapper)
@@ -124,7 +134,7 @@ class StepController:
             self.report.announce(len(ranks), self.obstacle, self.skipper.is_on)
         except BaseException:
             self._patches.undo()
-            self._disconnect(at_exit=False)
+            self._disconnect(False, lambda: None)
             raise
 
     def _build_parts(self, setup: Setup, optimizer: Optimizer | None, repairs: bool) -> None:
@@ -133,12 +143,16 @@ class StepController:
         stopper = Stopper(self.rank, peers.tracer, self._saver, setup.logger)
         self.repair: GradientRepair | None = None
         if repairs and weights.ddp is not None:
-            self.repair = GradientRepair(weights.ddp, channel, patches, self._on_gradient_ready)
+            self.repair = GradientRepair(
+                weights.ddp, channel, patches, self._on_gradient_ready, self._release_buckets
+            )
             self.trace.follow(weights.ddp)
-        self._losses = LossExchange(channel)
+        self._copier = HostCopier()
+        self._losses = LossExchange(channel, self._copier, self._keep_batch)
         self._consistency = ConsistencyCheck(channel, self.trace.recorder, peers.lockstep)
         self.finite = FiniteChecker(state, channel, stopper, warn)
         self.finite.has_scaler = hasattr(optimizer, '_amp_stash') or self.obstacle == 'DeepSpeed'
+        self._queue = UpdateQueue(state, self.finite, self._saver, setup.host)
         self.weight_checker = WeightChecker(state, channel, stopper, warn)
         self.weight_checker.install(patches, self.trace.recorder)
         drop_log = DropLog(warn, stopper.folder, writes=self.report.is_first)
@@ -151,6 +165,7 @@ class StepController:
     def _subscribe(self) -> None:
         patches, recorder = self._patches, self.trace.recorder
         TorchEvents.backward.subscribe(patches, Order.STEP, self._on_backward)
+        TorchEvents.save.listen(patches, Order.STEP, self._on_save)
         TorchEvents.join_exit.subscribe(patches, Order.STEP, _on_join_exit)
         if self.repair is not None:
             TorchEvents.rebuild_buckets.subscribe(patches, Order.STEP, self._on_forward)
@@ -183,8 +198,8 @@ class StepController:
         finally:
             self.trace.end_step(error)
             del error  # it would keep the step's tensors, through this frame
-            self.progress.in_step = False
-            self.end_step()
+            ended, self.progress.in_step = self.progress.now, False
+            self.end_step(ended)
 
     @_entry_point()
     def begin_step(self) -> None:
@@ -233,7 +248,7 @@ class StepController:
         reducer = cast(GradientRepair, self.repair).reducer
         is_ddps_call = reducer.owns(call.args[0]) and not reducer.is_preparing
         if is_ddps_call:
-            self.report.note_repairs(reducer.take_repairs(), self.obstacle)
+            self._note_repairs(reducer.take_repairs())
         if not (is_ddps_call and reducer.postpone(call.args[1])):
             proceed(call)
 
@@ -241,34 +256,48 @@ class StepController:
 
     def on_losses(self, values: Mapping[str, Value], lacks_graph: bool) -> dict[str, float]:
         """Each value's mean over the ranks that have it. Reading the result waits for them."""
-        log_vars = LogVars.pending(values, self.collect_losses)
-        self._send_losses(log_vars, lacks_graph and self.obstacle is None, True)
-        return log_vars
+        wait = functools.partial(self.collect_losses, self.progress.steps_run)
+        exchange = Exchange(LogVars.pending(values, wait), self.progress.now, True)
+        self._send_losses(exchange, lacks_graph and self.obstacle is None)
+        return exchange.log_vars
 
     @_entry_point(lambda self, keys: {self.rank: keys})
     def gather_keys(self, keys: tuple[str, ...]) -> dict[int, tuple[str, ...]]:
-        self._send_losses(LogVars.pending(dict.fromkeys(keys, 0.0)), False, False)
+        exchange = Exchange(LogVars.pending(dict.fromkeys(keys, 0.0)), self.progress.now, False)
+        self._send_losses(exchange, False)
         self.collect_losses()
-        return {self.rank: keys} if self.is_disabled else dict(self._losses.keys)
+        return {self.rank: keys} if self.is_disabled else exchange.keys_by_rank()
 
     @_entry_point()
-    def _send_losses(self, log_vars: LogVars, lacks_graph: bool, are_losses: bool) -> None:
+    def _send_losses(self, exchange: Exchange, lacks_graph: bool) -> None:
         if self.obstacle is not None and self.progress.in_step:
             self._consistency.post()  # no vote will follow backward
         with self._loss_lock:
-            self.collect_losses()
-            self.finite.expect_losses(are_losses)
-            batch = self.progress.batch_digest() if are_losses else b''
-            self._losses.start(log_vars, self._place(), lacks_graph, batch)
-        self.report.debug('sent the losses %s', list(log_vars.local))
+            pending = self._losses.pending
+            if len(pending) >= MOST_PENDING or (pending and not self.progress.in_step):
+                self.collect_losses(pending[0].run)
+            self.finite.expect_losses(exchange)
+            self._losses.start(exchange, self._place(), lacks_graph, self.progress.batch_digest())
+        self.report.debug('sent the losses %s', list(exchange.log_vars.local))
 
     @_entry_point()
-    def collect_losses(self) -> None:
+    def collect_losses(self, up_to: float = math.inf) -> None:
+        """Wait for those of the first ``up_to`` steps."""
         with self._loss_lock:  # a logging thread may be the one that reads
-            losses = self._losses.finish()
-            if losses is not None:
-                self.report.note_repairs(self._losses.repairs(losses), self.obstacle)
-                self.finite.read(losses)
+            for exchange in iter(lambda: self._losses.finish(up_to), None):
+                self.finite.read(exchange)
+                self._note_repairs(exchange.repairs(), exchange.step)
+
+    def _keep_batch(self, step: Step) -> None:
+        if not self.finite.has_kept_batch:
+            self.finite.has_kept_batch = True
+            self.trace.keep_batch(step.batch)
+
+    def _note_repairs(self, repairs: Sequence[Repair], step: Step | None = None) -> None:
+        self.report.note_repairs(repairs, step)
+        if not self.progress.in_step:
+            awaited, dropped = self._losses.pending, self.skipper.log.count
+            self.report.log_repairs(awaited, self.obstacle, dropped, self.trace.recorder)
 
     def _place(self, reduces_again: bool = False) -> int:
         """A number that is equal on ranks which are at the same point of training."""
@@ -314,6 +343,13 @@ class StepController:
                 self.finite.check_local_gradients(clear_nan=False)
                 self.trace.wait_for_reduction()
 
+    @_entry_point()
+    def _release_buckets(self) -> None:
+        """After the last SyncBN layer's backward, in autograd's thread."""
+        self.report.debug('SyncBN is done, so the buckets overlap with the rest of backward')
+        self.trace.begin_reduction(self.progress.steps_run)
+        cast(GradientRepair, self.repair).reducer.release()
+
     def after_backward(self, repair: GradientRepair, call: Backward) -> None:
         """Inside ``backward()``, so unscaling, clipping and the optimizer see final gradients."""
         if self._is_time_to_reduce(repair, call):
@@ -326,9 +362,8 @@ class StepController:
             return False  # another model's
         if repair.needs_second_reduction():
             with self._loss_lock:  # raises unless all ranks do this
-                self.collect_losses()
-                self.finite.expect_losses(False)
-                self._losses.start(LogVars.pending({}), self._place(reduces_again=True))
+                exchange = Exchange(LogVars.pending({}), self.progress.now, False)
+                self._losses.start(exchange, self._place(reduces_again=True))
             self.collect_losses()
             reducer.reopen()
         if not reducer.is_owed:
@@ -349,6 +384,9 @@ class StepController:
 
     def _reduce(self, repair: GradientRepair) -> None:
         reducer = repair.reducer
+        # No peer updates without our vote, so none builds on an update that we have undone.
+        self._check_earlier_steps(min(self._reduced_at, self.progress.steps_run - 1))
+        self._reduced_at = self.progress.steps_run
         self._before_vote(repair)
         vote, saved = self._send_vote(reducer)
         # If all ranks hold, none is blocked in its reducer. Hearing from them first means that our
@@ -378,10 +416,10 @@ class StepController:
         return vote, saved
 
     @_entry_point(lambda *_: {}, is_for_votes=True)
-    def _collect_votes(self, own: Vote) -> dict[int, Vote]:
+    def _collect_votes(self, own: Vote) -> Votes:
         replies = self._channel.collect(VOTES, 'to finish backward')
         self._check_collectives()
-        return {self.rank: own, **{peer: Vote.decode(data) for peer, data in replies.items()}}
+        return {1 << self.rank: own, **{it.senders: Vote.decode(it.payload) for it in replies}}
 
     @_entry_point()
     def _after_buckets(self, repair: GradientRepair) -> None:
@@ -390,7 +428,7 @@ class StepController:
         repair.end_reduction()
 
     @_entry_point(lambda self, *given: self._commit_without_votes(*given), is_for_votes=True)
-    def _commit(self, reducer: ReducerDriver, votes: dict[int, Vote], old: SavedGradients) -> None:
+    def _commit(self, reducer: ReducerDriver, votes: Votes, old: SavedGradients) -> None:
         reducer.commit(votes, old)
 
     @_entry_point()
@@ -401,7 +439,7 @@ class StepController:
             if self.skipper.ends_dropped_window:
                 self._may_update()  # ahead of the clipping, whose norm the hosts log
         else:
-            self.report.note_repairs(reducer.take_repairs(), self.obstacle)
+            self._note_repairs(reducer.take_repairs())
         self.reduced.emit(None, lambda _: None)
 
     @_entry_point()
@@ -424,7 +462,11 @@ class StepController:
         """
         if self._is_decided or not self.progress.in_step:
             return
-        self.collect_losses()
+        if self._may_postpone(may_ask) and self.finite.postpone():
+            self.report.debug('the losses are judged later')
+            self._is_decided = True
+            return
+        self._check_earlier_steps()
         causes = self.finite.find_causes(may_ask, always_asks=self._peers.skips)
         if causes:
             self.report.debug('not finite on ranks %s', list(causes))
@@ -437,6 +479,36 @@ class StepController:
         self.finite.stop_or_go_on(causes, is_reduced, bool(is_sure_to_see_update))
         self._is_decided = True
 
+    @property
+    def _may_check_later(self) -> bool:
+        """A step can only be dropped at once. And without votes, nothing holds the peers back."""
+        return self._setup.host.marks_steps and not (self._peers.skips or self.obstacle)
+
+    def _may_postpone(self, precedes_update: bool) -> bool:
+        if not self._may_check_later:
+            return False
+        if precedes_update:
+            gains = self._queue.is_in_use or (self._weights.is_on_device and self.finite.is_scaled)
+        else:
+            gains = self._weights.is_on_device or bool(self._channel.peers)
+        return gains and self._saver.sees_updates()
+
+    @_entry_point()
+    def _check_earlier_steps(self, up_to: float = math.inf) -> None:
+        """Wait for the losses of the first ``up_to`` steps, and for the last update's check."""
+        queued = self._queue.check
+        self.collect_losses(up_to if queued is None else max(up_to, queued.step.run))
+        check = self._queue.take()
+        if self.finite.judge_postponed():
+            self.weight_checker.require_finite()
+        if check is not None:
+            self.finite.finish_check(check)
+            self._saver.unchecked = None
+
+    def _on_save(self, _: TorchCall) -> None:
+        if self._queue.check is not None and self.weight_checker.is_training_thread:
+            self._check_earlier_steps(0)
+
     # The update. OptimizerGate calls these.
 
     def before_update(self) -> bool:
@@ -446,6 +518,8 @@ class StepController:
     @_entry_point(lambda self: self._reduce_unguarded() or True)
     def _may_update(self) -> bool:
         self._require_reduced()
+        if self._queue.check is not None:
+            self._check_earlier_steps(0)
         self.decide(may_ask=not self._is_unreduced)
         self.progress.fits = self._consistency.check_since_reduction()
         allowed = self.skipper.may_update()
@@ -454,10 +528,29 @@ class StepController:
             self.finite.forget()
         return allowed
 
+    @_entry_point(lambda *_: False)
+    def queue_check(self, optimizer: Optimizer) -> bool:
+        """Instead of ``check_gradients``. Returns whether the update may go ahead unchecked."""
+        is_queued = self._may_check_later and self._queue.begin(optimizer, self._copier)
+        if is_queued and self._queue.is_known_bad:
+            self._check_earlier_steps(0)  # which stops the job
+        return is_queued
+
+    @_entry_point()
+    def queue_undo(self) -> None:
+        self._queue.queue_undo()
+
+    def check_unless_undo_is_queued(self) -> None:
+        """Even then, the GPU has been at work while the host ran the optimizer."""
+        if not self._queue.undoes_itself:
+            self._check_earlier_steps(0)
+
     @_entry_point()
     def check_gradients(self, optimizer: Optimizer) -> None:
         """At the last moment, since a wrapper or a hook may deal with a NaN by itself."""
         if not (self.skipper.is_on and self.progress.in_step):
+            if not self.finite.is_scaled and self.finite.is_behind:
+                self._check_earlier_steps()
             self.finite.check_update(optimizer)
 
     @_entry_point(lambda *_: False)
@@ -467,7 +560,7 @@ class StepController:
 
     @_entry_point()
     def on_update_start(self) -> None:
-        self._saver.before_update()
+        self._saver.before_update(self._queue.update)
 
     @_entry_point()
     def after_update(self) -> None:
@@ -504,9 +597,12 @@ class StepController:
     @_entry_point(lambda self: self._reduce_unguarded())
     def _finish_step(self) -> None:
         self._require_reduced()
-        self.collect_losses()
         self._consistency.check()
         self.decide()
+        if self._queue.check is None and not self.finite.is_behind:
+            self.collect_losses()
+        elif self._queue.check is None or self._queue.is_known_bad:
+            self._check_earlier_steps(0)  # those whose logs have been read
 
     @_entry_point(lambda *_: False)
     def _drop_step(self, error: BaseException) -> bool:
@@ -552,10 +648,12 @@ class StepController:
             repair.reset(must_hold=any(report.must_hold for report in reports.values()))
         return skipper.count_drop(reports)
 
-    @_entry_point(lambda self: self.repair and self.repair.end_step())
-    def end_step(self) -> None:
-        repairs = [] if self.repair is None else self.repair.end_step()
-        self.report.end_step(repairs, self.obstacle, self.skipper.log.count, self.trace.recorder)
+    @_entry_point(lambda self, _: self.repair and self.repair.end_step())
+    def end_step(self, step: Step) -> None:
+        self._note_repairs([] if self.repair is None else self.repair.end_step(), step)
+        if self.trace.recorder is not None:
+            is_behind = self.finite.is_behind or self._queue.check is not None
+            self.trace.recorder.all_reduces.keeps_earlier = is_behind
         if self.repair is not None and self.report.is_time_to_name_unused:
             self.report.name_unused(self.repair.reducer)
         self.report.debug('dropped' if self.skipper.is_void else 'end')
@@ -570,6 +668,7 @@ class StepController:
         if self.repair is not None and ddp is not None and self.obstacle is None:
             self.obstacle = backend.reducer_mode(ddp)
             if self.obstacle is not None:
+                self._check_earlier_steps()
                 self.skipper.turn_off()
                 self.report.announce_obstacle(self.obstacle)
         is_joining = backend.is_joining(self._wrapper)
@@ -593,6 +692,7 @@ class StepController:
 
     @_entry_point()
     def check_weights(self) -> None:
+        self._check_earlier_steps()
         self.report.debug("comparing the ranks' weights")
         self.weight_checker.compare()
 
@@ -610,26 +710,39 @@ class StepController:
         with contextlib.suppress(GuardError):
             self.finish_deferred_reduction()
             self.collect_losses()
+        if self._queue.check is not None or (self.finite.is_behind and not self._losses.pending):
+            self._check_earlier_steps()
         if self.progress.updates:
             self.weight_checker.require_finite(on_all_ranks=True)
 
     def close(self, at_exit: bool) -> None:
         """It waits for no peer without a limit."""
         self._patches.undo()
-        self._losses.close()
         self.finite.forget()
         try:
+            self.report.log_repairs((), self.obstacle, self.skipper.log.count, self.trace.recorder)
             self.report.end_run(None if self.repair is None else self.repair.reducer)
             self.skipper.log.end_run(self.progress.steps_run)
         finally:
-            self._disconnect(at_exit)
+            self._disconnect(at_exit, self._await_last_step)
 
-    def _disconnect(self, at_exit: bool) -> None:
+    def _await_last_step(self) -> None:
+        """For a script that ends without ``close()``, while its GPU may still be at work."""
+        has_failed = sys.exc_info()[0] is not None or hasattr(sys, 'last_value')
+        seconds = 0 if has_failed or self.is_disabled else _LAST_LOSSES_SECONDS
+        self._losses.close(seconds)
+        bad = self._queue.close(seconds)
+        if bad is not None:
+            self.report.warn(f'mmddp_guard: {bad.label} was not finite, so its update is left out.')
+        self._copier.close()
+
+    def _disconnect(self, at_exit: bool, finish: Callable[[], None]) -> None:
         tracer = self._peers.tracer
         try:
             if tracer is not None:  # first: the monitors must learn why, ahead of the peers
                 tracer.has_lockstep &= not self._peers.lockstep
                 tracer.detach(self.trace, self._saver.answer, at_exit)
+            finish()
         finally:
             self._saver.close()
             for channel in filter(None, (self._channel, self._peers.alarms)):

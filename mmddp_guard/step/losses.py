@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import collections
+import json
 import math
 import queue
+import struct
 import threading
+import time
+import zlib
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Callable, Dict, Mapping, Sequence, TypeVar
 
@@ -13,15 +19,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mmddp_guard import backend
+from mmddp_guard.bitmask import lowest, numbers_in
 from mmddp_guard.comm.channel import Channel
+from mmddp_guard.diagnosis.drops import Cause
 from mmddp_guard.diagnosis.repairs import Kind, Repair, key_repairs
 from mmddp_guard.errors import DisagreementError, GuardError, is_the_jobs
+from mmddp_guard.state import Step
 from mmddp_guard.step import loss_values
 from mmddp_guard.step.loss_values import TOTAL, Value
-from mmddp_guard.step.messages import Losses, columns_by_key, mean_over_ranks
+from mmddp_guard.step.messages import Losses, reduce_over_ranks
 from mmddp_guard.wording import name_ranks
 
+MOST_PENDING = 64
 _TOPIC = 'losses'
+_BATCH_HASH = struct.Struct('!II')  # a rank, and a hash of its images' paths or else of its losses
 _T = TypeVar('_T')
 _METHODS = (
     '__contains__ __delitem__ __eq__ __getitem__ __ior__ __iter__ __len__ __ne__ __or__ __repr__ '
@@ -30,95 +41,149 @@ _METHODS = (
 )
 
 
+class Exchange:
+    """One round of losses, or only of keys.
+
+    Attributes:
+        total: This rank's, if it has one.
+        losses: Every rank's. Empty until they have come.
+        causes, missing: By rank, a total that is not finite, and the loss keys that it lacks.
+    """
+
+    def __init__(self, log_vars: LogVars, step: Step, are_losses: bool) -> None:
+        self.log_vars, self.step, self.are_losses = log_vars, step, are_losses
+        self.is_training = are_losses and step.is_inside and torch.is_grad_enabled()
+        self.total = log_vars.local.get(TOTAL)
+        self.losses: list[Losses] = []
+        self.notes = b''
+        self.causes: dict[int, Cause] = {}
+        self.missing: dict[int, list[str]] = {}
+
+    def keys_by_rank(self) -> dict[int, tuple[str, ...]]:
+        return {rank: own.keys for own in self.losses for rank in numbers_in(own.ranks)}
+
+    @property
+    def keys_differ(self) -> bool:
+        return any(own.keys != self.losses[0].keys for own in self.losses)
+
+    def repairs(self) -> list[Repair]:
+        without = [rank for own in self.losses if own.lacks_graph for rank in numbers_in(own.ranks)]
+        of_keys = key_repairs(self.keys_by_rank()) if self.keys_differ else []
+        return [Repair(Kind.NO_LOSS, rank) for rank in without] + of_keys
+
+    def batch_hashes(self) -> dict[int, int]:
+        """By rank. Complete on the first rank, and empty if no two are equal."""
+        hashes = memoryview(self.notes).cast('I')[1::2]
+        return dict(_BATCH_HASH.iter_unpack(self.notes)) if len(set(hashes)) < len(hashes) else {}
+
+
 class LossExchange:
     """``start`` sends this rank's values, and ``finish`` waits for those of the others.
 
     A message leaves without further help from the training thread. That is why one rank can
     read its ``log_vars`` while its peers are blocked in backward.
+
+    Args:
+        on_nonfinite: Called before a total that is not finite is sent, on any thread.
     """
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel, self._copier = channel, HostCopier()
-        self.keys: dict[int, tuple[str, ...]] = {}  # in each rank's latest message
-        self._pending: tuple[Future[Losses], LogVars] | None = None
+    def __init__(
+        self, channel: Channel, copier: HostCopier, on_nonfinite: Callable[[Step], None]
+    ) -> None:
+        self._channel, self._copier, self._on_nonfinite = channel, copier, on_nonfinite
+        self._pending: collections.deque[tuple[Exchange, int, Future[None]]] = collections.deque()
         self._failure: GuardError | None = None
         self._send_lock, self._attempt = threading.Lock(), 0
 
-    def start(
-        self, log_vars: LogVars, place: int, lacks_graph: bool = False, batch: bytes = b''
-    ) -> None:
-        """The previous exchange must have been finished."""
-        keys, attempt, channel = tuple(log_vars.local), self._attempt, self._channel
-        previous_keys = self.keys.get(channel.rank, ())
+    @property
+    def pending(self) -> list[Step]:
+        """Oldest first."""
+        return [exchange.step for exchange, _, _ in self._pending]
 
-        def send(floats: list[float]) -> Losses:
-            own = Losses(place, lacks_graph, keys, tuple(floats), batch)
+    def start(
+        self, exchange: Exchange, place: int, lacks_graph: bool = False, batch: bytes = b''
+    ) -> None:
+        local, attempt, channel = exchange.log_vars.local, self._attempt, self._channel
+        keys = tuple(local)
+
+        def send(floats: list[float]) -> None:
+            own = Losses(1 << channel.rank, place, lacks_graph, keys, tuple(floats))
+            if (
+                exchange.is_training
+                and TOTAL in keys
+                and not math.isfinite(floats[keys.index(TOTAL)])
+            ):
+                self._on_nonfinite(exchange.step)
+            hashed = zlib.crc32(batch or struct.pack(f'{len(floats)}d', *floats))
+            notes = _BATCH_HASH.pack(channel.rank, hashed)
             with self._send_lock:
                 if attempt == self._attempt:
-                    channel.post(_TOPIC, own.encode(previous_keys))
-            return own
+                    channel.post(_TOPIC, own.encode(), sums=own.sums, notes=notes)
 
-        sent = self._copier.read(list(log_vars.local.values()), send)
+        sent = self._copier.read(list(local.values()), send)
         if sent.done():
             sent.result()  # raise now, before peers wait for a message that never left
-        sent.add_done_callback(self._release_peers)
-        self.keys[channel.rank], self._pending = keys, (sent, log_vars)
+        else:
+            sent.add_done_callback(self._release_peers)
+        self._pending.append((exchange, place, sent))
 
-    def _release_peers(self, sent: Future[Losses]) -> None:
+    def _release_peers(self, sent: Future[None]) -> None:
         """After a bug in the sending thread. This rank may be blocked in backward by then."""
         error = sent.exception()
         if error is not None and not is_the_jobs(error):
             self._channel.announce_disabled()
 
-    def finish(self) -> dict[int, Losses] | None:
-        """Fill the latest ``log_vars``, and return every rank's values. None if that is done."""
+    def finish(self, up_to: float) -> Exchange | None:
+        """Fill and return the oldest one, unless none is left of the first ``up_to`` steps."""
         if self._failure is not None:
             raise self._failure
-        if self._pending is None:
+        if not self._pending or self._pending[0][0].step.run > up_to:
             return None
-        sent, log_vars = self._pending
+        exchange, place, sent = self._pending[0]
         try:
-            losses = self._gather(sent.result())
+            sent.result()
+            self._gather(exchange, place)
         except GuardError as error:
             self._failure = error  # later messages would pair up wrongly
             raise
-        self._pending = None
-        means = mean_over_ranks(losses)
+        self._pending.popleft()
+        means = reduce_over_ranks(exchange.losses)
         if TOTAL in means:
             means[TOTAL] = means.pop(TOTAL)
-        log_vars.fill(means)
-        return losses
-
-    def repairs(self, losses: Mapping[int, Losses]) -> list[Repair]:
-        repairs = [Repair(Kind.NO_LOSS, rank) for rank in losses if losses[rank].lacks_graph]
-        return repairs + (key_repairs(self.keys) if len(set(self.keys.values())) > 1 else [])
+        exchange.log_vars.fill(means)
+        return exchange
 
     def abandon(self) -> None:
         """Start afresh. What has not been sent yet never will be."""
         with self._send_lock:
             self._attempt += 1
-            if self._pending is not None:
-                self._pending[1].fill({})
-            self._pending, self.keys = None, {}
+            while self._pending:
+                self._pending.pop()[0].log_vars.fill({})
 
-    def close(self) -> None:
-        self._copier.close()
+    def close(self, seconds: float) -> None:
+        """A peer may have yet to read its logs, for which this rank must send, and relay."""
+        deadline, channel = time.monotonic() + seconds, self._channel
+        while self._pending and self._failure is None:
+            sent = self._pending.popleft()[2]
+            futures.wait([sent], max(deadline - time.monotonic(), 0))
+            if channel.relay is not None:
+                channel.collect_within(deadline - time.monotonic(), _TOPIC, lambda _: False)
 
-    def _gather(self, own: Losses) -> dict[int, Losses]:
-        losses = {self._channel.rank: own}
-        for peer, data in self._channel.collect(_TOPIC, 'to parse its losses').items():
-            losses[peer] = Losses.decode(data, self.keys.get(peer, ()))
-            self.keys[peer] = losses[peer].keys
-        elsewhere = [rank for rank in losses if losses[rank].place != own.place]
+    def _gather(self, exchange: Exchange, place: int) -> None:
+        channel = self._channel
+        messages = channel.collect(_TOPIC, 'to parse its losses', channel.peers | 1 << channel.rank)
+        messages.sort(key=lambda own: lowest(own.senders))
+        losses = [Losses.decode(own.senders, own.payload, own.sums or ()) for own in messages]
+        elsewhere = sum(own.ranks for own in losses if own.place != place)
         if elsewhere:
             error = DisagreementError(
-                f'rank {self._channel.rank} and {name_ranks(elsewhere)} are out of step',
+                f'rank {channel.rank} and {name_ranks(numbers_in(elsewhere))} are out of step',
                 'For each batch, every rank must run the model, call parse_losses and call '
                 'backward() equally often, in validation too. A rank without a loss lets its model '
                 'return None or no key, rather than skip a call.',
             )
-            self._channel.fail(error)
-        return losses
+            channel.fail(error)
+        exchange.losses, exchange.notes = losses, b''.join([own.notes for own in messages])
 
 
 class LogVars(Dict[str, float]):
@@ -192,7 +257,7 @@ class HostCopier:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
 
     def read(self, values: Sequence[Value], then: Callable[[list[float]], _T]) -> Future[_T]:
-        """Call ``then`` with the values as floats, whatever the calling thread does next."""
+        """Call ``then`` with the values as floats, in the order of the calls of this."""
         floats = [0.0 if isinstance(value, Tensor) else float(value) for value in values]
         batches: dict[object, dict[int, Tensor]] = {}
         for index, value in enumerate(values):
@@ -214,7 +279,7 @@ class HostCopier:
             except Exception as error:
                 result.set_exception(error)
 
-        if any(copy.wait is not None for copy in copies):
+        if self._jobs is not None or any(copy.wait is not None for copy in copies):
             self._submit(finish)
         else:
             finish()
@@ -263,26 +328,29 @@ def reduce_dict(
         floats = copier.read(list(means.values()), tuple).result()
     finally:
         copier.close()
-    own = Losses(0, False, tuple(means), floats)
+    own = Losses(1 << rank, 0, False, tuple(means), floats)
     tensors = [value for value in means.values() if isinstance(value, Tensor)]
     device = backend.collective_device() if is_distributed else torch.device('cpu')
     if device.type != 'cpu':  # a script need not have set the current device
         device = next((tensor.device for tensor in tensors if backend.is_on_device(tensor)), device)
-    columns = columns_by_key(_gather(own, device) if is_distributed else {rank: own})
-    keys, divides = sorted(columns), avg if average is None else average
-    results = [sum(columns[key]) / (len(columns[key]) if divides else 1) for key in keys]
+    everyones = _gather(own, device) if is_distributed else [own]
+    reduced = reduce_over_ranks(everyones, avg if average is None else average)
+    keys = sorted(reduced)
+    results = [reduced[key] for key in keys]
     is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
     stacked = torch.tensor(results, dtype=torch.float64 if is_double else torch.float32)
     return dict(zip(keys, stacked.to(tensors[0].device if tensors else device)))
 
 
-def _gather(own: Losses, device: torch.device) -> dict[int, Losses]:
-    data = own.encode(())
+def _gather(own: Losses, device: torch.device) -> list[Losses]:
+    data = json.dumps([own.keys, own.sums]).encode()
     longest = torch.tensor([len(data)], device=device)
     dist.all_reduce(longest, dist.ReduceOp.MAX)
     padded = torch.tensor(list(data.ljust(int(longest), b'\0')), dtype=torch.uint8, device=device)
     parts = [torch.empty_like(padded) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, padded)
     # All zeros, as from a rank that is dropping the step, read as no keys.
-    rows = torch.stack(parts).tolist()
-    return {rank: Losses.decode(bytes(row), ()) for rank, row in enumerate(rows)}
+    rows = [
+        json.loads(bytes(row).rstrip(b'\0') or '[[],[]]') for row in torch.stack(parts).tolist()
+    ]
+    return [Losses(1 << rank, 0, False, keys, sums) for rank, (keys, sums) in enumerate(rows)]

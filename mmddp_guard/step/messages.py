@@ -5,58 +5,70 @@ It reads their types, so these are written in a form that Python 3.7 can evaluat
 
 from __future__ import annotations
 
+import functools
 import json
+import math
 import struct
-from typing import Dict, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, NamedTuple, Optional, Sequence, Tuple
 
+from mmddp_guard.bitmask import Mask, lowest, mask_of, numbers_in, size_of
 from mmddp_guard.records.schema import Site
 
 _LOSSES_HEADER = struct.Struct('!Q?I')  # place, lacks_graph, size of the keys
 
 
 class Losses(NamedTuple):
-    """One rank's logged values. ``place`` tells which calls on two ranks belong together.
+    """The logged values of the ``ranks`` that differ in nothing but their finite values.
 
-    ``batch`` is a digest of the images' paths, if those are known.
+    Attributes:
+        place: Tells which calls on two ranks belong together.
+        sums: For each key, over these ranks.
+        nonfinite: For each key its value, or 0 where that is finite. Empty if all are.
     """
 
+    ranks: Mask
     place: int
     lacks_graph: bool
     keys: tuple[str, ...]
-    values: tuple[float, ...]
-    batch: bytes = b''
+    sums: tuple[float, ...]
+    nonfinite: tuple[float, ...] = ()
 
-    def encode(self, previous_keys: Sequence[str]) -> bytes:
-        """Keys travel only when they differ from those in the sender's previous message."""
-        keys = b'' if self.keys == previous_keys else json.dumps(self.keys).encode()
-        header = _LOSSES_HEADER.pack(self.place, self.lacks_graph, len(keys))
-        return header + keys + struct.pack(f'!{len(self.values)}d', *self.values) + self.batch
+    def encode(self) -> bytes:
+        """All but the ranks and the sums, so that it is equal on the ranks of a healthy step."""
+        keys = _encoded_keys(self.keys)
+        data = _LOSSES_HEADER.pack(self.place, self.lacks_graph, len(keys)) + keys
+        if all(map(math.isfinite, self.sums)):
+            return data
+        return data + json.dumps([0 if math.isfinite(own) else own for own in self.sums]).encode()
 
     @classmethod
-    def decode(cls, data: bytes, previous_keys: tuple[str, ...]) -> Losses:
+    def decode(cls, ranks: Mask, data: bytes, sums: tuple[float, ...]) -> Losses:
         place, lacks_graph, keys_size = _LOSSES_HEADER.unpack_from(data)
         end = _LOSSES_HEADER.size + keys_size
-        keys = tuple(json.loads(data[_LOSSES_HEADER.size : end])) if keys_size else previous_keys
-        values = struct.unpack_from(f'!{len(keys)}d', data, end)
-        return cls(place, lacks_graph, keys, values, data[end + 8 * len(keys) :])
+        nonfinite = tuple(json.loads(data[end:])) if len(data) > end else ()
+        keys = _decoded_keys(data[_LOSSES_HEADER.size : end])
+        return cls(ranks, place, lacks_graph, keys, sums, nonfinite)
 
 
-def columns_by_key(losses: Mapping[int, Losses]) -> dict[str, list[float]]:
-    """Each key's values, in the order of the ranks that have it."""
-    columns: dict[str, list[float]] = {}
-    for rank in sorted(losses):
-        for key, value in zip(losses[rank].keys, losses[rank].values):
-            columns.setdefault(key, []).append(value)
-    return columns
+@functools.lru_cache(maxsize=8)
+def _encoded_keys(keys: tuple[str, ...]) -> bytes:
+    return json.dumps(keys).encode()
 
 
-def mean_over_ranks(losses: Mapping[int, Losses]) -> dict[str, float]:
-    """Each key's mean over the ranks that have it. Equal, bit for bit, on every rank."""
-    rows = [losses[rank] for rank in sorted(losses)]
-    if rows and all(row.keys == rows[0].keys for row in rows):
-        sums, count = map(sum, zip(*[row.values for row in rows])), len(rows)
-        return dict(zip(rows[0].keys, [total / count for total in sums]))
-    return {key: sum(column) / len(column) for key, column in columns_by_key(losses).items()}
+@functools.lru_cache(maxsize=8)
+def _decoded_keys(data: bytes) -> tuple[str, ...]:
+    return tuple(json.loads(data))
+
+
+def reduce_over_ranks(losses: Sequence[Losses], average: bool = True) -> dict[str, float]:
+    """Each key's mean or sum over the ranks that have it. Equal, bit for bit, on every rank."""
+    sums: dict[str, float] = {}
+    counts: dict[str, int] = {}
+    for own in sorted(losses, key=lambda own: lowest(own.ranks)):
+        size = size_of(own.ranks)
+        for key, value in zip(own.keys, own.sums):
+            sums[key], counts[key] = sums.get(key, 0) + value, counts.get(key, 0) + size
+    return {key: total / counts[key] for key, total in sums.items()} if average else sums
 
 
 class Vote(NamedTuple):
@@ -93,12 +105,11 @@ class Vote(NamedTuple):
 
 
 def _bitmap(indices: frozenset[int]) -> str:
-    return format(sum(1 << index for index in indices), 'x')
+    return format(mask_of(indices), 'x')
 
 
 def _indices(bitmap: str) -> frozenset[int]:
-    bits = reversed(format(int(bitmap, 16), 'b'))
-    return frozenset(index for index, bit in enumerate(bits) if bit == '1')
+    return frozenset(numbers_in(int(bitmap, 16)))
 
 
 class UnusedLayers(NamedTuple):
@@ -119,6 +130,20 @@ class LateCollectives(NamedTuple):
     digest: int
     windows: Tuple[int, ...]
     sites: Tuple[Site, ...]
+
+
+class BadGradients(NamedTuple):
+    """From a rank whose update of step ``run`` is in doubt.
+
+    Attributes:
+        first: The first backward since the last update that left this rank gradients that are not
+            finite, or else the number of them.
+        is_refused: This rank does not make the update, or undoes it.
+    """
+
+    run: int
+    first: int
+    is_refused: bool
 
 
 class FiniteWeights(NamedTuple):

@@ -21,11 +21,12 @@ from mmddp_guard.diagnosis.nonfinite import MOST_OVERFLOWS
 from mmddp_guard.errors import failsafe
 from mmddp_guard.patching import Original, Patches, unpatched
 from mmddp_guard.state import Updates
+from mmddp_guard.step.losses import PendingValues
 
 if TYPE_CHECKING:
     from mmddp_guard.step.controller import StepController
 
-_READ_OVERFLOWS_EVERY = 10  # reading waits for the device
+_READ_OVERFLOWS_EVERY = 5  # each read is of the copy that the one before has started
 _Tables = List[Tuple[Dict[str, object], Dict[str, object]]]  # each with a copy of its content
 _UNCHECKED = 'a NaN may reach the weights, or stop an optimizer that would have dealt with it'
 
@@ -50,6 +51,7 @@ class OptimizerGate:
         self._active = True
         self._depth = self._scalings = 0
         self._overflows: Tensor | int = 0
+        self._overflows_on_host: PendingValues | None = None
         self.is_skipping = self._is_scaling = False
         patches.on_undo(self._close)
         TorchEvents.scaler.subscribe(patches, Order.STEP, self._on_scaler)
@@ -98,7 +100,7 @@ class OptimizerGate:
             self._patches.pop(id(optimizer)).undo()
 
     def _close(self) -> None:
-        self._active = False
+        self._active, self._overflows_on_host = False, None
         while self._patches:
             self._patches.popitem()[1].undo()
 
@@ -122,6 +124,12 @@ class OptimizerGate:
             return self._update_with_closure(optimizer, step, args, kwargs)
         if not self._is_allowed():
             return None
+        if self._controller.queue_check(optimizer):
+            with self._updating():
+                result = step(*args, **kwargs)
+                self._controller.queue_undo()
+            self._controller.check_unless_undo_is_queued()
+            return result
         if _has_own_step(optimizer) and self._controller.would_refuse(optimizer):
             return self._try_update(optimizer, functools.partial(step, *args, **kwargs))
         with self._checking_gradients(optimizer), self._updating():
@@ -288,10 +296,12 @@ class OptimizerGate:
         if found is not None:
             self._scalings += 1
             with torch.no_grad():
-                self._overflows = (self._overflows + 1) * found
-            is_due = self._scalings % _READ_OVERFLOWS_EVERY == 0
-            if is_due and float(self._overflows) >= MOST_OVERFLOWS:
-                self._controller.on_endless_overflow()
+                self._overflows = overflows = (self._overflows + 1) * found
+            if self._scalings % _READ_OVERFLOWS_EVERY == 0:
+                earlier, self._overflows_on_host = self._overflows_on_host, PendingValues(overflows)
+                is_close = earlier and float(earlier) + _READ_OVERFLOWS_EVERY >= MOST_OVERFLOWS
+                if is_close and float(overflows) >= MOST_OVERFLOWS:
+                    self._controller.on_endless_overflow()
         return result
 
 

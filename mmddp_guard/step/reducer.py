@@ -12,12 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 from mmddp_guard import backend
 from mmddp_guard.backend import Node
 from mmddp_guard.backend.autograd import nodes_behind
+from mmddp_guard.bitmask import Mask, lowest, numbers_in
 from mmddp_guard.diagnosis.repairs import Kind, Repair
 from mmddp_guard.errors import failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.step.messages import Vote
 
 SavedGradients = Dict[int, Optional[Tensor]]
+Votes = Dict[Mask, Vote]  # by the ranks that have cast it
 
 
 class ReducerDriver:
@@ -51,7 +53,7 @@ class ReducerDriver:
         self._sync_layers = 0
         self._wants_hold = self.has_voted = False
         self._outputs: list[Tensor] = []
-        self._votes: dict[int, Vote] = {}
+        self._votes: Votes = {}
         self._idle: frozenset[int] = frozenset()
 
     def owns(self, reducer: object) -> bool:
@@ -73,6 +75,18 @@ class ReducerDriver:
         finally:
             self.is_preparing = False
         self.is_prepared = True
+
+    def release(self) -> None:
+        """In the middle of a backward: launch the complete buckets, and let the others overlap."""
+        self.prepare()
+        self.parameters.mark_ready_again()
+
+    @property
+    def can_release(self) -> bool:
+        """A prepared reducer refuses a parameter that is ready twice."""
+        ready = self.parameters.ready
+        is_held = self.is_owed and not (self.is_prepared or self.holds)
+        return is_held and len(set(ready)) == len(ready) < len(self._everything)
 
     @property
     def holds(self) -> bool:
@@ -108,7 +122,8 @@ class ReducerDriver:
     def reopen(self) -> None:
         """Owe another reduction without a forward. Gradients that are means already stay so."""
         backend.rebuild_buckets(self._ddp)
-        self._still_idle = self._votes.get(self._rank, Vote(self._idle)).idle
+        own = (vote.idle for ranks, vote in self._votes.items() if ranks >> self._rank & 1)
+        self._still_idle = next(own, self._idle)
         self.is_owed = True
 
     @failsafe('repairs are not logged', lambda _: [])
@@ -188,7 +203,7 @@ class ReducerDriver:
         saved.update((index, None) for index, was_none in handed_over.items() if was_none)
         return saved
 
-    def commit(self, votes: dict[int, Vote], saved: SavedGradients) -> None:
+    def commit(self, votes: Votes, saved: SavedGradients) -> None:
         """Give the parameters that no rank reached their old gradients back."""
         # A function may give a parameter None. Where stock gets through, its zeros stand.
         if not any(vote.would_hang for vote in votes.values()):
@@ -196,24 +211,26 @@ class ReducerDriver:
                 # It still averages any gradient that exists.
                 saved = {index: old for index, old in saved.items() if old is None}
             else:
-                votes = {rank: Vote(hold=vote.hold) for rank, vote in votes.items()}
+                votes = {ranks: Vote(hold=vote.hold) for ranks, vote in votes.items()}
         nobody = frozenset.intersection(*(vote.unreached for vote in votes.values()))
         self.parameters.restore_gradients({i: old for i, old in saved.items() if i in nobody})
         self.never_reached &= nobody
         self.must_hold = self._wants_hold = any(vote.hold for vote in votes.values())
         self._votes, self._idle = votes, frozenset()
 
-    def _repairs(self, votes: dict[int, Vote]) -> Iterator[Repair]:
+    def _repairs(self, votes: Votes) -> Iterator[Repair]:
         # With find_unused_parameters, a part that all ranks skip is meant to be skipped.
         intended: frozenset[int] = frozenset()
         if self._ddp.find_unused_parameters:
             intended = frozenset.intersection(*(vote.idle for vote in votes.values()))
         named = self.parameters.named
-        for rank, vote in sorted(votes.items()):
-            if vote.idle - intended:
-                yield Repair(Kind.UNUSED_PARAMETERS, rank, named(vote.idle - intended))
-            if vote.sync_layers:
-                yield Repair(Kind.SYNCED_BRANCH, rank, named(vote.behind_sync_layers))
+        for ranks, vote in sorted(votes.items(), key=lambda pair: lowest(pair[0])):
+            unused, behind = named(vote.idle - intended), named(vote.behind_sync_layers)
+            for rank in numbers_in(ranks) if unused or vote.sync_layers else ():
+                if unused:
+                    yield Repair(Kind.UNUSED_PARAMETERS, rank, unused)
+                if vote.sync_layers:
+                    yield Repair(Kind.SYNCED_BRANCH, rank, behind)
 
 
 class _MarkReady(torch.autograd.Function):
@@ -310,6 +327,16 @@ class ReducedParameters:
                 root = _MarkReady.apply(*tensors)
             with backend.tensor_hooks_off(tensors):
                 backend.run_backward(root)
+
+    def mark_ready_again(self) -> None:
+        """Those that were ready before the reducer was prepared. The record stays as it is."""
+        ready, undefined = list(self.ready), list(self.undefined)
+        on_ready, self._on_ready = self._on_ready, lambda _: None
+        try:
+            if ready:
+                self.mark_ready(ready, in_order=False)
+        finally:
+            self._on_ready, self.ready[:], self.undefined[:] = on_ready, ready, undefined
 
     def save_gradients(self, indices: Iterable[int]) -> SavedGradients:
         gradients = {index: self.tensors[index].grad for index in indices}

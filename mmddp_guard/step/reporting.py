@@ -15,7 +15,7 @@ from mmddp_guard.diagnosis import repairs as wording
 from mmddp_guard.diagnosis.repairs import Kind, Repair
 from mmddp_guard.errors import failsafe
 from mmddp_guard.records.ring import Note
-from mmddp_guard.state import Progress
+from mmddp_guard.state import Progress, Step
 from mmddp_guard.step.connect import Setup
 from mmddp_guard.step.reducer import ReducerDriver
 from mmddp_guard.tracing.recorder import Recorder
@@ -51,7 +51,7 @@ class Reporter:
         self.is_first = self._rank == ranks[0]
         self._setup, self._progress, self._group = setup, progress, group
         self.warn = functools.partial(self.say, logging.WARNING)
-        self._this_step: list[Repair] = []
+        self._unlogged: dict[tuple[int, str], list[Repair]] = {}  # by the step's count and label
         self._kinds: collections.Counter[Kind] = collections.Counter()
         self._told: list[str] = []
         self._repaired = self._dropped = self._stored = 0
@@ -100,36 +100,28 @@ class Reporter:
                 f'{self._setup.host.timeout_setting}.',
             )
 
-    def note_repairs(self, repairs: Sequence[Repair], obstacle: str | None) -> None:
-        self._this_step += repairs
-        if not self._progress.in_step:
-            self._log_repairs(f'a batch after step {self._progress.steps}', obstacle)
+    def note_repairs(self, repairs: Sequence[Repair], step: Step | None = None) -> None:
+        if repairs:
+            step = step or self._progress.now
+            self._unlogged.setdefault((step.run, step.label), []).extend(repairs)
 
     def forget_step(self) -> None:
-        self._this_step = []
+        self._unlogged.pop((self._progress.steps_run, self._progress.label), None)
 
     @failsafe(_UNLOGGED)
-    def _log_repairs(self, label: str, obstacle: str | None) -> None:
-        repairs, self._this_step = self._this_step, []
-        if not repairs:
-            return
-        kinds = {repair.kind for repair in repairs}
-        if not kinds.issubset(self._kinds):
-            self._told.append(wording.describe_step(label, repairs, obstacle is None))
-            self.warn(self._told[-1])
-        self._kinds.update(kinds)
-        self._repaired += 1
-
-    @failsafe(_UNLOGGED)
-    def end_step(
-        self,
-        repairs: Sequence[Repair],
-        obstacle: str | None,
-        dropped: int,
-        recorder: Recorder | None,
+    def log_repairs(
+        self, awaited: Sequence[Step], obstacle: str | None, dropped: int, recorder: Recorder | None
     ) -> None:
-        self._this_step += repairs
-        self._log_repairs(self._progress.label, obstacle)
+        """Between steps. Those whose losses are still ``awaited`` may yet get more repairs."""
+        incomplete = {(step.run, step.label) for step in awaited} if self._unlogged else ()
+        for key in sorted(key for key in self._unlogged if key not in incomplete):
+            repairs = self._unlogged.pop(key)
+            kinds = {repair.kind for repair in repairs}
+            if not kinds.issubset(self._kinds):
+                self._told.append(wording.describe_step(key[1], repairs, obstacle is None))
+                self.warn(self._told[-1])
+            self._kinds.update(kinds)
+            self._repaired += 1
         self._dropped, counts = dropped, (self._repaired, dropped)
         if counts != self._stored_counts and recorder is not None:
             self._stored_counts = counts

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import collections
 import functools
+import hashlib
 import threading
-from typing import NamedTuple, Tuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +22,14 @@ from mmddp_guard import backend
 from mmddp_guard.backend import Node
 from mmddp_guard.backend.autograd import nodes_behind
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
+from mmddp_guard.bitmask import Mask, mask_of
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.errors import GuardError, failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.records import codec
 from mmddp_guard.step.messages import UnusedLayers
 
-Members = Tuple[int, ...]  # the sorted global ranks of a process group
+Members = Mask  # the global ranks of a process group
 _UNMATCHED = "a SyncBN layer that feeds only some ranks' losses stops the job"
 
 
@@ -79,7 +81,7 @@ class SyncLayers:
     def note_collective(self, group: ProcessGroup) -> None:
         members = self._members.get(group)
         if members is None:
-            members = self._members[group] = backend.group_ranks(group)
+            members = self._members[group] = mask_of(backend.group_ranks(group))
         number = self._counts[members] = self._counts.get(members, 0) + 1
         running = self._running.numbers
         if running is not None:
@@ -111,21 +113,23 @@ class SyncLayers:
                     del self._calls[members]
         return list(roots.values())
 
+    def nodes(self) -> set[Node]:
+        return {call.node for calls in self._calls.values() for call in calls.values()} - {None}
+
     def _unused_everywhere(self, members: Members, unused: set[int]) -> set[int]:
-        topic, now = f'branches {hash(members)}', self._counts[members]
-        peers = [peer for peer in self._channel.peers if peer in members]
-        self._channel.discard(
-            topic, lambda data: codec.loads(UnusedLayers, data).collectives_so_far < now
-        )
-        self._channel.post(topic, codec.dumps(UnusedLayers(now, tuple(sorted(unused)))), peers)
+        channel, now = self._channel, self._counts[members]
+        topic, peers = _topic(members), channel.peers & members
+        channel.discard(topic, lambda data: _read(data).collectives_so_far < now)
+        own = codec.dumps(UnusedLayers(now, tuple(sorted(unused))))
+        channel.post(topic, own, peers, number=now)
         if all(self._calls[members][number].root is None for number in unused):
             return unused
         while peers:
-            for peer, data in self._channel.collect(topic, 'to start backward', peers).items():
-                sent_at, theirs = codec.loads(UnusedLayers, data)
+            for message in channel.collect(topic, 'to start backward', peers):
+                sent_at, theirs = _read(message.payload)
                 if sent_at >= now:
                     unused = unused.intersection(theirs)
-                    peers.remove(peer)
+                    peers ^= message.senders
         return unused
 
     def _refuse_other_wiring(self, roots: dict[Node, Tensor], idle: list[_SyncedCall]) -> None:
@@ -159,6 +163,16 @@ class SyncLayers:
                 for members, number in numbers.items():
                     self._calls.setdefault(members, {})[number] = call
         return outputs
+
+
+@functools.lru_cache(maxsize=None)
+def _topic(members: Members) -> str:
+    return f'branches {hashlib.sha256(hex(members).encode()).hexdigest()[:16]}'
+
+
+@functools.lru_cache(maxsize=16)
+def _read(data: bytes) -> UnusedLayers:
+    return codec.loads(UnusedLayers, data)
 
 
 @failsafe(_UNMATCHED, lambda _: _SyncedCall(None, None))

@@ -11,7 +11,7 @@ from torch import nn
 
 from mmddp_guard.backend import tensors
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
-from mmddp_guard.comm.channel import Channel
+from mmddp_guard.comm.channel import Channel, by_rank
 from mmddp_guard.diagnosis import drift, nonfinite
 from mmddp_guard.errors import failsafe
 from mmddp_guard.patching import Patches
@@ -69,15 +69,11 @@ class WeightChecker:
             channel.discard(_FINITE, self._is_stale)
             channel.post(_FINITE, codec.dumps(FiniteWeights(self._finite_checks, not names)))
         if names:
-            replies = channel.collect_within(2, _FINITE, self._is_stale) if on_all_ranks else {}
-            affected = [
-                channel.rank,
-                *(
-                    peer
-                    for peer in replies
-                    if not codec.loads(FiniteWeights, replies[peer]).are_finite
-                ),
-            ]
+            replies = by_rank(
+                channel.collect_within(2, _FINITE, self._is_stale) if on_all_ranks else ()
+            )
+            theirs = {peer: codec.loads(FiniteWeights, data) for peer, data in replies.items()}
+            affected = [channel.rank, *(peer for peer in theirs if not theirs[peer].are_finite)]
             culprits = tuple(sorted(affected)) if len(affected) <= len(replies) else ()
             self._stopper.stop(nonfinite.in_weights(progress.steps, progress.when, names, culprits))
 
@@ -141,14 +137,20 @@ class WeightChecker:
                 '\n  '.join(by_module(names, 6)),
             )
 
+    @property
+    def is_training_thread(self) -> bool:
+        """And no emergency checkpoint is being written."""
+        is_owner = self._owner == (os.getpid(), threading.get_ident())
+        return is_owner and self._saver.saving_thread is None
+
     def _on_save(self, proceed: Proceed, call: TorchCall) -> object:
         _, args, kwargs = call
         content, target = (*args, *(kwargs.get(name) for name in ('obj', 'f')[len(args) :]))[:2]
         if self._saver.saving_thread == threading.get_ident() and args:
             return proceed(call._replace(args=(tensors.moved_to_host(content), *args[1:])))
-        is_users = self._owner == (os.getpid(), threading.get_ident())
-        is_users = is_users and self._saver.saving_thread is None
-        if not (is_users and self._progress.steps_run and self._holds_the_model(content)):
+        if not (
+            self.is_training_thread and self._progress.steps_run and self._holds_the_model(content)
+        ):
             return proceed(call)
         self.require_finite()
         result = proceed(call)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 import itertools
 import sys
@@ -31,6 +32,7 @@ class _AllReduce(NamedTuple):
     call: Call
     site: Site
     ranks: Sequence[int]
+    step: int
 
 
 class WeightAveraging:
@@ -43,21 +45,33 @@ class WeightAveraging:
 
 
 class AllReduceHistory:
-    """Keeps the forward's small all-reduces until the next step. Only a verdict reads them."""
+    """Keeps the forward's small all-reduces until their step is known to be finite.
+
+    Only a verdict reads them.
+
+    Attributes:
+        keeps_earlier: The steps so far have not all been checked yet.
+    """
 
     def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self._kept: list[_AllReduce] = []
+        self._rank, self.keeps_earlier = rank, False
+        self._kept: collections.deque[_AllReduce] = collections.deque(maxlen=2 * _MOST_KEPT)
         self._models: list[WeightAveraging] = []
+        self._step = self._room = 0
+
+    def begin_step(self, step: int) -> None:
+        self._step, self._room = step, _MOST_KEPT
+        if not self.keeps_earlier:
+            self.forget()
 
     def forget(self) -> None:
         self._kept.clear()
 
     def note_in_forward(self, tensor: Tensor, call: Call, site: Site, ranks: Sequence[int]) -> None:
-        is_small = len(self._kept) < _MOST_KEPT and tensor.numel() <= _LARGEST_KEPT
-        if is_small and tensor.is_floating_point():
+        if self._room and tensor.numel() <= _LARGEST_KEPT and tensor.is_floating_point():
+            self._room -= 1
             tensor = tensor.detach()  # with a graph, it would keep the step's activations
-            self._kept.append(_AllReduce(tensor.clone(), tensor, call, site, ranks))
+            self._kept.append(_AllReduce(tensor.clone(), tensor, call, site, ranks, self._step))
 
     def note_after_update(self, tensor: Tensor) -> None:
         for model in self._models:
@@ -71,7 +85,7 @@ class AllReduceHistory:
     @failsafe('a verdict may not say where a NaN came from', lambda _, finding: finding)
     def explain_nan(self, finding: Finding) -> Finding:
         for own in self._kept:
-            if not bool(own.result.isfinite().all()):
+            if own.step == finding.step and not bool(own.result.isfinite().all()):
                 # A rank that reduces its own NaN loss, for a log, is rightly blamed.
                 is_source = not bool(own.given.isfinite().all())
                 if is_source != (self._rank in finding.culprits):

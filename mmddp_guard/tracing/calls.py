@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mmddp_guard import backend
+from mmddp_guard.bitmask import mask_of
 from mmddp_guard.diagnosis.digests import CollectiveDigest
 from mmddp_guard.records import codec
 from mmddp_guard.records.ring import CALL_BYTES
@@ -144,6 +145,7 @@ class LaneState:
 
     def __init__(self, name: str, index: int, ranks: Sequence[int], is_group: bool) -> None:
         self.name, self.index, self.ranks, self.is_group = name, index, ranks, is_group
+        self.members = mask_of(ranks)
         self.is_unordered = self.launching = self.has_pairs = False
         self.calls = self.digest = self.digest_before = self.launches = self.unseen = 0
         self.group: Callable[[], ProcessGroup | None] = lambda: None

@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from mmddp_guard import backend
 from mmddp_guard.backend.accelerator import Accelerator, Stream, StreamEvent
 from mmddp_guard.backend.events import Event, Order, Proceed, TorchCall, TorchEvents
+from mmddp_guard.bitmask import Mask
 from mmddp_guard.diagnosis.digests import CollectiveDigest
 from mmddp_guard.errors import StepDropped, failsafe
 from mmddp_guard.patching import Patches
@@ -179,8 +180,8 @@ class Recorder:
         """By the lane's name in a digest."""
         return {lane.digest_name: lane.calls for lane in self._compared()}
 
-    def members(self, name: str) -> Sequence[int]:
-        return next(lane.ranks for lane in self._compared() if lane.digest_name == name)
+    def members(self, name: str) -> Mask:
+        return next(lane.members for lane in self._compared() if lane.digest_name == name)
 
     def count_unseen(self, only: LaneState | None = None) -> None:
         """Count collectives from C++, such as functional ones. A peer may pair ours with them."""

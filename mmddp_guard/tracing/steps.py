@@ -60,6 +60,11 @@ class StepTracer:
         if self.recorder is not None:
             self.recorder.journal.write_batch(batch._replace(step=self.recorder.journal.step))
 
+    def keep_batch(self, batch: Batch) -> None:
+        """For a verdict that may come some steps later."""
+        if self.recorder is not None:
+            self.recorder.journal.write_batch(batch, keep=True)
+
     def enter(self, phase: Phase) -> None:
         if self.recorder is not None and self.recorder.on_training_thread():
             self.recorder.journal.enter(phase)

@@ -154,7 +154,7 @@ class RankTracer:
         if self._open_steps == 1:
             self.recorder.training_thread = threading.get_ident()
             self.recorder.release_work()
-            self.recorder.all_reduces.forget()
+            self.recorder.all_reduces.begin_step(batch.step)
             self._probe.forget()
             self._failures.begin_step()
             self._exits.begin_step()

@@ -157,7 +157,7 @@ def test_log_has_each_drop_and_one_traceback_of_a_kind():
 
 def healthy_run(**options):
     topics, post = set(), Channel.post
-    Channel.post = lambda self, topic, *rest: topics.add(topic) or post(self, topic, *rest)
+    Channel.post = lambda self, name, *a, **k: topics.add(name) or post(self, name, *a, **k)
     return mishaps.train(Setup('torch'), [], **options).extra, topics
 
 

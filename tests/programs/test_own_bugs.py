@@ -57,7 +57,7 @@ SHARED_PLACES = [
     'recovery.skip:StepSkipper.may_update',
     'state:Progress.note_update',
     'step.weights:WeightChecker.compare',
-    'step.reporting:Reporter.end_step',
+    'step.reporting:Reporter.log_repairs',
 ]
 
 

@@ -1,5 +1,6 @@
 """``log_vars`` can be read at any time, and parsing costs one small message."""
 
+import collections
 import contextlib
 import json
 from pathlib import Path
@@ -54,26 +55,21 @@ def test_parsing_does_not_wait_for_the_gpu():
 
 
 def count_messages(plan):
-    sizes, post = {}, Channel.post
+    counts, post = collections.Counter(), Channel.post
 
-    def counting(self, topic, payload, peers=None):
-        sizes.setdefault(topic, []).append(len(payload))
-        post(self, topic, payload, peers)
+    def counting(self, topic, *rest, **how):
+        counts[topic] += 1
+        post(self, topic, *rest, **how)
 
     Channel.post = counting
     loop.train(Setup(), plan)
-    return sizes
+    return counts
 
 
-def test_one_message_of_losses_a_step_and_keys_only_when_they_change():
-    steady, changing = launch.run(2, count_messages, plan_with(BACKGROUND, 2))
-    assert len(steady.pop('finite weights')) == 1  # at close()
-    assert steady.keys() == {'losses', 'votes', 'collectives'}
-    first, *later = steady['losses']
-    assert later == [13 + 8 * (len(HEALTHY) + 1)] * 4
-    assert first > later[0]
-    assert len(changing['losses']) == 5
-    assert changing['losses'][4] == later[0]
+def test_three_messages_a_step_also_when_it_is_repaired():
+    once = dict.fromkeys(['tracing', 'wishes', 'finite weights'], 1)  # at the start and the end
+    each_step = dict.fromkeys(['losses', 'votes', 'collectives'], 5)
+    assert launch.run(2, count_messages, plan_with(BACKGROUND, 2)) == [{**once, **each_step}] * 2
 
 
 def validate():

@@ -33,9 +33,9 @@ def record(options):
     def note(event):
         steps[-1].append(event)
 
-    def note_post(self, topic, *rest):
+    def note_post(self, topic, *rest, **how):
         note(f'send {topic}')
-        post(self, topic, *rest)
+        post(self, topic, *rest, **how)
 
     def all_reduce(_, bucket):
         note('all-reduce')

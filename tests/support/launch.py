@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from mmddp_guard.comm import relay
 from mmddp_guard.comm.rendezvous import reserve_port
 from tests.support import clock, stack
 from tests.support.processes import DEADLINE, assert_nothing_is_left
@@ -116,6 +117,8 @@ def _rank(rank, size, port, group_timeout, folder, function, args, kwargs):
     try:
         choose_device(rank, size)
         clock.install()
+        if os.environ.get('TEST_RELAY'):
+            relay_in_a_chain()
         if size:
             join(rank, size, port, group_timeout)
         value = function(*args, **kwargs)
@@ -125,6 +128,11 @@ def _rank(rank, size, port, group_timeout, folder, function, args, kwargs):
     except BaseException:
         os.write(output, traceback.format_exc().encode())
         os._exit(1)  # at once: tearing down a broken group can block
+
+
+def relay_in_a_chain():
+    """Three ranks then have a root, a relay in the middle and a leaf."""
+    relay.MOST_DIRECT, relay._CHILDREN = 0, 1
 
 
 def choose_device(rank, size):

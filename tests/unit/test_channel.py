@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mmddp_guard import GuardError
 from mmddp_guard.comm import connection, rendezvous
-from mmddp_guard.comm.channel import Channel, WaitPolicy
+from mmddp_guard.comm.channel import Channel, WaitPolicy, by_rank
 from mmddp_guard.comm.connection import MAX_PAYLOAD
 from mmddp_guard.errors import PeerDisabled
 from tests.support.processes import wait_until
@@ -31,14 +31,14 @@ def test_each_topic_keeps_its_order(messages):
         for topic, payload, times in messages:
             sender.post(topic, payload * times)
         for topic, payload, times in sorted(messages, key=lambda message: message[0]):
-            assert receiver.collect(topic, 'to send') == {0: payload * times}
+            assert by_rank(receiver.collect(topic, 'to send')) == {0: payload * times}
 
 
 def test_a_system_without_poll(monkeypatch):
     monkeypatch.delattr('select.poll')
     with pair() as (sender, receiver):
         sender.post('topic', bytes(2**22))
-        assert receiver.collect('topic', 'to send') == {0: bytes(2**22)}
+        assert by_rank(receiver.collect('topic', 'to send')) == {0: bytes(2**22)}
 
 
 def test_last_words_arrive_and_then_the_end_is_named():
@@ -46,7 +46,7 @@ def test_last_words_arrive_and_then_the_end_is_named():
         leaving.post('topic', b'bye')
         leaving.close()
         staying.post('topic', b'unheard')
-        assert staying.collect('topic', 'to send') == {0: b'bye'}
+        assert by_rank(staying.collect('topic', 'to send')) == {0: b'bye'}
         with pytest.raises(GuardError, match=r'rank 0 ended.* while rank 1 waited for it to send'):
             staying.collect('topic', 'to send')
 
@@ -98,7 +98,7 @@ def test_a_disabled_peer_ends_only_a_wait_for_what_it_never_sent():
     with pair() as (disabled, waiting):
         disabled.post('topic', b'sent')
         disabled.announce_disabled()
-        assert waiting.collect('topic', 'to send') == {0: b'sent'}
+        assert by_rank(waiting.collect('topic', 'to send')) == {0: b'sent'}
         with pytest.raises(PeerDisabled):
             waiting.collect('topic', 'to send')
 
