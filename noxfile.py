@@ -110,7 +110,10 @@ def onedl(session):
 def cuda(session):
     """Every test that can run on CUDA and NCCL: on GPUs, or else on the software GPU."""
     _install_cuda(session)
-    _pytest(session, ON_CUDA, '--nccl')
+    if ''.join(session.posargs).startswith('benchmarks.'):  # on GPUs, run these without nox
+        session.run('python', 'tools/softgpu/run.py', 'python', '-m', *session.posargs)
+    else:
+        _pytest(session, ON_CUDA, '--nccl')
 
 
 @nox.session

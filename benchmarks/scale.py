@@ -1,4 +1,4 @@
-"""How the guard's cost grows with steps, keys, parameters and ranks; its memory and start-up."""
+"""How the guard's cost grows with steps, keys and parameters; its memory and start-up."""
 
 import functools
 import logging
@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.cost import teams, workloads
 from mmddp_guard import Guard
-from mmddp_guard.comm import channel
+from mmddp_guard.comm.link import Link
 from mmddp_guard.diagnosis import verdict
 from mmddp_guard.diagnosis.judge import judge
 from tests.support import crowds
@@ -29,22 +29,22 @@ def _mebibytes(pid):
 
 def _sample(step, count):
     """A rank's bytes sent and CPU seconds a step, and then its memory and its monitor's."""
-    sent, send = [0], channel._Link.send
+    sent, flush = [0], Link.flush
 
-    def counted(link, frame):
-        sent[0] += len(frame)
-        send(link, frame)
+    def counted(link):
+        sent[0] += link.backlog
+        flush(link)
 
-    channel._Link.send, started = counted, time.thread_time()
+    Link.flush, started = counted, time.thread_time()
     for _ in range(count):
         step()
-    seconds, channel._Link.send = time.thread_time() - started, send
+    seconds, Link.flush = time.thread_time() - started, flush
     monitors = sum(map(_mebibytes, own_monitors()))
     return sent[0] / count, seconds / count, _mebibytes(os.getpid()), monitors
 
 
-def samples(variant, counts, size=2, **shape):
-    team = teams.Team(functools.partial(workloads.chain, **{**USUAL, **shape}), variant, size)
+def samples(variant, counts, **shape):
+    team = teams.Team(functools.partial(workloads.chain, **{**USUAL, **shape}), variant)
     team.ask('time', 3)
     found = [team.ask(_sample, count)[0] for count in counts]
     team.close()
@@ -53,14 +53,12 @@ def samples(variant, counts, size=2, **shape):
 
 def growth():
     print('A rank, in a step: bytes that the guard sends, and CPU time against stock')
-    for name, size, shape in [
-        ('12 keys, 30 parameters, 2 ranks', 2, {}),
-        ('120 keys', 2, dict(keys=120)),
-        ('300 parameters', 2, dict(layers=150)),
-        ('20 ranks', 20, {}),
+    for name, shape in [
+        ('12 keys, 30 parameters', {}),
+        ('120 keys', dict(keys=120)),
+        ('300 parameters', dict(layers=150)),
     ]:
-        count = 60 if size == 2 else 5
-        (ours,), (stock,) = (samples(own, [count], size, **shape) for own in ('guard', 'stock'))
+        (ours,), (stock,) = (samples(own, [60], **shape) for own in ('guard', 'stock'))
         print(
             f'  {name:32} {ours[0]:6.0f} B  {ours[1] / stock[1]:.2f}x of {1000 * stock[1]:.1f} ms'
         )
@@ -105,13 +103,6 @@ def start_up():
     print(f'Import and Guard(): {seconds:.2f} of the target of 1 s')
 
 
-def accumulation():
-    workload = functools.partial(workloads.chain, uneven=0.05, **USUAL)
-    times, _ = teams.race(workload, ['stock', 'guard'], 1, 15, 1)
-    print('Four batches an update, the ranks 50 ms late in turn:', end=' ')
-    print('{}x stock ({} to {})'.format(*teams.spread(times['guard'], times['stock'])))
-
-
 def diagnosis():
     for fault in crowds.FAULTS:
         records = crowds.records_of(1024, fault, 777)
@@ -123,7 +114,7 @@ def diagnosis():
 
 if __name__ == '__main__':
     torch.optim.SGD([torch.zeros(1)], lr=1)  # imports the compiler, once for all forks
-    parts = (start_up, growth, over_time, accumulation, diagnosis)
+    parts = (start_up, growth, over_time, diagnosis)
     for part in parts:
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part()

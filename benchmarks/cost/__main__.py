@@ -4,18 +4,21 @@ import argparse
 import functools
 import json
 import operator
+import os
 import statistics
 from pathlib import Path
 from typing import Callable, NamedTuple
+from unittest import mock
 
 import torch
 
-from benchmarks.cost import teams, workloads
+from benchmarks.cost import gpu_bound, teams, workloads
 from benchmarks.cost.workloads import FIND_UNUSED
 from tests.support import stack, toy
 
 RECORDER = ['Flight Recorder'] * (toy.TORCH >= (2, 8))
 DETAIL = ['DETAIL'] * hasattr(torch.distributed, 'set_debug_level')
+WARM_UP = 11  # DDP waits for the GPU in its first ten steps, to time them
 PEERS = [FIND_UNUSED, *DETAIL, *RECORDER]
 
 
@@ -25,6 +28,7 @@ class Race(NamedTuple):
     steps: int
     target: float  # for the guard, against the base
     base: str = 'stock'
+    variables: tuple = ()
 
 
 def _with(workload, **settings):
@@ -32,14 +36,29 @@ def _with(workload, **settings):
 
 
 RACES = {
-    'host-bound step': Race(workloads.chain, [*PEERS, 'per-key logging', 'skip'], 3, 1.03),
+    'host-bound step': Race(workloads.chain, [*PEERS, 'per-key logging', 'skip'], 3, 1.02),
     'repaired step': Race(_with(workloads.chain, odd=True), [], 3, 1.05, FIND_UNUSED),
     'SyncBN step': Race(_with(workloads.chain, layers=100, norm=True), PEERS, 1, 1.02),
+    'ranks late in turn': Race(_with(workloads.chain, uneven=0.05, layers=15), PEERS, 1, 1.02),
+    'tracing alone': Race(workloads.finished_all_reduce, [], 200, 2),
     'scalar all-reduce': Race(workloads.all_reduce, ['lockstep', *DETAIL, *RECORDER], 100, 1.05),
     'parsing 12 keys': Race(_with(workloads.parsing, keys=12), [], 20, 1 / 5),
     'parsing 40 keys': Race(_with(workloads.parsing, keys=40), [], 10, 1 / 10),
 }
-if stack.has('mmdet'):
+if 'SOFTGPU' in os.environ or torch.cuda.device_count():
+    _slow_link = _with(gpu_bound.loop, width=128, norm=True)
+    RACES['GPU-bound, loading'] = Race(_with(gpu_bound.loop, loading=0.1), PEERS, 6, 1.005)
+    RACES['GPU-bound, SyncBN in the head'] = Race(
+        _slow_link, PEERS, 3, 1.01, variables=gpu_bound.LINK.items()
+    )
+    for where, workload in (('loop', gpu_bound.loop), ('MMEngine', gpu_bound.on_mmengine)):
+        for how, setup in (
+            ('plain', {}),
+            ('AMP', dict(amp=True)),
+            ('accumulation', dict(batches=2)),
+        ):
+            RACES[f'GPU-bound, {where}, {how}'] = Race(_with(workload, **setup), PEERS, 3, 1.005)
+if stack.has('mmdet') and 'SOFTGPU' not in os.environ:
     host, target = ('MMCV 1.x', 1.0) if stack.HAS_MMCV1 else ('MMEngine', 1.01)
     RACES[f'detector, {host}'] = Race(workloads.detector, PEERS, 1, target)
 
@@ -49,7 +68,8 @@ def measure(race, rounds, launches):
         return race.workload(race.base if variant == 'noise' else variant, exits)
 
     variants = [race.base, 'noise', 'guard', *race.others]
-    times, work = teams.race(workload, variants, race.steps, rounds, launches)
+    with mock.patch.dict(os.environ, race.variables):
+        times, work = teams.race(workload, variants, race.steps, rounds, launches, warm_up=WARM_UP)
     seconds = statistics.median(times[race.base])
     return dict(
         base=race.base,
@@ -71,8 +91,8 @@ def describe(name, result):
     own = result['own_seconds']
     verb = 'meets' if ratios['guard'] <= result['target'] else 'MISSES'
     yield (
-        f'  The guard {verb} its target of {result["target"]:.2f}. '
-        f'It adds {1000 * own:.3f} ms of CPU time, or {own / result["seconds"]:.1%} of that step.'
+        f'  The guard {verb} its target of {result["target"]:g}. '
+        f'It adds {1000 * own:.4f} ms of CPU time, or {own / result["seconds"]:.1%} of that step.'
     )
     if 'lockstep' in ratios and DETAIL:
         share = (ratios['lockstep'] - ratios['guard']) / (ratios['DETAIL'] - 1)

@@ -81,7 +81,7 @@ class Team:
             rank.kill()
 
 
-def race(workload, variants, steps, rounds, launches, size=2):
+def race(workload, variants, steps, rounds, launches, size=2, warm_up=2):
     """Seconds per step, by variant and round: on the clock, and of the training threads' CPU.
 
     Each launch starts new processes, since two alike can differ by a few percent for good.
@@ -94,7 +94,7 @@ def race(workload, variants, steps, rounds, launches, size=2):
             for variant in variants:
                 team = stack.enter_context(contextlib.closing(Team(workload, variant, size)))
                 teams[variant] = team
-                team.ask('time', max(steps, 2))
+                team.ask('time', max(steps, warm_up))
             for _ in range(rounds):
                 for variant in shuffler.sample(variants, len(variants)):
                     clock, used = zip(*teams[variant].ask('time', steps))

@@ -23,9 +23,9 @@ FIND_UNUSED = 'find_unused_parameters'
 class Chain(nn.Module):
     """Many small tensors, so that the host's time decides. With ``odd``, rank 1 skips a tenth."""
 
-    def __init__(self, layers=150, keys=12, norm=False, odd=False):
+    def __init__(self, layers=150, keys=12, norm=False, odd=False, reductions=2):
         super().__init__()
-        self.keys, self.reductions = keys, 0 if norm else 2
+        self.keys, self.reductions = keys, 0 if norm else reductions
         self.used = layers - layers // 10 * (odd and dist.get_rank() == 1)
         self.layers = nn.ModuleList(
             nn.Sequential(nn.Linear(128, 128), *[nn.SyncBatchNorm(128)] * norm)
@@ -49,13 +49,18 @@ def _parse_as_mmcv1(losses):
     return per_key_parser(losses)
 
 
-def _job(net, variant, stack):
+def silence_logs():
+    logging.disable(logging.WARNING)
+
+
+def job(net, variant, stack, **ddp):
     net = net.to(device())
     model = nn.parallel.DistributedDataParallel(
         net,
         [device()] if device().type == 'cuda' else None,
         broadcast_buffers=False,
         find_unused_parameters=variant == FIND_UNUSED,
+        **ddp,
     )
     optimizer, guard = torch.optim.SGD(net.parameters(), lr=1e-4), None
     if variant in GUARDED:
@@ -66,8 +71,11 @@ def _job(net, variant, stack):
 
 
 def chain(variant, stack, uneven=0, **shape):
-    """With ``uneven``, an update takes four batches, in each of which one rank is that late."""
-    model, optimizer, guard = _job(Chain(**shape), variant, stack)
+    """With ``uneven``, an update takes four batches, in each of which one rank is that late.
+
+    Its logs are then read at the update: a mean over the ranks cannot be had before all have come.
+    """
+    model, optimizer, guard = job(Chain(**shape), variant, stack)
     parse = _parse_as_mmcv1 if variant == 'per-key logging' else _parse_alone
     parse, frame = (guard.parse_losses, guard.step) if guard else (parse, contextlib.nullcontext)
     x = torch.ones(64, 128, device=device()).cumsum(0) / 64 + dist.get_rank()
@@ -80,19 +88,21 @@ def chain(variant, stack, uneven=0, **shape):
             if updates:
                 optimizer.step()
                 optimizer.zero_grad()
-            return [float(value) for value in log_vars.values()]
+            return log_vars if uneven else [float(value) for value in log_vars.values()]
 
     def window():
+        logs = []
         for index in range(4):
             time.sleep(uneven * (index % 2 == dist.get_rank()))
             with contextlib.nullcontext() if index == 3 else model.no_sync():
-                batch(updates=index == 3)
+                logs.append(batch(updates=index == 3))
+        return [float(value) for own in logs for value in own.values()]
 
     return window if uneven else batch
 
 
 def parsing(variant, stack, keys):
-    *_, guard = _job(nn.Linear(2, 2), variant, stack)
+    *_, guard = job(nn.Linear(2, 2), variant, stack)
     parse = guard.parse_losses if guard else _parse_as_mmcv1
     weight = torch.ones((), device=device(), requires_grad=True)
     losses = {f'loss_{key}': weight * key for key in range(keys)}
@@ -100,8 +110,20 @@ def parsing(variant, stack, keys):
 
 
 def all_reduce(variant, stack):
-    _job(nn.Linear(2, 2), variant, stack)
+    job(nn.Linear(2, 2), variant, stack)
     return functools.partial(_reduce_mean, torch.zeros((), device=device()))
+
+
+def finished_all_reduce(variant, stack):
+    """The group returns a finished collective at once, which leaves only the Python around it."""
+    tensor = torch.zeros((), device=device())
+    work, original = dist.all_reduce(tensor, async_op=True), dist.ProcessGroup.allreduce
+    work.wait()
+    dist.ProcessGroup.allreduce = lambda group, own, *rest: (
+        work if own[0] is tensor else original(group, own, *rest)
+    )
+    job(nn.Linear(2, 2), variant, stack)
+    return functools.partial(_reduce_mean, tensor)
 
 
 def _reduce_mean(tensor):
@@ -116,7 +138,7 @@ def detector(variant, stack):
     config = installed.folder('mmdet') / '.mim/configs/atss/atss_r50_fpn_1x_coco.py'
     smaller = ['model.backbone.depth=18', 'model.neck.in_channels=[64,128,256,512]']
     loaded = models.load(str(config), smaller)
-    logging.disable(logging.WARNING)
+    silence_logs()
     subject = models.ModelUnderTest(loaded, data.targets_of(loaded.config), 128, str(device()))
     net, batch = subject.fresh_model(), subject.batch(data.ORDINARY)
     kind = mmddp_guard.GuardedDistributedDataParallel
