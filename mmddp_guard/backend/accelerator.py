@@ -114,7 +114,10 @@ class Cuda(Accelerator):
         return on_host, wait
 
     def cached_bytes(self) -> int:
-        counts = torch.cuda.memory_stats_as_nested_dict(self.device)
+        try:
+            counts = torch.cuda.memory_stats_as_nested_dict(self.device)
+        except RuntimeError:  # an allocator of the user's, which keeps no count
+            return 0
         reserved, active = (counts[f'{kind}_bytes']['all'] for kind in ('reserved', 'active'))
         return int(reserved['current'] - active['current'])
 

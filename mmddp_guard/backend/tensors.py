@@ -87,6 +87,14 @@ def copies_of(originals: list[Tensor]) -> list[Tensor]:
         return list(torch._foreach_mul(originals, 1))
 
 
+def norms(originals: Sequence[Tensor]) -> list[Tensor]:
+    """With one kernel for all, or none where torch cannot do that."""
+    if TORCH_VERSION < (2, 3) or not all(map(Tensor.is_floating_point, originals)):
+        return []
+    with torch.no_grad():
+        return list(torch._foreach_norm(list(originals)))
+
+
 def copy_unless(flag: Tensor, targets: list[Tensor], sources: list[Tensor]) -> None:
     """The GPU reads the flag, and if that is set it does nothing. May overwrite ``sources``.
 

@@ -8,6 +8,7 @@ still arrives whatever the other ranks do.
 
 from __future__ import annotations
 
+import math
 import selectors
 import socket
 import threading
@@ -62,7 +63,10 @@ class _Held(NamedTuple):
 
 
 class Relay:
-    """Runs in a thread, until its own rank closes its link."""
+    """Runs in a thread, until its own rank has closed its link and the news has come back down.
+
+    That rank's last message reaches its children only by way of the first rank.
+    """
 
     def __init__(self, own: Link, parent: Link | None, children: list[Link]) -> None:
         self._own, self._parent, self._children = own, parent, [*children, own]
@@ -71,6 +75,7 @@ class Relay:
         self._everyone = self._expected if parent is None else parent.reach
         self._seen: dict[_Round, Mask] = {}
         self._held: dict[_Round, _Held] = {}
+        self._ends_at = math.inf
         self.thread = threading.Thread(target=self._run, name='mmddp_guard relay', daemon=True)
         self.thread.start()
 
@@ -80,7 +85,7 @@ class Relay:
             with selectors.DefaultSelector() as selector:
                 for link in links:
                     selector.register(link, selectors.EVENT_READ, link)
-                while not self._own.ended:
+                while time.monotonic() < self._ends_at:
                     self._serve(selector)
         except Exception as error:
             report_bug('only hangs and crashes are still caught', error)
@@ -94,15 +99,17 @@ class Relay:
 
     def _serve(self, selector: selectors.BaseSelector) -> None:
         oldest = next(iter(self._held), None)
-        seconds = None if oldest is None else self._held[oldest].until - time.monotonic()
-        if oldest is not None and seconds is not None and seconds <= 0:
+        until = min(self._ends_at, math.inf if oldest is None else self._held[oldest].until)
+        if oldest is not None and until <= time.monotonic():
             self._release(oldest)
-        for key, _ in selector.select(seconds):
+        for key, _ in selector.select(None if until == math.inf else until - time.monotonic()):
             link = key.data
             for topic, data in link.receive():
                 message = Message.decode(topic, data)
                 if link is self._parent:
                     self._send_down(message, frame(topic, data))
+                    if topic == ENDED and int(message.payload) == self._own.rank:
+                        self._ends_at = 0
                 else:
                     self._combine(message)
             if link.ended:
@@ -159,11 +166,13 @@ class Relay:
                 link.send_later(data)
 
     def _note_end(self, link: Link) -> None:
-        news = Message(ENDED, 0, link.reach, self._everyone, b'%d' % link.rank, is_urgent=True)
+        ranks = sum(own.reach for own in self._children) if link is self._own else link.reach
+        news = Message(ENDED, 0, ranks, self._everyone, b'%d' % link.rank, is_urgent=True)
         if link is self._parent:
             self._send_down(news, news.encode())
-        elif link is self._own:
-            self._release_all()
         else:
             self._expected &= ~link.reach
             self._combine(news)
+        if self._own.ended:
+            has_parent = self._parent is not None and not self._parent.ended
+            self._ends_at = min(self._ends_at, time.monotonic() + _FLUSH_SECONDS * has_parent)

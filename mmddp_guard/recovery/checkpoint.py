@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import operator
 import os
@@ -143,7 +142,9 @@ class EmergencySaver:
         self._sample = snapshots.WeightSample(self._parameters)
         self._copier = snapshots.BufferCopier(weights.module)
         self._buffers: snapshots.Snapshot | None = None  # None until a step follows the update
-        self._has_failed = False
+        self._has_failed = self._was_undone_on_device = False
+        self._sees_edits = self._has_compared_norms = False
+        self._norms: list[torch.Tensor] = []
         self._queued = QueuedUpdates(weights.module, updates.optimizers)
 
     def give_up(self) -> None:
@@ -179,12 +180,27 @@ class EmergencySaver:
 
         return restore
 
-    @property
     def only_updates_edit_weights(self) -> bool:
-        """An edit between updates could not be undone with them. One through ``.data`` leaves no
-        mark, and is most likely made to frozen weights, as by a momentum encoder."""
+        """So far. An edit after a bad update could not be undone with it.
+
+        One through ``.data`` shows only in the norms, which are compared once, as that waits for
+        the GPU. Frozen weights, such as a momentum encoder's, may begin to move at any time.
+        """
+        self._sees_edits |= self._marks != backend.edit_marks(self._parameters)
+        if self._norms and not self._has_compared_norms:
+            self._has_compared_norms = True
+            self._sees_edits |= self._norms_differ()
         are_trained = all(map(operator.attrgetter('requires_grad'), self._parameters))
-        return are_trained and self._marks == backend.edit_marks(self._parameters)
+        return are_trained and self._has_compared_norms and not self._sees_edits
+
+    @failsafe(_NO_CHECKPOINT, give_up)
+    def note_norms(self) -> None:
+        """After an update."""
+        self._norms = [] if self._sees_edits else tensors.norms(self._parameters)
+
+    def _norms_differ(self) -> bool:
+        now = tensors.norms(self._parameters)
+        return any(not old.equal(new) for old, new in zip(self._norms, now))
 
     @failsafe(_NO_CHECKPOINT, give_up)
     def undo_update(self) -> None:
@@ -193,14 +209,11 @@ class EmergencySaver:
             update, self.unchecked = self.unchecked, None
             if update is None or update.backup is None:
                 return
-            sample, was_replaced = copy.copy(self._sample), not self.sees_updates()
-            has_restored_now = update.backup.restore()
+            self._was_undone_on_device = not update.backup.restore()
             self._queued.undo_latest()
-            if has_restored_now and not was_replaced:
+            if not self._was_undone_on_device:
                 self.note_weights()
                 self._queued.after_update()
-            else:  # it shows what has been done to the weights since
-                self._sample = sample
 
     def note_weights(self) -> None:
         self._marks = backend.edit_marks(self._parameters)
@@ -211,7 +224,7 @@ class EmergencySaver:
 
     @failsafe(_NO_CHECKPOINT, give_up)
     def after_update(self) -> None:
-        self._buffers = None
+        self._buffers, self._was_undone_on_device = None, False
         self.note_weights()
         self._sample.take()
         self._queued.after_update()
@@ -311,6 +324,8 @@ class EmergencySaver:
         ]
         if self._queued.has_moved_on:  # asked after the reading, which it would have overtaken
             return 'the GPU went on to an update that may have had wrong gradients'
+        if self._was_undone_on_device and self._norms_differ():
+            return 'the weights have been edited since the update that was left out'
         edited = [] if self._buffers is None else self._buffers.edited()
         if edited and not names:
             return (

@@ -234,7 +234,7 @@ class GradientRepair:
 
     def reset_alone(self) -> None:
         """The same where DDP has a single rank."""
-        if self.reducer.has_begun:
+        for _ in range(self.reducer.has_begun + self.reducer.has_launched_all):
             with self.running_backward():
                 self.reducer.flush()
         self.reset(self.reducer.must_hold)

@@ -64,7 +64,7 @@ from mmddp_guard.tracing.recorder import Launch
 from mmddp_guard.tracing.steps import StepTracer
 
 _Method = TypeVar('_Method', bound=Callable[..., object])
-_LAST_LOSSES_SECONDS = 10
+_LAST_STEP_SECONDS = 10
 
 
 def _entry_point(
@@ -165,11 +165,13 @@ class StepController:
     def _subscribe(self) -> None:
         patches, recorder = self._patches, self.trace.recorder
         TorchEvents.backward.subscribe(patches, Order.STEP, self._on_backward)
-        TorchEvents.save.listen(patches, Order.STEP, self._on_save)
+        TorchEvents.save.listen(patches, Order.STEP, self._check_last_update)
+        TorchEvents.destroy_group.listen(patches, Order.STEP, self._check_last_update)
         TorchEvents.join_exit.subscribe(patches, Order.STEP, _on_join_exit)
         if self.repair is not None:
             TorchEvents.rebuild_buckets.subscribe(patches, Order.STEP, self._on_forward)
             TorchEvents.collective.listen(patches, Order.STEP, self._on_collective)
+            TorchEvents.ddp_broadcast.listen(patches, Order.STEP, self._collect_earlier_losses)
             TorchEvents.prepare_for_backward.subscribe(patches, Order.STEP, self._on_forward_end)
         if recorder is not None and (self._peers.lockstep or self._peers.alarms):
             recorder.launches.listen(patches, Order.STEP, self._on_launch)
@@ -225,13 +227,13 @@ class StepController:
         elif torch.is_grad_enabled() and self.skipper.has_peers:
             # Another pass in the same step: the peers will wait for this rank again.
             self._is_decided &= self.skipper.is_updating
-        # This call is also where DDP refuses to go on after a reduction that never ended.
-        return False if is_own and repair.reducer.is_unfinished else proceed(call)
+        return proceed(call)
 
     @_entry_point()
     def _on_collective(self, call: TorchCall) -> None:
         repair = cast(GradientRepair, self.repair)
         is_pairwise = call.name in backend.POINT_TO_POINT
+        self._collect_earlier_losses(call)
         if call.name != backend.MONITORED_BARRIER:
             repair.note_collective(call.args[0], is_pairwise)
             if repair.reducer.is_prepared and self.trace.in_backward and not is_pairwise:
@@ -296,8 +298,11 @@ class StepController:
     def _note_repairs(self, repairs: Sequence[Repair], step: Step | None = None) -> None:
         self.report.note_repairs(repairs, step)
         if not self.progress.in_step:
-            awaited, dropped = self._losses.pending, self.skipper.log.count
-            self.report.log_repairs(awaited, self.obstacle, dropped, self.trace.recorder)
+            self._log_repairs(self._losses.pending)
+
+    @_entry_point()
+    def _log_repairs(self, awaited: Sequence[Step]) -> None:
+        self.report.log_repairs(awaited, self.obstacle, self.skipper.log.count, self.trace.recorder)
 
     def _place(self, reduces_again: bool = False) -> int:
         """A number that is equal on ranks which are at the same point of training."""
@@ -499,15 +504,29 @@ class StepController:
         queued = self._queue.check
         self.collect_losses(up_to if queued is None else max(up_to, queued.step.run))
         check = self._queue.take()
-        if self.finite.judge_postponed():
-            self.weight_checker.require_finite()
-        if check is not None:
+        if check is not None:  # first, since it says nothing of a NaN in a later step
+            self._judge_losses(check.step.run)
             self.finite.finish_check(check)
             self._saver.unchecked = None
+        self._judge_losses(math.inf)
 
-    def _on_save(self, _: TorchCall) -> None:
-        if self._queue.check is not None and self.weight_checker.is_training_thread:
+    def _judge_losses(self, up_to: float) -> None:
+        with self._loss_lock:
+            has_fault = self.finite.judge_postponed(up_to)
+        if has_fault:
+            self.weight_checker.require_finite()
+
+    def _check_last_update(self, _: TorchCall) -> None:
+        """Before a save, or the end of the job. While an exception unwinds, nothing waits."""
+        is_due = self._queue.check is not None and sys.exc_info()[0] is None
+        if is_due and self.weight_checker.is_training_thread:
             self._check_earlier_steps(0)
+
+    def _collect_earlier_losses(self, _: TorchCall) -> None:
+        """Before a collective. An operator that holds the GIL while it waits behind that would keep
+        our threads from sending them, and a peer that reads its logs from joining it."""
+        if self.finite.is_behind and self.weight_checker.is_training_thread:
+            self.collect_losses(self.progress.steps_run - self.progress.in_step)
 
     # The update. OptimizerGate calls these.
 
@@ -532,7 +551,7 @@ class StepController:
     def queue_check(self, optimizer: Optimizer) -> bool:
         """Instead of ``check_gradients``. Returns whether the update may go ahead unchecked."""
         is_queued = self._may_check_later and self._queue.begin(optimizer, self._copier)
-        if is_queued and self._queue.is_known_bad:
+        if is_queued and self._queue.turns_out_bad(0):
             self._check_earlier_steps(0)  # which stops the job
         return is_queued
 
@@ -601,7 +620,7 @@ class StepController:
         self.decide()
         if self._queue.check is None and not self.finite.is_behind:
             self.collect_losses()
-        elif self._queue.check is None or self._queue.is_known_bad:
+        elif self._queue.check is None or self._queue.turns_out_bad(0):
             self._check_earlier_steps(0)  # those whose logs have been read
 
     @_entry_point(lambda *_: False)
@@ -643,6 +662,10 @@ class StepController:
             if has_begun:
                 flush_reducer()
             skipper.catch_up(reports, flush_reducer)
+            if any(report.lost_its_wait for report in reports.values()):
+                # That rank's reducer still expects gradients. Only a whole reduction ends that.
+                self.trace.begin_reduction(self.progress.steps_run)
+                flush_reducer()
             self._channel.forget_failed_step()
             self._consistency.forget()
             repair.reset(must_hold=any(report.must_hold for report in reports.values()))
@@ -717,24 +740,22 @@ class StepController:
 
     def close(self, at_exit: bool) -> None:
         """It waits for no peer without a limit."""
+        has_failed = sys.exc_info()[0] is not None or hasattr(sys, 'last_value')
+        seconds = 0 if has_failed or self.is_disabled else _LAST_STEP_SECONDS
+        # A script may end without close(), while its GPU is still at work.
+        with contextlib.suppress(Exception):  # the verdict is out, or the GPU is broken
+            if seconds and self._queue.turns_out_bad(seconds):
+                self._check_earlier_steps(0)
         self._patches.undo()
+        self._queue.forget()
         self.finite.forget()
         try:
-            self.report.log_repairs((), self.obstacle, self.skipper.log.count, self.trace.recorder)
+            self._log_repairs(())
             self.report.end_run(None if self.repair is None else self.repair.reducer)
             self.skipper.log.end_run(self.progress.steps_run)
         finally:
-            self._disconnect(at_exit, self._await_last_step)
-
-    def _await_last_step(self) -> None:
-        """For a script that ends without ``close()``, while its GPU may still be at work."""
-        has_failed = sys.exc_info()[0] is not None or hasattr(sys, 'last_value')
-        seconds = 0 if has_failed or self.is_disabled else _LAST_LOSSES_SECONDS
-        self._losses.close(seconds)
-        bad = self._queue.close(seconds)
-        if bad is not None:
-            self.report.warn(f'mmddp_guard: {bad.label} was not finite, so its update is left out.')
-        self._copier.close()
+            self._disconnect(at_exit, functools.partial(self._losses.close, seconds))
+            self._copier.close()
 
     def _disconnect(self, at_exit: bool, finish: Callable[[], None]) -> None:
         tracer = self._peers.tracer

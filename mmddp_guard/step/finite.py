@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import operator
 from concurrent.futures import Future
 from typing import Callable, Mapping, NamedTuple, NoReturn, Sequence, SupportsFloat
@@ -75,7 +76,8 @@ class FiniteChecker:
         self._parsed: list[Exchange] = []
         self._used: list[Exchange] = []
         self._postponed: collections.deque[Exchange] = collections.deque()
-        self._latest_postponed: list[Exchange] = []
+        # Of the step's latest backward: the losses, and this rank's gradients before the average.
+        self._latest_postponed: tuple[list[Exchange], list[Tensor] | None] = [], None
         self._own_parsed: Mapping[str, SupportsFloat] | None = None
         self._own_used: collections.deque[Mapping[str, SupportsFloat]] = collections.deque(
             maxlen=256
@@ -95,7 +97,8 @@ class FiniteChecker:
 
     def begin_step(self) -> None:
         self._parsed, self._used, self._own_parsed, self._flags = [], [], None, None
-        self.has_seen_backward, self._latest_postponed = False, []
+        self.has_seen_backward, self._latest_postponed = False, ([], None)
+        self.has_kept_batch &= bool(self._postponed or self._unless_skipped)
 
     def forget(self) -> None:
         self.begin_step()
@@ -141,17 +144,19 @@ class FiniteChecker:
         if self._own_used or not used or any(exchange.total is None for exchange in used):
             return False
         self._postponed += used
-        self._latest_postponed, self._used = used, []
+        self._latest_postponed, self._used, self._flags = (used, self._flags), [], None
         return True
 
     @property
     def is_behind(self) -> bool:
         return bool(self._postponed)
 
-    def judge_postponed(self) -> bool:
-        """Those that have come. Returns whether one was not finite."""
+    def judge_postponed(self, up_to: float) -> bool:
+        """Those of the first ``up_to`` steps that have come. Returns whether one was not finite."""
         faults: dict[int, _Fault] = {}
         while self._postponed and self._postponed[0].losses:
+            if self._postponed[0].step.run > up_to:
+                break
             exchange = self._postponed.popleft()
             if exchange.causes:
                 faults.setdefault(exchange.step.run, _Fault(exchange.step, exchange.causes))
@@ -291,7 +296,7 @@ class FiniteChecker:
         if self._forbids_update:
             return None
         final = tensors.start_finite_check(self._weights.gradients(optimizer))
-        exchanges, own = self._latest_postponed, self._flags or []
+        exchanges, own = self._latest_postponed[0], self._latest_postponed[1] or []
         totals = [exchange.total for exchange in exchanges if exchange.total is not None]
         device = self._weights.device
         if not final or any(flag.device != device for flag in (*final, *own)):
@@ -299,8 +304,10 @@ class FiniteChecker:
         losses = [tensors.is_finite(as_tensor(total, device).to(device)) for total in totals]
         has_losses = functools.reduce(operator.and_, losses or final)
         is_good = functools.reduce(operator.and_, final)
-        if losses:  # a NaN loss passes only if the loop has mended the gradients that it gave
-            is_good = is_good & (has_losses | ~functools.reduce(operator.and_, own or final))
+        if (
+            losses and own
+        ):  # a NaN loss passes only if the loop has mended the gradients that it gave
+            is_good = is_good & (has_losses | ~functools.reduce(operator.and_, own))
         step, flags = self._step_of_update, self._take_local_flags()
 
         def report(answers: list[float]) -> bool:

@@ -31,7 +31,6 @@ class ReducerDriver:
     Attributes:
         count: the reductions completed so far.
         must_hold: no overlap, because all ranks agreed so or this is the first reduction.
-        is_unfinished: a failed backward has left DDP waiting for its buckets.
         never_reached: the parameters that no rank has reached so far.
     """
 
@@ -44,7 +43,7 @@ class ReducerDriver:
     ) -> None:
         self.parameters = ReducedParameters(ddp, patches, on_gradient_ready)
         self._everything = frozenset(range(len(self.parameters.names)))
-        self.is_owed = self.is_prepared = self.is_preparing = self.is_unfinished = False
+        self.is_owed = self.is_prepared = self.is_preparing = False
         self.must_hold, self.count = True, 0
         self.never_reached = self._still_idle = self._everything
         self._ddp, self._rank = ddp, rank
@@ -146,7 +145,7 @@ class ReducerDriver:
         if remaining:
             self.parameters.mark_ready(remaining, in_order=self.count == 0)
         self.parameters.forget()
-        self.is_owed = self.is_prepared = self.is_unfinished = self.has_voted = False
+        self.is_owed = self.is_prepared = self.has_voted = False
         self.count += 1
 
     @property
@@ -160,12 +159,9 @@ class ReducerDriver:
 
     def flush(self) -> None:
         """Launch the buckets that have not left, for a step that will be thrown away."""
-        # A backward that fails after the last gradient drops DDP's wait for its buckets.
-        is_unfinished = self.has_launched_all
         if not self.is_prepared:
             self.parameters.forget()
         self.launch_remaining_buckets()
-        self.is_unfinished = is_unfinished
 
     def reset(self, must_hold: bool) -> None:
         """Forget a failed step, and the accumulation window with it."""

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from concurrent import futures
 
 from torch.optim import Optimizer
 
 from mmddp_guard.recovery.backup import Backup, can_be_undone
 from mmddp_guard.recovery.checkpoint import EmergencySaver, UncheckedUpdate
-from mmddp_guard.state import Step, TrainingState
+from mmddp_guard.state import TrainingState
 from mmddp_guard.step.connect import HostSettings
 from mmddp_guard.step.finite import FiniteChecker, QueuedCheck
 from mmddp_guard.step.losses import HostCopier
@@ -59,7 +58,7 @@ class UpdateQueue:
         # A framework's hooks, such as an EMA's, must not run after an update that is then undone.
         self.undoes_itself = (
             self._host.checkpoint_format is None
-            and saver.only_updates_edit_weights
+            and saver.only_updates_edit_weights()
             and (backup is None or backup.can_restore_on_device)
         )
         self.update = UncheckedUpdate(self.check.is_good, backup)
@@ -70,12 +69,13 @@ class UpdateQueue:
         update = self.update
         if self.undoes_itself and self.check and update and update.backup:
             update.backup.restore_unless(self.check.on_device)
+        if self._host.checkpoint_format is None:
+            self._saver.note_norms()
 
-    @property
-    def is_known_bad(self) -> bool:
-        """Does not wait."""
-        answer = self.check and self.check.is_good
-        return answer is not None and answer.done() and not answer.result()
+    def turns_out_bad(self, seconds: float) -> bool:
+        """Within this time."""
+        answers = [] if self.check is None else [self.check.is_good]
+        return not all(answer.result() for answer in futures.wait(answers, seconds).done)
 
     def take(self) -> QueuedCheck | None:
         """Waits for the check, and undoes a bad update."""
@@ -84,9 +84,5 @@ class UpdateQueue:
             self._saver.undo_update()
         return check
 
-    def close(self, seconds: float) -> Step | None:
-        """The step of a bad update that nobody has asked about, if there is one."""
-        check, self.check, self.update = self.check, None, None
-        with contextlib.suppress(Exception):  # the GPU is stuck or broken
-            return check.step if check and not check.is_good.result(seconds) else None
-        return None
+    def forget(self) -> None:
+        self.check = self.update = None

@@ -10,7 +10,7 @@ from torch import nn
 from mmddp_guard import Guard, GuardError
 from mmddp_guard.backend import tensors
 from mmddp_guard.recovery import backup
-from tests.programs.small import at, batch
+from tests.programs.small import Job, at, batch, squares
 from tests.support import gpu, launch, loop, verdicts
 
 NAN, BAD_STEP = float('nan'), 4
@@ -64,7 +64,9 @@ def train(
         torch.save(net.state_dict(), 'own.pth')
     if guard and end != 'exit':
         guard.close()
-    return tensors.moved_to_host(dict(model=net.state_dict(), optimizer=optimizer.state_dict()))
+    return end or tensors.moved_to_host(
+        dict(model=net.state_dict(), optimizer=optimizer.state_dict())
+    )
 
 
 def assert_saved_the_step_before(stop, **setup):
@@ -122,10 +124,68 @@ def test_the_users_own_save_waits_for_the_check(tmp_path):
     assert not (tmp_path / 'own.pth').exists()
 
 
-def test_a_script_that_just_ends_hears_of_its_last_step(tmp_path):
-    output = launch.report(verdicts.run(tmp_path, 2, train, 'loss', BAD_STEP, end='exit'))
-    assert f'step {BAD_STEP}' in output
-    assert 'finite' in output
+@pytest.mark.parametrize('how', ['loss', 'loss alone'])
+def test_a_script_that_just_ends_gets_the_verdict_of_its_last_step(how, tmp_path):
+    stop = verdicts.stop(tmp_path, 2, train, how, BAD_STEP, end='exit')
+    assert (stop.verdict['kind'], stop.verdict['culprits']) == ('nonfinite', [1])
+
+
+def edit_one_weight(steps, at_steps, guarded=True):
+    job = Job(guarded)
+
+    def loss(model, step):
+        total = squares(model, step)
+        gpu.occupy(0.5)
+        return spoil(total, 'loss' * at(1, BAD_STEP, step))
+
+    job.train(loss, steps, after=lambda step: step in at_steps and job.net[2].weight.data.mul_(0.9))
+    job.finish()
+    return tensors.moved_to_host(job.net.state_dict())
+
+
+@pytest.mark.parametrize('at_steps', [range(9), [BAD_STEP]], ids=['every step', 'once'])
+def test_an_edit_after_the_bad_update_reaches_no_checkpoint(at_steps, tmp_path):
+    checkpoint = verdicts.stop(tmp_path, 2, edit_one_weight, 7, at_steps).verdict['checkpoint']
+    assert checkpoint['saved'] or (len(at_steps) == 1 and 'edited since' in checkpoint['text'])
+    if checkpoint['saved']:
+        expected = launch.run(2, edit_one_weight, BAD_STEP - 1, at_steps, False)[0]
+        torch.testing.assert_close(
+            torch.load(checkpoint['path'])['model'], expected, rtol=0, atol=0
+        )
+
+
+def backward_twice(mends, accumulates):
+    """The NaN is the last rank's, in the second backward of a step or in the first of a window."""
+    model = loop.wrap(nn.Linear(8, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    guard, x = Guard(model, optimizer, '.'), torch.ones(2, 8).cuda()
+    for step in range(1, 9):
+        is_local = accumulates and step % 2
+        with guard.step(), model.no_sync() if is_local else contextlib.nullcontext():
+            for is_last in [False, True][accumulates:]:
+                is_bad = step == 5 and is_last and loop.rank() == dist.is_initialized()
+                total, logs = guard.parse_losses({'loss': spoil(model(x).sum(), 'loss' * is_bad)})
+                total.backward()
+            for parameter in model.parameters() if mends else ():
+                parameter.grad.nan_to_num_(0, 0, 0)
+            if not is_local:
+                optimizer.step()
+                optimizer.zero_grad()
+        len(logs)
+    guard.close()
+
+
+@pytest.mark.parametrize('size', [0, 2])
+def test_a_loop_may_mend_the_nan_of_its_second_backward(size, tmp_path):
+    outcomes = verdicts.run(tmp_path, size, backward_twice, mends=True, accumulates=False)
+    assert {outcome.status for outcome in outcomes} == {0}, launch.report(outcomes)
+    assert 'It reached no update' in outcomes[0].output
+
+
+def test_a_good_update_does_not_excuse_the_nan_that_follows_it(tmp_path):
+    stop = verdicts.stop(tmp_path, 2, backward_twice, mends=False, accumulates=True)
+    assert 'rank 1 had a non-finite loss at step 5' in stop.text
+    assert 'It reached no update' not in stop.output
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def extra_operations(layers):
 @pytest.mark.skipif(toy.TORCH < (1, 11), reason='checking the gradients needs a foreach norm')
 def test_no_kernel_for_each_parameter():
     for few, many in launch.run(2, _both_sizes):
-        assert 0 < many == few < 20
+        assert 0 < many == few < 30
 
 
 def _both_sizes():

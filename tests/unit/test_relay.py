@@ -105,6 +105,16 @@ def test_the_rank_that_left_is_named_and_not_those_behind_it(leaving, patient):
                 channel.collect('topic', 'to send')
 
 
+def test_a_relays_last_message_reaches_its_children_after_it_has_left(patient):
+    with channels.tree(20, 4) as job:
+        leaving = job.pop(4)
+        for channel in job:
+            channel.post('topic', b'')
+        leaving.post('topic', b'')
+        leaving.close()
+        assert [len(by_rank(channel.collect('topic', 'to send'))) for channel in job] == [19] * 19
+
+
 def test_a_failed_step_leaves_nothing_behind(patient):
     with channels.tree(12, 4) as job:
         for channel in job[1:]:
