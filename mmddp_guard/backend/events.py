@@ -49,11 +49,12 @@ class Event(Generic[_Call, _Result]):
     ) -> None:
         self._patch, self._patches = patch, Patches()
         self._subscribers: list[tuple[Order, Callable[..., _Result]]] = []
-        self.handlers: tuple[Callable[..., _Result], ...] = ()  # the last one first
+        self._last_first: tuple[Callable[..., _Result], ...] = ()
+        self.chains: dict[int, Callable[[_Call], _Result]] = {}  # by the id of the function
 
     @property
     def has_subscribers(self) -> bool:
-        return bool(self.handlers)
+        return bool(self._last_first)
 
     def subscribe(
         self,
@@ -79,8 +80,7 @@ class Event(Generic[_Call, _Result]):
         return self.chain(proceed)(call)
 
     def chain(self, proceed: Callable[[_Call], _Result]) -> Callable[[_Call], _Result]:
-        """Valid while ``handlers`` stays the same object."""
-        for handler in self.handlers:
+        for handler in self._last_first:
             proceed = functools.partial(handler, proceed)
         return proceed
 
@@ -88,7 +88,8 @@ class Event(Generic[_Call, _Result]):
         if self._patch is not None and not self._subscribers:
             self._patch(self._patches, self)
         self._subscribers = subscribers
-        self.handlers = tuple(handler for _, handler in sorted(subscribers, key=lambda s: -s[0]))
+        self._last_first = tuple(handler for _, handler in sorted(subscribers, key=lambda s: -s[0]))
+        self.chains.clear()
         if not subscribers:
             self._patches.undo()
 
@@ -119,16 +120,13 @@ Proceed = Callable[[TorchCall], Any]  # what torch returns differs by function a
 
 def _emitter(event: Event[TorchCall, Any], name: str) -> Callable[..., object]:
     """This runs twice for each collective, so the chain of handlers is built only once."""
-    known: Any = None, None, None
-    new = tuple.__new__
+    new, chains = tuple.__new__, event.chains
 
     def emit(*given: Any, **kwargs: object) -> object:  # any keyword may be the caller's
-        nonlocal known
-        handlers, original, run = known
-        if handlers is not event.handlers or original is not given[0]:
-            handlers, original = event.handlers, given[0]
-            run = event.chain(lambda call: original(*call[1], **call[2]))
-            known = handlers, original, run
+        original = given[0]
+        run = chains.get(id(original))
+        if run is None:
+            run = chains[id(original)] = event.chain(lambda call: original(*call[1], **call[2]))
         return run(new(TorchCall, (name, given[1:], kwargs)))
 
     return emit

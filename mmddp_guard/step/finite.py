@@ -77,7 +77,7 @@ class FiniteChecker:
         self._used: list[Exchange] = []
         self._postponed: collections.deque[Exchange] = collections.deque()
         # Of the step's latest backward: the losses, and this rank's gradients before the average.
-        self._latest_postponed: tuple[list[Exchange], list[Tensor] | None] = [], None
+        self._latest_postponed: tuple[list[Exchange], list[Tensor] | None] = ([], None)
         self._own_parsed: Mapping[str, SupportsFloat] | None = None
         self._own_used: collections.deque[Mapping[str, SupportsFloat]] = collections.deque(
             maxlen=256

@@ -109,7 +109,8 @@ def test_a_relays_last_message_reaches_its_children_after_it_has_left(patient):
     with channels.tree(20, 4) as job:
         leaving = job.pop(4)
         for channel in job:
-            channel.post('topic', b'')
+            channel.post('topic', b'', is_urgent=True)
+        leaving.collect('topic', 'to send')
         leaving.post('topic', b'')
         leaving.close()
         assert [len(by_rank(channel.collect('topic', 'to send'))) for channel in job] == [19] * 19
