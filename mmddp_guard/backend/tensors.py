@@ -88,8 +88,11 @@ def copies_of(originals: list[Tensor]) -> list[Tensor]:
 
 
 def norms(originals: Sequence[Tensor]) -> list[Tensor]:
-    """With one kernel for all, or none where torch cannot do that."""
-    if TORCH_VERSION < (2, 3) or not all(map(Tensor.is_floating_point, originals)):
+    """With one kernel for all. Empty where torch cannot do that."""
+    is_one_device = len(set(map(operator.attrgetter('device'), originals))) == 1
+    if TORCH_VERSION < (2, 3) or not (
+        is_one_device and all(map(Tensor.is_floating_point, originals))
+    ):
         return []
     with torch.no_grad():
         return list(torch._foreach_norm(list(originals)))

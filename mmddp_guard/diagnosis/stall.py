@@ -63,10 +63,13 @@ def find_delay(
     if silent and waits:
         return _unreachable(records, silent, waits, job)
     late = {rank for rank in awaited if rank in records and not _is_hung(records, waits, rank)}
-    late = late or _behind_on_the_gpu(records, awaited)
     if late:
         return _stall(records, late, lacking, job)
     hung = {rank: wait for rank, wait in waits.items() if _is_hung(records, waits, rank)}
+    behind = _behind_on_the_gpu(records, hung)
+    waiters = lacking or {rank: wait for rank, wait in hung.items() if rank not in behind}
+    if behind and waiters:
+        return _stall(records, behind, waiters, job)
     if hung:
         members = {m for rank, wait in hung.items() for m in _members(records[rank], wait)}
         stopped = {rank for rank in members if rank in records and records[rank].seen.stopped}
@@ -95,11 +98,16 @@ def _is_hung(records: Records, waits: Mapping[int, Wait], rank: int) -> bool:
     return seen.device_pending is not None and seen.device_pending >= min(seen.waited / 3, 10)
 
 
-def _behind_on_the_gpu(records: Records, awaited: Collection[int]) -> set[int]:
-    """A rank sends its losses once its GPU has them. So the waiting ranks' GPUs are past them."""
-    waits = (record.awaiting for record in records.values() if record.awaiting)
-    lacking = {peer for wait in waits if wait.lane.endswith(': losses') for peer, _ in wait.needs}
-    return lacking.intersection(awaited, records)
+def _behind_on_the_gpu(records: Records, hung: Collection[int]) -> set[int]:
+    """A rank sends its losses once its GPU has them. So one that has sent more is further on."""
+    behind: set[int] = set()
+    for name in {
+        name for own in records.values() for name in own.lanes if name.endswith(': losses')
+    }:
+        sent = {rank: own.lanes[name].calls for rank, own in records.items() if name in own.lanes}
+        members, most = records[min(sent)].lanes[name].members, max(sent.values())
+        behind.update(rank for rank in members if sent.get(rank, 0) < most)
+    return behind.intersection(hung)
 
 
 def _longest(records: Records, waits: Mapping[int, Wait]) -> tuple[Record, float]:

@@ -200,7 +200,7 @@ class EmergencySaver:
 
     def _norms_differ(self) -> bool:
         now = tensors.norms(self._parameters)
-        return any(not old.equal(new) for old, new in zip(self._norms, now))
+        return not (now and torch.stack(self._norms).equal(torch.stack(now)))
 
     @failsafe(_NO_CHECKPOINT, give_up)
     def undo_update(self) -> None:

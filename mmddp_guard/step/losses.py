@@ -303,6 +303,7 @@ class HostCopier:
 def _work(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
     for job in iter(jobs.get, None):
         job()
+        del job  # which would keep the model while this thread waits
 
 
 def reduce_dict(

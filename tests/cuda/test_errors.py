@@ -122,11 +122,14 @@ def test_sync_batch_norm_in_backward_has_a_line(tmp_path):
     assert line_of('backward', job.__file__) in waiting
 
 
-def test_kernel_that_never_ends(tmp_path):
-    stop = verdicts.stop(tmp_path, 2, train, planted={'forward': job.occupy_for_good}, **QUICK)
+@pytest.mark.parametrize('amp', [False, True])
+def test_kernel_that_never_ends(amp, tmp_path):
+    """With AMP, the other rank waits in the scaler and not for a message."""
+    planted = {'forward': job.occupy_for_good}
+    stop = verdicts.stop(tmp_path, 2, train, planted=planted, amp=amp, **QUICK)
     assert_blames_rank_1(stop, 'stall')
     assert 'rank 1 waits for its GPU' in stop.text
-    assert_saved(stop, FAULT_STEP - 1)
+    assert_saved(stop, FAULT_STEP - 1, amp=amp)
 
 
 @pytest.mark.softgpu_only

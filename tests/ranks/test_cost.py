@@ -7,12 +7,14 @@ import torch
 from torch import nn
 
 from mmddp_guard import Guard, GuardError
-from tests.support import checks, faults, launch, loop, toy, verdicts
+from tests.support import checks, faults, gpu, launch, loop, toy, verdicts
 
 
 def _is_outermost_operator(event):
     """What an operator calls in turn can depend on how busy the GPU is."""
     parent = event.cpu_parent
+    if event.name.startswith('aten::empty'):  # no kernel, and the software GPU has its own
+        return False
     return event.name.startswith('aten::') and not (parent and parent.name.startswith('aten::'))
 
 
@@ -22,7 +24,9 @@ def extra_operations(layers):
         model = loop.wrap(nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         guard = Guard(model, optimizer) if guarded else None
-        for _ in range(3):
+        for _ in range(4):
+            if launch.on_gpu():
+                gpu.occupy(1)  # so that each update is queued ahead
             with torch.autograd.profiler.profile() as profile, (
                 guard.step() if guard else contextlib.nullcontext()
             ):
@@ -37,7 +41,7 @@ def extra_operations(layers):
 @pytest.mark.skipif(toy.TORCH < (1, 11), reason='checking the gradients needs a foreach norm')
 def test_no_kernel_for_each_parameter():
     for few, many in launch.run(2, _both_sizes):
-        assert 0 < many == few < 30
+        assert 0 < many == few < 40
 
 
 def _both_sizes():
