@@ -49,7 +49,8 @@ class _Keys:
     """Reads a store without blocking, since a blocked read can neither warn nor be interrupted."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._can_compare = store, True
+        # compare_set reads in one call, but can crash older torch, whose stores have no clone.
+        self._store, self._can_compare = store, hasattr(store, 'clone')
 
     def peek(self, key: str) -> bytes | None:
         """Comes before the first ``put``, which must know what the store can do."""
@@ -57,7 +58,7 @@ class _Keys:
             try:
                 value = self._store.compare_set(key, _ABSENT, _ABSENT)
                 return None if value == _ABSENT.encode() else value
-            except (AttributeError, RuntimeError):  # before torch 1.9, or a store of the user's
+            except RuntimeError:  # a store of the user's
                 self._can_compare = False
         return self._store.get(key) if self._store.add(f'{key}/ready', 0) else None
 

@@ -33,6 +33,9 @@ class CountingStore:
         marks += [own] * amount  # one step, so that threads need no lock
         return marks.index(own) + amount if amount else len(marks)
 
+    def clone(self):
+        return self
+
     def compare_set(self, key, expected, _):
         self.calls.append('compare_set')
         return self.values.get(key, expected.encode())

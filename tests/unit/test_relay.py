@@ -146,11 +146,11 @@ def test_a_bug_in_a_relay_disables_every_guard_and_ends_every_wait(patient, capl
     assert 'the guard has a bug' in caplog.text
 
 
-@pytest.mark.parametrize('can_compare', [True, False], ids=['new store', 'torch 1.7'])
+@pytest.mark.parametrize('can_compare', [True, False], ids=['new store', 'old store'])
 @pytest.mark.parametrize('size', [3, 64])
 def test_rendezvous_ignores_what_an_earlier_attempt_left(size, can_compare, monkeypatch):
     if not can_compare:
-        monkeypatch.delattr(channels.CountingStore, 'compare_set')
+        monkeypatch.delattr(channels.CountingStore, 'clone')
     store = channels.CountingStore()
     for attempt in range(2):
         monkeypatch.setattr('mmddp_guard.comm.rendezvous._rendezvous', collections.Counter())
