@@ -257,6 +257,10 @@ def _hang(records: Records, waits: Mapping[int, Wait], job: Job) -> Delay:
     waited = min(max(records[r].seen.waited, _timed_out_after(records[r], waits[r])) for r in waits)
     members = _members(waiter, waits[waiter.rank])
     errors = _errors(records, waits)
+    # A long wait for a late rank is no hang, in the moment between that rank's arrival and its end.
+    past = [records[rank] for rank in members if rank in records and rank not in waits]
+    past = [own for own in past if job.starting or not (own.has_left or own.seen.death)]
+    waited = waited if errors else min([waited, *(own.seen.waited for own in past)])
     queued = waits[waiter.rank].entry.state is State.QUEUED
     note = ['The GPU has not finished this collective, or one launched before it.'] * queued
     ending = 'it failed' if errors else f'it has not ended in {places.seconds(waited)}'

@@ -52,3 +52,17 @@ def test_without_proof_of_work_a_wait_ends_no_sooner_than_in_stock(waited, timeo
     evidence = {'has_monitor': False} if sign == 'no monitor' else {sign: waited}
     is_stopped = verdict(waited, timeout, EXTENDED, **evidence) is not None
     assert is_stopped == (waited >= max(timeout, JOB.stall_timeout))
+
+
+@given(st.floats(0, 10**4))
+def test_a_hang_is_timed_from_the_last_ranks_arrival(since_arrival):
+    """Rank 1 came after hours, and has left the collective a moment before rank 0."""
+    lanes, entry = {'group 0': Lane((0, 1), 1)}, Entry('group 0', 0, Call('barrier'))
+    records = {
+        rank: Record(rank, lanes=lanes, entries=[entry._replace(state=state)], seen=seen)
+        for rank, state, seen in [
+            (0, State.WAITING, Observation(10**5, 10**5)),
+            (1, State.FINISHED, Observation(since_arrival, since_arrival)),
+        ]
+    }
+    assert (judge(records, {}, JOB).verdict is None) == (since_arrival < JOB.stall_timeout)
