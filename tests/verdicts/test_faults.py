@@ -106,7 +106,8 @@ def test_verdict(fault, tmp_path):
         assert last_updates(tmp_path) == {BEFORE}
     if case.kind == 'stall':
         assert 'The job goes on waiting.' in stop.output
-    if case.kind == 'crash':
+    # On NCCL, torch's own thread may note that the store has gone, if rank 0 exits first.
+    if case.kind == 'crash' and not launch.on_gpu():
         assert 'Connection' not in stop.output
 
 
