@@ -66,8 +66,11 @@ def _summary(values, unit, scale=1):
 
 def simulated(size):
     store = channels.CountingStore()
-    # Two cores run all ranks in turn, so a round takes far longer to complete than in a real job.
-    with mock.patch('mmddp_guard.comm.relay.HOLD_SECONDS', 60), channels.met(size, store) as job:
+    # Two cores run all ranks in turn, so a round or a greeting takes far longer than in a real job.
+    holds = mock.patch('mmddp_guard.comm.relay.HOLD_SECONDS', 600)
+    with holds, mock.patch('mmddp_guard.comm.connection._HELLO_SECONDS', 600), channels.met(
+        size, store
+    ) as job:
         ranks = list(map(Simulated, job))
         for step in range(1, STEPS + 1):
             for part in (Simulated.send_losses, Simulated.vote, Simulated.decide):

@@ -40,7 +40,7 @@ RACES = {
     'repaired step': Race(_with(workloads.chain, odd=True), [], 3, 1.05, FIND_UNUSED),
     'SyncBN step': Race(_with(workloads.chain, layers=100, norm=True), PEERS, 1, 1.02),
     'ranks late in turn': Race(_with(workloads.chain, uneven=0.05, layers=15), PEERS, 1, 1.02),
-    'tracing alone': Race(workloads.finished_all_reduce, [], 200, 2),
+    'tracing alone': Race(workloads.finished_all_reduce, [], 200, 2.0),
     'scalar all-reduce': Race(workloads.all_reduce, ['lockstep', *DETAIL, *RECORDER], 100, 1.05),
     'parsing 12 keys': Race(_with(workloads.parsing, keys=12), [], 20, 1 / 5),
     'parsing 40 keys': Race(_with(workloads.parsing, keys=40), [], 10, 1 / 10),
