@@ -19,14 +19,13 @@ from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, NoReturn, 
 from mmddp_guard.bitmask import Counts, Mask, mask_of, numbers_in
 from mmddp_guard.comm import relay
 from mmddp_guard.comm.connection import MAX_PAYLOAD, wait_for
-from mmddp_guard.comm.link import DISABLED, ENDED, NO_VOTES, Link, Message
+from mmddp_guard.comm.link import DISABLED, ENDED, FLUSH_SECONDS, NO_VOTES, Link, Message
 from mmddp_guard.errors import GuardError, LostPeerError, PeerDisabled, Protocol, StepDropped
 from mmddp_guard.records import codec
 from mmddp_guard.wording import name_ranks
 
 GAVE_UP = 'gave up'  # a rank's last message of a step that failed
 VOTES = 'votes'
-_FLUSH_SECONDS = 10
 # A longer wait is put on record. That takes time for each absent rank, so large jobs wait longer.
 _UNREMARKABLE_WAIT, _UNREMARKABLE_RELAYED_WAIT = 0.05, 0.5
 _LONGEST_SLICE = 1.0
@@ -379,12 +378,12 @@ class Channel:
         raise error
 
     def close(self) -> None:
-        self._is_closed, deadline = True, time.monotonic() + _FLUSH_SECONDS
+        self._is_closed, deadline = True, time.monotonic() + FLUSH_SECONDS
         for link in self._links:
             link.close_by(deadline)
             self._cut_off[link.rank] = link.reach
         if self.relay is not None:
-            self.relay.thread.join(_FLUSH_SECONDS)
+            self.relay.thread.join(FLUSH_SECONDS)
 
 
 class WaitPolicy(NamedTuple):

@@ -17,6 +17,7 @@ from mmddp_guard.comm.connection import Connection, frame, wait_for
 
 DISABLED, NO_VOTES = 'disabled', 'no votes'  # a rank's last messages after a bug in its guard
 ENDED = 'ended'  # from a relay: the senders are cut off, and the payload is the rank that it lost
+FLUSH_SECONDS = 10  # for what is still to be sent when a link closes
 _HEADER = struct.Struct('!Q??HII')  # round, two flags, and the sizes of a mask, sums and notes
 
 
@@ -90,8 +91,7 @@ class Link(Connection):
     def send(self, data: bytes) -> None:
         """The peer may be in a collective, waiting for us, so a thread sends what does not fit."""
         with self._send_lock:
-            self._unsent += data
-            self.flush()
+            super().send(data)
             if self._unsent and self._flusher is None:
                 self._flusher = threading.Thread(
                     target=self._flush_all, name='mmddp_guard send', daemon=True

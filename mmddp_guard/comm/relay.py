@@ -17,14 +17,13 @@ from typing import Hashable, Mapping, NamedTuple, Tuple
 
 from mmddp_guard.bitmask import Mask, mask_of
 from mmddp_guard.comm.connection import frame
-from mmddp_guard.comm.link import DISABLED, ENDED, NO_VOTES, Link, Message
+from mmddp_guard.comm.link import DISABLED, ENDED, FLUSH_SECONDS, NO_VOTES, Link, Message
 from mmddp_guard.errors import report_bug
 
 MOST_DIRECT = 8  # up to this many ranks, each is connected to each, and no relay runs
 HOLD_SECONDS = 0.1
 _CHILDREN = 4  # within a node, and as many again between nodes
 _MOST_ROUNDS = 1024
-_FLUSH_SECONDS = 10
 _Round = Tuple[int, str, Mask]  # its number, topic and receivers
 
 
@@ -93,7 +92,7 @@ class Relay:
                 last = Message(topic, 0, self._everyone, self._everyone, is_urgent=True)
                 for link in links:
                     link.send(last.encode())
-        deadline = time.monotonic() + _FLUSH_SECONDS
+        deadline = time.monotonic() + FLUSH_SECONDS
         for link in links:
             link.close_by(deadline)
 
@@ -175,4 +174,4 @@ class Relay:
             self._combine(news)
         if self._own.ended:
             has_parent = self._parent is not None and not self._parent.ended
-            self._ends_at = min(self._ends_at, time.monotonic() + _FLUSH_SECONDS * has_parent)
+            self._ends_at = min(self._ends_at, time.monotonic() + FLUSH_SECONDS * has_parent)

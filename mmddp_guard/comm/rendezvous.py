@@ -24,7 +24,7 @@ from mmddp_guard.records import codec
 from mmddp_guard.records.store import new_name
 
 _RANK_SECONDS, _MONITOR_SECONDS, _START_UP_SECONDS = 60, 10, 5
-_GOAL = 'to start its guard'
+START_GOAL = 'to start its guard'
 _ABSENT = '?'  # compare_set gives the expected value for a key that is not there
 _T = TypeVar('_T')
 LOOPBACK = '127.0.0.1'
@@ -85,7 +85,7 @@ def _await(
         return mask_of(rank for rank in ranks if rank not in found)
 
     pause, longest = size * 0.002, max(size * 0.002, 0.2)
-    for seconds in policy.slices(missing, _GOAL):
+    for seconds in policy.slices(missing, START_GOAL):
         time.sleep(min(pause, seconds))
         pause = min(pause * 2, longest)
     return found
@@ -179,7 +179,7 @@ class StoreExchange:
             links = {peer: _call(rank, peer, endpoints[peer]) for peer in called}
             warn = logging.getLogger('mmddp_guard').warning
             acceptor = Acceptor(listener, own.token, callers, warn)
-            for seconds in self._policy.slices(lambda: mask_of(acceptor.missing), _GOAL):
+            for seconds in self._policy.slices(lambda: mask_of(acceptor.missing), START_GOAL):
                 wait_for(acceptor.sockets(), seconds)
                 links.update(acceptor.accept(time.monotonic()))
         return Channel(links, self._policy, parents)

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from mmddp_guard import backend
 from mmddp_guard.comm import rendezvous
 from mmddp_guard.comm.channel import Channel, WaitPolicy
-from mmddp_guard.comm.rendezvous import CoordinatorAddress, StoreExchange
+from mmddp_guard.comm.rendezvous import START_GOAL, CoordinatorAddress, StoreExchange
 from mmddp_guard.options import Options
 from mmddp_guard.records.schema import Job, Phase
 from mmddp_guard.recovery.checkpoint import CheckpointFormat
@@ -21,8 +21,6 @@ from mmddp_guard.tracing import startup
 from mmddp_guard.tracing.steps import MessageTracer
 from mmddp_guard.tracing.tracer import RankTracer
 from mmddp_guard.wording import printable
-
-_GOAL = 'to start its guard'
 
 
 class HostSettings(NamedTuple):
@@ -95,10 +93,10 @@ def connect(
         tracer = _find_or_start_tracer(channel, address, job, setup)
         # A rank without a tracer sees no collective, and the others would wait for it.
         wishes = _Wishes(options.lockstep and bool(tracer), skips and bool(tracer))
-        lockstep, skips = map(all, zip(*channel.all_gather('wishes', wishes, _GOAL).values()))
+        lockstep, skips = map(all, zip(*channel.all_gather('wishes', wishes, START_GOAL).values()))
         alarms = exchange.open_channel('alarms', address, nodes) if skips else None
         if skips:  # from here on, rank 0's store may go
-            channel.all_gather('connected', True, _GOAL)
+            channel.all_gather('connected', True, START_GOAL)
         on_error.pop_all()
     if tracer is None:
         return Peers(channel, None, skips)
@@ -127,7 +125,7 @@ def _find_or_start_tracer(
         with _warning_of_failure(rank):
             link = rendezvous.listen_for_monitors(rank, address, len(job.nodes))
     own = _Tracing(in_use is not None, None if link is None else link.coordinator)
-    everyones = channel.all_gather('tracing', own, _GOAL)
+    everyones = channel.all_gather('tracing', own, START_GOAL)
     coordinator = everyones[first].coordinator
     if coordinator is None or any(theirs.has_tracer for theirs in everyones.values()):
         if link is not None:
