@@ -88,7 +88,7 @@ def reduce_on_a_cut_link(noticed):
     gpu.cut_link(noticed)
     value = torch.ones(1, device='cuda')
     dist.all_reduce(value)
-    print('the GPU went on with', value.item(), flush=True)
+    print(f'the GPU went on with {value.item()}', flush=True)  # one write, amid torch's log
     os._exit(0)
 
 

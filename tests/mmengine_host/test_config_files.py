@@ -55,7 +55,7 @@ def fail_twice():
         except AssertionError:
             if Fails.alone:
                 gc.collect()
-                print('the first model is', 'kept' if models[0]() else 'freed', flush=True)
+                print('the first model is ' + ('kept' if models[0]() else 'freed'), flush=True)
                 raise
 
 

@@ -60,7 +60,7 @@ def end_without_close():
         total.backward()
     if dist.get_rank() == 1:
         time.sleep(1)
-        print('mean:', log_vars['n'], flush=True)
+        print(f'mean: {log_vars["n"]}', flush=True)
 
 
 def test_the_last_logs_can_be_read_after_the_others_have_ended(tmp_path):
