@@ -102,18 +102,22 @@ class Guard:
         return self.controller.skipper.is_void
 
     @contextlib.contextmanager
-    def step(self, detail: str = '') -> Iterator[None]:
+    def step(self, detail: str = '', batch: object = None) -> Iterator[None]:
         """Enclose one batch's forward, backward and update, also under ``no_sync()``.
 
         With ``on_bad_step='skip'``, the block of a bad step ends early and quietly on every rank.
 
         Args:
             detail: Added to the step's number in messages, such as "epoch 3, iteration 412".
+            batch: What a replay of this step is given. By default, the arguments of its forward.
         """
         self._require_open()
         if self.in_step:
             raise GuardError('guard.step() was entered inside another step. Use one per batch.')
         with self.controller.step(detail):
+            if batch is not None:
+                self.controller.keep_given_batch(batch)
+                del batch
             yield
 
     def check_weights(self) -> None:
@@ -147,9 +151,8 @@ class Guard:
             raise ValueError(
                 f'mmddp_guard: {len(names)} paths, but {len(truths)} of has_ground_truth.'
             )
-        images = tuple((n, None if t is None else bool(t)) for n, t in zip(names, truths))
-        self._progress.batch = self._progress.batch._replace(images=images, ends_epoch=last)
-        self.controller.trace.describe_batch(self._progress.batch)
+        images = [(n, None if t is None else bool(t)) for n, t in zip(names, truths)]
+        self.controller.name_batch(images, last)
 
     def parse_losses(self, losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, float]]:
         """Return this rank's total loss, and the values to log. Every rank must call it.
@@ -196,7 +199,7 @@ class Guard:
     def _adopt(self, total: Value) -> Tensor:
         tensor = loss_values.differentiable(total, self.device)
         repair = self.controller.repair
-        if self.controller.obstacle is None:
+        if self.controller.obstacle is None and self.controller.fsdp is None:
             if repair is not None:
                 repair.note_total(tensor)
         elif tensor.requires_grad and not getattr(total, 'requires_grad', False):
@@ -204,10 +207,12 @@ class Guard:
         return tensor
 
     def _refuse_empty_backward(self, _: Tensor) -> None:
+        obstacle = self.controller.obstacle
+        reason = f'gradient repair is off with {obstacle}' if obstacle else 'FSDP2 needs one'
         raise GuardError(
-            f'rank {self.rank} has no loss with a graph, and gradient repair is off with '
-            f'{self.controller.obstacle}. The other ranks would wait for its gradients. Return a '
-            'loss that depends on the outputs on every batch, such as output.sum() * 0.'
+            f'rank {self.rank} has no loss with a graph, and {reason}. The other ranks would wait '
+            'for its gradients. Return a loss that depends on the outputs on every batch, such as '
+            'output.sum() * 0.'
         )
 
     def close(self) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 import threading
-import zlib
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence, cast
 
 import torch
@@ -72,11 +72,6 @@ class Progress:
         self.steps_run += 1
         self.in_step, self.batch = True, Batch(self.steps, str(detail)[:200])
 
-    def batch_digest(self) -> bytes:
-        """Of the open step's image paths, if those are known."""
-        paths = [path for path, _ in self.batch.images] * self.in_step
-        return zlib.crc32(ascii(paths).encode()).to_bytes(4, 'big') if paths else b''
-
     def note_update(self, reductions: int | None) -> None:
         """``reductions`` is the count so far, where it is known. A step counts once."""
         if self.updated_at != self.steps or not self.steps:
@@ -92,6 +87,7 @@ class Updates:
 
     Attributes:
         scaler: The ``GradScaler``, once it has scaled a loss.
+        given_scale: The latest that the program has passed to its ``update``, or 0.
         lock: Held during an update. Whoever else holds it keeps the weights still.
         is_whole: No update is under way, and none has failed half-way.
     """
@@ -99,6 +95,7 @@ class Updates:
     def __init__(self) -> None:
         self.optimizers: list[Optimizer] = []
         self.scaler: GradScaler | None = None
+        self.given_scale = 0.0
         self.lock, self.is_whole = threading.RLock(), True
 
 
@@ -107,6 +104,7 @@ class Weights:
 
     Attributes:
         is_sharded: a wrapper other than DDP decides what each rank holds.
+        has_units: that wrapper is FSDP2, whose shards can be read.
         are_replicated: every rank must hold the same parameters.
     """
 
@@ -115,7 +113,8 @@ class Weights:
         self.ddp = wrapper if isinstance(wrapper, DistributedDataParallel) else None
         has_inner = isinstance(wrapper, (DistributedDataParallel, nn.DataParallel))
         inner = cast(nn.Module, wrapper.module) if has_inner else wrapper
-        self.module = nn.Module() if is_sharded else inner
+        self.has_units = bool(backend.fsdp_units(wrapper))
+        self.module = nn.Module() if is_sharded and not self.has_units else inner
         self.is_sharded, self._optimizers = is_sharded, optimizers
         ddp, named = self.ddp, self.module.named_parameters()
         self._reduced = {name for name, p in named if ddp and backend.is_reduced(ddp, name, p)}
@@ -143,11 +142,13 @@ class Weights:
         return any(not _AVERAGING_HOOKS.search(str(getattr(h, '__module__', ''))) for h in hooks)
 
     def gradients(self, optimizer: Optimizer | None = None) -> list[Tensor | None]:
-        """The optimizer's, or else the model's. Not of shards, which are wrappers."""
-        groups = () if self.is_sharded else getattr(optimizer, 'param_groups', None)
+        """The optimizer's, or else the model's. Under FSDP2, this rank's shards of them."""
+        is_opaque = self.is_sharded and not self.has_units
+        groups = () if is_opaque else getattr(optimizer, 'param_groups', None)
         own = self._parameters if groups is None else [p for g in groups for p in g['params']]
         own = [p for p in own if id(p) not in self._masks] if self._masks else own
         found = map(operator.attrgetter('grad'), own)
+        found = map(backend.local_part, found) if self.has_units else found
         return [gradient for gradient in found if type(gradient) is Tensor]
 
     @property
@@ -167,12 +168,13 @@ class Weights:
     def nonfinite_parameters(self, on_host: bool = False) -> list[str]:
         """A frozen one is the user's to set, to ``-inf`` too."""
         named = self.module.named_parameters()
-        return self._nonfinite(((name, p) for name, p in named if p.requires_grad), on_host)
+        trained = ((name, backend.local_part(p)) for name, p in named if p.requires_grad)
+        return self._nonfinite(trained, on_host)
 
     def diverged_parameters(self) -> list[str]:
         """Nor is ``-inf`` in a trained one a reason to stop: it is how logits are pruned."""
         names, named = self.nonfinite_parameters(), dict(self.module.named_parameters())
-        return [name for name in names if not bool((named[name] < float('inf')).all())]
+        return [name for name in names if not (backend.local_part(named[name]) < math.inf).all()]
 
     def nonfinite_buffers(
         self, on_host: bool = False, instead: Mapping[nn.Module, Mapping[str, Tensor]] | None = None
@@ -192,9 +194,49 @@ class Weights:
         checked = ((name, tensor) for name, tensor in named if name not in self._never_finite)
         return tensors.nonfinite_names(checked, on_host)
 
-    def fingerprint(self, with_frozen: bool = False) -> int:
-        shared = self._shared()
+    def fingerprint(self, with_frozen: bool = False, only_reduced: bool = False) -> int:
+        shared = (pair for pair in self._shared() if pair[0] in self._reduced or not only_reduced)
         return tensors.fingerprint(pair for pair in shared if with_frozen or pair[1].requires_grad)
+
+    def reduced_groups(self) -> dict[str, dict[str, Any]]:
+        """The optimizers' groups that DDP reduces, by a name that is the same on every rank."""
+        names = {id(p): name for name, p in self.module.named_parameters() if name in self._reduced}
+        found = {}
+        for index, group in enumerate(self._groups()):
+            first = next(filter(None, map(names.get, map(id, group['params']))), None)
+            found.update({} if first is None else {f'group {index} ({first})': group})
+        return found
+
+    def unreduced_parameters(self) -> dict[str, Tensor]:
+        """Those of the optimizers that this DDP neither reduces nor was told to ignore."""
+        names = {id(p): name for name, p in self.module.named_parameters()}
+        meant = {*getattr(self.ddp, 'parameters_to_ignore', ()), *self._reduced}
+        found = {}
+        for number, group in enumerate(self._groups()):
+            for at, own in enumerate(group['params']):
+                outside = f'outside the model.param_groups[{number}][{at}] of {list(own.shape)}'
+                name = names.get(id(own), outside)
+                is_trained = own.requires_grad and backend.has_own_data(own)
+                if name not in meant and is_trained:
+                    found[name] = own
+        return found
+
+    def local_norm_statistics(self, most: int) -> tuple[tuple[float, float], ...]:
+        """Equally many channels of each BatchNorm that trains. Empty if DDP broadcasts them."""
+        parts = [] if self.ddp is None else backend.ddp_parts(self.ddp)
+        layers = [
+            layer
+            for layer in self.module.modules()
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm)
+            and not isinstance(layer, nn.SyncBatchNorm)
+            and backend.has_own_data(layer.running_mean)
+            and bool(layer.num_batches_tracked)
+        ]
+        if not (layers and parts) or backend.broadcasts_buffers(parts[0]):
+            return ()
+        each = max(most // len(layers), 1)
+        pairs = [torch.stack([own.running_mean, own.running_var], 1)[:each] for own in layers]  # type: ignore[list-item]
+        return tuple(map(tuple, torch.cat([pair.float() for pair in pairs]).tolist()))
 
     def summary(self, updates: int, local_updates: int) -> drift.WeightSummary:
         parameters = {

@@ -55,6 +55,13 @@ class Accelerator:
         """A tensor that will hold the values, and the call that waits until it does."""
         return values, None
 
+    def random_state(self) -> Tensor | None:
+        """Of the device's own generator. Does not wait for the device."""
+        return None
+
+    def set_random_state(self, state: Tensor) -> None:
+        pass
+
     def cached_bytes(self) -> int:
         """Memory that torch holds, and that no tensor uses."""
         return 0
@@ -113,6 +120,12 @@ class Cuda(Accelerator):
 
         return on_host, wait
 
+    def random_state(self) -> Tensor | None:
+        return None if is_capturing() else torch.cuda.get_rng_state(self.device)
+
+    def set_random_state(self, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state, self.device)
+
     def cached_bytes(self) -> int:
         try:
             counts = torch.cuda.memory_stats_as_nested_dict(self.device)
@@ -137,6 +150,30 @@ def accelerator_of(device: torch.device) -> Accelerator:
 def is_on_device(value: object) -> bool:
     """Whether this is a tensor for which the host runs ahead of the computation."""
     return getattr(value, 'is_cuda', False)
+
+
+def first_gpu() -> torch.device | None:
+    return torch.device('cuda', 0) if torch.cuda.is_available() else None
+
+
+def autocast_dtypes() -> list[str]:
+    """The name of the dtype in which autocast computes just now. Empty if it is off."""
+    if TORCH_VERSION >= (2, 4):
+        found = [
+            torch.get_autocast_dtype(k) for k in ('cuda', 'cpu') if torch.is_autocast_enabled(k)
+        ]
+    elif torch.is_autocast_enabled():
+        found = [getattr(torch, 'get_autocast_gpu_dtype', lambda: torch.float16)()]
+    else:
+        is_on = getattr(torch, 'is_autocast_cpu_enabled', bool)()
+        found = [torch.get_autocast_cpu_dtype()] if is_on else []
+    return [str(dtype).rpartition('.')[2] for dtype in found[:1]]
+
+
+def autocast(device: torch.device, dtype: str) -> Any:
+    if TORCH_VERSION < (1, 10):
+        return torch.cuda.amp.autocast()
+    return torch.autocast(device.type, vars(torch)[dtype])
 
 
 def is_out_of_memory(error: BaseException) -> bool:

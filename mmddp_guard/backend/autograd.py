@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mmddp_guard.backend.accelerator import is_on_device
 from mmddp_guard.errors import runs_the_jobs_code
 from mmddp_guard.patching import Patches
 
@@ -124,6 +125,22 @@ def scaler_types() -> list[type]:
     for kind in kinds:
         kinds += [sub for sub in kind.__subclasses__() if sub not in kinds]
     return kinds
+
+
+def scale_marks(scaler: Any) -> tuple[float, ...]:
+    """All that decides a scaler's course and that the host knows without waiting for the GPU."""
+    if scaler is None:
+        return ()
+    marks = (scaler._init_growth_tracker, scaler._growth_interval, scaler._growth_factor)
+    return (first_scale(scaler) or 0, scaler._backoff_factor, *marks)
+
+
+def first_scale(scaler: Any) -> float | None:
+    """What it was made or loaded with. On the CPU, reading the present one costs nothing."""
+    if scaler is None:
+        return None
+    is_at_hand = scaler._scale is not None and not is_on_device(scaler._scale)
+    return float(scaler._scale if is_at_hand else scaler._init_scale)
 
 
 def overflow_of(scaler: GradScaler, optimizers: Sequence[Optimizer]) -> Tensor | None:

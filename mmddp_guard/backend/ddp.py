@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import sys
 import weakref
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Dict, Tuple, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmddp_guard.backend.autograd import accumulator
+from mmddp_guard.backend.fsdp import fsdp_units
 from mmddp_guard.errors import runs_the_jobs_code
-from mmddp_guard.patching import Patches
+from mmddp_guard.patching import Patches, when_imported
 
 # Found by name, since none of them need be installed.
 _WRAPPERS = {
@@ -20,9 +21,10 @@ _WRAPPERS = {
     'FSDPModule': 'FSDP',
     'DeepSpeedEngine': 'DeepSpeed',
     'MMDeepSpeedEngineWrapper': 'DeepSpeed',
-    'MMSeparateDistributedDataParallel': "MMEngine's separate-module wrapper",
 }
 
+Arguments = Tuple[Tuple[Any, ...], Dict[str, Any]]
+_DEEPEST_FORWARD = 24
 _T = TypeVar('_T')
 _reduced_at_wrap: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 _ended_joins: dict[int, Any] = {}  # by identity, as equal ones may be in use
@@ -34,6 +36,28 @@ def twin_of_new(ddp: DistributedDataParallel) -> DistributedDataParallel:
     object.__setattr__(twin, '__dict__', vars(ddp))
     _reduced_at_wrap[twin] = {id(p) for p in ddp.module.parameters() if p.requires_grad}
     return twin
+
+
+def ddp_parts(ddp: DistributedDataParallel) -> list[DistributedDataParallel]:
+    """Those that have a reducer. MMEngine's separate-module wrapper leaves that to submodules."""
+    if 'reducer' in vars(ddp):
+        return [ddp]
+    inner = (part for part in ddp.modules() if isinstance(part, DistributedDataParallel))
+    return [part for part in inner if 'reducer' in vars(part)]
+
+
+def forward_arguments() -> Arguments | None:
+    """Of the DDP forward that runs. Wrapping ``forward`` would change what the compiler sees."""
+    frame: Any = sys._getframe(1)
+    for _ in range(_DEEPEST_FORWARD):
+        if frame is None:
+            break
+        if frame.f_code.co_name in ('_pre_forward', 'forward', 'train_step'):
+            variables = frame.f_locals
+            if isinstance(variables.get('self'), DistributedDataParallel):
+                return variables.get('inputs', ()), variables.get('kwargs', {})
+        frame = frame.f_back
+    return None
 
 
 def is_reduced(ddp: DistributedDataParallel, name: str, parameter: Tensor) -> bool:
@@ -62,6 +86,10 @@ def prepare_for_backward(ddp: DistributedDataParallel, outputs: list[Tensor]) ->
 def rebuild_buckets(ddp: DistributedDataParallel) -> None:
     """Do what DDP's forward does between two reductions. A collective."""
     ddp.reducer._rebuild_buckets()
+
+
+def broadcasts_buffers(ddp: DistributedDataParallel) -> bool:
+    return bool(vars(ddp).get('forward_sync_buffers', vars(ddp).get('broadcast_buffers')))
 
 
 def synced_buffers(ddp: DistributedDataParallel) -> list[Tensor]:
@@ -96,7 +124,7 @@ def is_joining(model: nn.Module) -> bool:
 
 def reducer_mode(ddp: DistributedDataParallel) -> str | None:
     """The name of a DDP feature in use under which the reducer plays by other rules."""
-    attributes = vars(ddp)
+    attributes = vars(ddp if 'reducer' in vars(ddp) else (*ddp_parts(ddp), ddp)[0])
     if is_joining(ddp):
         return 'join()'
     for attribute, feature in (
@@ -120,13 +148,17 @@ def allow_cpu_sync_batchnorm(patches: Patches) -> None:
 
 
 def has_comm_hook_with_state(ddp: DistributedDataParallel) -> bool:
-    states = (state for _, state in vars(ddp).get('_comm_hooks', ()))
+    states = (state for _, state in _comm_hooks(ddp))
     return any(state is not None and not isinstance(state, dist.ProcessGroup) for state in states)
 
 
 def comm_hooks(ddp: DistributedDataParallel) -> list[Any]:
     """Torch lists them from 2.0."""
-    return [hook for hook, _ in vars(ddp).get('_comm_hooks', ())]
+    return [hook for hook, _ in _comm_hooks(ddp)]
+
+
+def _comm_hooks(ddp: DistributedDataParallel) -> list[Any]:
+    return [pair for part in ddp_parts(ddp) for pair in vars(part).get('_comm_hooks', ())]
 
 
 def has_unfinished_reduction(ddp: DistributedDataParallel) -> bool:
@@ -167,6 +199,17 @@ def never_compiled(function: Callable[..., _T]) -> Callable[..., _T]:
     return function if dynamo is None else dynamo.disable(function)
 
 
+def hide_from_compiler() -> None:
+    """Around a graph break, torch.compile would otherwise compile our frames as the user's."""
+    for name in ('trace_rules', 'skipfiles'):
+        when_imported(f'torch._dynamo.{name}', lambda rules: _skip_our_files(rules))
+
+
+def _skip_our_files(rules: Any) -> None:
+    if hasattr(rules, 'add'):
+        rules.add(sys.modules['mmddp_guard'])
+
+
 def _parts(model: nn.Module) -> list[nn.Module]:
     return list(model.modules()) if isinstance(model, nn.Module) else [model]
 
@@ -182,12 +225,13 @@ def is_sharded(model: nn.Module) -> bool:
 
 def obstacle_to_repair(model: nn.Module) -> str | None:
     """What keeps gradient repair from working on this distributed model, if anything."""
+    model = uncompiled(model)
+    if fsdp_units(model):
+        return None
     wrapper = _other_wrapper(model)
     if wrapper is not None:
         return wrapper
-    if any(map(is_compiled, [*_parts(model), vars(model).get('train_step')])):
-        return 'torch.compile'
-    if not (isinstance(model, DistributedDataParallel) and hasattr(model, 'reducer')):
+    if not (isinstance(model, DistributedDataParallel) and ddp_parts(model)):
         return f'{type(model).__name__}, which is not a DistributedDataParallel'
     if steps_in_backward(model):
         return 'an optimizer that steps inside backward'

@@ -17,10 +17,11 @@ from typing import Any, Callable, Generic, Iterable, NamedTuple, Sequence, TypeV
 
 import torch
 import torch.distributed as dist
+import torch.utils.data
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mmddp_guard.backend import autograd, groups
+from mmddp_guard.backend import autograd, fsdp, groups
 from mmddp_guard.backend.ddp import never_compiled
 from mmddp_guard.patching import Original, Patches
 
@@ -233,17 +234,30 @@ def _join_class() -> object:
     return getattr(sys.modules.get('torch.distributed.algorithms.join'), 'Join', None)
 
 
+def _fsdp_state() -> object:
+    return fsdp.fsdp_class('_fsdp_state', 'FSDPState')
+
+
+def _fsdp_unit() -> object:
+    return fsdp.fsdp_class('_fsdp_param_group', 'FSDPParamGroup')
+
+
 class TorchEvents:
     """The seams, in the order in which a job passes them."""
 
     # Setting up.
     new_group: Event[NewGroup, Any] = Event(_patch_group_creation)  # before any first barrier
     ddp_init = _seam(lambda: [(DistributedDataParallel, '__init__')])
+    ddp_copy = _seam(lambda: [(DistributedDataParallel, '__setstate__')])
     ddp_verify = _seam(
         lambda: [(dist, '_verify_params_across_processes'), (dist, '_verify_model_across_ranks')]
     )
     optimizer_init = _seam(lambda: [(torch.optim.Optimizer, '__init__')])
     module_train = _seam(lambda: [(nn.Module, 'train')])
+
+    # Loading data.
+    next_batch = _seam(lambda: [(torch.utils.data.dataloader._BaseDataLoaderIter, '__next__')])
+    sampler_iter = _seam(lambda: [(torch.utils.data.DistributedSampler, '__iter__')])
 
     # Forward. MMCV 1.x drives the reducer itself, so DDP's own forward is no seam.
     no_sync = _seam(lambda: [(DistributedDataParallel, 'no_sync')])
@@ -257,9 +271,13 @@ class TorchEvents:
     get_future = _seam(lambda: [(groups.work_type(), 'get_future')])
     prepare_for_backward = _seam(lambda: [(vars(dist)['Reducer'], 'prepare_for_backward')], True)
 
+    fsdp_forward = _seam(lambda: [(_fsdp_state(), '_root_pre_forward')])
+    fsdp_unshard = _seam(lambda: [(_fsdp_unit(), 'unshard')])
+
     # Backward. torch.autograd.grad fills no .grad, and goes past.
     backward: Event[Backward, None] = Event(_patch_engine)
     grad_access: Event[Tensor, Any] = Event(_patch_grad)  # Python reads or sets a parameter's .grad
+    fsdp_reduce = _seam(lambda: [(_fsdp_unit(), 'post_backward')])
 
     # The update.
     scaler = _seam(_scaler_methods)

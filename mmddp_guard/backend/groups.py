@@ -89,9 +89,13 @@ def group_named(name: str) -> ProcessGroup | None:
     return next((group for group in list(names) if str(names[group]) == name), None)
 
 
+def init_group_of_one() -> None:
+    dist.init_process_group('gloo', store=vars(dist)['HashStore'](), rank=0, world_size=1)
+
+
 def pretend_two_ranks(patches: Patches) -> None:
     """Make a default group of one that reports a size of 2. Every new group is that one too."""
-    dist.init_process_group('gloo', store=vars(dist)['HashStore'](), rank=0, world_size=1)
+    init_group_of_one()
     group = default_group()
     dist.distributed_c10d._pg_group_ranks[group] = {0: 0, 1: 1}
     patches.wrap(dist.ProcessGroup, 'size', lambda *_: 2)

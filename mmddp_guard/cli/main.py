@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from typing import Sequence
 
-from mmddp_guard.cli import demo, report, status, stored
+from mmddp_guard.cli import demo, guarded, replay, report, status, stored
 
 _WORK_DIR = "the job's work folder, or one run's"
 
@@ -15,9 +16,10 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog='mmddp-guard',
         description='Exact gradients for DDP jobs, or a verdict in seconds.',
-        epilog='To guard a script without editing it: python -m mmddp_guard.run --help',
     )
     commands = parser.add_subparsers(dest='command', required=True)
+
+    commands.add_parser('run', help=guarded.SUMMARY)
 
     summary = 'train a small detector on two CPU ranks, without the guard and with it'
     command = commands.add_parser('demo', help=summary, description=summary)
@@ -28,6 +30,13 @@ def parser() -> argparse.ArgumentParser:
     command.add_argument('work_dir', metavar='WORK_DIR', help=_WORK_DIR)
     command.add_argument('--json', action='store_true', help='print the verdict as JSON')
     command.set_defaults(run=lambda given: stored.explain(given.work_dir, given.json))
+
+    summary = 'run the batch that broke the latest run again, and find the module and the sample'
+    command = commands.add_parser('replay', help=summary, description=summary)
+    command.add_argument('work_dir', metavar='WORK_DIR', help=_WORK_DIR)
+    command.add_argument('--json', action='store_true', help='print the answer as JSON')
+    command.add_argument('--pdb', action='store_true', help='stop in the debugger at that line')
+    command.set_defaults(run=lambda given: replay.run(given.work_dir, given.json, given.pdb))
 
     summary = 'show what each rank is doing now, whom it waits for, and any straggler'
     command = commands.add_parser('status', help=summary, description=summary)
@@ -63,8 +72,11 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        given = parser().parse_args(arguments)
+        if words[:1] == ['run']:  # whose words belong to another command
+            return guarded.run(words[1:])
+        given = parser().parse_args(words)
         return int(given.run(given))
     except stored.NoRecords as error:
         stored.complain(given.command, str(error))

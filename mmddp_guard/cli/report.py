@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Collection, Hashable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Collection, Hashable, Iterator, Mapping, NamedTuple, Sequence
 from xml.etree.ElementTree import Element, tostring
 
-from mmddp_guard.cli import status, stored
+from mmddp_guard.cli import report_samples, status, stored
+from mmddp_guard.cli.html import row, table, tag
 from mmddp_guard.cli.stored import text_of
 from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.status import Status, straggler_in
@@ -15,7 +16,7 @@ from mmddp_guard.diagnosis.waits import find_waits
 from mmddp_guard.records import store
 from mmddp_guard.records.codec import Journal, Json
 from mmddp_guard.records.schema import MESSAGE, Entry, Records, State, Timing
-from mmddp_guard.wording import at_most, counted, name_ranks, printable
+from mmddp_guard.wording import at_most, counted, name_ranks
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MAX_COLUMNS, _MAX_DROPS = 5, 100
@@ -32,7 +33,8 @@ def run(work_dir: str, output: str) -> int:
     document = verdict or (
         {'text': ''} if now.is_live else stored.derived_verdict(latest, journals)
     )
-    text = render(latest.folder.name, document, now, journals, latest.drops())
+    pictures = list(report_samples.section(latest.folder))
+    text = render(latest.folder.name, document, now, journals, latest.drops(), pictures)
     try:
         if os.path.isfile(output) or not os.path.exists(output):
             store.write_whole(os.path.realpath(output), text)
@@ -55,6 +57,7 @@ def render(
     now: Status,
     journals: Mapping[int, Journal],
     drops: _Drops,
+    pictures: Sequence[Element],
 ) -> str:
     has_fault = bool(verdict.get('kind'))
     title = f'{verdict["kind"]}: {verdict.get("summary")}' if has_fault else now.headline
@@ -63,6 +66,7 @@ def render(
         tag('div', f'mmddp_guard, run {run}', kind='soft'),
         tag('h1', title, kind=colour),
         tag('pre', text_of(verdict)) if has_fault else tag('p', 'The guard has found no fault.'),
+        *pictures,
     ]
     if journals:
         straggler, culprits = straggler_in(journals), verdict.get('culprits')
@@ -216,31 +220,6 @@ def _chart(ranks: Sequence[Sequence[Timing]]) -> Element:
     return tag('svg', *parts, viewBox=box, role='img', aria_label='Step and wait times by step')
 
 
-def tag(name: str, *children: object, kind: str = '', **attributes: object) -> Element:
-    element = Element(name, {key.replace('_', '-'): str(own) for key, own in attributes.items()})
-    if kind:
-        element.set('class', kind)
-    for child in children:
-        if isinstance(child, Element):
-            element.append(child)
-            continue
-        text = '\n'.join(map(printable, str(child).split('\n')))
-        if len(element):
-            element[-1].tail = (element[-1].tail or '') + text
-        else:
-            element.text = (element.text or '') + text
-    return element
-
-
-def row(cells: Iterable[object], kind: str = '') -> Element:
-    return tag('tr', *(tag('td', cell) for cell in cells), kind=kind)
-
-
-def table(head: Sequence[object], rows: Iterable[Element], kind: str = '') -> Element:
-    top = tag('thead', tag('tr', *(tag('th', cell, scope='col') for cell in head)))
-    return tag('div', tag('table', top, tag('tbody', *rows), kind=kind), kind='scroll')
-
-
 class Alignment(NamedTuple):
     """``columns`` are groups of ranks that did the same, and each row has a cell for each."""
 
@@ -268,8 +247,10 @@ def align(records: Records, verdict_text: str, step: int) -> Alignment:
         r: w.entry for r, w in find_waits(records).items() if w.entry.call.operation == MESSAGE
     }
     rows += [waits] * bool(waits and verdict_text)
-    columns = places.grouped(records, lambda own: tuple(_key_of(row.get(own.rank)) for row in rows))
-    cells = [[row.get(ranks[0]) for ranks in columns] for row in rows]
+    columns = places.grouped(
+        records, lambda own: tuple(_key_of(calls.get(own.rank)) for calls in rows)
+    )
+    cells = [[calls.get(ranks[0]) for ranks in columns] for calls in rows]
     return Alignment(columns, cells, None if marked is None else marked - start)
 
 
@@ -282,17 +263,17 @@ def _first_difference(
 ) -> int | None:
     """Correct branches differ too, so a line that the verdict names comes first."""
     differing = []
-    for index, row in enumerate(rows):
-        rank, entry = min(row.items())
+    for index, calls in enumerate(rows):
+        rank, entry = min(calls.items())
         # A rank's journal may simply not reach back this far.
         behind = [
             other
             for other in records[rank].lanes[entry.lane].members
             if other in records and _calls(records, other, entry.lane) <= entry.number
         ]
-        is_recent = max(own.step for own in row.values()) >= step
-        if is_recent and (behind or len(set(map(_key_of, row.values()))) > 1):
-            frames = (places.own_frames(own.site)[:1] for own in row.values())
+        is_recent = max(own.step for own in calls.values()) >= step
+        if is_recent and (behind or len(set(map(_key_of, calls.values()))) > 1):
+            frames = (places.own_frames(own.site)[:1] for own in calls.values())
             is_named = any(f'at {f.path}:{f.line} ' in text for own in frames for f in own)
             differing.append((not is_named, index))
     return min(differing)[1] if differing else None

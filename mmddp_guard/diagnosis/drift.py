@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Hashable, Mapping, NamedTuple, Sequence, Tuple
+from typing import Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from mmddp_guard.diagnosis import places
 from mmddp_guard.records.schema import Finding
@@ -11,7 +11,6 @@ from mmddp_guard.wording import by_module, counted, name_ranks
 
 REDUCED, UNREDUCED, FROZEN = 'reduced', 'unreduced', 'frozen'
 _RTOL = 1e-5
-_STEPS = 3
 
 
 class WeightSummary(NamedTuple):
@@ -114,25 +113,124 @@ def _likely_cause(
     )
 
 
-class DuplicateBatches:
-    """Finds ranks that load the same batches. A constant batch hash proves nothing."""
+class Settings(NamedTuple):
+    """What decides an update besides the gradients, ahead of the one after reduction ``number``.
 
-    def __init__(self) -> None:
-        self._recent: dict[int, tuple[Hashable, ...]] = {}
-        self._has_warned = False
+    Attributes:
+        rates: the learning rate of each group that has reduced parameters, by a name for it.
+        start, has_state: the steps before this run, and whether the optimizer remembers any.
+    """
 
-    def warning(self, hashes: Mapping[int, Hashable]) -> str:
-        """``hashes`` may be empty for a step in which all differ."""
-        if self._has_warned or len(hashes) < 2:
-            self._recent = {}
-            return ''
-        self._recent = {r: (*self._recent.get(r, ()), new)[-_STEPS:] for r, new in hashes.items()}
-        equal = places.grouped(self._recent, lambda latest: latest)[-1]
-        if len(equal) < 2 or len(set(self._recent[equal[0]])) < _STEPS:
-            return ''
-        self._has_warned = True
-        return (
-            f'mmddp_guard: {name_ranks(equal)} got the same samples {_STEPS} steps in a row, so '
-            'they only repeat each other. Use a distributed sampler, and shard an iterable data '
-            'set by rank.'
+    number: int
+    rates: Mapping[str, float]
+    scale: Optional[float] = None
+    start: int = 0
+    has_state: bool = False
+
+
+_RESUME_FIX = (
+    'resume every rank from the same checkpoint. Without a shared disk, copy it to every node.'
+)
+
+
+def compare_settings(ranks: Mapping[int, Settings], step: int, when: str) -> Finding | None:
+    first, everyones = ranks[min(ranks)], ranks.values()
+    shared = (name for name in first.rates if all(name in own.rates for own in everyones))
+    group = next((n for n in shared if _differ([own.rates[n] for own in everyones])), None)
+    if _differ([own.start for own in everyones]):
+        what, fix = 'start from different iterations', _RESUME_FIX
+        lines = {rank: f'had done {counted(own.start, "step")}' for rank, own in ranks.items()}
+    elif _differ([own.has_state for own in everyones]):
+        what, fix = 'start from different iterations', _RESUME_FIX
+        states = ('has a fresh optimizer', 'has an optimizer with a state')
+        lines = {rank: states[own.has_state] for rank, own in ranks.items()}
+    elif group is not None:
+        what = 'have different learning rates'
+        lines = {rank: f'has lr = {own.rates[group]:.9g} in {group}' for rank, own in ranks.items()}
+        fix = (
+            'step the scheduler on every rank, and with the same metric: all-reduce a validation '
+            'loss first. If only some ranks have resumed, resume all.'
         )
+    elif _differ([own.scale for own in everyones if own.scale is not None]):
+        what = 'have different loss scales'
+        lines = {rank: f'has a scale of {own.scale}' for rank, own in ranks.items()}
+        fix = 'create the GradScaler alike on every rank, and load its state on every rank.'
+    else:
+        return None
+    groups = places.grouped(lines, str)
+    culprits = [rank for own in groups[:-1] for rank in own] * (2 * len(groups[-1]) > len(ranks))
+    evidence = places.sides({rank: [line] for rank, line in lines.items()})
+    note = ['This update would have made their weights differ, so it was not made.']
+    summary = f'the ranks {what} {when}'
+    return Finding('drift', tuple(sorted(culprits)), step, summary, [evidence, note], fix)
+
+
+def _differ(values: Sequence[float]) -> bool:
+    """Not by rounding, as a cosine may on another CPU."""
+    return any(abs(own - values[0]) > 1e-9 * abs(values[0]) for own in values)
+
+
+class Unaveraged(NamedTuple):
+    """An update that made the ranks' weights differ. ``label`` is its step's."""
+
+    label: str
+    went_through_ddp: bool
+
+    @property
+    def cause(self) -> str:
+        if self.went_through_ddp:
+            return 'Its last backward ran under no_sync(), or after DDP had finished reducing.'
+        return 'No forward had gone through the DDP wrapper.'
+
+    @property
+    def fix(self) -> str:
+        if self.went_through_ddp:
+            return 'leave no_sync() before the forward of the last micro-batch of an update.'
+        return 'run the forward through the DDP wrapper, not through model.module or its parts.'
+
+    def warning(self) -> list[str]:
+        return [
+            f'mmddp_guard: the update at {self.label} used gradients that were not averaged, and '
+            "the ranks' weights now differ.",
+            self.cause,
+            f'Fix: {self.fix}',
+            'If you average the weights yourself, as in local SGD, training goes on.',
+        ]
+
+    def finding(self, step: int, when: str) -> Finding:
+        lines = [f'The update at {self.label} used gradients that were not averaged.', self.cause]
+        summary = f"the ranks' weights have drifted apart {when}"
+        return Finding('drift', (), step, summary, [lines], self.fix)
+
+
+def describe_unreduced(names: Sequence[str]) -> list[str]:
+    return [
+        f'mmddp_guard: the optimizer holds {counted(len(names), "parameter")} whose gradients '
+        'nothing averages. They were equal on all ranks, and now differ:',
+        *(f'    {line}' for line in by_module(names, 6)),
+        'Fix: make them part of the model, and trainable, before the DDP wrap.',
+    ]
+
+
+_NORM_DISTANCE = 0.3  # in standard deviations
+
+
+def norm_warning(ranks: Mapping[int, Sequence[Sequence[float]]]) -> str:
+    """From each rank's running mean and variance of the same channels."""
+
+    def distance(rank: int) -> float:
+        squares = [
+            (mean - other) ** 2 / (max(variance, 0) + 1e-5)
+            + math.log((max(spread, 0) + 1e-5) / (max(variance, 0) + 1e-5)) ** 2 / 4
+            for (mean, variance), (other, spread) in zip(ranks[min(ranks)], ranks[rank])
+        ]
+        return math.sqrt(sum(squares) / max(len(squares), 1))
+
+    furthest = max(ranks, key=distance)
+    if not distance(furthest) > _NORM_DISTANCE:
+        return ''
+    return (
+        f"mmddp_guard: rank {furthest}'s BatchNorm statistics are {distance(furthest):.2f} "
+        f"standard deviations from rank {min(ranks)}'s, so this validation does not measure the "
+        "checkpoint. Add dict(type='SyncBuffersHook') to custom_hooks."
+    )

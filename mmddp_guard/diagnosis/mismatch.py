@@ -13,6 +13,7 @@ from mmddp_guard.records.schema import (
     BUFFERS,
     BY_KEY,
     FRAMEWORK_OPERATIONS,
+    FSDP_FIX,
     GRADIENTS,
     MESSAGE,
     REBUILD,
@@ -65,6 +66,8 @@ def _label(entry: Entry) -> Hashable:
     """Equal for the same call, also where a branch repeats its text on another line."""
     if entry.call.operation in FRAMEWORK_OPERATIONS:
         return entry.call.operation, entry.moment[1]
+    if entry.call.unit:
+        return entry.call.operation, entry.call.unit, entry.phase
     code = tuple(frame.code for frame in places.own_frames(entry.site)[:1])
     return entry.call.operation, entry.moment[1], code
 
@@ -313,6 +316,7 @@ def _skipped(records: Records, divergence: Divergence) -> Finding | None:
         if not is_loop
         or entry.call.operation in FRAMEWORK_OPERATIONS
         or entry.site.via == 'SyncBatchNorm'
+        or entry.call.unit
         else _fix_for_loop(records, entry, rank, others),
     )
 
@@ -392,6 +396,8 @@ def _first_skipped(
         passed = call.call.operation not in FRAMEWORK_OPERATIONS
     else:
         usual = list(map(_label, step_before))
+        if usual[: len(theirs)] == theirs and ours[-1] in usual[len(theirs) :]:
+            return None  # it is the other way round, and the call is one that recurs, as SyncBN's
         follows = ours[-1] in usual and theirs[-1] in usual[usual.index(ours[-1]) :]
         repeats = ours[-1] in theirs and theirs[-1] not in ours
         passed = (
@@ -409,6 +415,8 @@ def _fix_for_omission(entry: Entry, extra: bool, others_went_on: bool) -> str:
     frames = places.own_frames(entry.site)
     helpers = entry.site.frames[: entry.site.frames.index(frames[0])] if frames else ()
     name = helpers[-1].function if helpers else entry.site.via or entry.call.operation
+    if entry.call.unit:
+        return FSDP_FIX
     if entry.site.via == 'SyncBatchNorm':
         return (
             'run this SyncBN branch on every rank, on a dummy input if need be, or give it a norm '
@@ -490,6 +498,8 @@ def _difference(a: Entry, b: Entry) -> tuple[str, str]:
     operations = {a.call.operation, b.call.operation}
     if operations == {'send', 'recv'} and a.lane == b.lane:
         return 'what is sent does not fit', "receive into a tensor of the sender's size and dtype."
+    if a.call.unit != b.call.unit:
+        return 'they run different FSDP units', FSDP_FIX
     if a.lane != b.lane or a.call.signature == b.call.signature:
         return 'they wait for each other in different calls', _SAME_CALLS
     if len(operations) > 1:

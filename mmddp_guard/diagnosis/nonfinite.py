@@ -16,6 +16,7 @@ MAYBE_AVERAGED = Cause(
     GRADIENT,
     'had gradients that are not finite. With gradient_as_bucket_view, any may be the source',
 )
+IN_A_SHARD = Cause(GRADIENT, 'had a shard of the gradients that is not finite, from any rank')
 
 _LOWER_LR = 'lower the learning rate, lengthen the warm-up, or clip the gradients'
 
@@ -37,7 +38,7 @@ def in_step(step: int, label: str, causes: Mapping[int, Cause], size: int) -> Fi
     )
     return Finding(
         'nonfinite',
-        () if MAYBE_AVERAGED in causes.values() else tuple(sorted(causes)),
+        () if {MAYBE_AVERAGED, IN_A_SHARD}.intersection(causes.values()) else tuple(sorted(causes)),
         step,
         f'{name_ranks(causes)} had a non-finite {quantity} at {label}',
         [places.sides({rank: [cause.what] for rank, cause in causes.items()}), notes],

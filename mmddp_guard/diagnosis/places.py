@@ -36,6 +36,8 @@ def describe_call(call: Call) -> str:
     """Such as ``all_reduce(float32[1], op=max)``."""
     if call.operation in FRAMEWORK_OPERATIONS:
         return call.operation
+    if call.unit:
+        return f'the {call.operation} of the FSDP unit {call.unit}'
     tensors = [f'{call.dtype}[{", ".join(map(str, shape))}]' for shape in call.shapes]
     parts = at_most(tensors, 3, 'tensors')
     if call.operator not in ('', 'sum'):

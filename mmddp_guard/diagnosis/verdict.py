@@ -11,6 +11,7 @@ from mmddp_guard.records.schema import Finding, Job, Record, Records, SaveOffer,
 from mmddp_guard.wording import counted, printable
 
 VERDICT_FORMAT = 1
+REPLAYED_KINDS, MOST_CAPTURED_RANKS = ('nonfinite', 'crash'), 8
 
 
 def render(finding: Finding, action: str = '', closing: Sequence[str] = ()) -> str:
@@ -77,12 +78,24 @@ def choose_saver(offers: Mapping[int, SaveOffer], culprits: Collection[int]) -> 
     return min(latest, key=lambda rank: (rank in culprits, rank))
 
 
+def ranks_to_capture(finding: Finding, ranks: Collection[int]) -> tuple[list[int], list[int]]:
+    """Those that store their batch for a replay, and those that store the weights.
+
+    A crash may have broken the culprit's CUDA context, so another rank tries too.
+    """
+    if finding.kind not in REPLAYED_KINDS:
+        return [], []
+    guilty = sorted(finding.culprits or ranks)[:MOST_CAPTURED_RANKS]
+    others = sorted(set(ranks).difference(finding.culprits)) * (finding.kind == 'crash')
+    return guilty, [*guilty[:1], *others[:1]]
+
+
 def no_checkpoint(offers: Mapping[int, SaveOffer], obstacle: str) -> SaveResult:
     known = next((offer for _, offer in sorted(offers.items()) if offer.last_good), SaveOffer())
     return SaveResult(known.last_good, known.resume, obstacle=obstacle)
 
 
-def checkpoint_as_json(outcome: SaveResult, node: str = '') -> Json:
+def checkpoint_as_json(outcome: SaveResult, node: str = '', replay: str = '') -> Json:
     """``node`` is named where the job has several, since they may share no disk."""
     if outcome.obstacle:
         lines = [f'mmddp_guard: no emergency checkpoint: {outcome.obstacle}.']
@@ -95,6 +108,7 @@ def checkpoint_as_json(outcome: SaveResult, node: str = '') -> Json:
         lines = [f'mmddp_guard: saved step {outcome.step} to {outcome.path}']
         lines += [f'It is on node {node}. Every node needs it, and its own command.'] * bool(node)
     lines += [f'Resume with: {outcome.resume}'] * bool(outcome.resume)
+    lines += [f'To run the bad step again: {replay}'] * bool(replay)
     return {
         'saved': not outcome.obstacle,
         'path': outcome.path or None,

@@ -15,7 +15,7 @@ hooks::
 
 Pass the model's losses through ``host.guard.parse_losses``. Call ``host.guard.check_weights()``
 before a save that every rank takes part in. ``recovery.checkpoint.CheckpointFormat`` says what an
-emergency checkpoint needs. ``huggingface.py`` is the shortest example.
+emergency checkpoint needs. ``detectron2.py`` is the shortest example.
 """
 
 from __future__ import annotations
@@ -23,16 +23,20 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
-from typing import Callable, Iterable, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mmddp_guard import samples
 from mmddp_guard.errors import failsafe
 from mmddp_guard.guard import Guard
 from mmddp_guard.patching import Patches
+from mmddp_guard.records.schema import TOTAL
 from mmddp_guard.recovery.checkpoint import CheckpointFormat
+from mmddp_guard.step import loss_values
 from mmddp_guard.step.connect import HostSettings
+from mmddp_guard.step.losses import PendingValues
 
 _T = TypeVar('_T')
 _OUT_OF_REACH = "the loop runs the model or backward past the runner's usual calls"
@@ -45,8 +49,8 @@ class Host:
         timeout_setting: Where this framework's users set the process group's timeout.
         works_after_backward: Hooks that may take long, such as an evaluation, run between backward
             and ``end_step``. That time then counts as between steps.
-        marks_steps: False if steps are only inferred from torch's calls. None can then be dropped,
-            and the adapter says when to compare the weights.
+        marks_steps: False if steps are only inferred from torch's calls. Only an update can then
+            be dropped, and the adapter says when to compare the weights.
         patches: For the adapter's own patches of the framework, which ``close`` undoes.
     """
 
@@ -75,7 +79,8 @@ class Host:
 
     def samples_of(self, batch: object) -> tuple[Sequence[str], Sequence[bool | None]]:
         """Each sample's file name, and whether it has ground truth. Must not wait for a GPU."""
-        return [], []
+        images = samples.images_in(batch)
+        return [name for name, _ in images], [truth for _, truth in images]
 
     # What an adapter calls.
 
@@ -86,11 +91,18 @@ class Host:
         for scaler in filter(None, scalers):
             self._controller.finite.has_scaler |= getattr(scaler, 'is_enabled', lambda: True)()
 
-    def begin_step(self, detail: str = '', batch: object = None, last: bool = False) -> None:
-        """Ends any open step. ``last``: this is the last batch of the rank's epoch."""
+    def begin_step(
+        self, detail: str = '', batch: object = None, last: bool = False, may_drop: bool = False
+    ) -> None:
+        """Ends any open step.
+
+        Args:
+            last: This is the last batch of the rank's epoch.
+            may_drop: The step begins inside ``attempt``.
+        """
         self.end_step()
-        self._step.enter_context(self.guard.step(detail))
-        self._controller.skipper.obstacle = _OUT_OF_REACH
+        self._step.enter_context(self.guard.step(detail, batch))
+        self._controller.skipper.obstacle = '' if may_drop else _OUT_OF_REACH
         if batch is not None or last:
             self._note_samples(batch, last)
 
@@ -113,6 +125,29 @@ class Host:
         finally:
             self._controller.skipper.obstacle = _OUT_OF_REACH
         return instead()
+
+    def take_loss(self, loss: object, parts: Mapping[str, Any]) -> tuple[Tensor, dict[str, float]]:
+        """As ``parse_losses``, for a total that the model has made. ``parts`` are only logged."""
+        total = loss_values.total_of(loss_values.means_by_key({TOTAL: loss}, self.guard.rank))
+        scalars = {
+            key: loss_values.as_floating(part).reshape(())
+            for key, part in parts.items()
+            if isinstance(key, str) and isinstance(part, Tensor) and part.numel() == 1
+        }
+        lacks_graph = not getattr(total, 'requires_grad', False)
+        log_vars = self.guard.average({**scalars, TOTAL: total}, lacks_graph)
+        adopted = self.guard.adopt_total(total)
+        self._controller.finite.drop_own()
+        return adopted, log_vars
+
+    def note_backward(
+        self, roots: Sequence[Tensor], parts: Callable[[], Mapping[str, Tensor]]
+    ) -> None:
+        """Ahead of a backward whose loss the guard has not been given."""
+        scalars = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
+        repair = self._controller.repair
+        if scalars and self.guard.in_step and not (repair and repair.in_backward):
+            self._controller.finite.note_own({**parts(), TOTAL: PendingValues(scalars[0])})
 
     def decide(self) -> None:
         """Inside ``attempt``, after a backward without an update: drop the step now, if at all."""
@@ -138,9 +173,13 @@ class Host:
     def has_finite_buffers(self) -> bool:
         return self._controller.weight_checker.has_finite_buffers
 
-    def is_same_on_all_ranks(self, subject: str, text: str) -> bool:
-        """Every rank must call it."""
-        return self._controller.is_same_on_all_ranks(subject, text)
+    def gather(self, subject: str, text: str, goal: str = 'to start training') -> dict[int, str]:
+        """Every rank's text. Every rank must call it."""
+        return self._controller.gather(subject, text, goal)
+
+    def compare_norm_statistics(self) -> None:
+        """As a validation begins on all ranks."""
+        self._controller.weight_checker.compare_norm_statistics()
 
     def close(self) -> None:
         with contextlib.closing(self.guard):

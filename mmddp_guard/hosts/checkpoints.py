@@ -1,7 +1,8 @@
-"""What the emergency checkpoints of both OpenMMLab generations share, and the command to resume."""
+"""What the frameworks' emergency checkpoints share, and the command to resume."""
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import re
 import shlex
@@ -10,6 +11,7 @@ import time
 from typing import Any, Callable, Sequence
 
 from mmddp_guard import backend
+from mmddp_guard.hosts import script
 from mmddp_guard.monitor import proc
 from mmddp_guard.patching import Original, Patches
 from mmddp_guard.recovery.checkpoint import CheckpointFormat
@@ -40,6 +42,7 @@ class RunnerCheckpoints(CheckpointFormat):
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.command = runner, JobCommand()
+        self.import_path = tuple(map(os.path.abspath, ['', *sys.path]))  # for a replay
         self.epoch_end = (-1, 0)
         self._earlier_epoch: int | None = None
         self.swapped: list[Any] = []
@@ -95,6 +98,17 @@ class RunnerCheckpoints(CheckpointFormat):
         return {'epoch': epoch, 'iter': step if may_overrun else epoch * len(loader)}
 
 
+def snapshot_of(schedulers: Sequence[Any]) -> Callable[[], None]:
+    """The result puts their state back."""
+    states = [(scheduler, scheduler.state_dict()) for scheduler in schedulers]
+
+    def restore() -> None:
+        for scheduler, state in states:
+            scheduler.load_state_dict(state)
+
+    return restore
+
+
 def lenient(config: str) -> str:
     """The config as stored in a checkpoint. MMCV 1.x runs its imports when it resumes."""
     if 'mmddp_guard' not in config or 'custom_imports' not in config:
@@ -111,8 +125,8 @@ class JobCommand:
         self._variables = [f'{n}={shlex.quote(os.environ[n])}' for n in names if n in os.environ]
         self._variables += [_FULL_LOAD] * backend.loads_weights_only()
         try:
-            with open(sys.argv[0], encoding='utf-8') as script:
-                self._resume_takes_a_path = bool(_TAKES_A_PATH.search(script.read()))
+            with open(sys.argv[0], encoding='utf-8') as file:
+                self._resume_takes_a_path = bool(_TAKES_A_PATH.search(file.read()))
         except (OSError, IndexError, ValueError):
             self._resume_takes_a_path = False
 
@@ -127,8 +141,14 @@ class JobCommand:
             return self._line([*words, '--resume', path])
         return self._line([*_with_settings(words, [f'load_from={path}']), '--resume'])
 
+    def for_detectron2(self) -> str:
+        """Its flags must come before the config's overrides, so right after the script."""
+        words = [word for word in self._words if word != '--resume']
+        at = next((at + 1 for at, word in enumerate(words) if word.endswith('.py')), len(words))
+        return self._line([*words[:at], '--resume', *words[at:]])
+
     def _line(self, words: Sequence[str]) -> str:
-        command = ' '.join([*self._variables, *map(shlex.quote, words)])
+        command = ' '.join([*self._variables, *map(shlex.quote, [*script.prefix(), *words])])
         return f'cd {shlex.quote(self._folder)} && {command}'
 
 
@@ -155,6 +175,8 @@ def without_resuming(words: Sequence[str]) -> list[str]:
 
 def _outermost_command() -> list[str]:
     launcher = proc.arguments(os.getppid())
+    if multiprocessing.current_process().name != 'MainProcess':  # the program starts its ranks
+        return launcher
     if not any(map(_LAUNCHER.search, launcher[:4])):
         return proc.arguments(os.getpid()) or [sys.executable, *sys.argv]
     shell = proc.arguments(proc.parent(os.getppid()))

@@ -47,6 +47,8 @@ class DDPGuardCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(self, **options: object) -> None:
         Options.checked(options)
         self.options = options
+        # Below transformers' own logger, so that it has the Trainer's level and handlers.
+        self.logger = logging.getLogger('transformers.mmddp_guard')
         self._host: TrainerHost | None = None
 
     def on_init_end(self, *_: object, **__: object) -> None:
@@ -62,7 +64,7 @@ class DDPGuardCallback(TrainerCallback):  # type: ignore[misc]
         if next(own for own in callbacks if isinstance(own, DDPGuardCallback)) is self:
             if type(trainer.model_wrapped) is torch.nn.DataParallel:  # added by add_callback()
                 split_by_sample(trainer)._wrap_model(trainer.model_wrapped)
-            self._host = TrainerHost(trainer, self.options)
+            self._host = TrainerHost(trainer, self.logger, self.options)
 
     def on_substep_end(self, *_: object, **__: object) -> None:
         if self._host is not None:
@@ -102,12 +104,12 @@ class TrainerHost(Host):
     timeout_setting = 'ddp_timeout in TrainingArguments'
     works_after_backward = True  # other callbacks may take long
 
-    def __init__(self, trainer: Trainer, options: Mapping[str, object]) -> None:
+    def __init__(
+        self, trainer: Trainer, logger: logging.Logger, options: Mapping[str, object]
+    ) -> None:
         self.trainer, args, optimizer = trainer, trainer.args, trainer.optimizer
         if type(optimizer).__module__.startswith('accelerate'):
             optimizer = optimizer.optimizer  # the one that the scaler is given
-        # Below transformers' own logger, so that it has the Trainer's level and handlers.
-        logger = logging.getLogger('transformers.mmddp_guard')
         group, default = backend.default_group(), type(args).ddp_timeout
         if group is not None and args.ddp_timeout == default:
             backend.note_framework_default(group, default)

@@ -34,10 +34,15 @@ from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, lenient
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
 from mmddp_guard.patching import Original, Patches
+from mmddp_guard.records.captures import Recipe
 from mmddp_guard.step.reporting import WAIT_TIME
 
 
 class MMCV1Checkpoints(RunnerCheckpoints):
+    def __init__(self, runner: BaseRunner) -> None:
+        super().__init__(runner)
+        self._config = configs.of_caller(Config)
+
     @property
     def _pointer(self) -> str:
         return os.path.join(self.runner.work_dir, 'latest.pth')
@@ -75,6 +80,10 @@ class MMCV1Checkpoints(RunnerCheckpoints):
         # Past its planned end, a policy by iterations gives a negative or complex rate.
         may_overrun = not any(map(_ends_with_the_run, runner.hooks))
         return {**meta, **self.position(step, loader, may_overrun)}
+
+    def recipe(self) -> Recipe | None:
+        text = (self.runner.meta or {}).get('config') or getattr(self._config, 'pretty_text', None)
+        return Recipe('mmcv', text, self.import_path) if isinstance(text, str) else None
 
     def latest(self) -> str:
         return os.path.realpath(self._pointer)

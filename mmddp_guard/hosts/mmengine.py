@@ -24,6 +24,7 @@ from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
 from mmddp_guard.patching import Original, Patches, unpatched
 from mmddp_guard.records import store
+from mmddp_guard.records.captures import Recipe
 from mmddp_guard.step.loss_values import TOTAL, is_number
 from mmddp_guard.step.reporting import WAIT_TIME
 
@@ -85,6 +86,15 @@ class MMEngineCheckpoints(RunnerCheckpoints):
     @property
     def _pointer(self) -> str:
         return os.path.join(self.runner.work_dir, 'last_checkpoint')
+
+    def recipe(self) -> Recipe | None:
+        runner = self.runner
+        if not isinstance(runner.cfg.get('model'), Mapping):
+            return None
+        counters = {
+            name: getattr(runner, name) for name in 'iter epoch max_iters max_epochs'.split()
+        }
+        return Recipe('mmengine', runner.cfg.pretty_text, self.import_path, counters)
 
     def obstacle(self) -> str:
         return 'the model holds the EMA weights for validation' if self.swapped else ''
@@ -223,6 +233,7 @@ class MMEngineHost(RunnerHost):
     def _run_forward_of_class(
         self, original: Original, model: nn.Module, *args: object, **kwargs: object
     ) -> Any:
+        self._controller.capturer.note_autocast()
         # A model may parse some losses inside its forward, and go on computing with them.
         losses = original(model, *args, **kwargs)
         self.parser.stock_call_is_next = model is self.model and self.parser.in_train_step
@@ -309,6 +320,10 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
             if runner.iter != runner.epoch * size + batch_idx:
                 left = (runner.max_epochs - runner.epoch) * size - batch_idx - 1
                 hub.update_info('eta', left * hub.get_scalar('train/time').mean(50))
+
+    def before_val_iter(self, runner: Runner, batch_idx: int, *_: object, **__: object) -> None:
+        if self._host is not None and not batch_idx:  # by now, other hooks have synced or swapped
+            self._host.compare_norm_statistics()
 
     def after_train(self, runner: Runner) -> None:
         self.detach()

@@ -100,7 +100,7 @@ class RunnerHost(Host):
             and all(getattr(type(hook), name) is getattr(stock, name) for name in calls)
         ]
         plans = [[getattr(hook, key, None) for key in ('interval', 'by_epoch')] for hook in usual]
-        if not (self.is_same_on_all_ranks('savers', repr(plans)) and usual):
+        if not (len(set(self.gather('savers', repr(plans)).values())) == 1 and usual):
             return
         for hook in usual:
             self.patches.wrap(hook, '_save_checkpoint', self._after_comparing)

@@ -290,7 +290,7 @@ class Coordinator:
         if outcome is not None:
             node = nodes.get(-1 if outcome.rank is None else outcome.rank, '')
             document = verdict.checkpoint_as_json(
-                outcome, node if len(set(nodes.values())) > 1 else ''
+                outcome, node if len(set(nodes.values())) > 1 else '', attempt.replay
             )
             self._published_at = self._clock
             for member in self._members.values():
@@ -317,21 +317,28 @@ class SaveCoordinator:
     ) -> None:
         self.outcome: SaveResult | None = None
         self._culprits, self._send = finding.culprits, send
-        # After a NaN no rank is stuck, and the culprit may be the only one to undo its update.
-        self._awaits_all = finding.kind == 'nonfinite'
+        # No rank is stuck then. The culprit stores its batch, and may have an update to undo.
+        self._awaits_all = finding.kind in ('nonfinite', 'crash')
         self._offers: dict[int, SaveOffer] = {}
         self._unanswered, self._saver, self._age = set(ranks), -1, 0.0
+        batches, weights = verdict.ranks_to_capture(finding, ranks)
+        about = finding.kind, finding.step, finding.summary
         for rank in ranks:
-            send(rank, m.OfferRequest(finding.kind))
+            send(rank, m.OfferRequest(*about, rank in batches, rank in weights))
 
     def handle(self, rank: int, message: m.Offered | m.Saved) -> None:
         self._unanswered.discard(rank)
         if isinstance(message, m.Offered) and message.offer is not None:
             self._offers[rank] = message.offer
+            self._awaits_all |= message.offer.shard is not None
         elif isinstance(message, m.Saved) and rank == self._saver:
             result = message.result
             failed = verdict.no_checkpoint(self._offers, result.obstacle)
             self.outcome = failed if result.obstacle else result._replace(rank=rank)
+
+    @property
+    def replay(self) -> str:
+        return next((own.replay for own in self._offers.values() if own.replay), '')
 
     def is_over(self, seconds: float, reachable: Collection[int]) -> bool:
         self._age += seconds
@@ -354,6 +361,8 @@ class SaveCoordinator:
         if isinstance(choice, str):
             self.outcome = verdict.no_checkpoint(self._offers, choice)
             return True
-        self._saver = choice
-        self._send(choice, m.SaveRequest())
+        step = self._offers[choice].step
+        shards = {r: own.shard for r, own in self._offers.items() if own.shard and own.step == step}
+        self._saver = min(shards, default=choice)  # the shards are served to the first rank
+        self._send(self._saver, m.SaveRequest(shards))
         return False

@@ -199,13 +199,22 @@ class Stop(NamedTuple):
 
 
 class OfferRequest(NamedTuple):
-    """Asks which step the rank could save, after a verdict of this kind."""
+    """Asks which step the rank could save, after a verdict of this kind.
+
+    First the rank stores, for a replay of ``step``, its batch and its weights, if asked to.
+    """
 
     kind: str
+    step: int = 0
+    summary: str = ''
+    wants_batch: bool = False
+    wants_weights: bool = False
 
 
 class SaveRequest(NamedTuple):
-    """This rank writes the emergency checkpoint."""
+    """This rank writes the emergency checkpoint. Under ZeRO, it fetches the others' ``shards``."""
+
+    shards: Dict[int, Tuple[str, int, str]] = {}  # noqa: RUF012
 
 
 class Offered(NamedTuple):

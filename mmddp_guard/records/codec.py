@@ -21,7 +21,7 @@ MALFORMED = (
     *(AttributeError, OverflowError, RecursionError),
 )
 
-_JOURNALS_ONLY = ('installed', 'in_native_thread')
+_JOURNALS_ONLY = ('installed', 'in_native_thread', 'unit')
 _T = TypeVar('_T')
 _Reader = Callable[[Any], Any]
 _compact = json.JSONEncoder(separators=(',', ':')).encode

@@ -66,10 +66,17 @@ REBUILD = "DDP's rebuild of its buckets"
 BUFFERS = "DDP's broadcast of buffers or weights"
 MESSAGE = 'message'
 FRAMEWORK_OPERATIONS = (GRADIENTS, REBUILD, BUFFERS, MESSAGE)
+FSDP_FIX = (
+    'every rank must run each FSDP unit, and let it feed the loss. Or do not call fully_shard on '
+    "this module: as a part of its parent's unit, it is repaired."
+)
 
 
 class Call(NamedTuple):
-    """A collective's arguments. ``size`` is the part of ``shapes`` that all ranks must share."""
+    """A collective's arguments. ``size`` is the part of ``shapes`` that all ranks must share.
+
+    ``unit`` names the module whose parameters or gradients FSDP2 sends.
+    """
 
     operation: str
     dtype: str = ''
@@ -77,10 +84,11 @@ class Call(NamedTuple):
     operator: str = ''
     root: Optional[int] = None
     shapes: Tuple[Tuple[int, ...], ...] = ()
+    unit: str = ''
 
     @property
     def signature(self) -> Tuple[object, ...]:
-        return self[:5]
+        return (*self[:5], self.unit)
 
 
 class Entry(NamedTuple):
@@ -370,6 +378,8 @@ class SaveOffer(NamedTuple):
     obstacle: str = ''
     last_good: str = ''
     resume: str = ''  # from ``last_good``
+    shard: Optional[Tuple[str, int, str]] = None  # where it serves its part of ZeRO's state
+    replay: str = ''  # how to run the batch again that it has stored
 
 
 class SaveResult(NamedTuple):

@@ -9,20 +9,27 @@ import os
 import shutil
 import threading
 from concurrent.futures import Future
-from typing import Callable, NamedTuple
+from typing import Callable, Mapping, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from mmddp_guard import backend
 from mmddp_guard.backend import tensors
 from mmddp_guard.backend.autograd import GradScaler
+from mmddp_guard.comm.connection import Endpoint
+from mmddp_guard.comm.rendezvous import LOOPBACK
 from mmddp_guard.diagnosis import verdict
 from mmddp_guard.errors import failsafe
 from mmddp_guard.monitor import messages as m
+from mmddp_guard.patching import Patches
+from mmddp_guard.records import store
+from mmddp_guard.records.captures import Recipe
 from mmddp_guard.records.schema import SaveOffer, SaveResult
-from mmddp_guard.recovery import snapshots
+from mmddp_guard.recovery import shards, snapshots
 from mmddp_guard.recovery.backup import Backup
+from mmddp_guard.recovery.capture import Capturer
 from mmddp_guard.recovery.queued_updates import CannotRewind, QueuedUpdates, Restore
 from mmddp_guard.state import TrainingState, Updates
 
@@ -50,6 +57,10 @@ class CheckpointFormat:
 
     def resume_command(self, path: str) -> str:
         raise NotImplementedError
+
+    def recipe(self) -> Recipe | None:
+        """From which ``mmddp-guard replay`` builds the model."""
+        return None
 
     def obstacle(self) -> str:
         """Why the model does not hold the training state just now, if so."""
@@ -126,16 +137,26 @@ class EmergencySaver:
     Attributes:
         saving_thread: so that the guard tells our ``torch.save`` from the user's.
         unchecked: the latest update, until its step is known to be finite on all ranks.
+        has_equal_weights: a ``drift`` verdict comes ahead of the first unequal update.
     """
 
     def __init__(
-        self, state: TrainingState, work_dir: str | None, own_format: CheckpointFormat | None
+        self,
+        state: TrainingState,
+        work_dir: str | None,
+        own_format: CheckpointFormat | None,
+        run: str,
+        address: str,
     ) -> None:
         self._weights, self._updates, self.progress = weights, updates, _ = state
         self.format = own_format or PlainCheckpoints(weights.module, updates)
         self.saving_thread: int | None = None
         self.unchecked: UncheckedUpdate | None = None
-        self.work_dir = work_dir
+        self.work_dir, self._address = work_dir, address
+        self.ranks, self._rank = backend.ranks_and_own_rank(backend.group_of(weights.ddp))
+        self.run, folder = run, work_dir and store.folder_of(work_dir, run)
+        self.capturer = Capturer(state, folder, self._rank, self.format.recipe)
+        self.has_equal_weights = False
         self._holds_lock = False
         self._parameters = list(weights.module.parameters())
         self._marks = backend.edit_marks(self._parameters)
@@ -156,6 +177,10 @@ class EmergencySaver:
         return bool(self._updates.optimizers) and not tensors.most_differ(
             self._marks, marks, self._parameters
         )
+
+    def have_weights_changed(self) -> bool:
+        """Since the last update. Waits for the GPU."""
+        return not self.sees_updates() or self._sample.has_changed()
 
     @failsafe(_NO_CHECKPOINT, give_up)
     def begin_step(self) -> None:
@@ -221,6 +246,7 @@ class EmergencySaver:
     def close(self) -> None:
         self._queued.forget()
         self._buffers = self.unchecked = None
+        self.capturer.forget()
 
     @failsafe(_NO_CHECKPOINT, give_up)
     def after_update(self) -> None:
@@ -232,8 +258,15 @@ class EmergencySaver:
     def answer(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved:
         self._weights.accelerator.set_device()
         if isinstance(request, m.SaveRequest):
-            return m.Saved(self._save())
-        return m.Offered(self._offer(request.kind, True))
+            return m.Saved(self._save({r: Endpoint(*own) for r, own in request.shards.items()}))
+        offer = self._offer(request.kind, True)
+        replay = self.capture(request)
+        return m.Offered(offer and offer._replace(replay=replay))
+
+    def capture(self, request: m.OfferRequest) -> str:
+        """After ``_offer``, which has taken back an update that was queued."""
+        is_before_step = self.progress.updated_at < request.step and self._updates.is_whole
+        return self.capturer.write(request, self._buffers_to_save) if is_before_step else ''
 
     def save_without_monitor(self, kind: str) -> SaveResult | None:
         """For a process without a monitor, which may catch the error and go on."""
@@ -241,7 +274,7 @@ class EmergencySaver:
             offer = self._offer(kind, False)
             if offer is None:
                 return None
-            outcome = SaveResult(obstacle=offer.obstacle) if offer.obstacle else self._save()
+            outcome = SaveResult(obstacle=offer.obstacle) if offer.obstacle else self._save({})
             return (
                 verdict.no_checkpoint({0: offer}, outcome.obstacle) if outcome.obstacle else outcome
             )
@@ -255,18 +288,23 @@ class EmergencySaver:
         if self.work_dir is None:
             return None
         try:
-            offer = SaveOffer(0, 0, '', *self.format.last_good(kind == 'drift'))
+            offer = SaveOffer(
+                0, 0, '', *self.format.last_good(kind == 'drift' and not self.has_equal_weights)
+            )
         except Exception:  # it must not cost the save
             offer = SaveOffer()
         if self._weights.accelerator.has_broken_context():
             return offer._replace(obstacle='the CUDA context is broken')
-        if kind == 'drift':
+        if kind == 'drift' and not self.has_equal_weights:
             return offer._replace(obstacle="the ranks' weights differ")
         try:
             obstacle = self._freeze(kind, is_final)
             with self._weights.accelerator.idle_stream():
                 obstacle = obstacle or self._doubt(kind) or self._damage()
                 fingerprint = 0 if obstacle else self._weights.fingerprint()
+                if self._zeros and not obstacle:
+                    served = shards.serve(self._zeros, self._address or LOOPBACK, self.ranks[0])
+                    offer = offer._replace(shard=(served.address, served.port, served.token))
         except CannotRewind as error:
             obstacle, fingerprint = str(error), 0
         except Exception as error:
@@ -275,6 +313,10 @@ class EmergencySaver:
             step=self.progress.updated_at, fingerprint=fingerprint, obstacle=obstacle
         )
 
+    @property
+    def _zeros(self) -> list[Optimizer]:
+        return list(filter(backend.is_zero, self._updates.optimizers))
+
     def _freeze(self, kind: str, is_final: bool) -> str:
         """The lock is kept, so no update can start from now on."""
         updates, progress = self._updates, self.progress
@@ -282,8 +324,8 @@ class EmergencySaver:
             return 'the guard had failed to follow the updates'
         if not updates.optimizers:
             return 'the guard was given no optimizer'
-        has_shards = any(hasattr(own, 'consolidate_state_dict') for own in updates.optimizers)
-        if self._weights.is_sharded or has_shards:
+        has_shards = sum(hasattr(own, 'consolidate_state_dict') for own in updates.optimizers)
+        if self._weights.is_sharded or has_shards > len(self._zeros):
             return 'no rank has the whole model and optimizer'
         self._holds_lock = updates.lock.acquire(timeout=_UPDATE_SECONDS)
         is_between = len(updates.optimizers) > 1 and progress.updated_at == progress.steps
@@ -315,7 +357,8 @@ class EmergencySaver:
         return {} if self._buffers is None else self._buffers.by_module()
 
     def _damage(self) -> str:
-        states = [list(getattr(own, 'state', {}).values()) for own in self._updates.optimizers]
+        optimizers = [*self._updates.optimizers, *(vars(own)['optim'] for own in self._zeros)]
+        states = [list(getattr(own, 'state', {}).values()) for own in optimizers]
         names = [
             *self._weights.nonfinite_parameters(on_host=True),
             *self._weights.nonfinite_buffers(on_host=True, instead=self._buffers_to_save()),
@@ -333,13 +376,14 @@ class EmergencySaver:
             )
         return f'{names[0]} is not finite' if names else ''
 
-    def _save(self) -> SaveResult:
+    def _save(self, owners: Mapping[int, Endpoint]) -> SaveResult:
         step, folder = self.progress.updated_at, self.work_dir or ''
         unfinished = os.path.join(folder, f'.emergency-{os.urandom(4).hex()}.tmp')
-        self.saving_thread = threading.get_ident()
+        self.saving_thread, patches = threading.get_ident(), Patches()
         try:
             os.makedirs(folder, exist_ok=True)
             with self._weights.accelerator.idle_stream(), torch.no_grad():
+                shards.gather(self._zeros, owners, self._rank, patches)
                 with snapshots.in_state_dict(self._buffers_to_save()):
                     self.format.write(unfinished, step, self._updates.scaler)
                 damage = self._damage()  # a forward may have run on meanwhile
@@ -349,10 +393,13 @@ class EmergencySaver:
             with contextlib.suppress(OSError):  # the command names the file anyway
                 self.format.make_latest(path)
             return SaveResult(path, self.format.resume_command(path), step)
+        except shards.MissingShard as error:
+            return SaveResult(obstacle=str(error))
         except Exception as error:
             return SaveResult(obstacle=f'saving failed with {error!r}'[:300])
         finally:
             self.saving_thread = None
+            patches.undo()
             with contextlib.suppress(OSError):
                 (shutil.rmtree if os.path.isdir(unfinished) else os.unlink)(unfinished)
 

@@ -7,6 +7,7 @@ import json
 import os
 from typing import Callable, Mapping, NoReturn
 
+from mmddp_guard import backend
 from mmddp_guard.backend.events import Order, TorchCall, TorchEvents
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.diagnosis import drops
@@ -28,6 +29,7 @@ class StepSkipper:
 
     Attributes:
         obstacle: why the open step could not be dropped, if so. A host may set it.
+        obstacle_to_exceptions: the same for a step that raised, in the whole run.
         ends_window: whether the open step has an update. A host sets it, since it knows.
         meets_other_model: another DDP model trains too, and its reducer cannot be reached.
         is_void: the latest step was dropped, or lies in the window of one that was.
@@ -46,19 +48,19 @@ class StepSkipper:
         self._window, self._limit = AccumulationWindow(), DropLimit()
         self._causes: Mapping[int, Cause] = {}
         self._catch_up: CatchUp | None = None
+        self._ddps = [] if state.weights.ddp is None else backend.ddp_parts(state.weights.ddp)
+        self._before_update: Mapping[int, Cause] = {}
+        self.obstacle_to_exceptions = ''
 
     def connect(
         self, channel: Channel, alarms: Channel, recorder: Recorder, patches: Patches
     ) -> None:
-        ddp = self._weights.ddp
-
         def note_no_sync(call: TorchCall) -> None:
-            self._entered_no_sync |= call.args[0] is ddp
+            self._entered_no_sync |= call.args[0] in self._ddps
 
-        if ddp is not None:
-            self._catch_up = CatchUp(channel, alarms, ZeroFiller(recorder, ddp))
-            patches.on_undo(self._catch_up.close)
-            TorchEvents.no_sync.listen(patches, Order.STEP, note_no_sync)
+        self._catch_up = CatchUp(channel, alarms, ZeroFiller(recorder, self._weights))
+        patches.on_undo(self._catch_up.close)
+        TorchEvents.no_sync.listen(patches, Order.STEP, note_no_sync)
 
     @property
     def is_on(self) -> bool:
@@ -74,10 +76,9 @@ class StepSkipper:
     @property
     def _accumulates(self) -> bool | None:
         """Whether the open step runs without a reduction. None if no step ever has."""
-        ddp = self._weights.ddp
-        if ddp is None or not self.has_peers:
+        if not (self._ddps and self.has_peers):
             return None
-        is_local = self._entered_no_sync or not ddp.require_backward_grad_sync
+        is_local = self._entered_no_sync or not self._ddps[0].require_backward_grad_sync
         return is_local if is_local or self._has_seen_no_sync else None
 
     def begin_step(self, last_had_backward: bool) -> None:
@@ -107,6 +108,10 @@ class StepSkipper:
 
     def may_update(self) -> bool:
         """Raises ``StepDropped`` instead of returning False, where the step can be left."""
+        causes, self._before_update = self._before_update, {}
+        if causes and self._progress.in_step and not self.is_updating:
+            self._causes, self.ends_window = causes, True
+            raise StepDropped
         if self._progress.in_step and self.has_peers and self._entered_no_sync:
             self._window.restart()  # the step has its micro-batches inside
         if self._window.close():
@@ -125,6 +130,20 @@ class StepSkipper:
             self._refuse(self._why_not())
         raise StepDropped
 
+    def drop_at_update(self, causes: Mapping[int, Cause]) -> None:
+        """After each reduction of a script, whose lines cannot be skipped.
+
+        It sees its gradients as stock gives them, and may deal with a NaN by itself.
+        """
+        self._before_update = causes and (self._before_update or causes)
+        if causes and self._rollback is not None:
+            self._rollback.restore_buffers()
+
+    @property
+    def causes(self) -> Mapping[int, Cause]:
+        """Of the step that is being dropped."""
+        return self._causes
+
     def accepts(self, error: BaseException, peers_may_be_updating: bool) -> bool:
         """Whether this ends the step with a drop. Stops the job if it should and cannot."""
         if not self.is_on or isinstance(error, StepDropped):
@@ -133,6 +152,7 @@ class StepSkipper:
             return False
         failure = exits.describe(error, self._progress.steps)
         self._causes, reason = {self._stopper.rank: drops.cause_of(failure)}, self._why_not()
+        reason = reason or self.obstacle_to_exceptions
         if drops.breaks_the_device(failure) or self._weights.accelerator.has_broken_context():
             reason = 'the CUDA context is broken'
         elif drops.is_from_nccl(failure):

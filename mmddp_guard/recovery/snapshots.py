@@ -226,8 +226,7 @@ class Rollback:
             ]
         self._had_gradient = {id(p) for p in self._parameters if p.grad is not None}
 
-    def restore(self) -> None:
-        """Zeros and ``None`` differ to an optimizer with momentum, so each stays what it was."""
+    def restore_buffers(self) -> None:
         for table, entries in self._buffers:
             table.update(entries)
         with torch.no_grad():
@@ -238,6 +237,11 @@ class Rollback:
                         buffer.data = part.view(shape).clone()
                     else:
                         buffer.copy_(part.view(shape))
+
+    def restore(self) -> None:
+        """Zeros and ``None`` differ to an optimizer with momentum, so each stays what it was."""
+        self.restore_buffers()
+        with torch.no_grad():
             for parameter in self._all_parameters():
                 if id(parameter) not in self._had_gradient:
                     parameter.grad = None

@@ -13,6 +13,7 @@ from mmddp_guard.diagnosis import verdict
 from mmddp_guard.diagnosis.drops import with_skip_advice
 from mmddp_guard.diagnosis.judge import with_batches
 from mmddp_guard.errors import GuardError
+from mmddp_guard.monitor.messages import OfferRequest
 from mmddp_guard.records import store
 from mmddp_guard.records.schema import Batch, Finding, Job, Record
 from mmddp_guard.recovery.checkpoint import EmergencySaver
@@ -23,11 +24,17 @@ class Stopper:
     """The monitors publish the verdict. A process that has none does so itself."""
 
     def __init__(
-        self, rank: int, tracer: RankTracer | None, saver: EmergencySaver, logger: logging.Logger
+        self,
+        rank: int,
+        tracer: RankTracer | None,
+        saver: EmergencySaver,
+        logger: logging.Logger,
+        can_skip: bool,
     ) -> None:
+        self._can_skip = can_skip
         self.rank, self._tracer, self._work_dir = rank, tracer, saver.work_dir
         self._progress, self.saver, self._logger = saver.progress, saver, logger
-        self._run = store.new_name() if tracer is None else tracer.run
+        self._run = saver.run
 
     def folder(self) -> str:
         """This run's records. May raise ``OSError``."""
@@ -37,7 +44,7 @@ class Stopper:
         """``batch`` is that of the finding's step, if that is not the latest."""
         if self._tracer is not None and finding.kind == 'nonfinite':
             finding = self._tracer.recorder.all_reduces.explain_nan(finding)
-        finding = with_skip_advice(finding, self._tracer is None or self._tracer.job.can_skip)
+        finding = with_skip_advice(finding, self._can_skip)
         try:
             if self._tracer is None or not self._tracer.submit(finding):
                 self._publish(finding, batch or self._progress.batch)
@@ -54,8 +61,11 @@ class Stopper:
         document = verdict.as_json(finding, text, job, records)
         self._logger.error('%s', text)
         outcome = self.saver.save_without_monitor(finding.kind)
+        request = OfferRequest(finding.kind, finding.step, finding.summary, True, True)
+        replay = self.saver.capture(request) if finding.kind in verdict.REPLAYED_KINDS else ''
         if outcome is not None:
-            document['checkpoint'] = verdict.checkpoint_as_json(outcome._replace(rank=rank))
+            outcome = outcome._replace(rank=rank)
+            document['checkpoint'] = verdict.checkpoint_as_json(outcome, replay=replay)
             self._logger.error('%s', document['checkpoint']['text'])
         if self._work_dir is not None:
             with contextlib.suppress(OSError):  # it is in the log already

@@ -14,7 +14,6 @@ from typing import Any, Callable, Dict, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from mmddp_guard import backend
 from mmddp_guard.bitmask import numbers_in
@@ -24,6 +23,7 @@ from mmddp_guard.diagnosis.drops import Cause
 from mmddp_guard.errors import runs_the_jobs_code
 from mmddp_guard.records import codec
 from mmddp_guard.records.schema import BUFFERS, GRADIENTS, REBUILD, Batch, Call, Site, State
+from mmddp_guard.state import Weights
 from mmddp_guard.tracing import calls
 from mmddp_guard.tracing.calls import LaneState
 from mmddp_guard.tracing.recorder import Launch, Recorder
@@ -153,9 +153,10 @@ class ZeroFiller:
     The results are thrown away with the step. Only a peer that *needs* our data rules it out.
     """
 
-    def __init__(self, recorder: Recorder, ddp: DistributedDataParallel) -> None:
-        self._recorder, self._ddp = recorder, ddp
-        self._device = next(ddp.parameters()).device
+    def __init__(self, recorder: Recorder, weights: Weights) -> None:
+        self._recorder, self._device = recorder, weights.device
+        self._ddps = [] if weights.ddp is None else backend.ddp_parts(weights.ddp)
+        self._group: Any = backend.group_of(weights.ddp)
         self._works: list[Any] = []
 
     def would_block(self, launch: PeerLaunch) -> bool:
@@ -192,39 +193,44 @@ class ZeroFiller:
             )
         if call.operation == GRADIENTS:
             flush_reducer()
-        elif call.operation in _OF_DDP:
-            (backend.sync_buffers if call.operation == BUFFERS else backend.rebuild_buckets)(
-                self._ddp
-            )
+        elif call.operation == BUFFERS:
+            backend.sync_buffers(self._with_buffers(call)[0])
+        elif call.operation == REBUILD:
+            backend.rebuild_buckets(self._ddps[0])
         else:
             # Not awaited yet: a peer in two groups may need our part in the other one first.
             device = self._device if on_device else torch.device('cpu')
-            self._works.append(self._launch(call, method, group, ranks, device))
+            with self._recorder.in_unit(call.unit):
+                self._works.append(self._launch(call, method, group, ranks, device))
+
+    def _with_buffers(self, call: Call) -> list[Any]:
+        return [d for d in self._ddps if call == calls.buffer_broadcast(backend.synced_buffers(d))]
 
     @runs_the_jobs_code
     def finish(self, awaits_buckets: bool) -> None:
         while self._works:
             self._works.pop(0).wait()
         if awaits_buckets:
-            dist.barrier(self._ddp.process_group)  # the only way left to wait for them
-        backend.sync_buffers_next_time(self._ddp)
+            dist.barrier(self._group)  # the only way left to wait for them
+        for ddp in self._ddps:
+            backend.sync_buffers_next_time(ddp)
 
     def _obstacle(
         self, call: Call, site: Site, method: str, ranks: Sequence[int], on_device: bool
     ) -> str | None:
         rank, operation = self._recorder.rank, call.operation
         if operation == BUFFERS:
-            is_ours = call == calls.buffer_broadcast(backend.synced_buffers(self._ddp))
-            return None if is_ours else "which is another model's"
+            return None if self._with_buffers(call) else "which is another model's"
         if operation in _OF_DDP:
             return None
         if any('_object' in name for name in [site.via, *(f.function for f in site.frames)]):
             return 'which carries Python objects'
         if operation in ('send', 'recv') or (operation == 'broadcast' and call.root == rank):
             return f'for which rank {rank} owes real data'
-        if on_device and len(ranks) < len(backend.group_ranks(self._ddp.process_group)):
+        if on_device and len(ranks) < len(backend.group_ranks(self._group)):
             return 'in a sub-group, where NCCL needs an order that this rank cannot know'
         is_plain = operation in ('all_reduce', 'all_gather', 'broadcast', 'reduce')
+        is_plain |= operation == 'reduce_scatter' and bool(call.unit)
         is_plain = is_plain and len(call.shapes) == 1 and 'coalesced' not in method
         is_even = is_plain and call.size == calls.shared_size(operation, call.shapes)
         if operation == 'barrier' or (is_even and call.operator != 'premul_sum'):
@@ -245,6 +251,10 @@ class ZeroFiller:
         if call.operation == 'all_gather':  # into one tensor, under a name that varies
             return getattr(group, method)(torch.cat([torch.atleast_1d(zeros)] * len(ranks)), zeros)
         operator = getattr(dist.ReduceOp, call.operator.upper())
+        if call.operation == 'reduce_scatter':
+            options = vars(dist.distributed_c10d)['ReduceScatterOptions']()
+            options.reduceOp = operator
+            return getattr(group, method)(zeros.chunk(len(ranks))[0].clone(), zeros, options)
         if call.operation == 'reduce':
             return dist.reduce(zeros, call.root, operator, **how)
         return dist.all_reduce(zeros, operator, **how)

@@ -19,6 +19,7 @@ from mmddp_guard.diagnosis.repairs import Repair
 from mmddp_guard.errors import GuardError
 from mmddp_guard.patching import Patches
 from mmddp_guard.step.reducer import ReducerDriver
+from mmddp_guard.step.separate import SeparateReducers
 from mmddp_guard.step.sync_layers import SyncLayers
 
 # For each model whose reduction is deferred, oldest first, the call that finishes it.
@@ -47,7 +48,9 @@ class GradientRepair:
         on_gradient_ready: Callable[[bool], None],
         on_sync_layers_done: Callable[[], None],
     ) -> None:
-        self.reducer = ReducerDriver(ddp, channel.rank, patches, on_gradient_ready)
+        self._parts = backend.ddp_parts(ddp)
+        driver = ReducerDriver if self._parts[0] is ddp else SeparateReducers
+        self.reducer = driver(ddp, channel.rank, patches, on_gradient_ready)
         self.in_backward = self.total_ran = self._in_step = False
         self._layers = SyncLayers(ddp, channel, patches)
         self._ddp, self._rank, self._on_sync_layers_done = ddp, channel.rank, on_sync_layers_done
@@ -56,6 +59,7 @@ class GradientRepair:
         self._deferral: tuple[int, Patches] | None = None  # with the thread that trains
         self._own = set(map(id, self.reducer.parameters.tensors))
         self._launches = self._launches_before = self._ready_before = 0
+        self._count_before: int | None = None
         self._was_held = self._comm_hook_launches = False
         patches.on_undo(self._stop_deferring)
 
@@ -98,6 +102,7 @@ class GradientRepair:
     def begin_backward(self, call: Backward) -> Backward:
         """Adds a zero gradient for each synchronised layer that only other ranks' losses use."""
         self._layers_left = 0
+        self._count_before = None if self.reducer.count else self._launch_count()
         if not self._layers.any_recorded:
             return call
         nodes, extra = self._layers.nodes(), self._extra_roots(call)
@@ -146,7 +151,14 @@ class GradientRepair:
         is_comm_hook = self.reducer.is_prepared and self._comm_hook_launches
         if self._launches > self._launches_before and not is_comm_hook:
             self.reducer.hold_from_now_on()
+        # Compiled code launches from C++. The first backward is held, so no bucket counts.
+        is_counted = self._count_before is not None and not self._layers_had_collectives
+        if is_counted and self._launch_count() != self._count_before:
+            self.reducer.hold_from_now_on()
         return True
+
+    def _launch_count(self) -> int | None:
+        return backend.launch_count(self._parts[0].process_group)
 
     def needs_second_reduction(self) -> bool:
         """Whether this backward brought gradients that an earlier reduction took to be missing."""
@@ -154,7 +166,7 @@ class GradientRepair:
         return (
             not reducer.is_owed
             and not reducer.unused_on_some_rank.isdisjoint(self._newly_ready)
-            and self._ddp.require_backward_grad_sync
+            and self._parts[0].require_backward_grad_sync
         )
 
     def is_last_backward(self, call: Backward) -> bool:
@@ -224,6 +236,7 @@ class GradientRepair:
         self._stop_deferring()
         self._layers.forget()
         self._totals.clear()
+        self.reducer.end_step()
         return self.reducer.take_repairs()
 
     def reset(self, must_hold: bool) -> None:

@@ -52,6 +52,7 @@ class Peers(NamedTuple):
     skips: bool
     lockstep: bool = False
     alarms: Channel | None = None
+    address: str = ''
 
 
 class _Tracing(NamedTuple):
@@ -105,7 +106,7 @@ def connect(
         tracer.backward.next_phase = Phase.BETWEEN
     lockstep, tracer.has_lockstep = lockstep > tracer.has_lockstep, lockstep or tracer.has_lockstep
     channel.tracer = MessageTracer(tracer, exchange.name, ranks, group)
-    return Peers(channel, tracer, skips, lockstep, alarms)
+    return Peers(channel, tracer, skips, lockstep, alarms, address)
 
 
 def _meet(

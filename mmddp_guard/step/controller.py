@@ -2,20 +2,23 @@
 
 =================  ================================================================================
 begin_step         Write the step to the journal. Copy the buffers, for a rollback or a checkpoint.
-(forward)          DDP's ``prepare_for_backward`` is postponed. SyncBN-like layers are recorded.
+(forward)          Name the batch, and keep it for a replay. DDP's ``prepare_for_backward`` is
+                   postponed. SyncBN-like layers are recorded.
 on_losses          Send this rank's losses to the peers, without waiting.
 before_backward    Prepare the reducer, unless its buckets must be held for backward's collectives.
                    Add SyncBN layers that only other ranks' losses use to this backward.
 (backward)         After the last SyncBN layer, release the buckets that were held.
 after_backward     Finish the checks of earlier steps. Vote: tell the peers which parameters got no
                    gradient. Mark those as ready, so that DDP finishes. Restore the gradients that
-                   no rank had. Then ``decide``.
+                   no rank had. Then ``decide``. FSDP2 has no buckets and no vote: each of its units
+                   is repaired just before its reduce-scatter.
 decide             All ranks commit the step, drop it or stop, by what all of them have seen. Under
                    ``no_sync``, or where a bad update can be undone, the losses are judged later.
-before_update      Compare the collectives since backward, and check the gradients for NaN. On a
-                   GPU, queue that check and copy the weights rather than wait.
-after_update       Note that the weights are those of a completed step.
-end_step           Log repairs, and now and then compare the ranks' weights.
+before_update      Compare the collectives since backward and, in doubt, the learning rates. Check
+                   the gradients for NaN. On a GPU, queue that check and copy the weights instead.
+after_update       Note that the weights are those of a completed step. If the gradients were not
+                   averaged, compare them.
+end_step           Log repairs, check the sampling, and now and then compare the ranks' weights.
 =================  ================================================================================
 
 Torch's calls arrive through ``TorchEvents``, the parameters' hooks and ``OptimizerGate``. The other
@@ -27,6 +30,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import math
 import sys
 import threading
@@ -38,30 +42,49 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from mmddp_guard import backend
+from mmddp_guard import backend, samples
 from mmddp_guard.backend.events import Backward, Event, Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.comm.channel import VOTES, WaitPolicy
 from mmddp_guard.diagnosis.repairs import Repair
-from mmddp_guard.errors import GuardError, PeerDisabled, StepDropped, is_the_jobs, report_bug
+from mmddp_guard.diagnosis.verdict import MOST_CAPTURED_RANKS
+from mmddp_guard.errors import (
+    GuardError,
+    PeerDisabled,
+    StepDropped,
+    failsafe,
+    is_the_jobs,
+    report_bug,
+)
+from mmddp_guard.monitor.messages import OfferRequest
 from mmddp_guard.patching import Patches
+from mmddp_guard.records import store
+from mmddp_guard.recovery.capture import MOST_CAPTURED_DROPS
 from mmddp_guard.recovery.checkpoint import EmergencySaver
 from mmddp_guard.recovery.skip import DropLog, StepSkipper
 from mmddp_guard.recovery.stop import Stopper
+from mmddp_guard.recovery.zero_fill import FailureReport
 from mmddp_guard.state import Progress, Step, TrainingState, Updates, Weights
 from mmddp_guard.step.backward import GradientRepair
 from mmddp_guard.step.connect import Setup, connect
 from mmddp_guard.step.consistency import ConsistencyCheck
 from mmddp_guard.step.finite import FiniteChecker
+from mmddp_guard.step.fsdp import FsdpRepair
+from mmddp_guard.step.loaders import LoaderTracker
 from mmddp_guard.step.loss_values import Value
 from mmddp_guard.step.losses import MOST_PENDING, Exchange, HostCopier, LogVars, LossExchange
 from mmddp_guard.step.messages import StepCounts, Vote
 from mmddp_guard.step.optimizer import OptimizerGate
 from mmddp_guard.step.reducer import ReducerDriver, SavedGradients, Votes
 from mmddp_guard.step.reporting import Reporter
+from mmddp_guard.step.sampling import SamplingCheck
+from mmddp_guard.step.settings import DIGEST, SettingsCheck
+from mmddp_guard.step.static_graph import StaticGraphCheck
 from mmddp_guard.step.update_queue import UpdateQueue
 from mmddp_guard.step.weights import WeightChecker
+from mmddp_guard.tracing import calls
 from mmddp_guard.tracing.recorder import Launch
 from mmddp_guard.tracing.steps import StepTracer
+from mmddp_guard.wording import printable
 
 _Method = TypeVar('_Method', bound=Callable[..., object])
 _LAST_STEP_SECONDS = 10
@@ -97,15 +120,18 @@ class StepController:
 
     Attributes:
         repair: None where DDP's reducer is not driven by the guard.
+        fsdp: The same for FSDP2.
         obstacle: Why gradients are not repaired, if so. Some causes can come and go.
         reduced, update_due: For a host that has to infer where steps begin and end.
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None, setup: Setup) -> None:
+        backend.hide_from_compiler()
         self._wrapper = wrapper = backend.uncompiled(model)
         self._setup, self._patches, self._loss_lock = setup, Patches(), threading.RLock()
         self.is_disabled = self._has_stopped_voting = self._has_vote_bug = self._is_decided = False
-        self._reduced_at = 0
+        self._reduced_at, self._digest = 0, b''
+        self._has_announced = self._has_batch = self._in_backward = False
         self.reduced: Event[None, None] = Event()
         self.update_due: Event[None, bool] = Event()
         group = backend.group_of(wrapper)
@@ -124,29 +150,50 @@ class StepController:
         )
         self._peers = peers = connect(group, policy, setup, self._weights.device, not self.obstacle)
         self._channel, self.trace = peers.channel, StepTracer(peers.tracer)
-        self._saver = EmergencySaver(self._state, setup.work_dir, setup.host.checkpoint_format)
+        run = store.new_name() if peers.tracer is None else peers.tracer.run
+        self._saver = EmergencySaver(
+            self._state, setup.work_dir, setup.host.checkpoint_format, run, peers.address
+        )
+        self.capturer = self._saver.capturer
         if peers.tracer is not None:
             peers.tracer.attach(self.trace, self._channel, self._saver.answer)
         try:
             self._build_parts(setup, optimizer, repairs=is_ddp and self.obstacle is None)
             self._subscribe()
             self.report.start_clock(self.trace.recorder)
-            self.report.announce(len(ranks), self.obstacle, self.skipper.is_on)
+            if setup.host.marks_steps:  # else a framework's own guard may yet take over
+                self._announce()
         except BaseException:
             self._patches.undo()
             self._disconnect(False, lambda: None)
             raise
 
+    def _announce(self) -> None:
+        self._has_announced = True
+        self.report.announce(self.obstacle, self.skipper.is_on)
+
     def _build_parts(self, setup: Setup, optimizer: Optimizer | None, repairs: bool) -> None:
         peers, channel, patches = self._peers, self._channel, self._patches
         weights, state, warn = self._weights, self._state, self.report.warn
-        stopper = Stopper(self.rank, peers.tracer, self._saver, setup.logger)
+        stopper = Stopper(self.rank, peers.tracer, self._saver, setup.logger, not self.obstacle)
+        self._stopper = stopper
         self.repair: GradientRepair | None = None
         if repairs and weights.ddp is not None:
             self.repair = GradientRepair(
                 weights.ddp, channel, patches, self._on_gradient_ready, self._release_buckets
             )
             self.trace.follow(weights.ddp)
+        self.fsdp = (
+            FsdpRepair(weights.module, channel, self.trace.recorder) if weights.has_units else None
+        )
+        self._static_graph: StaticGraphCheck | None = None
+        if self.obstacle == 'static_graph' and weights.ddp is not None:
+            self._static_graph = StaticGraphCheck(weights.ddp, self.rank, patches)
+        self._loaders, self._sampling = (
+            LoaderTracker(patches),
+            SamplingCheck(channel, self.progress, warn),
+        )
+        self._settings = SettingsCheck(state, channel, stopper, setup.host.marks_steps)
         self._copier = HostCopier()
         self._losses = LossExchange(channel, self._copier, self._keep_batch)
         self._consistency = ConsistencyCheck(channel, self.trace.recorder, peers.lockstep)
@@ -155,10 +202,13 @@ class StepController:
         self._queue = UpdateQueue(state, self.finite, self._saver, setup.host)
         self.weight_checker = WeightChecker(state, channel, stopper, warn)
         self.weight_checker.install(patches, self.trace.recorder)
+        self._unaveraged = self.weight_checker.unaveraged
         drop_log = DropLog(warn, stopper.folder, writes=self.report.is_first)
         self.skipper = StepSkipper(state, stopper, drop_log, peers.skips)
         if peers.alarms is not None and self.trace.recorder is not None:
             self.skipper.connect(channel, peers.alarms, self.trace.recorder, patches)
+        if self.fsdp is not None and not self.fsdp.can_reset:
+            self.skipper.obstacle_to_exceptions = "this torch's FSDP2 cannot leave a step half-way"
         self.optimizer_gate = OptimizerGate(self.updates, self, patches)
         self.optimizer_gate.follow(optimizer, always_steps=True)
 
@@ -171,8 +221,14 @@ class StepController:
         if self.repair is not None:
             TorchEvents.rebuild_buckets.subscribe(patches, Order.STEP, self._on_forward)
             TorchEvents.collective.listen(patches, Order.STEP, self._on_collective)
-            TorchEvents.ddp_broadcast.listen(patches, Order.STEP, self._collect_earlier_losses)
+            TorchEvents.ddp_broadcast.listen(patches, Order.STEP, self._before_communication)
             TorchEvents.prepare_for_backward.subscribe(patches, Order.STEP, self._on_forward_end)
+        elif self._weights.ddp is not None:
+            TorchEvents.rebuild_buckets.listen(patches, Order.STEP, self._on_unrepaired_forward)
+        if self.fsdp is not None:
+            TorchEvents.fsdp_forward.listen(patches, Order.STEP, self._on_fsdp_forward)
+            TorchEvents.fsdp_unshard.subscribe(patches, Order.STEP, self._on_fsdp_unit)
+            TorchEvents.fsdp_reduce.subscribe(patches, Order.STEP, self._on_fsdp_unit)
         if recorder is not None and (self._peers.lockstep or self._peers.alarms):
             recorder.launches.listen(patches, Order.STEP, self._on_launch)
 
@@ -196,6 +252,7 @@ class StepController:
                     self.check_weights_if_due()
         except (Exception, SystemExit) as raised:
             error = raised
+            self._note_crash(raised)
             raise
         finally:
             self.trace.end_step(error)
@@ -206,7 +263,9 @@ class StepController:
     @_entry_point()
     def begin_step(self) -> None:
         self.report.debug('begin')
-        self._is_decided = False
+        self._is_decided = self._has_batch = False
+        if not self._has_announced:
+            self._announce()
         if self.repair is not None:
             self.repair.begin_step(hold=self._keeps_nan_from_comm_hook)
         self._saver.begin_step()
@@ -215,7 +274,47 @@ class StepController:
         if self.progress.steps_run == 1 and self._peers.tracer is not None:
             self.report.announce_timeout()
 
+    def _note_crash(self, error: BaseException) -> None:
+        """A single process has no monitor, which would ask for the capture."""
+        if isinstance(error, Exception) and not isinstance(error, (GuardError, StopIteration)):
+            self.capturer.note_error(error)
+            if self._peers.tracer is None:
+                self._saver.capture(self._capture_request(f'raised {type(error).__name__}', True))
+
+    def _capture_request(self, what: str, has_raised: bool, weights: bool = True) -> OfferRequest:
+        summary = f'rank {self.rank} {what} at {self.progress.label}'
+        kind = 'crash' if has_raised else 'nonfinite'
+        return OfferRequest(kind, self.progress.steps, summary, True, weights)
+
+    def name_batch(self, images: Sequence[samples.Image], ends_epoch: bool = False) -> None:
+        self.progress.batch = self.progress.batch._replace(
+            images=tuple(images), ends_epoch=ends_epoch
+        )
+        self.trace.describe_batch(self.progress.batch)
+
+    @failsafe("a verdict may lack the batch's images")
+    def keep_given_batch(self, batch: object) -> None:
+        self.capturer.keep(batch)
+        if self._weights.ddp is None and self.fsdp is None:  # else the forward finds the names
+            self.name_batch(samples.images_in(batch))
+
     # Forward.
+
+    @failsafe("a verdict may lack the batch's images")
+    def _find_batch(self, arguments: Callable[[], backend.Arguments | None]) -> None:
+        """At a step's first forward. What the host or the loop has said comes first."""
+        self._has_batch, batch = True, self.progress.batch
+        epoch, loaded = self._loaders.take()
+        if self.capturer.wants_batch or not batch.images:
+            args, kwargs = arguments() or ((), {})
+            self.capturer.keep(args, kwargs)
+            given = [] if batch.images else samples.images_in([*args, kwargs])
+            # The loader's are the same, or else this step has a batch from elsewhere.
+            is_same = not given or given[0][0] in (name for name, _ in loaded.images[:1])
+            if not batch.images and (given or loaded.images):
+                self.name_batch(loaded.images if is_same else given, batch.ends_epoch)
+        self.capturer.note_autocast()
+        self._sampling.begin_forward(epoch, loaded)
 
     def _on_forward(self, proceed: Proceed, call: TorchCall) -> object:
         """Of any DDP model. Another's buckets are collectives in backward that we never see."""
@@ -227,13 +326,40 @@ class StepController:
         elif torch.is_grad_enabled() and self.skipper.has_peers:
             # Another pass in the same step: the peers will wait for this rank again.
             self._is_decided &= self.skipper.is_updating
+        if is_own and torch.is_grad_enabled():
+            self._unaveraged.has_seen_forward = True
+            if self.progress.in_step and not self._has_batch:
+                self._find_batch(backend.forward_arguments)
         return proceed(call)
+
+    def _on_unrepaired_forward(self, call: TorchCall) -> None:
+        is_own = call.args[0] is getattr(self._weights.ddp, 'reducer', None)
+        if is_own and torch.is_grad_enabled() and self.progress.in_step and not self._has_batch:
+            self._find_batch(backend.forward_arguments)
+
+    def _on_fsdp_forward(self, call: TorchCall) -> None:
+        is_own = backend.starting_fsdp_root(call.args[0]) is self._wrapper
+        if is_own and torch.is_grad_enabled() and self.progress.in_step:
+            self._is_decided &= self.skipper.is_updating
+            if not self._has_batch:
+                self._find_batch(lambda: call.args[2:4])  # type: ignore[arg-type,return-value]
+
+    def _on_fsdp_unit(self, proceed: Proceed, call: TorchCall) -> object:
+        fsdp = cast(FsdpRepair, self.fsdp)
+        if call.name == 'post_backward':
+            self._before_reduce_scatter(fsdp, call.args[0])
+        with fsdp.naming_collectives(call.args[0]):
+            return proceed(call)
+
+    @_entry_point()
+    def _before_reduce_scatter(self, fsdp: FsdpRepair, unit: backend.FsdpUnit) -> None:
+        fsdp.before_reduce_scatter(unit)
 
     @_entry_point()
     def _on_collective(self, call: TorchCall) -> None:
         repair = cast(GradientRepair, self.repair)
         is_pairwise = call.name in backend.POINT_TO_POINT
-        self._collect_earlier_losses(call)
+        self._before_communication(call)
         if call.name != backend.MONITORED_BARRIER:
             repair.note_collective(call.args[0], is_pairwise)
             if repair.reducer.is_prepared and self.trace.in_backward and not is_pairwise:
@@ -251,13 +377,14 @@ class StepController:
         is_ddps_call = reducer.owns(call.args[0]) and not reducer.is_preparing
         if is_ddps_call:
             self._note_repairs(reducer.take_repairs())
-        if not (is_ddps_call and reducer.postpone(call.args[1])):
+        if not (is_ddps_call and reducer.postpone(*call.args[:2])):
             proceed(call)
 
     # Losses.
 
     def on_losses(self, values: Mapping[str, Value], lacks_graph: bool) -> dict[str, float]:
         """Each value's mean over the ranks that have it. Reading the result waits for them."""
+        self.capturer.note_autocast()
         wait = functools.partial(self.collect_losses, self.progress.steps_run)
         exchange = Exchange(LogVars.pending(values, wait), self.progress.now, True)
         self._send_losses(exchange, lacks_graph and self.obstacle is None)
@@ -279,7 +406,7 @@ class StepController:
             if len(pending) >= MOST_PENDING or (pending and not self.progress.in_step):
                 self.collect_losses(pending[0].run)
             self.finite.expect_losses(exchange)
-            self._losses.start(exchange, self._place(), lacks_graph, self.progress.batch_digest())
+            self._losses.start(exchange, self._place(), lacks_graph)
         self.report.debug('sent the losses %s', list(exchange.log_vars.local))
 
     @_entry_point()
@@ -288,6 +415,8 @@ class StepController:
         with self._loss_lock:  # a logging thread may be the one that reads
             for exchange in iter(lambda: self._losses.finish(up_to), None):
                 self.finite.read(exchange)
+                if exchange.is_training:
+                    self._sampling.note_losses(exchange.batch_hashes())
                 self._note_repairs(exchange.repairs(), exchange.step)
 
     def _keep_batch(self, step: Step) -> None:
@@ -316,8 +445,10 @@ class StepController:
     def _on_backward(self, proceed: Callable[[Backward], None], call: Backward) -> None:
         self.finite.note_backward()
         repair = self.repair
-        if repair is None or repair.in_backward:  # a reentrant checkpoint, or our own call
-            proceed(call)
+        if self._in_backward or (repair is not None and repair.in_backward):
+            proceed(call)  # a reentrant checkpoint, or our own call
+        elif repair is None:
+            self._backward_without_buckets(proceed, call)
         else:
             if repair.is_deferred and not repair.brings_missing_gradients(call):
                 self.finish_deferred_reduction()
@@ -326,6 +457,33 @@ class StepController:
                 self.after_backward(repair, call)
         if self.obstacle is not None and self.trace.has_ended_backward:
             self._check_collectives()
+
+    def _backward_without_buckets(
+        self, proceed: Callable[[Backward], None], call: Backward
+    ) -> None:
+        static_graph, self._in_backward = self._static_graph, True
+        try:
+            proceed(call)
+        except RuntimeError:
+            finding = static_graph and static_graph.find_added(self.progress, call.roots)
+            if finding:
+                self._stopper.stop(finding)
+            raise
+        finally:
+            self._in_backward = False
+        if static_graph is not None:
+            static_graph.end_backward()
+        if self.fsdp is not None and self.fsdp.has_run:
+            self._after_fsdp_backward(self.fsdp)
+
+    @_entry_point()
+    def _after_fsdp_backward(self, fsdp: FsdpRepair) -> None:
+        self._consistency.post()
+        self._consistency.check()
+        self._note_repairs(fsdp.end_backward())
+        self._is_decided = False
+        self.decide(may_ask=True)
+        self.reduced.emit(None, lambda _: None)
 
     @_entry_point(lambda self, repair, call: call)
     def before_backward(self, repair: GradientRepair, call: Backward) -> Backward:
@@ -397,6 +555,7 @@ class StepController:
         # If all ranks hold, none is blocked in its reducer. Hearing from them first means that our
         # buckets cannot pair up with some other collective of theirs.
         votes = self._collect_votes(vote) if reducer.must_hold else None
+        reducer.note_votes(votes or {})
         if not reducer.has_launched_all:
             self.trace.wait_for_reduction()
         reducer.launch_remaining_buckets()
@@ -417,14 +576,17 @@ class StepController:
         vote = reducer.cast_vote()
         saved = reducer.save_gradients(vote)
         self.report.debug('reducing, with %d parameters unused on this rank', len(vote.idle))
-        self._channel.post(VOTES, vote.encode())
+        self._digest = self._settings.digest()
+        self._channel.post(VOTES, self._digest + vote.encode())
         return vote, saved
 
     @_entry_point(lambda *_: {}, is_for_votes=True)
     def _collect_votes(self, own: Vote) -> Votes:
         replies = self._channel.collect(VOTES, 'to finish backward')
         self._check_collectives()
-        return {1 << self.rank: own, **{it.senders: Vote.decode(it.payload) for it in replies}}
+        self._settings.note_digests({self._digest, *(it.payload[: DIGEST.size] for it in replies)})
+        votes = {it.senders: Vote.decode(it.payload[DIGEST.size :]) for it in replies}
+        return {1 << self.rank: own, **votes}
 
     @_entry_point()
     def _after_buckets(self, repair: GradientRepair) -> None:
@@ -472,22 +634,30 @@ class StepController:
             self._is_decided = True
             return
         self._check_earlier_steps()
-        causes = self.finite.find_causes(may_ask, always_asks=self._peers.skips)
+        marks_steps = self._setup.host.marks_steps
+        # A shard's NaN shows on its rank alone. A script's ranks may differ in micro-batches.
+        always_asks = (self._peers.skips or self.fsdp is not None) and (may_ask or marks_steps)
+        causes = self.finite.find_causes(may_ask, always_asks)
         if causes:
             self.report.debug('not finite on ranks %s', list(causes))
+            self.trace.describe_batch(self.progress.batch)
             self.weight_checker.require_finite()
-            if self.skipper.is_on:
-                self.skipper.drop_for(causes)
-        is_sure_to_see_update = not self._setup.host.marks_steps or (
-            causes and self._saver.sees_updates()
-        )
+        if self.skipper.is_on and not marks_steps:
+            if may_ask:
+                self.skipper.drop_at_update(causes)
+            self._is_decided = True
+            return
+        if causes and self.skipper.is_on:
+            self.skipper.drop_for(causes)
+        is_sure_to_see_update = not marks_steps or (causes and self._saver.sees_updates())
         self.finite.stop_or_go_on(causes, is_reduced, bool(is_sure_to_see_update))
         self._is_decided = True
 
     @property
     def _may_check_later(self) -> bool:
         """A step can only be dropped at once. And without votes, nothing holds the peers back."""
-        return self._setup.host.marks_steps and not (self._peers.skips or self.obstacle)
+        is_held_back = not (self._peers.skips or self.obstacle or self.fsdp)
+        return self._setup.host.marks_steps and is_held_back
 
     def _may_postpone(self, precedes_update: bool) -> bool:
         if not self._may_check_later:
@@ -522,9 +692,11 @@ class StepController:
         if is_due and self.weight_checker.is_training_thread:
             self._check_earlier_steps(0)
 
-    def _collect_earlier_losses(self, _: TorchCall) -> None:
-        """Before a collective. An operator that holds the GIL while it waits behind that would keep
-        our threads from sending them, and a peer that reads its logs from joining it."""
+    def _before_communication(self, call: TorchCall) -> None:
+        """Collects the earlier losses. An operator that holds the GIL behind this call would
+        keep our threads from sending them, and a peer that reads its logs from joining."""
+        if self._unaveraged.found is not None:
+            self._unaveraged.note_collective(calls.tensors_in(call.args))
         if self.finite.is_behind and self.weight_checker.is_training_thread:
             self.collect_losses(self.progress.steps_run - self.progress.in_step)
 
@@ -537,13 +709,18 @@ class StepController:
     @_entry_point(lambda self: self._reduce_unguarded() or True)
     def _may_update(self) -> bool:
         self._require_reduced()
+        finding = self._static_graph and self._static_graph.find_missing(self.progress)
+        if finding:
+            self._stopper.stop(finding)
         if self._queue.check is not None:
             self._check_earlier_steps(0)
         self.decide(may_ask=not self._is_unreduced)
         self.progress.fits = self._consistency.check_since_reduction()
         allowed = self.skipper.may_update()
         self.report.debug('update' if allowed else 'no update: a step of this window was dropped')
-        if not allowed:
+        if allowed:
+            self._settings.before_update()
+        else:
             self.finite.forget()
         return allowed
 
@@ -579,6 +756,8 @@ class StepController:
 
     @_entry_point()
     def on_update_start(self) -> None:
+        if self.repair is not None:
+            self._unaveraged.before_update()
         self._saver.before_update(self._queue.update)
 
     @_entry_point()
@@ -589,12 +768,21 @@ class StepController:
         self._saver.after_update()
 
     @_entry_point()
+    def check_averaging(self) -> None:
+        if self.repair is not None and self.obstacle is None:
+            self._unaveraged.after_update(self.repair.reducer.has_local_gradients)
+
+    @_entry_point()
     def on_update_undone(self) -> None:
         self._saver.note_weights()
 
     @_entry_point()
     def on_endless_overflow(self) -> None:
         self.finite.stop_for_overflow()
+
+    @property
+    def has_new_gradients(self) -> bool:
+        return self.finite.has_seen_backward and self.progress.updated_at != self.progress.steps
 
     @property
     def reductions(self) -> int:
@@ -635,26 +823,56 @@ class StepController:
             traceback.clear_frames(error.__traceback__)
             self._leave_failed_step()
         skipper.roll_back()
+        self._capture_drop(error)
         self.finite.forget()
         self.report.forget_step()
         return True
 
+    def _capture_drop(self, error: BaseException) -> None:
+        causes = self.skipper.causes
+        guilty = sorted(causes)[:MOST_CAPTURED_RANKS]
+        if self.rank in guilty and self.skipper.log.count <= MOST_CAPTURED_DROPS:
+            cause = causes[self.rank]
+            self.capturer.note_error(error)
+            is_first, has_raised = self.rank == guilty[0], cause.failure is not None
+            request = self._capture_request(cause.without_message, has_raised, is_first)
+            replay = self.capturer.write(request)
+            if replay and is_first:
+                text = f'mmddp_guard: to run step {request.step} again: {replay}'
+                logging.getLogger('mmddp_guard').warning('%s', printable(text))
+        self.capturer.forget()
+
     def _leave_failed_step(self) -> None:
         """Each rank joins the collectives that its peers have launched, until all have given up."""
         skipper, repair = self.skipper, self.repair
-        if repair is None or not skipper.has_peers:
+        if not skipper.has_peers:
+            reports = {self.rank: skipper.give_up()}
             if repair is not None:
                 repair.reset_alone()
-            return skipper.count_drop({self.rank: skipper.give_up()})
-        reducer = repair.reducer
+        else:
+            with self.trace.leaving_failed_step(self.progress.steps):
+                with self._loss_lock:
+                    self._losses.abandon()
+                if repair is None:
+                    reports = {self.rank: skipper.give_up()}
+                    skipper.catch_up(reports, lambda: None)
+                else:
+                    reports = self._catch_up_with_buckets(repair)
+                self._channel.forget_failed_step()
+                self._consistency.forget()
+        if self.fsdp is not None:
+            self.fsdp.reset()
+        skipper.count_drop(reports)
+
+    def _catch_up_with_buckets(self, repair: GradientRepair) -> dict[int, FailureReport]:
+        skipper, reducer = self.skipper, repair.reducer
 
         def flush_reducer() -> None:
+            self.trace.begin_reduction(self.progress.steps_run)
             reducer.flush()
             self.trace.end_reduction()
 
-        with self.trace.leaving_failed_step(self.progress.steps), repair.running_backward():
-            with self._loss_lock:
-                self._losses.abandon()
+        with repair.running_backward():
             has_begun = reducer.has_begun
             if has_begun:  # the peers must know that this rank will reduce
                 self.trace.begin_reduction(self.progress.steps_run)
@@ -664,18 +882,18 @@ class StepController:
             skipper.catch_up(reports, flush_reducer)
             if any(report.lost_its_wait for report in reports.values()):
                 # That rank's reducer still expects gradients. Only a whole reduction ends that.
-                self.trace.begin_reduction(self.progress.steps_run)
                 flush_reducer()
-            self._channel.forget_failed_step()
-            self._consistency.forget()
             repair.reset(must_hold=any(report.must_hold for report in reports.values()))
-        return skipper.count_drop(reports)
+        return reports
 
     @_entry_point(lambda self, _: self.repair and self.repair.end_step())
     def end_step(self, step: Step) -> None:
         self._note_repairs([] if self.repair is None else self.repair.end_step(), step)
+        is_behind = self.finite.is_behind or self._queue.check is not None
+        self.capturer.end_step(is_checked=not is_behind)
+        self._sampling.end_step(self._has_batch)
+        self._loaders.wants_hashes = self._sampling.wants_samples
         if self.trace.recorder is not None:
-            is_behind = self.finite.is_behind or self._queue.check is not None
             self.trace.recorder.all_reduces.keeps_earlier = is_behind
         if self.repair is not None and self.report.is_time_to_name_unused:
             self.report.name_unused(self.repair.reducer)
@@ -723,9 +941,10 @@ class StepController:
         if self.weight_checker.take_turn(self._setup.options.drift_interval):
             self.check_weights()
 
-    @_entry_point(lambda *_: False)
-    def is_same_on_all_ranks(self, topic: str, text: str) -> bool:
-        return len(set(self._channel.all_gather(topic, text, 'to start training').values())) == 1
+    @_entry_point(lambda self, topic, text, goal: {self.rank: text})
+    def gather(self, topic: str, text: str, goal: str) -> dict[int, str]:
+        """Every rank must call it. ``goal`` ends the sentence "waited for rank 1 ..."."""
+        return self._channel.all_gather(topic, text, goal)
 
     @_entry_point(lambda self: self._reduce_unguarded())
     def finish_run(self) -> None:
@@ -737,6 +956,7 @@ class StepController:
             self._check_earlier_steps()
         if self.progress.updates:
             self.weight_checker.require_finite(on_all_ranks=True)
+            self._unaveraged.stop_if_apart()
 
     def close(self, at_exit: bool) -> None:
         """It waits for no peer without a limit."""

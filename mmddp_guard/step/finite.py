@@ -18,7 +18,6 @@ from mmddp_guard.backend import tensors
 from mmddp_guard.bitmask import Mask, mask_of, numbers_in, size_of
 from mmddp_guard.comm.channel import Channel, by_rank
 from mmddp_guard.diagnosis import drops, nonfinite
-from mmddp_guard.diagnosis.drift import DuplicateBatches
 from mmddp_guard.diagnosis.drops import Cause
 from mmddp_guard.errors import failsafe
 from mmddp_guard.records import codec
@@ -40,6 +39,11 @@ _AFTER_BACKWARD = Cause(drops.GRADIENT, 'had gradients that became NaN or infini
 class _Fault(NamedTuple):
     step: Step
     causes: Mapping[int, Cause]
+
+
+class _Own(NamedTuple):
+    step: Step
+    values: Mapping[str, SupportsFloat]
 
 
 class QueuedCheck(NamedTuple):
@@ -78,10 +82,8 @@ class FiniteChecker:
         self._postponed: collections.deque[Exchange] = collections.deque()
         # Of the step's latest backward: the losses, and this rank's gradients before the average.
         self._latest_postponed: tuple[list[Exchange], list[Tensor] | None] = ([], None)
-        self._own_parsed: Mapping[str, SupportsFloat] | None = None
-        self._own_used: collections.deque[Mapping[str, SupportsFloat]] = collections.deque(
-            maxlen=256
-        )
+        self._own_parsed: _Own | None = None
+        self._own_used: collections.deque[_Own] = collections.deque(maxlen=256)
         self._flags: list[Tensor] | None = None
         self._flags_since_update: collections.deque[list[Tensor]] = collections.deque(maxlen=256)
         self._causes: Mapping[int, Cause] = {}
@@ -89,7 +91,6 @@ class FiniteChecker:
         self._forbids_update = self._told_skipped = False
         self._streak = self._streak_at = self._overflows = 0
         self._told: set[str] = set()
-        self._duplicates = DuplicateBatches()
 
     @property
     def is_scaled(self) -> bool:
@@ -113,10 +114,8 @@ class FiniteChecker:
     def note_own(self, values: Mapping[str, SupportsFloat]) -> None:
         """A total that a user's parser made, and that no message has carried."""
         if torch.is_grad_enabled():
-            self._own_parsed = {
-                key: value.detach() if isinstance(value, Tensor) else value
-                for key, value in values.items()
-            }
+            kept = {k: v.detach() if isinstance(v, Tensor) else v for k, v in values.items()}
+            self._own_parsed = _Own(self._progress.now, kept)
 
     def drop_own(self) -> None:
         """It was only a part of a total that a message carries."""
@@ -196,13 +195,12 @@ class FiniteChecker:
         flags, self._flags = self._flags, None
         if all(map(bool, flags or ())):
             return None
-        return _FROM_A_FINITE_LOSS
+        return nonfinite.IN_A_SHARD if self._weights.has_units else _FROM_A_FINITE_LOSS
 
     def _ask(self, of_gradients: Cause | None, known: Mapping[int, Cause]) -> dict[int, Cause]:
         used = list(self._own_used)
         self._own_used.clear()
-        floats = ({key: float(value) for key, value in values.items()} for values in used)
-        own = next(filter(None, map(nonfinite.loss_cause, floats)), of_gradients)
+        own = next(filter(None, map(self._own_cause, used)), of_gradients)
         self._channel.post(_TOPIC, b'' if own is None else codec.dumps(own))
         replies = self._channel.collect(_TOPIC, 'to finish backward')
         given = by_rank(reply for reply in replies if reply.payload)
@@ -212,6 +210,17 @@ class FiniteChecker:
         # One rank's NaN loss may have reached the others' gradients.
         of_losses = {rank: cause for rank, cause in causes.items() if cause.kind == drops.LOSS}
         return dict(sorted((of_losses or causes).items()))
+
+    def _own_cause(self, own: _Own) -> Cause | None:
+        """Reading a part waits for the GPU, so the total comes first."""
+        if math.isfinite(own.values.get(TOTAL, 0)):
+            return None
+        cause = nonfinite.loss_cause({key: float(value) for key, value in own.values.items()})
+        progress = self._progress
+        if cause is None or own.step.number == progress.steps:
+            return cause
+        progress.batch = progress.batch._replace(images=own.step.batch.images)
+        return cause._replace(what=f'{cause.what} in step {own.step.number}, of the same update')
 
     def read(self, exchange: Exchange) -> None:
         """Once its losses have come."""
@@ -232,9 +241,6 @@ class FiniteChecker:
                     exchange.causes[rank] = cause
                 if cause is None or not exchange.is_training:
                     self._mention(rank, values)
-        warning = exchange.is_training and self._duplicates.warning(exchange.batch_hashes())
-        if warning:
-            self._warn(warning)
 
     @failsafe('a logged value that is not finite goes unmentioned')
     def _mention(self, rank: int, values: Mapping[str, float]) -> None:

@@ -32,7 +32,7 @@ from mmddp_guard.wording import name_ranks
 
 MOST_PENDING = 64
 _TOPIC = 'losses'
-_BATCH_HASH = struct.Struct('!II')  # a rank, and a hash of its images' paths or else of its losses
+_BATCH_HASH = struct.Struct('!II')  # a rank, and a hash of its losses
 _T = TypeVar('_T')
 _METHODS = (
     '__contains__ __delitem__ __eq__ __getitem__ __ior__ __iter__ __len__ __ne__ __or__ __repr__ '
@@ -100,9 +100,7 @@ class LossExchange:
         """Oldest first."""
         return [exchange.step for exchange, _, _ in self._pending]
 
-    def start(
-        self, exchange: Exchange, place: int, lacks_graph: bool = False, batch: bytes = b''
-    ) -> None:
+    def start(self, exchange: Exchange, place: int, lacks_graph: bool = False) -> None:
         local, attempt, channel = exchange.log_vars.local, self._attempt, self._channel
         keys = tuple(local)
 
@@ -114,7 +112,7 @@ class LossExchange:
                 and not math.isfinite(floats[keys.index(TOTAL)])
             ):
                 self._on_nonfinite(exchange.step)
-            hashed = zlib.crc32(batch or struct.pack(f'{len(floats)}d', *floats))
+            hashed = zlib.crc32(struct.pack(f'{len(floats)}d', *floats))
             notes = _BATCH_HASH.pack(channel.rank, hashed)
             with self._send_lock:
                 if attempt == self._attempt:

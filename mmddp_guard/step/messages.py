@@ -81,6 +81,7 @@ class Vote(NamedTuple):
         sync_layers: the number of such layers.
         hold: this model's buckets must wait for the end of backward from now on.
         would_hang: DDP's reduction would not have ended by itself on this rank.
+        parts: of a model with a DDP for each submodule, those that have gradients to reduce.
     """
 
     idle: frozenset[int] = frozenset()
@@ -89,19 +90,21 @@ class Vote(NamedTuple):
     sync_layers: int = 0
     hold: bool = False
     would_hang: bool = False
+    parts: frozenset[int] = frozenset()
 
     def encode(self) -> bytes:
         if not any(self):
             return b''
-        sets = (self.idle, self.unreached, self.behind_sync_layers)
-        return json.dumps([*map(_bitmap, sets), *self[3:]]).encode()
+        sets = (self.idle, self.unreached, self.behind_sync_layers, self.parts)
+        return json.dumps([*map(_bitmap, sets), *self[3:6]]).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> Vote:
         if not data:
             return cls()
-        idle, unreached, behind_sync_layers, *rest = json.loads(data)
-        return cls(_indices(idle), _indices(unreached), _indices(behind_sync_layers), *rest)
+        *bitmaps, sync_layers, hold, would_hang = json.loads(data)
+        idle, unreached, behind_sync_layers, parts = map(_indices, bitmaps)
+        return cls(idle, unreached, behind_sync_layers, sync_layers, hold, would_hang, parts)
 
 
 def _bitmap(indices: frozenset[int]) -> str:
@@ -156,6 +159,23 @@ class Fingerprint(NamedTuple):
 
     checksum: Optional[int]
     may_differ: bool
+
+
+class AfterUpdate(NamedTuple):
+    """Checksums of the parameters that DDP reduces, or 0, and of those that nothing does."""
+
+    number: int
+    hardware: str
+    reduced: int
+    unreduced_at_first: int
+    unreduced: int
+
+
+class NormStatistics(NamedTuple):
+    """The running mean and variance of some of BatchNorm's channels."""
+
+    steps_run: int
+    channels: Tuple[Tuple[float, float], ...]
 
 
 class StepCounts(NamedTuple):

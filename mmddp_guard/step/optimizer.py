@@ -46,6 +46,7 @@ class OptimizerGate:
         self._updates, self._controller = updates, controller
         self._on_start = backend.never_compiled(controller.on_update_start)
         self._on_done = backend.never_compiled(controller.after_update)
+        self._on_released = backend.never_compiled(controller.check_averaging)
         self._patches: dict[int, Patches] = {}  # by optimizer
         self._always_steps: object = None
         self._active = True
@@ -195,14 +196,18 @@ class OptimizerGate:
     ) -> object:
         """The gradients come only inside the update, so each call of the closure asks again."""
         closure, was_whole = args[0] if args else kwargs.pop('closure'), self._updates.is_whole
-        # torch's own optimizers touch no weight before the first call.
-        is_untouched = type(optimizer).step.__module__.startswith('torch.optim')
-        has_checked = False
+        # torch's own optimizers touch no weight before the first call. SAM's does, by gradients
+        # that it has already.
+        is_stock = type(optimizer).step.__module__.startswith('torch.optim')
+        is_untouched, has_checked = is_stock or not self._controller.has_new_gradients, False
+        groups = () if is_stock else getattr(optimizer, 'param_groups', ())
+        parameters = [p for group in groups for p in group['params']]
+        marks = backend.edit_marks(parameters)
 
         @functools.wraps(closure)
         def asking(*its_args: object, **its_kwargs: object) -> object:
             nonlocal is_untouched, has_checked
-            is_first, is_untouched = is_untouched, False
+            is_first, is_untouched = is_untouched and marks == backend.edit_marks(parameters), False
             with self._pausing(was_whole) if is_first else contextlib.nullcontext():
                 loss = closure(*its_args, **its_kwargs)
                 if not self._is_allowed():
@@ -242,6 +247,7 @@ class OptimizerGate:
                 self._depth -= 1
             self._updates.is_whole = was_whole
             self._on_done()
+        self._on_released()
 
     def _on_scaler(self, proceed: Proceed, call: TorchCall) -> object:
         given: tuple[Any, ...] = (*call.args, call.kwargs.get('optimizer'))
@@ -250,6 +256,8 @@ class OptimizerGate:
         if call.name == 'step':
             return self._scaler_step(run, scaler, optimizer)
         if call.name == 'update':
+            scale = (*call.args[1:], call.kwargs.get('new_scale'))[0]
+            self._updates.given_scale = scale if type(scale) is float else self._updates.given_scale
             return self._scaler_update(run, scaler)
         if call.name == 'scale' and scaler.is_enabled():
             self._updates.scaler = scaler
@@ -315,7 +323,8 @@ def _has_own_step(optimizer: Optimizer) -> bool:
 
 @failsafe(_UNCHECKED, lambda _: [])
 def _inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
-    parts = getattr(optimizer, '__dict__', {}).values()
+    """Not ZeRO's, which sees only a shard of the gradients."""
+    parts = () if backend.is_zero(optimizer) else getattr(optimizer, '__dict__', {}).values()
     return [part for part in parts if isinstance(part, torch.optim.Optimizer)]
 
 

@@ -47,6 +47,7 @@ class ReducerDriver:
         self.must_hold, self.count = True, 0
         self.never_reached = self._still_idle = self._everything
         self._ddp, self._rank = ddp, rank
+        self._finds_unused = self.parameters.finds_unused
         self._accumulated: set[int] = set()
         self._behind_sync_layers: set[int] = set()
         self._sync_layers = 0
@@ -58,7 +59,7 @@ class ReducerDriver:
     def owns(self, reducer: object) -> bool:
         return reducer is self._ddp.reducer
 
-    def postpone(self, outputs: list[Tensor]) -> bool:
+    def postpone(self, reducer: object, outputs: list[Tensor]) -> bool:
         """Take over DDP's ``prepare_for_backward(outputs)``, unless its mode forbids that."""
         self.keep_local()
         self._outputs = outputs
@@ -66,14 +67,17 @@ class ReducerDriver:
         return self.is_owed
 
     def prepare(self) -> None:
+        self._prepare(self._ddp)
+        self.is_prepared = True
+
+    def _prepare(self, ddp: DistributedDataParallel) -> None:
         # DDP's own search for unused parameters cannot see into reentrant checkpoints.
-        outputs = [self.parameters.as_output()] if self._ddp.find_unused_parameters else []
+        outputs = [self.parameters.as_output()] if self._finds_unused else []
         self.is_preparing = True
         try:
-            backend.prepare_for_backward(self._ddp, outputs)
+            backend.prepare_for_backward(ddp, outputs)
         finally:
             self.is_preparing = False
-        self.is_prepared = True
 
     def release(self) -> None:
         """In the middle of a backward: launch the complete buckets, and let the others overlap."""
@@ -95,12 +99,17 @@ class ReducerDriver:
     def unused_on_some_rank(self) -> frozenset[int]:
         return self._idle.union(*(vote.idle for vote in self._votes.values()))
 
+    @property
+    def ranks_differ(self) -> bool:
+        """In the parameters that they reached before the last reduction."""
+        return len({vote.idle for vote in self._votes.values()}) > 1
+
     def missing(self) -> frozenset[int]:
         return self._everything.difference(self.parameters.ready)
 
     def would_finish_unguarded(self) -> bool:
         expected = self._everything
-        if self._ddp.find_unused_parameters:
+        if self._finds_unused:
             index_of = self.parameters.index_of
             expected = frozenset(index_of[n] for n in nodes_behind(self._outputs) if n in index_of)
         return expected.issubset(self.parameters.ready)
@@ -109,6 +118,11 @@ class ReducerDriver:
         """Add a backward under ``no_sync`` to the accumulation window."""
         self._accumulated |= self.parameters.reached()
         self.parameters.forget()
+
+    @property
+    def has_local_gradients(self) -> bool:
+        """Whether a backward has come since the last reduction."""
+        return bool(self._accumulated)
 
     def hold_from_now_on(self) -> None:
         """The next vote tells the other ranks."""
@@ -131,6 +145,12 @@ class ReducerDriver:
         votes, self._votes, self._outputs = self._votes, {}, []
         self._still_idle, self._idle = self._everything, frozenset()
         return list(self._repairs(votes)) if any(map(any, votes.values())) else []
+
+    def note_votes(self, votes: Votes) -> None:
+        """Before buckets that all ranks have held are launched."""
+
+    def end_step(self) -> None:
+        """A reduction that is owed may still come in a later step."""
 
     def launch_remaining_buckets(self) -> None:
         """Returns once DDP has averaged them."""
@@ -203,7 +223,7 @@ class ReducerDriver:
         """Give the parameters that no rank reached their old gradients back."""
         # A function may give a parameter None. Where stock gets through, its zeros stand.
         if not any(vote.would_hang for vote in votes.values()):
-            if self._ddp.find_unused_parameters and backend.UNDEFINED_MEANS_UNUSED:
+            if self._finds_unused and backend.UNDEFINED_MEANS_UNUSED:
                 # It still averages any gradient that exists.
                 saved = {index: old for index, old in saved.items() if old is None}
             else:
@@ -217,7 +237,7 @@ class ReducerDriver:
     def _repairs(self, votes: Votes) -> Iterator[Repair]:
         # With find_unused_parameters, a part that all ranks skip is meant to be skipped.
         intended: frozenset[int] = frozenset()
-        if self._ddp.find_unused_parameters:
+        if self._finds_unused:
             intended = frozenset.intersection(*(vote.idle for vote in votes.values()))
         named = self.parameters.named
         for ranks, vote in sorted(votes.items(), key=lambda pair: lowest(pair[0])):
@@ -265,7 +285,7 @@ class ReducedParameters:
         self.ready: list[int] = []
         self.undefined: list[tuple[int, bool]] = []
         self._on_ready = on_ready
-        self._finds_unused = ddp.find_unused_parameters
+        self.finds_unused = backend.ddp_parts(ddp)[0].find_unused_parameters
         self._sparse = {
             id(module.weight)
             for module in ddp.module.modules()
@@ -312,7 +332,7 @@ class ReducedParameters:
         tensors = [self.tensors[index] for index in indices]
         for tensor in tensors:
             # Elsewhere the reducer fills in zeros itself.
-            if tensor.grad is None and (self._finds_unused or id(tensor) in self._sparse):
+            if tensor.grad is None and (self.finds_unused or id(tensor) in self._sparse):
                 tensor.grad = self._zeros(tensor)
         with torch.enable_grad(), backend.requiring_grad(tensors):
             if in_order:

@@ -68,12 +68,15 @@ class Reporter:
         if self.is_first:
             self._setup.logger.log(level, text)
 
-    def announce(self, size: int, obstacle: str | None, skips: bool) -> None:
+    def announce(self, obstacle: str | None, skips: bool) -> None:
+        size = len(backend.ranks_and_own_rank(self._group)[0])
         if obstacle is not None:
             self.announce_obstacle(obstacle)
             return
         what = f'guarding losses and gradients, {size} ranks'
         what = 'one process, so nothing to synchronise' if size == 1 else what
+        if skips and not self._setup.host.marks_steps:
+            what += '. A step with a NaN is dropped, and an exception stops the job'
         self.say(logging.INFO, f'mmddp_guard: {what}.')
         if self._setup.options.on_bad_step == 'skip' and not skips:
             self.warn(
@@ -165,4 +168,5 @@ class Reporter:
         # A warning, so that it shows in a script that has not set up logging.
         level = logging.WARNING if self._repaired else logging.INFO
         steps = max(self._progress.steps_run, self._repaired)
-        self.say(level, wording.describe_run(steps, self._repaired, self._kinds))
+        if steps or self._setup.host.marks_steps:
+            self.say(level, wording.describe_run(steps, self._repaired, self._kinds))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import threading
@@ -11,6 +12,7 @@ from torch import nn
 
 from mmddp_guard.backend import tensors
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
+from mmddp_guard.bitmask import mask_of, numbers_in
 from mmddp_guard.comm.channel import Channel, by_rank
 from mmddp_guard.diagnosis import drift, nonfinite
 from mmddp_guard.errors import failsafe
@@ -18,13 +20,15 @@ from mmddp_guard.patching import Patches
 from mmddp_guard.records import codec
 from mmddp_guard.recovery.stop import Stopper
 from mmddp_guard.state import TrainingState
-from mmddp_guard.step.messages import Fingerprint, FiniteWeights
+from mmddp_guard.step.messages import Fingerprint, FiniteWeights, NormStatistics
+from mmddp_guard.step.unaveraged import UnaveragedCheck
 from mmddp_guard.tracing.all_reduces import WeightAveraging
 from mmddp_guard.tracing.recorder import Recorder
 from mmddp_guard.wording import by_module, printable
 
 _DEEPEST = 4
-_FINITE = 'finite weights'
+_FINITE, _NORMS = 'finite weights', 'norm statistics'
+_MOST_NORM_RANKS, _MOST_CHANNELS = 8, 2048
 _MAX_NORM = (
     'mmddp_guard: with max_norm, each rank changes these weights by itself, so they are left out '
     'of the comparison between ranks:'
@@ -39,6 +43,7 @@ class WeightChecker:
     def __init__(
         self, state: TrainingState, channel: Channel, stopper: Stopper, warn: Callable[[str], None]
     ) -> None:
+        self.unaveraged = UnaveragedCheck(state, channel, stopper, warn)
         self._weights, _, self._progress = state
         self._channel, self._stopper, self._warn = channel, stopper, warn
         self._saver, self._compared_at = stopper.saver, 0
@@ -117,8 +122,30 @@ class WeightChecker:
                 self._stopper.stop(drift.explain(ranks, names, progress.steps, when, since))
             first, *rest = drift.describe(names)
             self._say_once(reason, [f'mmddp_guard: the ranks differ in {first}', *rest, reason])
-        self._equal_at = progress.steps
+        self._equal_at, self.unaveraged.found = progress.steps, None
         self._saver.format.note_equal()
+
+    @failsafe("differences in BatchNorm's statistics go unmentioned")
+    def compare_norm_statistics(self) -> None:
+        """Before a validation. Only the first rank waits, and not for long."""
+        channel, steps_run = self._channel, self._progress.steps_run
+        first, *others = numbers_in(channel.peers | 1 << channel.rank)[:_MOST_NORM_RANKS]
+        if 'norms' in self._told:
+            channel.collect_within(0, _NORMS, lambda _: True)
+        if 'norms' in self._told or not others or channel.rank not in (first, *others):
+            return
+        own = NormStatistics(steps_run, self._weights.local_norm_statistics(_MOST_CHANNELS))
+        if own.channels and channel.rank != first:
+            channel.post(_NORMS, codec.dumps(own), 1 << first, number=steps_run)
+        elif own.channels:
+            read = functools.partial(codec.loads, NormStatistics)
+            replies = channel.collect_within(
+                2, _NORMS, lambda data: read(data).steps_run < steps_run, mask_of(others)
+            )
+            ranks = {rank: read(data).channels for rank, data in by_rank(replies).items()}
+            warning = drift.norm_warning({first: own.channels, **ranks})
+            if warning:
+                self._say_once('norms', [warning])
 
     @property
     def has_finite_buffers(self) -> bool:
@@ -153,6 +180,7 @@ class WeightChecker:
         ):
             return proceed(call)
         self.require_finite()
+        self.unaveraged.stop_if_apart()
         result = proceed(call)
         if isinstance(target, (str, os.PathLike)) and not self.has_finite_buffers:
             self._saver.format.note_nonfinite(os.path.abspath(target))

@@ -133,7 +133,7 @@ def _key_nearby() -> str:
     users = (frame for frame in frames if is_users(frame.f_code.co_filename))
     for frame in itertools.islice(users, _DEEPEST_KEY):
         names = [name for name in _KEY_NAMES if name in frame.f_code.co_varnames]
-        values = map(_variables(frame).get, names) if names else ()
+        values = map(variables_of(frame).get, names) if names else ()
         key = next((value for value in values if type(value) is str), '')
         if key:
             return key[:100]
@@ -153,7 +153,7 @@ def _keys_nearby(length: int) -> tuple[str, ...]:
     return ()
 
 
-def _variables(frame: FrameType) -> dict[str, Any]:
+def variables_of(frame: FrameType) -> dict[str, Any]:
     variables = frame.f_locals
     found = dict(variables)
     # Up to Python 3.12 this is a copy that the frame keeps, and it would keep tensors alive.
@@ -164,7 +164,7 @@ def _variables(frame: FrameType) -> dict[str, Any]:
 
 
 def _keys_in(frame: FrameType, length: int) -> tuple[str, ...]:
-    for value in _variables(frame).values():
+    for value in variables_of(frame).values():
         if issubclass(type(value), dict) and dict.__len__(value) == length:
             items = list(dict.items(value))
             if all(type(key) is str and isinstance(part, Tensor) for key, part in items):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
 import threading
 import time
 import weakref
-from typing import Callable, NamedTuple, Sequence, TypeVar
+from typing import Callable, Iterator, NamedTuple, Sequence, TypeVar
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -98,6 +99,7 @@ class Recorder:
         self._has_failed = self.is_recovering = False
         self.backward_site: KnownSite | None = None
         self.extends_timeouts = False
+        self._unit = ''
         self.launches: Event[Launch, None] = Event()
         self._failures, self._stacks = failures, DictKeyFinder(journal)
         self._lanes: dict[str, LaneState | None] = {}
@@ -160,6 +162,15 @@ class Recorder:
         lane = self._groups[group]
         self._latest_group = weakref.ref(group), lane
         return lane
+
+    @contextlib.contextmanager
+    def in_unit(self, name: str) -> Iterator[None]:
+        """The collectives in here are those of this FSDP unit."""
+        outer, self._unit = self._unit, name[-100:]
+        try:
+            yield
+        finally:
+            self._unit = outer
 
     def on_training_thread(self) -> bool:
         return threading.get_ident() == self.training_thread
@@ -345,6 +356,8 @@ class Recorder:
         if lane is None or not self.active:
             return proceed(torch_call)
         call, tensor = self._read_call(operation, torch_call, lane)
+        if self._unit:
+            call = self.known(call.call._replace(unit=self._unit))
         if operation == backend.MONITORED_BARRIER:
             return self.blocking(lane, call.call, None, lambda: proceed(torch_call))
         whole = lane

@@ -38,6 +38,7 @@ class StepTracer:
     def __init__(self, tracer: RankTracer | None) -> None:
         self.tracer, self.recorder = tracer, None if tracer is None else tracer.recorder
         self.ddp: DistributedDataParallel | None = None
+        self._parts: list[DistributedDataParallel] = []
         self._lane: LaneState | None = None
         self._entry: OpenEntry | None = None
         self._digests: dict[str, CollectiveDigest] = {}
@@ -48,8 +49,12 @@ class StepTracer:
     def follow(self, ddp: DistributedDataParallel) -> None:
         """The controller drives this model's reducer."""
         if self.recorder is not None:
-            self.ddp, self._lane = ddp, self.recorder.lane_of(ddp.process_group)
+            self._parts = backend.ddp_parts(ddp)
+            self.ddp, self._lane = ddp, self.recorder.lane_of(self._parts[0].process_group)
             self._parameter = next(ddp.parameters())
+
+    def owns(self, reducer: object) -> bool:
+        return self.ddp is not None and any(part.reducer is reducer for part in self._parts)
 
     @failsafe(_UNTRACED)
     def begin_step(self, batch: Batch) -> None:
@@ -117,7 +122,9 @@ class StepTracer:
             recorder.journal.waited += time.perf_counter() - self._waits_since
         self._entry = self._waits_since = None
         self._reductions += 1
-        self._rebuild_is_due = self._reductions == 1 and not ddp.find_unused_parameters
+        self._rebuild_is_due = (
+            self._reductions == 1 and self._parts[0] is ddp and not ddp.find_unused_parameters
+        )
 
     def fail_reduction(self) -> None:
         if self.recorder is not None and self._entry is not None:
@@ -228,9 +235,7 @@ class BackwardTracer:
         TorchEvents.backward.subscribe(patches, Order.TRACER, self._on_backward)
 
     def _guard_of(self, reducer: object) -> StepTracer | None:
-        return next(
-            (g for g in self._guards if g.ddp is not None and g.ddp.reducer is reducer), None
-        )
+        return next((guard for guard in self._guards if guard.owns(reducer)), None)
 
     def _on_rebuild(self, proceed: Proceed, call: TorchCall) -> object:
         run, guard = functools.partial(proceed, call), self._guard_of(call.args[0])

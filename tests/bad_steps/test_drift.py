@@ -20,8 +20,8 @@ def train(fault, guarded=True, steps=9, **options):
             late.requires_grad_(True)
         if step == 6 and rank == 2 and fault in ('edited', 'frozen'):
             late.data[0] += 1e-13
-        if step == 6 and rank == 2 and fault == 'rate':
-            optimizer.param_groups[0]['lr'] = 0.01
+        if step == 6 and rank == 2 and fault == 'momentum':
+            optimizer.param_groups[0]['momentum'] = 0.5
         with guard.step() if guard else torch.enable_grad():
             x = toy.inputs(step, rank * (fault != 'same samples'), torch.float64)
             call = net if fault == 'bypassed' and step > 5 else model
@@ -38,7 +38,7 @@ def train(fault, guarded=True, steps=9, **options):
 
 CASES = {
     'edited': ([2], 'heads.loss_box: bias'),
-    'rate': ([2], 'rank 2    has lr = 0.01'),
+    'momentum': ([2], 'rank 2    has momentum = 0.5'),
     'update skipped': ([2], 'made 7 updates'),
     'unfrozen': ([], 'they were frozen or absent at the wrap'),
     'bypassed': ([], 'not through model.module'),

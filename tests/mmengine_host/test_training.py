@@ -204,40 +204,24 @@ def test_bad_options_are_named(hook, wrapper, complaint, size):
     assert complaint in outcome.output
 
 
-class Separate(job.Model):
-    def train_step(self, data, optim_wrapper):
-        loss, log_vars = self.parse_losses(self(**data, mode='loss'))
-        optim_wrapper.update_params(loss)
-        return log_vars
-
-
-def train_unguardable(setup, plan, config, model_type):
-    result = job.train(setup, plan, config, model_type)
-    return result._replace(weights={k.replace('module.', ''): v for k, v in result.weights.items()})
-
-
-@pytest.mark.parametrize(
-    ('config', 'model_type', 'named'),
-    [
-        pytest.param(
-            {'compile': {'backend': 'eager'}},
-            job.Model,
-            'torch.compile',
-            marks=pytest.mark.skipif(toy.TORCH < (2, 3), reason='torch fails to compile SGD'),
-        ),
-        ({'model_wrapper_cfg': {'static_graph': True}}, job.Model, 'static_graph'),
-        (
-            {'model_wrapper_cfg': {'type': 'MMSeparateDistributedDataParallel'}},
-            Separate,
-            "MMEngine's separate-module wrapper",
-        ),
-    ],
-)
-def test_what_cannot_be_guarded_is_said_and_still_trains(config, model_type, named):
-    setup, plan = Setup(), [[HEALTHY] * 2] * 3
-    results = launch.run(2, train_unguardable, setup, plan, {**HOOK, **config}, model_type)
+def test_a_static_graph_is_said_to_be_unrepaired_and_still_trains():
+    setup, plan, config = (
+        Setup(),
+        [[HEALTHY] * 2] * 3,
+        {'model_wrapper_cfg': {'static_graph': True}},
+    )
+    results = launch.run(2, job.train, setup, plan, {**HOOK, **config})
     assert_matches_replay(results, setup, plan)
-    assert results[0].messages[0].startswith(f'mmddp_guard: gradient repair is OFF with {named}:')
+    assert (
+        results[0].messages[0].startswith('mmddp_guard: gradient repair is OFF with static_graph')
+    )
+
+
+@pytest.mark.skipif(toy.TORCH < (2, 3), reason='torch fails to compile SGD')
+def test_a_compiled_train_step_is_repaired():
+    plan = toy.plan_with(toy.BACKGROUND, 2, length=4)
+    results = launch.run(2, job.train, Setup(), plan, {**HOOK, 'compile': {'backend': 'eager'}})
+    assert_matches_replay(results, Setup(), plan)
 
 
 def train_from_a_pure_python_config(plan):

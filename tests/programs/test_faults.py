@@ -327,6 +327,7 @@ def test_changed_static_graph(start, tmp_path):
     stop = verdicts.stop(tmp_path, 2, *start)
     assert stop.verdict['culprits'] == [1], stop.output
     assert 'static_graph' in stop.verdict['fix']
+    assert 'no longer used these parameters:' in stop.text
     assert stop.verdict['checkpoint'].get('step') in (None, 2), stop.output
 
 

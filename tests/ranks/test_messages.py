@@ -61,11 +61,6 @@ def unguardable(kind):
     net = toy.Net(Setup()).to(launch.device())
     if kind == 'static_graph':
         return loop.wrap(net, static_graph=True)
-    if kind == 'compiled outside':
-        return torch.compile(loop.wrap(net, bucket_cap_mb=25), backend='eager')
-    if kind == 'compiled inside':
-        net.neck = torch.compile(net.neck, backend='eager')
-        return loop.wrap(net, bucket_cap_mb=25)
     if kind == 'FSDP':
         from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -94,8 +89,6 @@ def train_unguardable(kind, guarded):
     ('kind', 'named'),
     [
         pytest.param('static_graph', 'static_graph', marks=needs_torch_2),
-        pytest.param('compiled outside', 'torch.compile', marks=needs_torch_2),
-        pytest.param('compiled inside', 'torch.compile', marks=needs_torch_2),
         pytest.param(
             'FSDP',
             'FSDP',

@@ -21,7 +21,7 @@ PLAN = [batches for batches in toy.ROUGH if all(batches)]
 def unedited(loop, *args, guarded=True, options=None, **kwargs):
     """As ``mmddp_guard.run`` starts it, but in a rank that is ready."""
     if guarded:
-        from mmddp_guard.hosts.script.steps import Models
+        from mmddp_guard.hosts.script.models import Models
 
         Models('out', options or {}).install()
     return loop(*args, **kwargs)

@@ -1,6 +1,7 @@
 """``python -m mmddp_guard.run`` as users type it."""
 
 import json
+import signal
 import subprocess
 import sys
 
@@ -50,7 +51,6 @@ def test_an_old_launchers_flag_goes_to_the_script(tmp_path):
 @pytest.mark.parametrize(
     ('words', 'complaint'),
     [
-        ('--on-bad-step skip train.py', '`with guard.step():`'),
         ('--stall-timeout 0 train.py', 'stall_timeout must be a number of seconds above 0'),
         ('--stall-timout=3 train.py', 'unrecognized arguments: --stall-timout'),
         ('missing.py', 'there is no script missing.py'),
@@ -148,3 +148,47 @@ def test_a_script_may_import_the_guard_before_torch(tmp_path):
     (tmp_path / 'train.py').write_text('from mmddp_guard import Guard; print(Guard.__name__)')
     result = python(tmp_path, *RUN, 'train.py')
     assert (result.returncode, result.stdout) == (0, 'Guard\n'), result.stderr
+
+
+COMMAND = ['-m', 'mmddp_guard', 'run']
+
+
+def test_the_command_passes_words_status_and_signals_through(tmp_path):
+    shell = 'printf "%s|" "$@"; grep SigIgn /proc/self/status; exit 7'
+    words = ['bash', '-c', shell, '-', 'a b', '--', '--lockstep', '', '我']
+    result = python(tmp_path, *COMMAND, '--on-bad-step', 'skip', '--', *words)
+    stock = subprocess.run(words, capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (7, stock.stdout, '')
+    assert python(tmp_path, *COMMAND, 'bash', '-c', 'kill -TERM $$').returncode == -signal.SIGTERM
+
+
+def test_a_process_that_is_no_rank_imports_no_torch(tmp_path):
+    code = 'import sys; print("mmddp_guard" in sys.modules, "torch" in sys.modules)'
+    result = python(tmp_path, *COMMAND, '--', sys.executable, '-c', code)
+    assert (result.stdout, result.stderr) == ('True False\n', '')
+
+
+@pytest.mark.parametrize(
+    ('words', 'status', 'complaint'),
+    [
+        ('--lockstep --', 2, 'name a command'),
+        ('--on-bad-step drop -- true', 2, "must be 'stop' or 'skip', not 'drop'"),
+        ('--warn-aftr=1 -- true', 2, 'unrecognized arguments: --warn-aftr'),
+        ('-- train.py', 127, 'Put python before a script'),
+        ('-- PORT=1 true', 127, 'Put env before a variable'),
+    ],
+)
+def test_bad_commands(words, status, complaint, tmp_path):
+    result = python(tmp_path, *COMMAND, *words.split())
+    assert (result.returncode, result.stdout) == (status, '')
+    assert complaint in result.stderr
+
+
+def test_the_command_around_a_launcher(tmp_path):
+    script = stack.ROOT / 'tests/scripts/stacks_its_losses.py'
+    ranks = launchers.launcher(script, 'ours', size=2)
+    status, output, _ = finish(tmp_path, [sys.executable, *COMMAND, '--work-dir', 'a b', *ranks])
+    assert status == 0, output
+    assert output.count('guarding losses and gradients, 2 ranks') == 1
+    assert 'repaired 1 of 5 steps' in output
+    assert len(list(tmp_path.glob('a b/mmddp_guard/*/*.journal'))) == 2

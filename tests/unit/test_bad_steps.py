@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmddp_guard.diagnosis import drift, drops, nonfinite, verdict
-from mmddp_guard.diagnosis.drift import DuplicateBatches
+from mmddp_guard.diagnosis.sampling import DuplicateBatches
 from mmddp_guard.hosts import checkpoints
 from mmddp_guard.monitor.coordinator import SaveCoordinator
 from mmddp_guard.monitor.messages import Offered
@@ -139,6 +139,6 @@ def test_earlier_resume_flags_are_dropped():
 
 @pytest.mark.parametrize(('culprits', 'is_over'), [((0,), True), ((0, 1), False)])
 def test_culprit_is_waited_for_only_if_there_is_nobody_else(culprits, is_over):
-    attempt = SaveCoordinator(Finding('crash', culprits, 1, ''), [0, 1], lambda *_: None)
+    attempt = SaveCoordinator(Finding('stall', culprits, 1, ''), [0, 1], lambda *_: None)
     attempt.handle(1, Offered(SaveOffer(obstacle='NaN')))
     assert attempt.is_over(0.1, [0, 1]) == is_over

@@ -168,6 +168,16 @@ def test_skippers_are_blamed_even_as_the_majority():
     assert judge(world.records(1), {}, job_of(3)).verdict.culprits == (1, 2)
 
 
+@pytest.mark.parametrize('skipper', [0, 1])
+def test_a_call_skipped_between_layers_that_all_make_the_same_call(skipper):
+    layer = all_reduce((0, 1), 10, size=(7,))
+    usual = [layer, layer, all_reduce((0, 1), 20), layer]
+    programs = [[usual, [layer] * 3 if rank == skipper else usual] for rank in range(2)]
+    world = World(programs, False, False)
+    list(world.run(random.Random(0)))
+    assert judge(world.records(1), {}, job_of(2)).verdict.culprits == (skipper,)
+
+
 def test_many_ranks_fit_on_a_screen():
     everyone = tuple(range(64))
     programs = [[[all_reduce(everyone, 10, size=(rank % 9 + 2,))]] for rank in everyone]

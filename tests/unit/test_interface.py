@@ -12,7 +12,7 @@ from mmddp_guard.options import Options
 MODULES = 'auto run cure hosts.demo.detector hosts.demo.train hosts.demo.mmseg_head'.split()
 PARAMETERS = {
     '__init__': ['model', 'optimizer', 'work_dir', 'logger'],
-    'step': ['detail'],
+    'step': ['detail', 'batch'],
     'parse_losses': ['losses'],
     'note_images': ['paths', 'has_ground_truth', 'last'],
     'check_weights': [],
@@ -27,7 +27,14 @@ def test_module_exists(name):
 
 
 def test_names_of_the_package():
-    names = ['Guard', 'GuardError', 'SampleDataParallel', 'reduce_dict', 'split_by_sample']
+    names = [
+        'Guard',
+        'GuardError',
+        'SampleDataParallel',
+        'reduce_dict',
+        'replay',
+        'split_by_sample',
+    ]
     assert [getattr(mmddp_guard, name).__name__ for name in mmddp_guard.__all__] == names
 
 

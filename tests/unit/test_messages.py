@@ -32,7 +32,7 @@ def test_only_ranks_that_differ_in_finite_values_can_be_combined(pairs):
     assert (one.encode() == other.encode()) == are_alike
 
 
-@given(st.builds(Vote, indices, indices, indices, st.integers(0, 99), st.booleans()))
+@given(st.builds(Vote, indices, indices, indices, st.integers(0, 99), st.booleans(), parts=indices))
 def test_a_vote_survives_the_wire(vote):
     assert Vote.decode(vote.encode()) == vote
 

@@ -1,4 +1,4 @@
-"""Guards a script that knows nothing of the guard, in every Python process that it starts.
+"""Guards a job that knows nothing of the guard, in every Python process that it starts.
 
 Ranks may come from a launcher, from ``multiprocessing`` or from ``subprocess``. All of those
 inherit the environment, so the guard comes in through a ``sitecustomize`` on ``PYTHONPATH``.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from typing import Any, Mapping
 
 from mmddp_guard.patching import when_imported
@@ -17,12 +18,27 @@ _SETTINGS = 'MMDDP_GUARD_RUN'
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), 'site')
 
 
-def environment(work_dir: str, options: Mapping[str, object]) -> dict[str, str]:
+def environment(work_dir: str | None, options: Mapping[str, object]) -> dict[str, str]:
+    """Paths are absolute, since a rank may change its folder."""
     paths = os.environ['PYTHONPATH'].split(os.pathsep) if os.environ.get('PYTHONPATH') else []
+    folder = os.path.abspath(work_dir or WORK_DIR)
+    settings = {'work_dir': folder, 'options': options, 'overrules_work_dir': bool(work_dir)}
     return {
         'PYTHONPATH': os.pathsep.join([_SITE, *(path for path in paths if path != _SITE)]),
-        _SETTINGS: json.dumps({'work_dir': os.path.abspath(work_dir), 'options': options}),
+        _SETTINGS: json.dumps(settings),
     }
+
+
+def prefix() -> list[str]:
+    """The words that put a command under the guard again, if this process is."""
+    if _SETTINGS not in os.environ:
+        return []
+    settings = json.loads(os.environ[_SETTINGS])
+    given = {'work_dir': settings['work_dir']} if settings['overrules_work_dir'] else {}
+    words = [sys.executable, '-m', 'mmddp_guard', 'run']
+    for name, value in {**given, **settings['options']}.items():
+        words += [f'--{name.replace("_", "-")}', *[str(value)] * (value is not True)]
+    return [*words, '--']
 
 
 def activate() -> None:
@@ -34,6 +50,6 @@ def activate() -> None:
 
 def _install(torch: Any, settings: Mapping[str, Any]) -> None:
     if torch.distributed.is_available():
-        from mmddp_guard.hosts.script.steps import Models
+        from mmddp_guard.hosts.script.models import Models
 
-        Models(settings['work_dir'], settings['options']).install()
+        Models(**settings).install()

@@ -1,4 +1,4 @@
-"""Gives each DDP model of a script a guard, and finds the steps of a loop that does not mark them.
+"""Finds the steps of a loop that does not mark them.
 
 A step begins at a forward through DDP that trains, and lasts until the next one that follows a
 backward. Ranks may differ in forwards without a backward, and in micro-batches under ``no_sync``.
@@ -7,36 +7,34 @@ So only a step with a reduction or an update counts, and ranks wait for each oth
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
+import json
 import logging
-import multiprocessing.util
-import os
 import sys
 import weakref
-from typing import Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from mmddp_guard import backend
-from mmddp_guard.backend.events import Backward, Order, Proceed, TorchCall, TorchEvents
-from mmddp_guard.guard import Guard
+from mmddp_guard.backend.events import Backward, Order, TorchCall, TorchEvents
+from mmddp_guard.diagnosis.repairs import Kind, key_repairs
 from mmddp_guard.hosts.base import Host
-from mmddp_guard.patching import Original, Patches
-from mmddp_guard.records.schema import TOTAL, Phase
-from mmddp_guard.step.losses import PendingValues
-from mmddp_guard.tracing import startup
+from mmddp_guard.hosts.script.losses import LossFinder
+from mmddp_guard.records.schema import Phase
+from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
-_BACKWARDS_BEFORE_A_WARNING = 100
-_UNGUARDED = (
-    'mmddp_guard: this script trains without a DistributedDataParallel model, so it is NOT '
-    'guarded. Start several ranks, or use mmddp_guard.Guard for another wrapper.'
-)
+
+class CountsSteps:
+    """For the checkpoint format of a framework that has numbers of its own."""
+
+    def next_step(self) -> tuple[int, str] | None:
+        """Its number and its detail. None outside the framework's loop."""
+        raise NotImplementedError
 
 
 class Steps:
@@ -47,6 +45,7 @@ class Steps:
         self.optimizers: list[weakref.ref[Optimizer]] = []  # replaced when it changes
         self.finished = 0
         self.in_backward = False
+        self.losses = LossFinder()
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         self.optimizers = [*(ref for ref in self.optimizers if ref()), weakref.ref(optimizer)]
@@ -80,7 +79,7 @@ class Steps:
 class ScriptHost(Host):
     """Opens and ends one model's steps. It asks the controller what has happened so far.
 
-    The guard gets a twin of the script's wrapper, so that the script can free its own.
+    The guard gets a twin of the script's DDP wrapper, so that the script can free its own.
     """
 
     marks_steps = False
@@ -88,19 +87,24 @@ class ScriptHost(Host):
 
     def __init__(
         self,
-        ddp: DistributedDataParallel,
+        model: nn.Module,
         steps: Steps,
         work_dir: str,
         logger: logging.Logger,
         options: Mapping[str, object],
+        checkpoints: CheckpointFormat | None,
     ) -> None:
-        self._ddp, self._wrapper, self._steps = backend.twin_of_new(ddp), weakref.ref(ddp), steps
-        super().__init__(self._ddp, None, work_dir, logger, options)
+        self._wrapper, self._steps, self._checkpoints = weakref.ref(model), steps, checkpoints
+        self.is_sharded = not isinstance(model, DistributedDataParallel)
+        self._model: Any = model if self.is_sharded else backend.twin_of_new(model)  # type: ignore[arg-type]
+        super().__init__(self._model, None, work_dir, logger, options, checkpoints)
+        self._keys: list[str] = []
         self._known: list[weakref.ref[Optimizer]] = []
         self._earlier: list[weakref.ref[Optimizer]] = []  # a newer one may have replaced these
         self.has_had_backward = self._counts = self._has_updated = False
         TorchEvents.module_train.listen(self.patches, Order.HOST, self._on_mode_switch)
-        TorchEvents.rebuild_buckets.listen(self.patches, Order.HOST, self._on_forward)
+        forward = TorchEvents.fsdp_forward if self.is_sharded else TorchEvents.rebuild_buckets
+        forward.listen(self.patches, Order.HOST, self._on_forward)
         TorchEvents.backward.subscribe(self.patches, Order.HOST, self._on_backward)
         self._controller.reduced.listen(self.patches, Order.HOST, self._on_reduction)
         self._controller.update_due.subscribe(self.patches, Order.HOST, self._on_update)
@@ -109,6 +113,10 @@ class ScriptHost(Host):
     @property
     def is_abandoned(self) -> bool:
         return self._wrapper() is None
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self._controller.progress.updates)
 
     def wraps(self, module: nn.Module) -> bool:
         return module is self._wrapper()
@@ -119,8 +127,12 @@ class ScriptHost(Host):
         return repair is not None and repair.has_unreduced_gradients and not repair.is_deferred
 
     def _on_forward(self, call: TorchCall) -> None:
-        steps, is_ours = self._steps, call.args[0] is self._ddp.reducer
-        if is_ours and torch.is_grad_enabled() and self._ddp.training and not steps.in_backward:
+        steps, model = self._steps, self._model
+        if self.is_sharded:
+            is_ours = backend.starting_fsdp_root(call.args[0]) is model
+        else:
+            is_ours = call.args[0] is model.reducer
+        if is_ours and torch.is_grad_enabled() and model.training and not steps.in_backward:
             steps.end(starting=self)
             steps.close(lambda model: model.is_abandoned)
             self._ensure_step()
@@ -128,15 +140,21 @@ class ScriptHost(Host):
     def _ensure_step(self) -> None:
         if not self.guard.in_step:
             self._let_go_of_replaced_optimizers()
-            self.guard.steps = self._steps.finished
-            self.begin_step()
+            own = (
+                self._checkpoints.next_step()
+                if isinstance(self._checkpoints, CountsSteps)
+                else None
+            )
+            number, detail = own or (self._steps.finished + 1, '')
+            self.guard.steps = number - 1
+            self.begin_step(detail)
         elif not self.has_had_backward:
             self._controller.trace.enter(Phase.FORWARD)
 
     def _on_mode_switch(self, call: TorchCall) -> None:
         """A forward whose backward never comes must not make an evaluation part of its step."""
         module, trains = (*call.args, call.kwargs.get('mode', True))[:2]
-        is_ours = module is self._ddp.module
+        is_ours = module is (self._model if self.is_sharded else self._model.module)
         if is_ours and not trains and self.guard.in_step and not self._steps.in_backward:
             self._controller.trace.enter(Phase.BETWEEN)
 
@@ -163,16 +181,24 @@ class ScriptHost(Host):
         steps = self._steps
         if any(model._has_updated for model in steps.models):
             steps.end()
-        scalars = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
-        total = PendingValues(scalars[0]) if scalars else None
+        parts = steps.losses.find()
         for model in steps.models:
             repair = model._controller.repair
             if repair is not None and repair.reducer.is_owed:  # also after a forward in eval mode
                 model._ensure_step()
-            if model.guard.in_step and total is not None:
-                model._controller.finite.note_own({TOTAL: total})
+            model._keys = list(parts)
+            model.note_backward(roots, lambda: parts)
+
+    def _name_missing_keys(self) -> None:
+        gathered = self.gather('loss keys', json.dumps(self._keys), 'to finish backward')
+        keys = {rank: json.loads(text) for rank, text in gathered.items()}
+        repairs = key_repairs(keys) if all(keys.values()) else []
+        self._controller.report.note_repairs([r for r in repairs if r.kind is Kind.MISSING_KEYS])
 
     def _on_reduction(self, _: None) -> None:
+        repair = self._controller.repair
+        if repair is not None and repair.reducer.ranks_differ:
+            self._name_missing_keys()
         if self.guard.in_step:
             self._counts = True
             # Better at the update: some loops, such as SAM's, move the weights until then.
@@ -188,17 +214,19 @@ class ScriptHost(Host):
             self.has_had_backward = True
         if not self.has_had_backward:
             return self.guard.in_step or may_update(None)
-        allowed = may_update(None)
         self._has_updated = self._counts = True
+        allowed = (
+            self.attempt(lambda: may_update(None), bool) if self.can_drop else may_update(None)
+        )
         if controller.updates.is_whole:
             controller.check_weights_if_due()
         return allowed
 
     def follow_new_optimizers(self) -> None:
         known, self._known = self._known, self._steps.optimizers
-        updates, own = self._controller.updates, set(map(id, self._ddp.parameters()))
+        updates, own = self._controller.updates, set(map(id, self._model.parameters()))
         new = list(filter(None, (ref() for ref in self._known if ref not in known)))
-        new = [optimizer for optimizer in new if not _parameters_of(optimizer).isdisjoint(own)]
+        new = [optimizer for optimizer in new if not parameters_of(optimizer).isdisjoint(own)]
         if new:
             self._earlier = list(map(weakref.ref, updates.optimizers))
         self.follow(new)
@@ -220,6 +248,7 @@ class ScriptHost(Host):
         if self._controller.progress.updates:
             with torch.no_grad():
                 self._controller.weight_checker.require_finite()
+                self._controller.weight_checker.unaveraged.stop_if_apart()
 
     def close(self) -> None:
         self.patches.undo()
@@ -228,92 +257,5 @@ class ScriptHost(Host):
                 self.finish_step()
 
 
-def _parameters_of(optimizer: Optimizer) -> set[int]:
+def parameters_of(optimizer: Optimizer) -> set[int]:
     return {id(p) for group in getattr(optimizer, 'param_groups', ()) for p in group['params']}
-
-
-class Models:
-    """Lasts as long as the process, and serves those forked from it."""
-
-    def __init__(self, work_dir: str, options: Mapping[str, object]) -> None:
-        self._work_dir, self._options = work_dir, options
-        self._steps = Steps()
-        self._owner: int | None = None
-        self._unguarded_backwards = 0
-        self._is_attaching = self._has_seen_a_model = False
-        # The script's own logging is unknown, and it may have replaced print().
-        self._logger = logging.Logger('mmddp_guard', logging.INFO)
-        self._logger.addHandler(logging.StreamHandler())
-
-    def install(self) -> None:
-        patches = Patches()
-        TorchEvents.ddp_init.subscribe(patches, Order.HOST, self._on_wrap)
-        TorchEvents.optimizer_init.subscribe(patches, Order.HOST, self._on_new_optimizer)
-        TorchEvents.backward.listen(patches, Order.HOST, self._on_backward)
-        TorchEvents.destroy_group.listen(patches, Order.HOST, self._on_destroy_group)
-        patches.wrap(Guard, '__init__', self._make_guard)
-        atexit.register(self._warn_unguarded)
-        startup.begin()
-
-    def _on_wrap(self, proceed: Proceed, call: TorchCall) -> None:
-        proceed(call)
-        self._has_seen_a_model = True
-        self._own_this_process()
-        self._steps.end()
-        self._is_attaching = True
-        try:
-            host = ScriptHost(
-                call.args[0], self._steps, self._work_dir, self._logger, self._options
-            )
-        finally:
-            self._is_attaching = False
-        self._steps.models.append(host)
-        # Only now: the tracer ends with the last guard, and ranks free a model at different times.
-        self._steps.close(lambda model: model.is_abandoned)
-        # Exit handlers run newest first, and the open step must end before its guard does.
-        atexit.unregister(self._at_exit)
-        atexit.register(self._at_exit)
-
-    def _own_this_process(self) -> None:
-        if self._owner != os.getpid():
-            self._owner, self._steps.models = os.getpid(), []
-            if multiprocessing.current_process().name != 'MainProcess':
-                # A forked rank runs no exit handler.
-                multiprocessing.util.Finalize(None, self._close, exitpriority=100)
-
-    def _on_new_optimizer(self, proceed: Proceed, call: TorchCall) -> None:
-        proceed(call)
-        self._steps.note_optimizer(call.args[0])
-
-    def _make_guard(
-        self, original: Original, guard: Guard, *args: object, **kwargs: object
-    ) -> None:
-        """A guard that the script makes itself, or through a hook, takes over."""
-        model = args[0] if args else kwargs.get('model')
-        if not self._is_attaching and isinstance(model, torch.nn.Module):
-            self._has_seen_a_model, parts = True, list(model.modules())
-            self._steps.close(lambda own: any(own.wraps(part) for part in parts))
-        original(guard, *args, **kwargs)
-
-    def _on_destroy_group(self, call: TorchCall) -> None:
-        if (*call.args, call.kwargs.get('group'))[0] in (None, dist.group.WORLD):
-            self._close()
-
-    def _close(self) -> None:
-        if self._owner == os.getpid():
-            self._steps.close(lambda _: True)
-
-    def _at_exit(self) -> None:
-        if self._owner == os.getpid():
-            self._steps.end_at_exit(has_raised=hasattr(sys, 'last_value'))
-
-    def _on_backward(self, _: Backward) -> None:
-        if not self._has_seen_a_model:
-            self._unguarded_backwards += 1
-            if self._unguarded_backwards == _BACKWARDS_BEFORE_A_WARNING:
-                self._warn_unguarded()
-
-    def _warn_unguarded(self) -> None:
-        if self._unguarded_backwards and not self._has_seen_a_model:
-            self._has_seen_a_model = True
-            self._logger.warning(_UNGUARDED)

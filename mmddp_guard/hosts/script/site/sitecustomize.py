@@ -8,12 +8,13 @@ import sys
 def _main() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]
-    sys.path.insert(0, os.path.abspath(os.path.join(here, *[os.pardir] * 4)))
-    try:
-        importlib.import_module('mmddp_guard')
-    finally:
-        del sys.path[0]
-    importlib.import_module('mmddp_guard.hosts.script').activate()
+    if sys.hexversion >= 0x03070000:  # a launcher's helper may run on the system's older Python
+        sys.path.insert(0, os.path.abspath(os.path.join(here, *[os.pardir] * 4)))
+        try:
+            importlib.import_module('mmddp_guard')
+        finally:
+            del sys.path[0]
+        importlib.import_module('mmddp_guard.hosts.script').activate()
 
     ours = sys.modules.pop(__name__)
     try:

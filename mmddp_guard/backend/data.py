@@ -1,0 +1,72 @@
+"""The iterators of data loaders, and the generators of random numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import math
+import random
+import sys
+from typing import Any, Mapping
+
+import torch
+
+from mmddp_guard.backend.accelerator import Accelerator
+
+_ITERATING = ('list', 'tuple', 'set', 'sorted', 'iter', 'next', 'sum')
+
+
+def is_before_first_batch(iterator: Any) -> bool:
+    """With persistent workers, one iterator serves every epoch."""
+    return not iterator._num_yielded
+
+
+def loader_parts(iterator: Any) -> tuple[object, int, object]:
+    """The sampler of single samples, the number of batches or -1, and the data set."""
+    samplers = [iterator._index_sampler]
+    while hasattr(samplers[-1], 'sampler'):
+        samplers.append(samplers[-1].sampler)
+    dataset, batches = iterator._dataset, -1
+    with contextlib.suppress(Exception):  # an iterable data set need not know
+        if isinstance(dataset, torch.utils.data.IterableDataset):
+            batches = _batches_in(iterator) if _has_plain_length(dataset) else -1
+        elif all(map(_has_plain_length, samplers)):
+            batches = len(samplers[0])
+    return samplers[-1], batches, dataset
+
+
+def _has_plain_length(sized: object) -> bool:
+    """A ``__len__`` that iterates, or calls a method, may draw random numbers or never end."""
+    code = getattr(type(sized).__len__, '__code__', None)  # type: ignore[attr-defined]
+    if code is None:
+        return True
+    has_loop = any(own.opname == 'GET_ITER' for own in dis.get_instructions(code))
+    calls = (
+        name in _ITERATING or callable(getattr(type(sized), name, 0)) for name in code.co_names
+    )
+    return not (has_loop or any(calls))
+
+
+def _batches_in(iterator: Any) -> int:
+    size = getattr(iterator._index_sampler, 'batch_size', 1)
+    rounding = math.floor if iterator._drop_last else math.ceil
+    return int(rounding(len(iterator._dataset) / size))
+
+
+def random_state(accelerator: Accelerator) -> dict[str, Any]:
+    numpy = sys.modules.get('numpy')
+    return {
+        'python': random.getstate(),
+        'numpy': None if numpy is None else numpy.random.get_state(),
+        'torch': torch.get_rng_state(),
+        'device': accelerator.random_state(),
+    }
+
+
+def set_random_state(state: Mapping[str, Any], accelerator: Accelerator) -> None:
+    random.setstate(state['python'])
+    torch.set_rng_state(state['torch'])
+    if state['numpy'] is not None:
+        sys.modules['numpy'].random.set_state(state['numpy'])
+    if state['device'] is not None:
+        accelerator.set_random_state(state['device'])

@@ -1,0 +1,82 @@
+"""``mmddp-guard run``, and the flags that it shares with ``python -m mmddp_guard.run``."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from typing import Any, Sequence
+
+from mmddp_guard.cli import stored
+from mmddp_guard.hosts import script
+from mmddp_guard.options import OPTION_NAMES, Options, reason_of
+
+SUMMARY = 'guard every rank that a command starts, with no edit to its code or its config'
+
+
+def parser_with_flags(**how: Any) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS, allow_abbrev=False, **how)
+
+    def add(name: str, text: str, **how: Any) -> None:
+        parser.add_argument(f'--{name.replace("_", "-")}', dest=name, help=text, **how)
+        if '_' in name:  # torchrun's own flags come in both spellings
+            parser.add_argument(f'--{name}', dest=name, help=argparse.SUPPRESS, **how)
+
+    seconds, usual = {'type': float, 'metavar': 'SECONDS'}, Options()
+    add('work_dir', f'for records and an emergency checkpoint ({script.WORK_DIR})', metavar='DIR')
+    add('on_bad_step', 'skip: all ranks drop a bad step together (stop)', metavar='stop|skip')
+    add('warn_after', f'waiting for a rank before a warning ({usual.warn_after})', **seconds)
+    add(
+        'stall_timeout',
+        f'waiting for a stuck rank before a stop ({usual.stall_timeout})',
+        **seconds,
+    )
+    between = f"between comparisons of the ranks' weights ({usual.drift_interval})"
+    add('drift_interval', between, type=int, metavar='STEPS')
+    add('lockstep', 'compare each collective before launching it', action='store_true')
+    return parser
+
+
+def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Our flags, and the command's words. argparse would take a ``--`` out of those."""
+    at, with_a_value = 0, {'work_dir', *OPTION_NAMES} - {'lockstep'}
+    while at < len(words) and words[at].startswith('-') and words[at] not in ('-m', '--'):
+        at += 1 + (words[at][2:].replace('-', '_') in with_a_value)
+    return list(words[:at]), list(words[at + (list(words[at : at + 1]) == ['--']) :])
+
+
+def set_environment(parser: argparse.ArgumentParser, flags: Sequence[str]) -> None:
+    given = vars(parser.parse_args(flags))
+    options = {name: given[name] for name in OPTION_NAMES if name in given}
+    try:
+        Options.checked(options)
+    except (TypeError, ValueError) as error:
+        parser.error(reason_of(error))
+    os.environ.update(script.environment(given.get('work_dir'), options))
+
+
+def become(command: Sequence[str]) -> None:
+    """Replaces this process, so that signals and the exit status are the command's own."""
+    sys.stdout.flush()
+    for name in ('SIGPIPE', 'SIGXFSZ'):  # Python ignores these, and a program would inherit that
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    os.execvp(command[0], list(command))
+
+
+def run(words: Sequence[str]) -> int:
+    usage = '%(prog)s [options] -- COMMAND [ARGS ...]'
+    parser = parser_with_flags(prog='mmddp-guard run', usage=usage, description=SUMMARY)
+    flags, command = split(words)
+    set_environment(parser, flags)
+    if not command or not command[0]:
+        parser.error('name a command after --, such as: torchrun --nproc_per_node 2 train.py')
+    try:
+        become(command)
+    except OSError as error:
+        hint = ' Put python before a script.' * command[0].endswith('.py')
+        hint += ' Put env before a variable.' * ('=' in command[0])
+        stored.complain('run', f'cannot run {command[0]}: {error.strerror}.{hint}')
+        return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
+    return 0

@@ -1,0 +1,45 @@
+"""The emergency checkpoint of a loop that uses accelerate, for its ``load_state``."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Any, Callable
+
+import torch
+
+from mmddp_guard.hosts.checkpoints import snapshot_of
+from mmddp_guard.recovery.checkpoint import CheckpointFormat
+
+
+class AccelerateCheckpoints(CheckpointFormat):
+    """Not ``save_state``, which waits for all ranks and writes on rank 0 alone."""
+
+    extension = ''
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = weakref.proxy(accelerator)
+
+    def snapshot(self) -> Callable[[], None]:
+        return snapshot_of(self._accelerator._schedulers)
+
+    def write(self, path: str, step: int, scaler: object) -> None:
+        accelerator = self._accelerator
+        parts = {'scaler.pt': accelerator.scaler} if accelerator.scaler is not None else {}
+        for stem, objects in (
+            ('pytorch_model', accelerator._models),
+            ('optimizer', accelerator._optimizers),
+            ('scheduler', accelerator._schedulers),
+        ):
+            parts.update((f'{stem}{f"_{n}" * bool(n)}.bin', own) for n, own in enumerate(objects))
+        for number, own in enumerate(accelerator._custom_objects):
+            parts[f'custom_checkpoint_{number}.pkl'] = own
+        os.makedirs(path)
+        for name, part in parts.items():
+            torch.save(part.state_dict(), os.path.join(path, name))
+
+    def resume_command(self, path: str) -> str:
+        return f'accelerator.load_state({path!r})'
+
+    def note_saved(self, path: str, was_compared: bool) -> None:
+        """A file that the script saves itself is none that ``load_state`` takes."""

@@ -1,0 +1,121 @@
+"""detectron2's ``SimpleTrainer`` and ``AMPTrainer``, also inside a ``DefaultTrainer``."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import time
+from typing import Any, Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from mmddp_guard.hosts.base import Host
+from mmddp_guard.hosts.checkpoints import JobCommand, snapshot_of
+from mmddp_guard.patching import Original
+from mmddp_guard.records import store
+from mmddp_guard.records.schema import TOTAL
+from mmddp_guard.recovery.checkpoint import CheckpointFormat
+
+_HOOKS_SECONDS = 1.0
+_OWN_TOTAL = "the model's 'loss'"  # which here is one part of the total
+
+
+def _stepper(trainer: Any) -> Any:
+    return vars(trainer).get('_trainer', trainer)
+
+
+def has_stock_step(trainer: Any) -> bool:
+    """Another ``run_step`` may weigh the losses, or run several forwards."""
+    steps = (type(own).run_step for own in (trainer, _stepper(trainer)))
+    is_stock = all(step.__module__.startswith('detectron2.engine') for step in steps)
+    return is_stock and not getattr(_stepper(trainer), 'async_write_metrics', False)
+
+
+class Detectron2Host(Host):
+    """One call of ``train()``."""
+
+    timeout_setting = 'timeout in detectron2.engine.launch'
+
+    def __init__(
+        self, trainer: Any, work_dir: str, logger: logging.Logger, options: Mapping[str, object]
+    ) -> None:
+        self._trainer, stepper = trainer, _stepper(trainer)
+        model, checkpoints = stepper.model, Detectron2Checkpoints(trainer)
+        super().__init__(model, stepper.optimizer, work_dir, logger, options, checkpoints)
+        self._log_vars: dict[str, float] = {}
+        self._has_batch = False
+        self.patches.wrap(stepper, 'run_step', self._run_step)
+        self.patches.wrap(stepper, '_write_metrics', self._write_metrics)
+        self.patches.on_undo(model.register_forward_pre_hook(self._before_forward).remove)
+        self.patches.on_undo(model.register_forward_hook(self._after_forward).remove)
+
+    def _run_step(self, original: Original) -> None:
+        """The step begins at the forward, so that an error of the loader is none to drop."""
+        self._has_batch = True
+        try:
+            self.attempt(original, lambda: None)
+        finally:
+            self._has_batch = False
+        self.end_step()
+
+    def _before_forward(self, _: object, inputs: tuple[object, ...]) -> None:
+        if self._has_batch and not self.guard.in_step:
+            self.guard.steps = self._trainer.iter
+            self.begin_step(f'iteration {self._trainer.iter}', inputs[0], may_drop=True)
+
+    def _after_forward(self, _: object, __: object, losses: Any) -> object:
+        if not (self._has_batch and self.guard.in_step):
+            return None
+        parts = {'total_loss': losses} if isinstance(losses, Tensor) else dict(losses or {})
+        named = {_OWN_TOTAL if key == TOTAL else key: own for key, own in parts.items()}
+        total, self._log_vars = self.take_loss(sum(parts.values()), named)
+        return total  # which the stock step takes as it does a model's single loss
+
+    def _write_metrics(self, original: Original, _: object, *args: object, **kw: object) -> None:
+        """Stock needs the same keys on all ranks, and would blame rank 0 for any rank's NaN."""
+        self.decide()
+        means = {key: value for key, value in self._log_vars.items() if key != TOTAL}
+        means = {TOTAL if key == _OWN_TOTAL else key: value for key, value in means.items()}
+        total = self._log_vars[TOTAL]
+        if all(map(math.isfinite, [total, *means.values()])):
+            means = means or {'total_loss': total}
+            original(
+                {key: torch.tensor(value, dtype=torch.float64) for key, value in means.items()},
+                *args,
+                **kw,
+            )
+
+
+class Detectron2Checkpoints(CheckpointFormat):
+    unit = 'iter'
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._command = trainer, JobCommand()
+        holders = (vars(own) for own in (trainer, *trainer._hooks))
+        self._checkpointer = next(filter(None, (own.get('checkpointer') for own in holders)), None)
+        named = (type(hook).__name__ == 'LRScheduler' and hook for hook in trainer._hooks)
+        self._schedulers = [hook.scheduler for hook in named if hook]
+
+    def snapshot(self) -> Callable[[], None]:
+        return snapshot_of(self._schedulers)
+
+    def write(self, path: str, step: int, scaler: object) -> None:
+        trainer, deadline = self._trainer, time.monotonic() + _HOOKS_SECONDS
+        while trainer.iter < step and time.monotonic() < deadline:  # for the scheduler
+            time.sleep(0.01)
+        model = _stepper(trainer).model
+        content = {
+            'model': getattr(model, 'module', model).state_dict(),
+            'trainer': {**trainer.state_dict(), 'iteration': step - 1},
+            'iteration': step - 1,
+        }
+        torch.save(content, path)
+
+    def make_latest(self, path: str) -> None:
+        if self._checkpointer is not None and self._checkpointer.save_dir:
+            store.write_whole(os.path.join(self._checkpointer.save_dir, 'last_checkpoint'), path)
+
+    def resume_command(self, path: str) -> str:
+        return self._command.for_detectron2()

@@ -1,0 +1,67 @@
+"""Ultralytics' numbers for a step, and an emergency checkpoint in the form of its ``last.pt``."""
+
+from __future__ import annotations
+
+import copy
+import os
+import shlex
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+from mmddp_guard.hosts.script.steps import CountsSteps
+from mmddp_guard.recovery.checkpoint import CheckpointFormat
+
+
+class UltralyticsCheckpoints(CheckpointFormat, CountsSteps):
+    """Its loop has no function for one step, so the steps are found as in any script."""
+
+    extension = '.pt'
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = weakref.proxy(trainer)
+        self._epoch, self._index = -1, 0
+
+    def next_step(self) -> tuple[int, str] | None:
+        trainer = self._trainer
+        if not hasattr(trainer, 'epoch'):
+            return None
+        self._index = self._index + 1 if trainer.epoch == self._epoch else 1
+        self._epoch, batches = trainer.epoch, len(trainer.train_loader)
+        return (
+            self._epoch * batches + self._index,
+            f'epoch {self._epoch + 1}, iteration {self._index}',
+        )
+
+    def write(self, path: str, step: int, scaler: object) -> None:
+        trainer = self._trainer
+        # It resumes after a finished epoch, and refuses to resume before the first.
+        finished = max(step // len(trainer.train_loader), 1)
+        content = {
+            'epoch': finished - 1,
+            'best_fitness': trainer.best_fitness,
+            'model': None,
+            'ema': _without_criterion(trainer.ema.ema),
+            'updates': trainer.ema.updates,
+            'optimizer': trainer.optimizer.state_dict(),
+            'scaler': trainer.scaler.state_dict(),
+            'train_args': vars(trainer.args),
+            'version': sys.modules['ultralytics'].__version__,
+        }
+        torch.save(content, path)
+
+    def resume_command(self, path: str) -> str:
+        return f'yolo train resume model={shlex.quote(path)}'
+
+    def last_good(self, has_drifted: bool) -> tuple[str, str]:
+        path = os.path.abspath(self._trainer.last)
+        return (path, self.resume_command(path)) if os.path.isfile(path) else ('', '')
+
+
+def _without_criterion(model: Any) -> Any:
+    model = copy.copy(model)
+    vars(model)['criterion'] = None
+    model._modules = {name: own for name, own in model._modules.items() if name != 'criterion'}
+    return model

@@ -1,0 +1,88 @@
+"""Reads a capture's batches and weights, and puts the weights into a model."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from pathlib import Path
+from typing import Any, Mapping
+
+import torch
+from torch import nn
+
+from mmddp_guard import backend
+from mmddp_guard.backend import archive
+from mmddp_guard.records import captures
+from mmddp_guard.records.captures import CannotReplay
+from mmddp_guard.recovery.capture import is_setting
+
+_WRAPPER_NAMES = re.compile(r'(^|(?<=\.))(_orig_mod|module)(\.|$)')
+
+
+def read(path: Path, what: str) -> Any:
+    problem = captures.read_header(path).problem
+    if problem:
+        raise CannotReplay(f'the run could not store {what}: {problem}.')
+    try:
+        with zipfile.ZipFile(path) as file:
+            return archive.load(file)
+    except captures.DAMAGE as error:
+        raise captures.damaged(path, error) from None
+
+
+def _unwrapped(by_name: Mapping[str, Any]) -> dict[str, Any]:
+    return {_WRAPPER_NAMES.sub('', name).rstrip('.'): own for name, own in by_name.items()}
+
+
+class StoredWeights:
+    """Each run of the step begins from these, since it changes buffers and counters."""
+
+    def __init__(self, folder: Path, header: captures.Header, model: nn.Module) -> None:
+        path = folder / captures.weights_name(header.step)
+        self.are_the_runs = path.exists()
+        if self.are_the_runs:
+            content = read(path, 'the weights')
+        elif header.broke_device:  # a bad index seldom depends on the weights
+            state = {name: own.clone() for name, own in model.state_dict().items()}
+            content = {'state': state, 'settings': {}, 'frozen': []}
+        else:
+            raise CannotReplay(
+                f'{path} is missing. If the nodes share no disk, copy it from the node that has it.'
+            )
+        self._state, self._settings = _unwrapped(content['state']), _unwrapped(content['settings'])
+        self._frozen = set(_unwrapped(dict.fromkeys(content['frozen'])))
+
+    def load_into(self, model: nn.Module) -> None:
+        """Not ``load_state_dict``, in which old models rename keys by a version that we lack."""
+        for name, own in _unwrapped(model.state_dict(keep_vars=True)).items():
+            stored = self._state.get(name)
+            if not backend.has_own_data(own):
+                continue
+            if stored is None or (isinstance(own, nn.Parameter) and stored.shape != own.shape):
+                found = 'no such weight' if stored is None else f'one of {list(stored.shape)}'
+                raise CannotReplay(
+                    f'this is another model than the run had. It has {name} of {list(own.shape)}, '
+                    f'and the capture has {found}.'
+                )
+            own.data = stored.to(own.device, copy=True)
+            if isinstance(own, nn.Parameter) and own.is_floating_point():
+                own.grad, own.requires_grad = None, name not in self._frozen
+        is_on_device = any(map(backend.is_on_device, model.parameters()))
+        for name, part in _unwrapped(dict(model.named_modules())).items():
+            for key, value in self._settings.get(name, {}).items():
+                own = vars(part).get(key, '')
+                if (own is None or is_setting(own)) and (is_on_device or key != 'fp16_enabled'):
+                    vars(part)[key] = value
+
+
+def moved(value: Any, device: torch.device, depth: int = 8) -> Any:
+    """In place, but for tensors and tuples."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if depth and isinstance(value, (list, tuple)):
+        parts = [moved(part, device, depth - 1) for part in value]
+        return tuple.__new__(type(value), parts) if isinstance(value, tuple) else parts
+    table = value if isinstance(value, dict) else getattr(value, '__dict__', {})
+    for key in list(table) if depth else ():
+        table[key] = moved(table[key], device, depth - 1)
+    return value

@@ -1,0 +1,210 @@
+"""Loops with one silent mistake each, and their look-alikes that are right. Each runs in a rank."""
+
+import contextlib
+import functools
+import random
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils import data
+
+from mmddp_guard import Guard
+from tests.support import launch, loop
+from tests.support.checks import Messages
+from tests.support.loop import rank
+
+
+class Job:
+    def __init__(self, extra=(), guarded=True, optimizer=torch.optim.SGD, **ddp):
+        torch.manual_seed(0)
+        self.messages, self.net = Messages(), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+        self.model = loop.wrap(self.net, **ddp)
+        self.optimizer = optimizer([*self.net.parameters(), *extra], lr=0.05)
+        self.guard = Guard(self.model, self.optimizer, 'out') if guarded else None
+        self.scaler = None
+        torch.manual_seed(1 + rank())
+
+    def step(self, x=None, names=None, call=None, before_update=lambda: None, syncs=True):
+        x = (torch.randn(4, 4) if x is None else x).to(launch.device())
+        with contextlib.ExitStack() as stack:
+            if self.guard:
+                stack.enter_context(self.guard.step())
+            if names:
+                self.guard.note_images(names)
+            if not syncs:
+                stack.enter_context(self.model.no_sync())
+            loss = (call or self.model)(x).square().mean()
+            self.optimizer.zero_grad()
+            (self.scaler.scale(loss) if self.scaler else loss).backward()
+            before_update()
+            if self.scaler:
+                self.scaler.step(self.optimizer)
+                self.scaler.update()
+            else:
+                self.optimizer.step()
+
+    def finish(self):
+        """Its warnings."""
+        self.guard.close()
+        return [line for line in self.messages.lines[1:] if 'repaired 0 of' not in line]
+
+
+class Images(data.Dataset):
+    def __init__(self, order, is_named=True):
+        self.order, self.is_named = list(order), is_named
+
+    def __len__(self):
+        return len(self.order)
+
+    def __getitem__(self, index):
+        x = torch.randn(4, generator=torch.Generator().manual_seed(self.order[index]))
+        return (x, f'images/{self.order[index]}.jpg') if self.is_named else (x,)
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, order):
+        self.images = Images(order)
+
+    def __iter__(self):
+        return map(self.images.__getitem__, range(len(self.images)))
+
+
+def shuffled(size, seed):
+    return random.Random(seed).sample(range(size), size)
+
+
+def _distributed(images, **options):
+    return data.DataLoader(images, 4, sampler=data.DistributedSampler(images, **options))
+
+
+def _sharded_stream(epochs=3, size=48):
+    """The shards go round from one epoch to the next, without a new pass through the loader."""
+    shard = [(rank() + epoch) % dist.get_world_size() for epoch in range(epochs)]
+    return Stream([size * own + at for own in shard for at in shuffled(size, own)])
+
+
+LOADERS = {
+    'seeded by rank': lambda: _distributed(Images(range(64)), seed=rank()),
+    'files in another order': lambda: _distributed(Images(shuffled(240, rank()))),
+    'no DistributedSampler': lambda: data.DataLoader(Images(range(200)), 4, shuffle=True),
+    'nor any names': lambda: data.DataLoader(Images(range(200), False), 4, shuffle=True),
+    'an unsharded stream': lambda: data.DataLoader(Stream(range(40)), 4),
+    'right': lambda: _distributed(Images(range(240))),
+    'padded': lambda: _distributed(Images(range(61))),
+    'not shuffled': lambda: _distributed(Images(range(64)), shuffle=False),
+    'repeated': lambda: _distributed(Images([*range(80)] * 3)),
+    'repeated in order': lambda: _distributed(Images([*range(81)] * 3), shuffle=False),
+    'with replacement': lambda: data.DataLoader(
+        Images(range(200)), 4, sampler=data.WeightedRandomSampler([1] * 200, 120)
+    ),
+    'a data set for each rank': lambda: data.DataLoader(
+        Images(range(100 * rank(), 100 * rank() + 100)), 4, shuffle=True
+    ),
+    'five captions of each image': lambda: _distributed(
+        Images(sorted([*range(150)] * 5)), shuffle=False
+    ),
+    'shards that go round': lambda: data.DataLoader(_sharded_stream(), 4),
+}
+
+
+def over_loaders(names, sets_epoch=True):
+    """The warnings of two epochs over each. The validation's sampler shuffles, as by default."""
+    warnings = {}
+    for name in names:
+        job, loader, validation = Job(), LOADERS[name](), _distributed(Images(range(16)))
+        for epoch in range(2):
+            if sets_epoch and hasattr(loader.sampler, 'set_epoch'):
+                loader.sampler.set_epoch(epoch)
+            for x, *_ in loader:
+                job.step(x)
+            with torch.no_grad():
+                assert len([job.net(x.to(launch.device())) for x, _ in validation]) > 1
+        warnings[name] = job.finish()
+    return warnings
+
+
+def over_a_sampler(seed_by_rank, sets_epoch):
+    job, rows = Job(), torch.randn(64, 4)
+    sampler = data.DistributedSampler(range(64), seed=rank() * seed_by_rank)
+    for epoch in range(2):
+        sampler.set_epoch(epoch * sets_epoch)
+        for own in torch.tensor(list(sampler)).split(4):
+            job.step(rows[own], [f'{row}.png' for row in own.tolist()])
+    return job.finish()
+
+
+def with_unequal_loaders():
+    job, seen = Job(), []
+    for x, _ in data.DataLoader(Images(range(100 * rank(), 100 * rank() + 16 + 4 * rank())), 4):
+        job.step(x)
+        seen.append(len(job.messages.lines))
+        if len(seen) == 4:
+            break
+    return job.finish(), seen
+
+
+def with_other_settings(what, guarded=True):
+    job = Job(guarded=guarded, optimizer=torch.optim.Adam)
+    is_odd, (group,) = rank() == 2, job.optimizer.param_groups
+    if what == 'scale':
+        job.scaler = torch.amp.GradScaler(launch.device().type, init_scale=4.0 if is_odd else 8.0)
+    if what == 'iteration' and is_odd:
+        job.guard.steps = 100
+    if what == 'state' and is_odd:
+        job.optimizer.state[group['params'][0]].clear()  # which makes the entry
+    for step in range(1, 6):
+        rate = 0.01 if is_odd and step >= 3 else 0.05 / step
+        early, late = ({'lr': rate} if what == own else {} for own in ('rate', 'late rate'))
+        group.update(early)
+        job.step(before_update=functools.partial(group.update, late))
+    return job.net[0].weight.detach().cpu()
+
+
+def with_rates_that_are_equal_by_the_update():
+    job = Job()
+    (group,) = job.optimizer.param_groups
+    for _ in range(3):
+        group['lr'] = 1.0 + rank()
+        job.step(before_update=lambda: group.update(lr=0.01))
+    return job.finish()
+
+
+def _average(tensors):
+    for tensor in tensors:
+        dist.all_reduce(tensor)
+        tensor /= dist.get_world_size()
+
+
+def without_averaging(how, then='close', remedy=None):
+    job = Job()
+    parameters = list(job.net.parameters())
+    remedies = {
+        'gradients': lambda: _average(own.grad for own in parameters),
+        'weights': lambda: _average(own.data for own in parameters),
+        'broadcast': lambda: [dist.broadcast(own.data, 0) for own in parameters],
+    }
+    job.step()
+    for step in range(4):
+        before = remedies['gradients'] if remedy == 'gradients' else lambda: None
+        job.step(
+            call=job.net if how == 'bypass' else None, before_update=before, syncs=how == 'bypass'
+        )
+        if step == 2 and remedy in ('weights', 'broadcast'):
+            remedies[remedy]()
+    if then == 'save' and rank() == 0:
+        torch.save(job.net.state_dict(), 'last.pth')
+    dist.barrier()
+    return job.finish()
+
+
+def with_an_extra_parameter(kind):
+    """Such as a learnt weight of a loss, or a classifier of which each rank has its own part."""
+    extra = nn.Parameter(
+        torch.full((3,), 1.0 + rank() * (kind == 'sharded'), device=launch.device())
+    )
+    job = Job([extra])
+    for _ in range(3):
+        average = (lambda: _average([extra.grad])) if kind == 'averaged' else lambda: None
+        job.step(call=lambda x: job.model(x) * extra, before_update=average)
+    return job.finish()
