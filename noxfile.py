@@ -8,14 +8,15 @@ from typing import NamedTuple
 import nox
 
 nox.options.reuse_existing_virtualenvs = True
-nox.options.sessions = ['lint', 'latest', 'oldest', 'mmengine', 'mmcv1', 'mmrotate1', 'cuda_quick']
+nox.options.sessions = 'lint latest oldest mmengine mmcv1 mmrotate1 frameworks cuda_quick'.split()
 
 INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
 CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
 TEST_TOOLS = ['pytest', 'pytest-xdist', 'hypothesis']
 NEWEST_TORCH = 'torch==2.14.1'  # raise it once `nox -s newest` passes
-CORE = ['unit', 'doctor', 'ranks', 'verdicts', 'bad_steps', 'programs', 'scripts', 'views']
+CORE = 'unit doctor ranks verdicts bad_steps mistakes replay programs scripts views'.split()
 ON_CUDA = ['cuda', *CORE[2:], 'mmengine_host', 'huggingface', 'toolboxes']
+ON_CUDA += ['frameworks/test_ultralytics.py']  # which has no DDP on the CPU
 TRAINER = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
 # What some model families, and the slow tests, import. CI does without.
 EXTRAS = {
@@ -67,9 +68,19 @@ STACKS = {
     'mmrotate1': Stack(
         '3.10',
         ['mmcv=2.0.0=cpu*', *TORCH_1_13],
-        'mmengine==0.10.7 mmdet==3.0.0 mmrotate==1.0.0rc1 numpy<1.24 opencv-python<4.12'.split(),
-        'mmrotate.models',
-        ['toolboxes'],
+        'mmengine==0.10.7 mmdet==3.0.0 mmrotate==1.0.0rc1 numpy<1.24 opencv-python<4.12 '
+        'prettytable xtcocotools json_tricks munkres'.split(),
+        'mmrotate.models, mmyolo.models, mmpose.models',
+        ['toolboxes', 'frameworks'],
+        # mmyolo needs this mmcv. What else they ask for is for data sets that no test reads.
+        pip_without_dependencies=('mmyolo==0.6.0', 'mmpose==1.3.2'),
+    ),
+    'frameworks': Stack(
+        '3.10',
+        ['detectron2=*=cpu*', 'pytorch=2.9.*=cpu*', 'torchvision=*=cpu*', 'setuptools<80'],
+        'lightning==2.6.* accelerate==1.* nvidia-ml-py'.split(),
+        'lightning, accelerate, detectron2.engine, torchvision.models.detection',
+        ['frameworks'],
     ),
 }
 
@@ -145,9 +156,9 @@ def _install_cuda(session):
     headers = ['nvidia-cuda-crt==13.0.*', 'nvidia-cuda-cccl==13.0.*']
     toolboxes = ['mmengine-lite==0.10.7', 'mmdet==3.3.0', 'mmsegmentation==1.2.2', 'ftfy', 'regex']
     others = ['opencv-python-headless', 'setuptools<80', *TRAINER, *TEST_TOOLS]
-    session.install('-q', *torch, *headers, *toolboxes, *others)
+    session.install('-q', *torch, *headers, *toolboxes, *others, 'polars', 'cloudpickle')
     # No mmcv is built for this torch, and its compiled kernels could not run without a GPU.
-    session.install('-q', '--no-deps', 'mmcv-lite==2.1.0')
+    session.install('-q', '--no-deps', 'mmcv-lite==2.1.0', 'ultralytics==8.4.190')
     (mmcv,) = Path(session.virtualenv.location).glob('lib/python3*/site-packages/mmcv')
     shutil.copy('tools/softgpu/mmcv_ops.py', mmcv / '_ext.py')
     session.run('python', '-c', 'import mmdet.models, mmseg.models, transformers')
