@@ -10,10 +10,12 @@ import torch
 from mmengine.config import Config
 
 from mmddp_guard import Guard, SampleDataParallel
+from mmddp_guard.cli import guarded
 from mmddp_guard.cli import main as command_line
 from tests.docs import pages
 from tests.huggingface import detectors
 from tests.mmengine_host import job
+from tests.replay.job import Detector
 from tests.support import checks, launch, loop, stack, toy
 from tests.support.launchers import Command
 
@@ -77,10 +79,19 @@ def with_a_trainer(snippet):
     return isinstance(wrapped, SampleDataParallel)
 
 
+def with_a_capture(snippet):
+    shutil.copytree(stack.ROOT / 'tests/replay/format1', 'out')
+    names = dict(model=Detector('box'))
+    exec(snippet, names)
+    return names['answer']['module']
+
+
 @pytest.mark.parametrize('snippet', pages.snippets('python'), ids=lambda text: text.split()[-1])
 def test_python(snippet):
     if 'custom_' in snippet or 'ddp_guard =' in snippet:
         checks.assert_matches_replay(launch.run(2, as_a_config, snippet), toy.Setup(), PLAN)
+    elif 'replay(' in snippet:
+        assert launch.run(0, with_a_capture, snippet) == ['head']
     elif 'trainer' in snippet:
         assert launch.run(2, with_a_trainer, snippet) == [True] * 2
     elif 'reduce_dict' in snippet:
@@ -94,10 +105,14 @@ def test_python(snippet):
 
 @pytest.mark.parametrize('words', [w for w in COMMANDS if w[0] == 'mmddp-guard'], ids=' '.join)
 def test_our_commands(words, tmp_path, monkeypatch):
-    """The doctor and check have tests of their own, so only their words are checked here."""
+    """Some have tests of their own, so only their words are checked here."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(stack.ROOT / 'tests/unit/stored/format2', 'work_dirs/exp')
-    if words[1] in ('doctor', 'check'):
+    if words[1] == 'run':
+        flags, command = guarded.split(words[2:])
+        guarded.parser_with_flags().parse_args(flags)
+        assert command == words[words.index('--') + 1 :]
+    elif words[1] in ('doctor', 'check', 'replay'):
         assert command_line.parser().parse_args(words[1:]).command == words[1]
     else:
         assert command_line.main(words[1:]) == 0
