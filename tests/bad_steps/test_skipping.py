@@ -152,7 +152,8 @@ def test_log_has_each_drop_and_one_traceback_of_a_kind():
     assert ('Traceback' in first, 'Traceback' in second) == (True, False)
     assert 'rank 0 had loss_box = nan' in third
     assert 'dropped 3 of 6 steps' in count
-    assert (other.messages, len(other.logs)) == ([], 3)
+    said = [line.split(': ')[1] for line in other.messages]  # its captures are on its own node
+    assert (said, len(other.logs)) == (['to run step 2 again', 'to run step 4 again'], 3)
 
 
 def healthy_run(**options):

@@ -182,7 +182,7 @@ def nan_in_the_first_closure():
 def test_nan_in_the_first_closure(tmp_path):
     stop = verdicts.stop(tmp_path, 2, unedited, nan_in_the_first_closure)
     assert blamed(stop) == ('nonfinite', [1]), stop.output
-    assert 'on_bad_step' not in stop.text  # this front end cannot drop a step
+    assert 'on_bad_step' in stop.text
     assert not (tmp_path / 'updated').exists()
 
 

@@ -57,8 +57,8 @@ def test_ranks_launch_in_one_order_on_repaired_steps(setup):
 def record_without_holding(setup, plan):
     postpone = ReducerDriver.postpone
 
-    def postpone_and_prepare(self, outputs):
-        postpone(self, outputs)
+    def postpone_and_prepare(self, *given):
+        postpone(self, *given)
         self.must_hold = False
         self.prepare()
         return True

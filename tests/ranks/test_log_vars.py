@@ -67,9 +67,11 @@ def count_messages(plan):
 
 
 def test_three_messages_a_step_also_when_it_is_repaired():
-    once = dict.fromkeys(['tracing', 'wishes', 'finite weights'], 1)  # at the start and the end
+    once = dict.fromkeys(['tracing', 'wishes', 'settings', 'finite weights'], 1)
     each_step = dict.fromkeys(['losses', 'votes', 'collectives'], 5)
-    assert launch.run(2, count_messages, plan_with(BACKGROUND, 2)) == [{**once, **each_step}] * 2
+    first, second = launch.run(2, count_messages, plan_with(BACKGROUND, 2))
+    assert first == {**once, **each_step}
+    assert second == {**first, 'samples': 3}  # until it is clear that it knows of none
 
 
 def validate():
