@@ -18,6 +18,7 @@ _TRUTH_KEYS = ('instances', 'gt_instances', 'boxes', 'bboxes', 'class_labels', '
 _FILE = re.compile(r'\.[A-Za-z][A-Za-z0-9]{1,4}$')
 _WRAPPER_KEYS = ('tensor', 'data', 'fields')
 _DEEPEST, _WIDEST, _HASHED_VALUES = 4, 16, 12
+_PRIME = 2**32 - 5  # before Python 3.8, the low bits alone are equal for most floats
 
 
 def images_in(batch: Any, depth: int = _DEEPEST) -> list[Image]:
@@ -89,7 +90,7 @@ def content_hashes(batch: object) -> list[int]:
         return []
     rows = first.detach().view(len(first), -1)
     picked = rows[:, :: max(rows.size(1) // _HASHED_VALUES, 1)].tolist()
-    return [hash(tuple(row)) & 0xFFFFFFFF for row in picked]
+    return [hash(tuple(row)) % _PRIME for row in picked]
 
 
 def count_in(batch: Any) -> int:
