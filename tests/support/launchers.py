@@ -58,9 +58,9 @@ class Command:
 
     def kill_all(self):
         """All at once: frozen first, so that none sees another die."""
-        pids = processes.processes_in(self.folder)
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for pid in pids:
+        # Again and again, since a monitor that is starting may have forked since the last scan.
+        for number in (signal.SIGSTOP, signal.SIGSTOP, signal.SIGSTOP, signal.SIGKILL):
+            for pid in processes.processes_in(self.folder):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
 

@@ -41,4 +41,8 @@ def wait_until(condition, what):
 
 
 def assert_nothing_is_left(folder):
-    wait_until(lambda: not processes_in(folder), 'every process of the job had ended')
+    # Twice, since one scan misses a monitor that forks while it runs.
+    wait_until(
+        lambda: not (processes_in(folder) or processes_in(folder)),
+        'every process of the job had ended',
+    )
