@@ -396,7 +396,8 @@ def _first_skipped(
         passed = call.call.operation not in FRAMEWORK_OPERATIONS
     else:
         usual = list(map(_label, step_before))
-        if usual[: len(theirs)] == theirs and ours[-1] in usual[len(theirs) :]:
+        planned, made = _own_labels(step_before), _own_labels(short)
+        if planned[: len(made)] == made and ours[-1] in planned[len(made) :]:
             return None  # it is the other way round, and the call is one that recurs, as SyncBN's
         follows = ours[-1] in usual and theirs[-1] in usual[usual.index(ours[-1]) :]
         repeats = ours[-1] in theirs and theirs[-1] not in ours
@@ -404,6 +405,11 @@ def _first_skipped(
             follows or repeats or (ours[-1] not in usual and theirs[-1] in usual and _is_new(call))
         )
     return len(full) - 1 if passed else None
+
+
+def _own_labels(entries: Sequence[Entry]) -> list[Hashable]:
+    """Without DDP's calls, some of which come in one step only."""
+    return [_label(own) for own in entries if own.call.operation not in FRAMEWORK_OPERATIONS]
 
 
 def _is_new(entry: Entry) -> bool:
