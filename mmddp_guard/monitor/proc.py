@@ -89,6 +89,8 @@ class RankProcess:
         else:  # its parent was quicker
             names = [name for text, name in _FATAL_SIGNALS.items() if f'error: {text}' in fatal]
             name = next(iter([*names, *filter(self.dump, REQUESTS)]), '')
+        if name == 'SIGSEGV' and fatal.startswith('Fatal Python error: Aborted'):
+            name = 'SIGABRT'  # faulthandler then crashed, on the stack of a thread that ran on
         out_of_memory = name in ('', 'SIGKILL') and oom_kills() > self._oom_kills[0]
         in_native_thread = bool(fatal) and 'Current thread' not in fatal
         return Death(time.time(), name, None, out_of_memory, in_native_thread)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import signal
 
 import pytest
 import torch
@@ -148,7 +147,8 @@ def test_watchdog_that_aborts_at_once_is_not_taken_for_an_extension(tmp_path):
     )
     stop = verdicts.stop(tmp_path, 2, in_a_new_group, train, **arguments)
     assert (stop.verdict['kind'], stop.verdict['culprits']) == ('transport', []), stop.output
-    assert stop.statuses[1] == -signal.SIGABRT
+    # Not its status: faulthandler may crash while it handles the abort.
+    assert stop.verdict['ranks'][1]['death']['signal'] == 'SIGABRT'
     assert "NCCL's watchdog" in stop.text and 'extension' not in stop.text
     assert_saved(stop, FAULT_STEP - 1)
 

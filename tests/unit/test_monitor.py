@@ -86,6 +86,19 @@ def test_out_of_memory_killer_is_named_when_the_kernel_counted_a_kill(struck, mo
     assert ('out-of-memory killer' in finding.summary) == struck
 
 
+@pytest.mark.parametrize(('first', 'name'), [('Aborted', 'SIGABRT'), ('Segmentation', 'SIGSEGV')])
+def test_a_segfault_while_the_stacks_of_an_abort_are_dumped(first, name):
+    dumps = StackDumps(watches_exits=False)
+    os.write(dumps.files[proc.FATAL], f'Fatal Python error: {first}'.encode())
+    with subprocess.Popen([sys.executable, '-c', 'input()'], stdin=subprocess.PIPE) as child:
+        process = RankProcess(child.pid, dumps.files)
+        child.send_signal(signal.SIGSEGV)
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        process.check()
+    dumps.close()
+    assert process.death.signal == name
+
+
 # Each thread ends in a line that blocks in C: dumping frames that still move can crash.
 MANY_THREADS = """import faulthandler, os, signal, sys, threading, time
 faulthandler.register(signal.SIGUSR1, int(sys.argv[1]), all_threads=True)
