@@ -16,7 +16,8 @@ TEST_TOOLS = ['pytest', 'pytest-xdist', 'hypothesis']
 NEWEST_TORCH = 'torch==2.14.1'  # raise it once `nox -s newest` passes
 CORE = 'unit doctor ranks verdicts bad_steps mistakes replay programs scripts views'.split()
 ON_CUDA = ['cuda', *CORE[2:], 'mmengine_host', 'huggingface', 'toolboxes']
-ON_CUDA += ['frameworks/test_ultralytics.py']  # which has no DDP on the CPU
+# These start no ranks on the CPU.
+ON_CUDA += ['frameworks/test_ultralytics.py', 'frameworks/test_accelerate_launch.py']
 TRAINER = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
 # What some model families, and the slow tests, import. CI does without.
 EXTRAS = {

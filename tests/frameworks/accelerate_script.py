@@ -13,7 +13,7 @@ STEPS = 6
 
 
 def main(case, checkpoint=''):
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    accelerator = Accelerator(cpu=not torch.cuda.is_available(), gradient_accumulation_steps=2)
     rank, size = accelerator.process_index, accelerator.num_processes
     net, first = toy.Net(toy.Setup()), 2 * bool(checkpoint)
     files = [(step, f'{own}_{step}.jpg') for step in range(first, STEPS) for own in range(size)]
@@ -26,7 +26,7 @@ def main(case, checkpoint=''):
         is_odd = (step, rank) == (3, 1)
         with accelerator.accumulate(model):
             batch = BACKGROUND if is_odd and case == 'background' else HEALTHY
-            losses = model(toy.inputs(int(step), rank, torch.float64), batch)
+            losses = model(toy.inputs(int(step), rank, torch.float64).to(accelerator.device), batch)
             if case == 'collective' and not is_odd:
                 accelerator.reduce(torch.ones(1))
             accelerator.backward(
