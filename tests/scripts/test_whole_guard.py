@@ -89,7 +89,8 @@ def test_messages_name_the_keys_and_the_files(feed, step, tmp_path):
 
 def train_a_copy():
     model = copy.deepcopy(loop.wrap(toy.Net(Setup())))
-    spare = copy.deepcopy(model) if loop.rank() == 0 else None  # as for an EMA
+    # As for an EMA. In old torch a copy is a collective, so one rank cannot make it alone.
+    spare = copy.deepcopy(model) if loop.rank() == 0 or toy.TORCH < (1, 9) else None
     optimizer = torch.optim.SGD(model.parameters(), **toy.SGD)
     for step, batches in enumerate(loops.PLAN):
         loops.loss_of(model, step, batches[loop.rank()]).backward()
