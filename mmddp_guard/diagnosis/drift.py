@@ -70,8 +70,7 @@ def explain(
     groups = places.grouped(
         ranks, lambda own: tuple(own.parameters.get(name, (None,))[0] for name in names)
     )
-    has_majority = 2 * len(groups[-1]) > len(ranks)
-    culprits = tuple(sorted(rank for group in groups[:-1] for rank in group)) * has_majority
+    culprits = places.minority(groups)
     if culprits:
         who = f'{name_ranks(culprits)} drifted from {name_ranks(groups[-1])}'
     else:
@@ -157,12 +156,11 @@ def compare_settings(ranks: Mapping[int, Settings], step: int, when: str) -> Fin
         fix = 'create the GradScaler alike on every rank, and load its state on every rank.'
     else:
         return None
-    groups = places.grouped(lines, str)
-    culprits = [rank for own in groups[:-1] for rank in own] * (2 * len(groups[-1]) > len(ranks))
+    culprits = places.minority(places.grouped(lines, str))
     evidence = places.sides({rank: [line] for rank, line in lines.items()})
     note = ['This update would have made their weights differ, so it was not made.']
     summary = f'the ranks {what} {when}'
-    return Finding('drift', tuple(sorted(culprits)), step, summary, [evidence, note], fix)
+    return Finding('drift', culprits, step, summary, [evidence, note], fix)
 
 
 def _differ(values: Sequence[float]) -> bool:

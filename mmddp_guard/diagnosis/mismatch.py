@@ -54,14 +54,6 @@ def _disagree(records: Records, entry: Entry, rank: int) -> str:
     return f'ranks disagree {places.describe_step(records[rank], entry.step, entry.phase.in_step)}'
 
 
-def _minority(groups: Sequence[Collection[int]]) -> tuple[int, ...]:
-    """All but a group that holds more than half of the ranks."""
-    largest = max(groups, key=len)
-    if 2 * len(largest) <= sum(map(len, groups)):
-        return ()
-    return tuple(sorted(rank for group in groups if group is not largest for rank in group))
-
-
 def _label(entry: Entry) -> Hashable:
     """Equal for the same call, also where a branch repeats its text on another line."""
     if entry.call.operation in FRAMEWORK_OPERATIONS:
@@ -284,7 +276,7 @@ def _skipped(records: Records, divergence: Divergence) -> Finding | None:
     entry = callers[rank]
     usual = _label(entry) in map(_label, _step_before(records[min(others)], divergence.lane, entry))
     # A call that all made a step ago blames the ranks that skip it, even a majority.
-    culprits = tuple(sorted(others)) if usual else _minority([callers, others])
+    culprits = tuple(sorted(others)) if usual else places.minority([callers, others])
     if not culprits and len(divergence.points) < len(divergence.members) and entry.step > 1:
         culprits = tuple(sorted(callers))
     counts = {r: _times_made(records[r], entry) for r in (*callers, *others)}
@@ -458,7 +450,7 @@ def _different(records: Records, divergence: Divergence) -> Finding:
     groups = places.grouped(points, lambda entry: (entry.lane, entry.call.signature))
     rank = groups[-1][0]
     entry, odd = points[rank], points[groups[0][0]]
-    culprits = _minority(groups)
+    culprits = places.minority(groups)
     if not culprits and len(points) < len(divergence.members):
         usual = {e.call.signature for e in _step_before(records[rank], divergence.lane, entry)}
         changed = [r for r in sorted(points) if points[r].call.signature not in usual]
@@ -543,7 +535,7 @@ def swap(records: Records, positions: Sequence[Divergence]) -> Finding:
         ]
         for rank, entries in orders.items()
     }
-    rank, culprits = groups[-1][0], _minority(groups)
+    rank, culprits = groups[-1][0], places.minority(groups)
     return Finding(
         'mismatch',
         culprits,

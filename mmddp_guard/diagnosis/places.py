@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Callable, Hashable, Iterable, Mapping, Sequence, TypeVar
+from typing import Callable, Collection, Hashable, Iterable, Mapping, Sequence, TypeVar
 
 from mmddp_guard.records.schema import (
     FRAMEWORK_OPERATIONS,
@@ -89,6 +89,14 @@ def describe_site(site: Site, callers: int = 2) -> list[str]:
     for frame in frames[1 : 1 + callers] + [it for it in own if it not in frames[: 1 + callers]]:
         lines.append(f'from {_where(frame)}' + (f':  {frame.source}' if frame.source else ''))
     return lines
+
+
+def minority(groups: Sequence[Collection[int]]) -> tuple[int, ...]:
+    """All but a group that holds more than half of the ranks."""
+    largest = max(groups, key=len)
+    if 2 * len(largest) <= sum(map(len, groups)):
+        return ()
+    return tuple(sorted(rank for group in groups if group is not largest for rank in group))
 
 
 def grouped(values: Mapping[int, _Value], key: Callable[[_Value], _Key]) -> list[list[int]]:
