@@ -202,7 +202,7 @@ def never_compiled(function: Callable[..., _T]) -> Callable[..., _T]:
 def hide_from_compiler() -> None:
     """Around a graph break, torch.compile would otherwise compile our frames as the user's."""
     for name in ('trace_rules', 'skipfiles'):
-        when_imported(f'torch._dynamo.{name}', lambda rules: _skip_our_files(rules))
+        when_imported(f'torch._dynamo.{name}', _skip_our_files)
 
 
 def _skip_our_files(rules: Any) -> None:

@@ -114,17 +114,22 @@ class LightningCheckpoints(CheckpointFormat):
     def _position_now(self) -> dict[str, object]:
         trainer = self._trainer
         loops = trainer._checkpoint_connector._get_loops_state_dict()
-        return {'epoch': trainer.current_epoch, 'global_step': trainer.global_step, 'loops': loops}
+        return {
+            'after': self._host.guard.steps - 1,
+            'epoch': trainer.current_epoch,
+            'global_step': trainer.global_step,
+            'loops': loops,
+        }
 
     def begin_step(self, follows_update: bool) -> None:
         """The count of batches runs ahead of the last update through a window, or a drop."""
         if follows_update and (self._trainer.accumulate_grad_batches > 1 or self._host.can_drop):
-            self._position = {'after': self._host.guard.steps - 1, **self._position_now()}
+            self._position = self._position_now()
 
     def snapshot(self) -> Callable[[], None]:
         schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
         restore_schedulers = snapshot_of(schedulers)
-        position = self._position or {'after': self._host.guard.steps - 1, **self._position_now()}
+        position = self._position or self._position_now()
         return functools.partial(self._restore, restore_schedulers, position)
 
     def _restore(self, schedulers: Callable[[], None], position: dict[str, object]) -> None:

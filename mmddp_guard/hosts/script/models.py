@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
 import multiprocessing.util
 import os
@@ -91,10 +92,8 @@ class Models:
             if _size() < 2:
                 return original(loop)
             host = lightning.LightningHost(loop, self._work_dir, self._logger, self._options)
-            try:
+            with contextlib.closing(host):
                 return original(loop)
-            finally:
-                host.close()
 
         if hasattr(module, '_FitLoop'):  # from Lightning 2.0
             self._trainers.add(module.__name__.replace('loops.fit_loop', 'trainer.trainer'))
@@ -105,10 +104,8 @@ class Models:
             if _size() < 2 or not detectron2.has_stock_step(trainer):
                 return original(trainer, *args, **kwargs)
             host = detectron2.Detectron2Host(trainer, self._work_dir, self._logger, self._options)
-            try:
+            with contextlib.closing(host):
                 return original(trainer, *args, **kwargs)
-            finally:
-                host.close()
 
         self._patches.wrap(module.TrainerBase, 'train', train)
 
@@ -140,7 +137,7 @@ class Models:
         if not is_in_runner and self._trainers.isdisjoint(modules):
             self._attach(ddp, _checkpoint_format(callers))
 
-    def _attach(self, model: nn.Module, checkpoints: CheckpointFormat | None = None) -> ScriptHost:
+    def _attach(self, model: nn.Module, checkpoints: CheckpointFormat | None = None) -> None:
         self._has_seen_a_model = True
         self._own_this_process()
         self._steps.end()
@@ -156,7 +153,6 @@ class Models:
         # Exit handlers run newest first, and the open step must end before its guard does.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
-        return host
 
     def _on_copy(self, proceed: Proceed, call: TorchCall) -> None:
         """One rank alone may make a copy, as for an EMA. So a guard comes only if it is trained."""
