@@ -12,8 +12,8 @@ from torch.utils import data
 
 from mmddp_guard import Guard
 from mmddp_guard.recovery.capture import Capturer
+from mmddp_guard.step.batches import LoaderTracker
 from mmddp_guard.step.controller import StepController
-from mmddp_guard.step.loaders import LoaderTracker
 from mmddp_guard.step.sampling import SamplingCheck
 from mmddp_guard.step.settings import SettingsCheck
 from mmddp_guard.step.unaveraged import UnaveragedCheck

@@ -116,7 +116,7 @@ class Guard:
             raise GuardError('guard.step() was entered inside another step. Use one per batch.')
         with self.controller.step(detail):
             if batch is not None:
-                self.controller.keep_given_batch(batch)
+                self.controller.batches.keep_given(batch)
                 del batch
             yield
 
@@ -152,7 +152,7 @@ class Guard:
                 f'mmddp_guard: {len(names)} paths, but {len(truths)} of has_ground_truth.'
             )
         images = [(n, None if t is None else bool(t)) for n, t in zip(names, truths)]
-        self.controller.name_batch(images, last)
+        self.controller.batches.name(images, last)
 
     def parse_losses(self, losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, float]]:
         """Return this rank's total loss, and the values to log. Every rank must call it.
@@ -169,12 +169,18 @@ class Guard:
         means = loss_values.means_by_key(losses, self.rank)
         total = loss_values.total_of(means)
         means.pop(TOTAL, None)
+        return self.take_total(total, means)
+
+    # The hosts use the next four where a framework or a user's own code does part of the parsing.
+
+    def take_total(
+        self, total: Value, means: Mapping[str, Value]
+    ) -> tuple[Tensor, dict[str, float]]:
+        """As ``parse_losses``, for a total that has been summed already."""
         lacks_graph = torch.is_grad_enabled() and not getattr(total, 'requires_grad', False)
         log_vars = self.average({**means, TOTAL: total}, lacks_graph)
         self.controller.finite.drop_own()
         return self._adopt(total), log_vars
-
-    # The hosts use the next three where a user's own code does part of the parsing.
 
     def average(self, values: Mapping[str, Value], lacks_graph: bool = False) -> dict[str, float]:
         """The mean of each scalar over the ranks that have it. Every rank must call it."""

@@ -141,15 +141,14 @@ class Weights:
         hooks = [] if self.ddp is None else backend.comm_hooks(self.ddp)
         return any(not _AVERAGING_HOOKS.search(str(getattr(h, '__module__', ''))) for h in hooks)
 
-    def gradients(self, optimizer: Optimizer | None = None) -> list[Tensor | None]:
+    def gradients(self, optimizer: Optimizer | None = None) -> list[Tensor]:
         """The optimizer's, or else the model's. Under FSDP2, this rank's shards of them."""
         is_opaque = self.is_sharded and not self.has_units
         groups = () if is_opaque else getattr(optimizer, 'param_groups', None)
-        own = self._parameters if groups is None else [p for g in groups for p in g['params']]
+        own = self._parameters if groups is None else backend.parameters_in(groups)
         own = [p for p in own if id(p) not in self._masks] if self._masks else own
         found = map(operator.attrgetter('grad'), own)
-        found = map(backend.local_part, found) if self.has_units else found
-        return [gradient for gradient in found if type(gradient) is Tensor]
+        return backend.plain_tensors(map(backend.local_part, found) if self.has_units else found)
 
     @property
     def device(self) -> torch.device:

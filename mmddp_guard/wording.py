@@ -11,6 +11,15 @@ def printable(text: str) -> str:
     return ''.join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def indented(lines: Iterable[str]) -> str:
+    """A message whose later lines stand under its first."""
+    return '\n  '.join(map(printable, lines))
+
+
+def paragraphs(blocks: Iterable[Sequence[str]]) -> str:
+    return '\n\n'.join('\n'.join(map(printable, block)) for block in blocks if block)
+
+
 def counted(number: int, noun: str) -> str:
     return f'{number} {noun}' if number == 1 else f'{number} {noun}s'
 

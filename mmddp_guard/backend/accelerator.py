@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import platform
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -150,6 +151,11 @@ def accelerator_of(device: torch.device) -> Accelerator:
 def is_on_device(value: object) -> bool:
     """Whether this is a tensor for which the host runs ahead of the computation."""
     return getattr(value, 'is_cuda', False)
+
+
+def which_are_on_device(values: Iterable[object]) -> list[bool]:
+    """``is_on_device``, without Python for each."""
+    return list(map(getattr, values, itertools.repeat('is_cuda'), itertools.repeat(False)))
 
 
 def first_gpu() -> torch.device | None:

@@ -51,11 +51,8 @@ class Event(Generic[_Call, _Result]):
         self._patch, self._patches = patch, Patches()
         self._subscribers: list[tuple[Order, Callable[..., _Result]]] = []
         self._last_first: tuple[Callable[..., _Result], ...] = ()
+        self.has_subscribers = False
         self.chains: dict[int, Callable[[_Call], _Result]] = {}  # by the id of the function
-
-    @property
-    def has_subscribers(self) -> bool:
-        return bool(self._last_first)
 
     def subscribe(
         self,
@@ -88,7 +85,7 @@ class Event(Generic[_Call, _Result]):
     def _set(self, subscribers: list[tuple[Order, Callable[..., _Result]]]) -> None:
         if self._patch is not None and not self._subscribers:
             self._patch(self._patches, self)
-        self._subscribers = subscribers
+        self._subscribers, self.has_subscribers = subscribers, bool(subscribers)
         self._last_first = tuple(handler for _, handler in sorted(subscribers, key=lambda s: -s[0]))
         self.chains.clear()
         if not subscribers:

@@ -6,6 +6,8 @@ import contextlib
 import copy
 import ctypes
 import functools
+import itertools
+import math
 import operator
 import sys
 import zlib
@@ -36,9 +38,9 @@ def finite_flag(batch: Sequence[Tensor]) -> Tensor:
     """For tensors of one device and dtype. Does not wait for the device."""
     on_device, is_wide = is_on_device(batch[0]), batch[0].element_size() >= 4
     if on_device and TORCH_VERSION >= (2, 3):  # one kernel
-        return is_finite(torch.stack(torch._foreach_norm(list(batch), float('inf'))))
+        return torch.stack(torch._foreach_norm(list(batch), math.inf)).max() < math.inf
     if not on_device and is_wide and hasattr(torch, '_foreach_norm'):
-        flag = is_finite(torch.stack(torch._foreach_norm(list(batch))))
+        flag = torch.stack(torch._foreach_norm(list(batch))).max() < math.inf
         if flag:  # the quickest way on the CPU, but a norm can overflow
             return flag
     wide = (own if on_device or is_wide else own.float() for own in batch)  # old torch needs that
@@ -47,10 +49,30 @@ def finite_flag(batch: Sequence[Tensor]) -> Tensor:
 
 def is_finite(values: Tensor) -> Tensor:
     """For all of a few values, with fewer kernels than ``isfinite``."""
-    return (values * 0).sum() == 0
+    return ((values * 0).sum() if values.dim() else values * 0) == 0
 
 
-_version_of = operator.attrgetter('_version')
+_version_of, _gradient_of, _requires_grad = map(
+    operator.attrgetter, ('_version', 'grad', 'requires_grad')
+)
+
+
+def parameters_in(groups: Iterable[Mapping[str, Any]]) -> list[Tensor]:
+    """Of an optimizer's ``param_groups``."""
+    return list(itertools.chain.from_iterable(map(operator.itemgetter('params'), groups)))
+
+
+def with_gradient(parameters: Sequence[Tensor]) -> Iterator[Tensor]:
+    gradients = map(_gradient_of, parameters)
+    return itertools.compress(parameters, map(operator.is_not, gradients, itertools.repeat(None)))
+
+
+def plain_tensors(values: Iterable[object]) -> list[Tensor]:
+    """Without None, and without subclasses such as a ``DTensor``."""
+    given: list[Any] = list(values)
+    return list(
+        itertools.compress(given, map(operator.is_, map(type, given), itertools.repeat(Tensor)))
+    )
 
 
 def edit_marks(tensors: Collection[Tensor]) -> list[tuple[int, int]]:
@@ -232,5 +254,5 @@ def fingerprint(named: Named) -> int:
 
 def most_differ(old: Sequence[object], new: Sequence[object], parameters: Iterable[Tensor]) -> bool:
     """Of the marks of the trainable parameters. Clamping one or two is part of a normal step."""
-    changed = [a != b for a, b, parameter in zip(old, new, parameters) if parameter.requires_grad]
-    return 2 * sum(changed) > len(changed)
+    trained = list(map(_requires_grad, parameters))
+    return 2 * sum(itertools.compress(map(operator.ne, old, new), trained)) > sum(trained)

@@ -7,7 +7,7 @@ from typing import Any, Dict, Mapping, Sequence
 from mmddp_guard.check.compare import CHANGE, REPAIRED, SKIP, Difference
 from mmddp_guard.check.data import DESCRIPTIONS, MIXED
 from mmddp_guard.hosts.configs import AUTO_LINE, PURE_PYTHON_LINES
-from mmddp_guard.wording import printable
+from mmddp_guard.wording import paragraphs
 
 CHECK_FORMAT = 1
 Report = Dict[str, Any]
@@ -77,7 +77,7 @@ def as_text(report: Report) -> str:
     if report['status'] != 2:
         size, device = report['image_size'], report['device'].upper()
         blocks.append([f'  Run with random weights, on the {device}, on images of {size} pixels.'])
-    return '\n\n'.join('\n'.join(map(printable, block)) for block in blocks)
+    return paragraphs(blocks)
 
 
 def _outlook(report: Report) -> str:

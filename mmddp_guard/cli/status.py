@@ -12,7 +12,7 @@ from mmddp_guard.cli import stored
 from mmddp_guard.diagnosis import places, status
 from mmddp_guard.diagnosis.status import Row, Status
 from mmddp_guard.records.codec import Journal, Json
-from mmddp_guard.wording import name_ranks, printable, show
+from mmddp_guard.wording import name_ranks, paragraphs, show
 
 COLUMNS = ('rank', 'step', 'phase', 'for', 'waits for', 'repairs', 'drops')
 _REFRESH_SECONDS = 1
@@ -64,7 +64,7 @@ def as_text(now: Status, work_dir: str, max_rows: int) -> str:
     if now.has_failed:
         notes.append(f'For more, run: mmddp-guard explain {shlex.quote(work_dir)}')
     blocks = ([now.headline], lines, notes)
-    return '\n\n'.join('\n'.join(map(printable, block)) for block in blocks if block)
+    return paragraphs(blocks)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:

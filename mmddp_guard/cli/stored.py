@@ -34,8 +34,8 @@ class Run:
     def __init__(self, work_dir: str, command: str) -> None:
         self._command = command
         try:
-            found = _runs_under(Path(work_dir)) or _runs_beside_log(Path(work_dir))
-            found = _root_cause_last(found)
+            found = sorted(store.runs_under(Path(work_dir), _has_records))
+            found = _root_cause_last(found or _runs_beside_log(Path(work_dir)))
         except OSError as error:
             raise NoRecords(f'cannot read {work_dir}: {error.strerror}.') from None
         if not found:
@@ -126,25 +126,14 @@ def _nothing_in(work_dir: str) -> str:
     )
 
 
-def _runs_under(path: Path) -> list[Path]:
-    """Oldest first. A run's own folder will do too, under any name, as after a copy."""
-    if _has_records(path):
-        return [path]
-    for parent in (path / store.FOLDER, path):
-        if parent.is_dir():
-            found = [p for p in parent.iterdir() if store.RUN.fullmatch(p.name) and _has_records(p)]
-            if found:
-                return sorted(found)
-    return []
-
-
 def _runs_beside_log(path: Path) -> list[Path]:
     """MMEngine's ``WORK_DIR/TIMESTAMP`` has the log. A later run began after its last line."""
     log = path / f'{path.name}.log'
     if not log.is_file():
         return []
     ended = time.strftime('%Y%m%d-%H%M%S', time.gmtime(log.stat().st_mtime + 1))
-    return [run for run in _runs_under(path.absolute().parent) if run.name < ended]
+    runs = store.runs_under(path.absolute().parent, _has_records)
+    return sorted(run for run in runs if run.name < ended)
 
 
 def _root_cause_last(found: list[Path]) -> list[Path]:
@@ -169,7 +158,7 @@ def _has_verdict_and_culprit(run: Path) -> tuple[bool, bool]:
 
 
 def _has_records(folder: Path) -> bool:
-    names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
+    names = (path.name for path in folder.iterdir())
     return any(name == store.VERDICT or store.JOURNAL.fullmatch(name) for name in names)
 
 

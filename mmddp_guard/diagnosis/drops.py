@@ -10,7 +10,7 @@ from mmddp_guard.diagnosis import places
 from mmddp_guard.records import codec
 from mmddp_guard.records.codec import Json
 from mmddp_guard.records.schema import Batch, Failure, Finding, Record
-from mmddp_guard.wording import name_ranks, printable
+from mmddp_guard.wording import indented, name_ranks
 
 DROPS_FORMAT = 1
 MOST_IN_A_ROW = 10
@@ -90,7 +90,7 @@ class Drop(NamedTuple):
         ]
         for traceback in list(dict.fromkeys(f.traceback for f in failures))[: 2 * in_full]:
             lines += traceback.rstrip().split('\n')
-        return '\n  '.join(map(printable, lines))
+        return indented(lines)
 
     def rows(self) -> list[Json]:
         """For the file of dropped steps."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Hashable, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from mmddp_guard.diagnosis import places
-from mmddp_guard.wording import counted, name_ranks, printable
+from mmddp_guard.wording import counted, indented, name_ranks
 
 _STEPS = 3
 # The chance that sampling with replacement looks like an overlap. A tiny epoch proves no more.
@@ -58,7 +58,7 @@ def unequal_seeds(ranks: Mapping[int, EpochStart]) -> str:
 
 
 def _text(summary: str, evidence: Sequence[str], fix: str) -> str:
-    return '\n  '.join(map(printable, [f'mmddp_guard: {summary}', *evidence, f'Fix: {fix}']))
+    return indented([f'mmddp_guard: {summary}', *evidence, f'Fix: {fix}'])
 
 
 class Overlaps:

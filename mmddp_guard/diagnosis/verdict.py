@@ -8,7 +8,7 @@ from typing import Collection, Mapping, Sequence
 from mmddp_guard.records import codec
 from mmddp_guard.records.codec import Json
 from mmddp_guard.records.schema import Finding, Job, Record, Records, SaveOffer, SaveResult
-from mmddp_guard.wording import counted, printable
+from mmddp_guard.wording import counted, indented, paragraphs, printable
 
 VERDICT_FORMAT = 1
 REPLAYED_KINDS, MOST_CAPTURED_RANKS = ('nonfinite', 'crash'), 8
@@ -19,7 +19,7 @@ def render(finding: Finding, action: str = '', closing: Sequence[str] = ()) -> s
     ending = [*([f'Fix: {finding.fix}'] if finding.fix else []), *closing]
     blocks = [[f'mmddp_guard: {finding.summary}. {action}'.rstrip()]]
     blocks += [[f'  {line}' for line in block] for block in [*finding.paragraphs, ending] if block]
-    return '\n\n'.join('\n'.join(map(printable, block)) for block in blocks)
+    return paragraphs(blocks)
 
 
 def stopping(job: Job) -> str:
@@ -115,5 +115,5 @@ def checkpoint_as_json(outcome: SaveResult, node: str = '', replay: str = '') ->
         'step': outcome.step,
         'rank': outcome.rank,
         'resume': outcome.resume or None,
-        'text': '\n  '.join(map(printable, lines)),
+        'text': indented(lines),
     }

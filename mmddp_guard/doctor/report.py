@@ -13,7 +13,7 @@ from mmddp_guard.doctor import rules
 from mmddp_guard.doctor.facts import ENVIRONMENT, Facts
 from mmddp_guard.doctor.trials import UNKNOWN, Changes, SearchResult, Trial
 from mmddp_guard.records.codec import Json
-from mmddp_guard.wording import at_most, counted, printable
+from mmddp_guard.wording import at_most, counted, paragraphs
 
 REPORT_FORMAT = 1
 HEALTHY, FAULT, COULD_NOT_TELL = range(3)
@@ -73,7 +73,7 @@ class Report(NamedTuple):
         ]
         blocks = [[f'  {line}' for line in block] for block in (self._findings(), advice, table)]
         blocks.insert(0, [f'mmddp-guard doctor: {self.summary()}.'])
-        return '\n\n'.join('\n'.join(map(printable, block)) for block in blocks if block)
+        return paragraphs(blocks)
 
     def as_json(self) -> Json:
         return {

@@ -98,11 +98,13 @@ class Host:
 
         Args:
             last: This is the last batch of the rank's epoch.
-            may_drop: The step begins inside ``attempt``.
+            may_drop: This is called from within ``attempt``, so the step can be dropped at once.
         """
         self.end_step()
-        self._step.enter_context(self.guard.step(detail, batch))
+        self._step.enter_context(self.guard.step(detail))
         self._controller.skipper.obstacle = '' if may_drop else _OUT_OF_REACH
+        if batch is not None:
+            self._controller.capturer.keep(batch)
         if batch is not None or last:
             self._note_samples(batch, last)
 
@@ -134,11 +136,7 @@ class Host:
             for key, part in parts.items()
             if isinstance(key, str) and isinstance(part, Tensor) and part.numel() == 1
         }
-        lacks_graph = not getattr(total, 'requires_grad', False)
-        log_vars = self.guard.average({**scalars, TOTAL: total}, lacks_graph)
-        adopted = self.guard.adopt_total(total)
-        self._controller.finite.drop_own()
-        return adopted, log_vars
+        return self.guard.take_total(total, scalars)
 
     def note_backward(
         self, roots: Sequence[Tensor], parts: Callable[[], Mapping[str, Tensor]]

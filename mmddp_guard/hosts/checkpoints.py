@@ -79,12 +79,6 @@ class RunnerCheckpoints(CheckpointFormat):
 
         return restore
 
-    def await_hooks(self, step: int) -> None:
-        """The schedulers and the EMA follow the update a moment later."""
-        deadline = time.monotonic() + _HOOKS_SECONDS
-        while self.runner.iter < step and time.monotonic() < deadline:
-            time.sleep(0.01)
-
     def position(self, step: int, loader: Any, may_overrun: bool) -> dict[str, int]:
         """A run by epochs resumes at its epoch's start, and so runs longer than was planned.
 
@@ -96,6 +90,14 @@ class RunnerCheckpoints(CheckpointFormat):
         if step == self.epoch_end[0]:
             return {'epoch': self.epoch_end[1] + 1, 'iter': step}
         return {'epoch': epoch, 'iter': step if may_overrun else epoch * len(loader)}
+
+
+def await_hooks(have_run: Callable[[], bool]) -> bool:
+    """A framework's schedulers, its EMA and its count follow the update a moment later."""
+    deadline = time.monotonic() + _HOOKS_SECONDS
+    while not have_run() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return have_run()
 
 
 def snapshot_of(schedulers: Sequence[Any]) -> Callable[[], None]:

@@ -5,20 +5,18 @@ from __future__ import annotations
 import logging
 import math
 import os
-import time
 from typing import Any, Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from mmddp_guard.hosts.base import Host
-from mmddp_guard.hosts.checkpoints import JobCommand, snapshot_of
+from mmddp_guard.hosts.checkpoints import JobCommand, await_hooks, snapshot_of
 from mmddp_guard.patching import Original
 from mmddp_guard.records import store
 from mmddp_guard.records.schema import TOTAL
 from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
-_HOOKS_SECONDS = 1.0
 _OWN_TOTAL = "the model's 'loss'"  # which here is one part of the total
 
 
@@ -102,9 +100,8 @@ class Detectron2Checkpoints(CheckpointFormat):
         return snapshot_of(self._schedulers)
 
     def write(self, path: str, step: int, scaler: object) -> None:
-        trainer, deadline = self._trainer, time.monotonic() + _HOOKS_SECONDS
-        while trainer.iter < step and time.monotonic() < deadline:  # for the scheduler
-            time.sleep(0.01)
+        trainer = self._trainer
+        await_hooks(lambda: trainer.iter >= step)
         model = _stepper(trainer).model
         content = {
             'model': getattr(model, 'module', model).state_dict(),

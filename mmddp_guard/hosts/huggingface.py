@@ -8,7 +8,6 @@ import importlib
 import logging
 import os
 import sys
-import time
 import traceback
 import weakref
 from typing import Any, Callable, Mapping
@@ -18,13 +17,12 @@ import torch
 from mmddp_guard import backend
 from mmddp_guard.errors import GuardError, failsafe
 from mmddp_guard.hosts.base import Host
+from mmddp_guard.hosts.checkpoints import await_hooks
 from mmddp_guard.hosts.data_parallel import split_by_sample
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Original, Patches
 from mmddp_guard.records.schema import TOTAL
 from mmddp_guard.recovery.checkpoint import CheckpointFormat
-
-_CALLBACKS_SECONDS = 1.0
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -216,12 +214,9 @@ class TrainerCheckpoints(CheckpointFormat):
         return restore
 
     def write(self, path: str, step: int, scaler: object) -> None:
-        trainer, deadline = self._trainer, time.monotonic() + _CALLBACKS_SECONDS
-        # The scheduler and the Trainer's count follow the update a moment later.
-        while self._host.guard.in_step and self._host.guard.steps == step:
-            if time.monotonic() > deadline:
-                raise TimeoutError('the Trainer has not finished its step')
-            time.sleep(0.01)
+        trainer, guard = self._trainer, self._host.guard
+        if not await_hooks(lambda: not (guard.in_step and guard.steps == step)):
+            raise TimeoutError('the Trainer has not finished its step')
         os.makedirs(path)
         # Not save_pretrained(), which writes on rank 0 alone.
         torch.save(trainer.model.state_dict(), os.path.join(path, 'pytorch_model.bin'))

@@ -6,7 +6,6 @@ import functools
 import importlib
 import logging
 import os
-import time
 from typing import Any, Callable, Mapping
 
 import torch
@@ -15,14 +14,12 @@ from torch import Tensor
 from mmddp_guard import backend
 from mmddp_guard.backend.events import Backward, Order, TorchEvents
 from mmddp_guard.hosts.base import Host
-from mmddp_guard.hosts.checkpoints import snapshot_of
+from mmddp_guard.hosts.checkpoints import await_hooks, snapshot_of
 from mmddp_guard.hosts.lightning_logs import SyncedLogs
 from mmddp_guard.hosts.script.losses import LossFinder
 from mmddp_guard.patching import Original
 from mmddp_guard.records.schema import TOTAL
 from mmddp_guard.recovery.checkpoint import CheckpointFormat
-
-_SCHEDULER_SECONDS = 1.0
 
 
 class LightningHost(Host):
@@ -137,10 +134,8 @@ class LightningCheckpoints(CheckpointFormat):
         self._position = position
 
     def write(self, path: str, step: int, scaler: object) -> None:
-        deadline = time.monotonic() + _SCHEDULER_SECONDS
         progress = self._trainer.fit_loop.epoch_loop.batch_progress
-        while progress.total.completed < step and time.monotonic() < deadline:
-            time.sleep(0.01)
+        await_hooks(lambda: progress.total.completed >= step)
         content = self._trainer._checkpoint_connector.dump_checkpoint(False)
         position = dict(self._position)
         if position.pop('after', None) == step:

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from mmddp_guard.errors import failsafe
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts import configs
-from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, lenient
+from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, await_hooks, lenient
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
 from mmddp_guard.patching import Original, Patches
@@ -49,7 +49,7 @@ class MMCV1Checkpoints(RunnerCheckpoints):
 
     def write(self, path: str, step: int, scaler: object) -> None:
         runner = self.runner
-        self.await_hooks(step)
+        await_hooks(lambda: self.runner.iter >= step)
         model = runner.model.module if is_module_wrapper(runner.model) else runner.model
         state = weights_to_cpu(get_state_dict(model))
         # These hooks swap at each epoch's start and end, and a checkpoint has the outer order.

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from mmddp_guard.errors import failsafe
 from mmddp_guard.hosts import configs
-from mmddp_guard.hosts.checkpoints import RunnerCheckpoints
+from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, await_hooks
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
 from mmddp_guard.patching import Original, Patches, unpatched
@@ -101,7 +101,7 @@ class MMEngineCheckpoints(RunnerCheckpoints):
 
     def write(self, path: str, step: int, scaler: object) -> None:
         runner = self.runner
-        self.await_hooks(step)
+        await_hooks(lambda: self.runner.iter >= step)
         loop = runner.train_loop
         loader = loop.dataloader if isinstance(loop, EpochBasedTrainLoop) else None
         # Past its planned end, a wrapper that accumulates fails an assertion.

@@ -1,6 +1,7 @@
 """The files from which a step is replayed, as far as they can be read without torch."""
 
 import json
+import os
 import re
 import zipfile
 from pathlib import Path
@@ -79,14 +80,10 @@ def latest_in(run: Path) -> List[Path]:
 
 def latest_under(work_dir: str) -> List[Path]:
     """Those of the latest run that has any. A run's own folder will do too."""
-    root = Path(work_dir)
     try:
-        for pattern in ('.', f'{store.FOLDER}/*', '*'):
-            runs = [root] if pattern == '.' else sorted(filter(Path.is_dir, root.glob(pattern)))
-            named = [run for run in runs if run is root or store.RUN.fullmatch(run.name)]
-            found = next(filter(None, map(latest_in, named[::-1])), None)
-            if found:
-                return found
+        os.listdir(work_dir or '.')  # for the reason, if it is no folder
+        for run in store.runs_under(Path(work_dir), latest_in):
+            return latest_in(run)
     except OSError as error:
         raise CannotReplay(f'cannot read {work_dir}: {error.strerror}.') from None
     raise CannotReplay(

@@ -152,21 +152,23 @@ class SiteCache:
         self._codes: list[CodeType] = []  # kept alive, as the tree has their ids
         self._count = 0
 
-    @failsafe('a verdict may lack a line', lambda *_, **__: _NOWHERE)
-    def here(self, outer: KnownSite | None = None) -> KnownSite:
-        """``outer`` continues this thread's stack."""
-        start = sys._getframe(1)
+    def here(self, outer: KnownSite | None = None, own_frames: int = 1) -> KnownSite:
+        """``outer`` continues this thread's stack. At least ``own_frames`` callers are ours."""
+        start = sys._getframe(own_frames)
         frame: Any = start
         node: Any = self._tree
         bottom = 0, 0 if outer is None else outer.digest
         try:
-            while node.__class__ is dict:
-                node = node[id(frame.f_code), frame.f_lasti] if frame else node[bottom]
-                frame = frame and frame.f_back
+            while frame is not None:
+                node = node[id(frame.f_code), frame.f_lasti]
+                if node.__class__ is not dict:
+                    return node  # type: ignore[no-any-return]
+                frame = frame.f_back
+            return node[bottom]  # type: ignore[no-any-return]
         except KeyError:
             return self._learn(start, bottom, outer)
-        return node  # type: ignore[no-any-return]
 
+    @failsafe('a verdict may lack a line', lambda *_: _NOWHERE)
     def _learn(
         self, start: FrameType, bottom: tuple[int, int], outer: KnownSite | None
     ) -> KnownSite:

@@ -7,6 +7,8 @@ import datetime
 import os
 import re
 import tempfile
+from pathlib import Path
+from typing import Callable, Iterator
 
 FOLDER = 'mmddp_guard'
 VERDICT = 'verdict.json'
@@ -27,6 +29,16 @@ def journal_name(rank: int) -> str:
 
 def folder_of(work_dir: str, run: str) -> str:
     return os.path.join(work_dir, FOLDER, run)
+
+
+def runs_under(path: Path, is_wanted: Callable[[Path], object]) -> Iterator[Path]:
+    """Newest first. A run's own folder will do too, under any name, as after a copy."""
+    if path.is_dir() and is_wanted(path):
+        yield path
+        return
+    for parent in filter(Path.is_dir, (path / FOLDER, path)):
+        runs = (own for own in parent.iterdir() if RUN.fullmatch(own.name) and own.is_dir())
+        yield from filter(is_wanted, sorted(runs, reverse=True))
 
 
 def temporary_work_dir(run: str) -> str:

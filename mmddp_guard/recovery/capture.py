@@ -18,6 +18,8 @@ from torch import Tensor, nn
 
 from mmddp_guard import backend, samples
 from mmddp_guard.backend import archive
+from mmddp_guard.diagnosis.drops import Cause
+from mmddp_guard.diagnosis.verdict import MOST_CAPTURED_RANKS
 from mmddp_guard.errors import failsafe
 from mmddp_guard.monitor.messages import OfferRequest
 from mmddp_guard.records import captures, codec
@@ -26,8 +28,8 @@ from mmddp_guard.recovery import snapshots
 from mmddp_guard.state import TrainingState
 from mmddp_guard.wording import printable
 
-MOST_CAPTURED_DROPS = 3
-_MOST_STEPS = MOST_CAPTURED_DROPS + 1  # a single process may catch any number of errors
+_MOST_DROPS = 3
+_MOST_STEPS = _MOST_DROPS + 1  # a single process may catch any number of errors
 _MOST_ON_HOST, _MOST_ON_DEVICE = 4, 2  # batches of an accumulation window
 _MOST_BATCH_BYTES, _MOST_WEIGHT_BYTES = 2**30, 4 * 2**30
 _MOST_PREVIEWS, _PREVIEW_SIDE, _MOST_BOXES = 16, 320, 300
@@ -109,6 +111,25 @@ class Capturer:
     def forget(self) -> None:
         self._kept.clear()
         self._error, self._evicted_at = '', 0
+
+    def request(self, what: str, has_raised: bool, with_weights: bool = True) -> OfferRequest:
+        """For the open step, where no monitor asks for it."""
+        summary = f'rank {self._rank} {what} at {self._progress.label}'
+        kind = 'crash' if has_raised else 'nonfinite'
+        return OfferRequest(kind, self._progress.steps, summary, True, with_weights)
+
+    def write_drop(self, causes: Mapping[int, Cause], error: BaseException, count: int) -> None:
+        """After the rollback of a run's drop number ``count``."""
+        guilty = sorted(causes)[:MOST_CAPTURED_RANKS]
+        if self._rank in guilty and count <= _MOST_DROPS:
+            cause, is_first = causes[self._rank], self._rank == guilty[0]
+            self.note_error(error)
+            request = self.request(cause.without_message, cause.failure is not None, is_first)
+            replay = self.write(request)
+            if replay and is_first:
+                text = f'mmddp_guard: to run step {request.step} again: {replay}'
+                logging.getLogger('mmddp_guard').warning('%s', printable(text))
+        self.forget()
 
     def write(self, request: OfferRequest, buffers: Buffers = dict) -> str:
         """Stores the batches since the last update, if any, and returns how to replay them."""

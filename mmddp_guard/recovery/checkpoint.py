@@ -28,9 +28,8 @@ from mmddp_guard.records import store
 from mmddp_guard.records.captures import Recipe
 from mmddp_guard.records.schema import SaveOffer, SaveResult
 from mmddp_guard.recovery import shards, snapshots
-from mmddp_guard.recovery.backup import Backup
 from mmddp_guard.recovery.capture import Capturer
-from mmddp_guard.recovery.queued_updates import CannotRewind, QueuedUpdates, Restore
+from mmddp_guard.recovery.queued_updates import Backup, CannotRewind, QueuedUpdates, Restore
 from mmddp_guard.state import TrainingState, Updates
 
 CHECKPOINT_FORMAT = 1
@@ -192,7 +191,7 @@ class EmergencySaver:
     def before_update(self, unchecked: UncheckedUpdate | None) -> None:
         progress, self.unchecked = self.progress, unchecked
         if progress.updated_at != progress.steps or not progress.steps:  # the step's first
-            self._queued.before_update(self._snapshot, self.unchecked is not None)
+            self._queued.before_update(self._snapshot, bool(unchecked and unchecked.backup))
 
     def _snapshot(self) -> Restore:
         progress, restore_host = self.progress, self.format.snapshot()

@@ -1,7 +1,10 @@
-"""Finds the weights that a stuck GPU holds, when its host has queued later updates.
+"""Takes back updates that the host has queued on the GPU: a bad one, or those behind a hang.
 
-Those weights are intact, as the updates wait behind the stuck collective. But the host has already
-counted them: in Adam's ``step``, in new momentum buffers that no kernel has filled, in schedulers.
+Waiting to learn whether the gradients are finite would leave the GPU idle while the host runs the
+optimizer. So ``Backup`` copies the weights and the optimizer's state, to undo a bad update.
+
+Behind a stuck collective the weights are intact. But the host has already counted the updates: in
+Adam's ``step``, in new momentum buffers that no kernel has filled, in schedulers.
 """
 
 from __future__ import annotations
@@ -9,23 +12,82 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import itertools
+import operator
 import time
-from typing import Any, Callable, Iterable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
+import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from mmddp_guard import backend
+from mmddp_guard.backend import tensors
 
+_ALWAYS_FITS = 32 * 2**20  # bytes
+_kind_of = operator.attrgetter('device', 'dtype', 'layout')
 _MOST_QUEUED = 8
 _GPU_SECONDS = 3.0  # for a GPU that is only slow
 _STUCK_SECONDS = 0.5
 
 Restore = Callable[[], None]
+_LateCopy = Callable[[], 'dict[object, object]']
 
 
 class CannotRewind(Exception):
     """The text ends the sentence "no emergency checkpoint: ..."."""
+
+
+def can_be_undone(optimizer: Optimizer) -> bool:
+    """These write in place, to nothing but the weights and ``state``. A hook could do anything."""
+    return type(optimizer) in (SGD, Adam, AdamW) and not tensors.has_step_hooks(optimizer)
+
+
+class Backup:
+    """What one ``optimizer.step()`` changes on the GPU. ``QueuedUpdates`` has the host's part."""
+
+    def __init__(self, originals: list[Tensor]) -> None:
+        self._originals, self._copies = originals, tensors.copies_of(originals)
+
+    @classmethod
+    def take(cls, optimizer: Optimizer) -> Backup | None:
+        """None unless it fits into memory that torch has cached, which backward has just freed."""
+        parameters = list(backend.with_gradient(backend.parameters_in(optimizer.param_groups)))
+        states: Any = filter(None, map(optimizer.state.get, parameters))
+        state = list(itertools.chain.from_iterable(map(dict.values, states)))
+        originals = [*parameters, *itertools.compress(state, backend.which_are_on_device(state))]
+        if not {Tensor, nn.Parameter}.issuperset(map(type, originals)):
+            return None
+        if len(set(map(_kind_of, originals))) != 1 or not backend.is_on_device(originals[0]):
+            return None
+        size = sum(map(Tensor.numel, originals)) * originals[0].element_size()
+        accelerator = backend.accelerator_of(originals[0].device)
+        # The optimizer needs up to as much again, for its intermediate results.
+        if size > _ALWAYS_FITS and 2 * size > accelerator.cached_bytes():
+            return None
+        try:
+            return cls(originals)
+        except RuntimeError as error:
+            if not backend.is_out_of_memory(error):
+                raise
+            return None
+
+    @property
+    def can_restore_on_device(self) -> bool:
+        return tensors.can_copy_unless(self._originals, self._copies)
+
+    def restore_unless(self, is_good: Tensor) -> None:
+        """Queued on the GPU. It frees the copies, so the next forward has all its memory."""
+        tensors.copy_unless(is_good, self._originals, self._copies)
+        self._copies = []
+
+    def restore(self) -> bool:
+        """Returns whether there was anything left to do."""
+        copies, self._copies = self._copies, []
+        with torch.no_grad():
+            for original, copy in zip(self._originals, copies):
+                original.copy_(copy)
+        return bool(copies)
 
 
 class _Address(int):
@@ -47,7 +109,7 @@ class _Queued(NamedTuple):
     start: Any
     previous_end: Any
     parameters: list[int]
-    optimizers: list[tuple[Any, dict[Any, Any], list[dict[str, Any]]]]
+    optimizers: list[tuple[Optimizer, _LateCopy, list[dict[str, object]]]]
     restore_others: Restore | None
 
 
@@ -78,7 +140,7 @@ class QueuedUpdates:
         optimizers = [
             (
                 optimizer,
-                {key: _on_host(state) for key, state in optimizer.state.items()},
+                _state_on_host(optimizer),
                 list(map(_settings, optimizer.param_groups)),
             )
             for optimizer in self._optimizers
@@ -129,7 +191,7 @@ class QueuedUpdates:
         if _addresses(self._parameters) != first.parameters:
             raise CannotRewind('the GPU has not finished an update that replaces the weights')
         for optimizer, states, groups in first.optimizers:
-            _put_back(optimizer.state, states)
+            _put_back(optimizer.state, states())
             for group, settings in zip(optimizer.param_groups, groups):
                 group.update({key: _restored(group.get(key), old) for key, old in settings.items()})
         first.restore_others()
@@ -163,14 +225,41 @@ def _keeps_all_in_state(optimizer: Any) -> bool:
     return type(optimizer).__module__.startswith('torch.optim')
 
 
-def _addresses(tensors: Iterable[Tensor]) -> list[int]:
+def _addresses(parameters: Iterable[Tensor]) -> list[int]:
     with contextlib.suppress(RuntimeError):  # a tensor without storage
-        return list(map(Tensor.data_ptr, tensors))
+        return list(map(Tensor.data_ptr, parameters))
     return []
 
 
 def _settings(group: dict[str, object]) -> dict[str, object]:
     return {key: _on_host(value) for key, value in group.items() if key != 'params'}
+
+
+def _state_on_host(optimizer: Optimizer) -> _LateCopy:
+    """``_on_host`` of its state. For torch's usual one, Python runs only if the copy is needed."""
+    keys, tables = list(optimizer.state), list(optimizer.state.values())
+    is_flat = {dict}.issuperset(map(type, tables))
+    values: list[Any] = [*itertools.chain(*map(dict.values, tables))] if is_flat else [None]
+    places = backend.which_are_on_device(values)
+    counters = list(itertools.compress(values, map(operator.not_, places)))
+    is_usual = {Tensor}.issuperset(map(type, values)) and {1}.issuperset(
+        map(Tensor.numel, counters)
+    )
+    if not is_usual or any(map(operator.attrgetter('is_sparse'), values)):
+        whole: dict[object, object] = dict(zip(keys, map(_on_host, tables)))
+        return lambda: whole
+    names, scalars = list(map(tuple, tables)), list(map(Tensor.item, counters))
+    addresses = list(map(Tensor.data_ptr, itertools.compress(values, places)))
+
+    def assemble() -> dict[object, object]:
+        kinds: dict[bool, Iterator[object]] = {
+            True: map(_Address, addresses),
+            False: map(_Scalar, scalars),
+        }
+        copies = (next(kinds[place]) for place in places)
+        return {key: dict(zip(own, copies)) for key, own in zip(keys, names)}
+
+    return assemble
 
 
 def _on_host(value: object) -> object:

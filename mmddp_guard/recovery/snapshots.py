@@ -224,7 +224,7 @@ class Rollback:
                 ([(b, b.shape) for b in batch], torch.cat([b.reshape(-1) for b in batch]))
                 for batch in batches.values()
             ]
-        self._had_gradient = {id(p) for p in self._parameters if p.grad is not None}
+        self._had_gradient = set(map(id, backend.with_gradient(self._parameters)))
 
     def restore_buffers(self) -> None:
         for table, entries in self._buffers:

@@ -22,7 +22,7 @@ from mmddp_guard.records.captures import CannotReplay, Header
 from mmddp_guard.records.codec import Json
 from mmddp_guard.replaying import files, oddities, openmmlab, step
 from mmddp_guard.replaying.step import CapturedStep, Fault, LossesOf
-from mmddp_guard.wording import at_most, printable, show
+from mmddp_guard.wording import at_most, indented, show
 
 _NEEDS_THE_MODEL = (
     'this run has no OpenMMLab config from which to build its model. Build it in Python, and call '
@@ -173,7 +173,7 @@ def _headline(error: BaseException) -> str:
 
 
 def _about(header: Header, lines: list[str]) -> Json:
-    return {'step': header.step, 'rank': header.rank, 'text': '\n  '.join(map(printable, lines))}
+    return {'step': header.step, 'rank': header.rank, 'text': indented(lines)}
 
 
 def _reproduced(header: Header, captured: CapturedStep, fault: Fault, model: nn.Module) -> Json:

@@ -174,6 +174,19 @@ class GradientRepair:
             return True
         return not (call.retain_graph or self._newly_ready)
 
+    def is_due_unguarded(self, finish: Callable[[], None], call: Backward) -> bool:
+        """After a bug of ours: whether to reduce now, decided without a message."""
+        reducer = self.reducer
+        if self.needs_second_reduction():
+            reducer.reopen()
+        if not self.has_unreduced_gradients:
+            return reducer.is_owed and self.total_ran
+        if self.total_ran or reducer.would_finish_unguarded():
+            return True
+        if not call.retain_graph:
+            self.defer(finish)
+        return False
+
     def defer(self, finish: Callable[[], None]) -> None:
         """Call ``finish`` once a gradient is looked at, or this rank is about to communicate."""
         patches, order = Patches(), Order.DEFERRED_REDUCTION

@@ -18,7 +18,7 @@ from mmddp_guard.records import codec
 from mmddp_guard.records.schema import Site
 from mmddp_guard.step.messages import CallSites, LateCollectives
 from mmddp_guard.tracing.recorder import Launch, Recorder
-from mmddp_guard.wording import printable
+from mmddp_guard.wording import indented
 
 _DIGESTS, _SITES, _LATE = 'collectives', 'call sites', 'late collectives'
 _LATE_SECONDS, _MOST_MISSED = 2.0, 3
@@ -95,7 +95,7 @@ class ConsistencyCheck:
             if lines:
                 self._has_warned = True
                 text = [_SUSPECT, *(line for own in lines[:2] for line in own)]
-                logging.getLogger('mmddp_guard').warning('\n  '.join(map(printable, text)))
+                logging.getLogger('mmddp_guard').warning(indented(text))
                 return
 
     def _share_sites(

@@ -21,8 +21,8 @@ after_update       Note that the weights are those of a completed step. If the g
 end_step           Log repairs, check the sampling, and now and then compare the ranks' weights.
 =================  ================================================================================
 
-Torch's calls arrive through ``TorchEvents``, the parameters' hooks and ``OptimizerGate``. The other
-parts are only called, and return. Every rank launches the same collectives in the same order, and
+Torch's calls arrive through ``TorchEvents``, the parameters' hooks and ``OptimizerGate``. No other
+part calls back into the controller. Every rank launches the same collectives in the same order, and
 nothing here uses a process group in a healthy step.
 """
 
@@ -30,10 +30,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import math
 import sys
-import threading
 import traceback
 from typing import Callable, Iterator, Mapping, Sequence, TypeVar, cast
 
@@ -42,34 +40,30 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from mmddp_guard import backend, samples
+from mmddp_guard import backend
 from mmddp_guard.backend.events import Backward, Event, Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.comm.channel import VOTES, WaitPolicy
 from mmddp_guard.diagnosis.repairs import Repair
-from mmddp_guard.diagnosis.verdict import MOST_CAPTURED_RANKS
 from mmddp_guard.errors import (
     GuardError,
     PeerDisabled,
     StepDropped,
-    failsafe,
     is_the_jobs,
     report_bug,
 )
-from mmddp_guard.monitor.messages import OfferRequest
 from mmddp_guard.patching import Patches
 from mmddp_guard.records import store
-from mmddp_guard.recovery.capture import MOST_CAPTURED_DROPS
 from mmddp_guard.recovery.checkpoint import EmergencySaver
 from mmddp_guard.recovery.skip import DropLog, StepSkipper
 from mmddp_guard.recovery.stop import Stopper
-from mmddp_guard.recovery.zero_fill import FailureReport
 from mmddp_guard.state import Progress, Step, TrainingState, Updates, Weights
 from mmddp_guard.step.backward import GradientRepair
+from mmddp_guard.step.batches import BatchTracker
 from mmddp_guard.step.connect import Setup, connect
 from mmddp_guard.step.consistency import ConsistencyCheck
+from mmddp_guard.step.drop import FailedStep
 from mmddp_guard.step.finite import FiniteChecker
 from mmddp_guard.step.fsdp import FsdpRepair
-from mmddp_guard.step.loaders import LoaderTracker
 from mmddp_guard.step.loss_values import Value
 from mmddp_guard.step.losses import MOST_PENDING, Exchange, HostCopier, LogVars, LossExchange
 from mmddp_guard.step.messages import StepCounts, Vote
@@ -84,7 +78,6 @@ from mmddp_guard.step.weights import WeightChecker
 from mmddp_guard.tracing import calls
 from mmddp_guard.tracing.recorder import Launch
 from mmddp_guard.tracing.steps import StepTracer
-from mmddp_guard.wording import printable
 
 _Method = TypeVar('_Method', bound=Callable[..., object])
 _LAST_STEP_SECONDS = 10
@@ -128,10 +121,10 @@ class StepController:
     def __init__(self, model: nn.Module, optimizer: Optimizer | None, setup: Setup) -> None:
         backend.hide_from_compiler()
         self._wrapper = wrapper = backend.uncompiled(model)
-        self._setup, self._patches, self._loss_lock = setup, Patches(), threading.RLock()
+        self._setup, self._patches = setup, Patches()
         self.is_disabled = self._has_stopped_voting = self._has_vote_bug = self._is_decided = False
         self._reduced_at, self._digest = 0, b''
-        self._has_announced = self._has_batch = self._in_backward = False
+        self._has_announced = self._in_backward = False
         self.reduced: Event[None, None] = Event()
         self.update_due: Event[None, bool] = Event()
         group = backend.group_of(wrapper)
@@ -168,70 +161,6 @@ class StepController:
             self._disconnect(False, lambda: None)
             raise
 
-    def _announce(self) -> None:
-        self._has_announced = True
-        self.report.announce(self.obstacle, self.skipper.is_on)
-
-    def _build_parts(self, setup: Setup, optimizer: Optimizer | None, repairs: bool) -> None:
-        peers, channel, patches = self._peers, self._channel, self._patches
-        weights, state, warn = self._weights, self._state, self.report.warn
-        stopper = Stopper(self.rank, peers.tracer, self._saver, setup.logger, not self.obstacle)
-        self._stopper = stopper
-        self.repair: GradientRepair | None = None
-        if repairs and weights.ddp is not None:
-            self.repair = GradientRepair(
-                weights.ddp, channel, patches, self._on_gradient_ready, self._release_buckets
-            )
-            self.trace.follow(weights.ddp)
-        self.fsdp = (
-            FsdpRepair(weights.module, channel, self.trace.recorder) if weights.has_units else None
-        )
-        self._static_graph: StaticGraphCheck | None = None
-        if self.obstacle == 'static_graph' and weights.ddp is not None:
-            self._static_graph = StaticGraphCheck(weights.ddp, self.rank, patches)
-        self._loaders, self._sampling = (
-            LoaderTracker(patches),
-            SamplingCheck(channel, self.progress, warn),
-        )
-        self._settings = SettingsCheck(state, channel, stopper, setup.host.marks_steps)
-        self._copier = HostCopier()
-        self._losses = LossExchange(channel, self._copier, self._keep_batch)
-        self._consistency = ConsistencyCheck(channel, self.trace.recorder, peers.lockstep)
-        self.finite = FiniteChecker(state, channel, stopper, warn)
-        self.finite.has_scaler = hasattr(optimizer, '_amp_stash') or self.obstacle == 'DeepSpeed'
-        self._queue = UpdateQueue(state, self.finite, self._saver, setup.host)
-        self.weight_checker = WeightChecker(state, channel, stopper, warn)
-        self.weight_checker.install(patches, self.trace.recorder)
-        self._unaveraged = self.weight_checker.unaveraged
-        drop_log = DropLog(warn, stopper.folder, writes=self.report.is_first)
-        self.skipper = StepSkipper(state, stopper, drop_log, peers.skips)
-        if peers.alarms is not None and self.trace.recorder is not None:
-            self.skipper.connect(channel, peers.alarms, self.trace.recorder, patches)
-        if self.fsdp is not None and not self.fsdp.can_reset:
-            self.skipper.obstacle_to_exceptions = "this torch's FSDP2 cannot leave a step half-way"
-        self.optimizer_gate = OptimizerGate(self.updates, self, patches)
-        self.optimizer_gate.follow(optimizer, always_steps=True)
-
-    def _subscribe(self) -> None:
-        patches, recorder = self._patches, self.trace.recorder
-        TorchEvents.backward.subscribe(patches, Order.STEP, self._on_backward)
-        TorchEvents.save.listen(patches, Order.STEP, self._check_last_update)
-        TorchEvents.destroy_group.listen(patches, Order.STEP, self._check_last_update)
-        TorchEvents.join_exit.subscribe(patches, Order.STEP, _on_join_exit)
-        if self.repair is not None:
-            TorchEvents.rebuild_buckets.subscribe(patches, Order.STEP, self._on_forward)
-            TorchEvents.collective.listen(patches, Order.STEP, self._on_collective)
-            TorchEvents.ddp_broadcast.listen(patches, Order.STEP, self._before_communication)
-            TorchEvents.prepare_for_backward.subscribe(patches, Order.STEP, self._on_forward_end)
-        elif self._weights.ddp is not None:
-            TorchEvents.rebuild_buckets.listen(patches, Order.STEP, self._on_unrepaired_forward)
-        if self.fsdp is not None:
-            TorchEvents.fsdp_forward.listen(patches, Order.STEP, self._on_fsdp_forward)
-            TorchEvents.fsdp_unshard.subscribe(patches, Order.STEP, self._on_fsdp_unit)
-            TorchEvents.fsdp_reduce.subscribe(patches, Order.STEP, self._on_fsdp_unit)
-        if recorder is not None and (self._peers.lockstep or self._peers.alarms):
-            recorder.launches.listen(patches, Order.STEP, self._on_launch)
-
     @contextlib.contextmanager
     def step(self, detail: str) -> Iterator[None]:
         """A drop travels as ``StepDropped``, so that every rank leaves the step's code alike."""
@@ -263,7 +192,7 @@ class StepController:
     @_entry_point()
     def begin_step(self) -> None:
         self.report.debug('begin')
-        self._is_decided = self._has_batch = False
+        self._is_decided = self.batches.has_forward = False
         if not self._has_announced:
             self._announce()
         if self.repair is not None:
@@ -279,42 +208,13 @@ class StepController:
         if isinstance(error, Exception) and not isinstance(error, (GuardError, StopIteration)):
             self.capturer.note_error(error)
             if self._peers.tracer is None:
-                self._saver.capture(self._capture_request(f'raised {type(error).__name__}', True))
-
-    def _capture_request(self, what: str, has_raised: bool, weights: bool = True) -> OfferRequest:
-        summary = f'rank {self.rank} {what} at {self.progress.label}'
-        kind = 'crash' if has_raised else 'nonfinite'
-        return OfferRequest(kind, self.progress.steps, summary, True, weights)
-
-    def name_batch(self, images: Sequence[samples.Image], ends_epoch: bool = False) -> None:
-        self.progress.batch = self.progress.batch._replace(
-            images=tuple(images), ends_epoch=ends_epoch
-        )
-        self.trace.describe_batch(self.progress.batch)
-
-    @failsafe("a verdict may lack the batch's images")
-    def keep_given_batch(self, batch: object) -> None:
-        self.capturer.keep(batch)
-        if self._weights.ddp is None and self.fsdp is None:  # else the forward finds the names
-            self.name_batch(samples.images_in(batch))
+                self._saver.capture(self.capturer.request(f'raised {type(error).__name__}', True))
 
     # Forward.
 
-    @failsafe("a verdict may lack the batch's images")
     def _find_batch(self, arguments: Callable[[], backend.Arguments | None]) -> None:
-        """At a step's first forward. What the host or the loop has said comes first."""
-        self._has_batch, batch = True, self.progress.batch
-        epoch, loaded = self._loaders.take()
-        if self.capturer.wants_batch or not batch.images:
-            args, kwargs = arguments() or ((), {})
-            self.capturer.keep(args, kwargs)
-            given = [] if batch.images else samples.images_in([*args, kwargs])
-            # The loader's are the same, or else this step has a batch from elsewhere.
-            is_same = not given or given[0][0] in (name for name, _ in loaded.images[:1])
-            if not batch.images and (given or loaded.images):
-                self.name_batch(loaded.images if is_same else given, batch.ends_epoch)
-        self.capturer.note_autocast()
-        self._sampling.begin_forward(epoch, loaded)
+        if self.progress.in_step and not self.batches.has_forward:
+            self._sampling.begin_forward(*self.batches.find(arguments))
 
     def _on_forward(self, proceed: Proceed, call: TorchCall) -> object:
         """Of any DDP model. Another's buckets are collectives in backward that we never see."""
@@ -328,21 +228,19 @@ class StepController:
             self._is_decided &= self.skipper.is_updating
         if is_own and torch.is_grad_enabled():
             self._unaveraged.has_seen_forward = True
-            if self.progress.in_step and not self._has_batch:
-                self._find_batch(backend.forward_arguments)
+            self._find_batch(backend.forward_arguments)
         return proceed(call)
 
     def _on_unrepaired_forward(self, call: TorchCall) -> None:
         is_own = call.args[0] is getattr(self._weights.ddp, 'reducer', None)
-        if is_own and torch.is_grad_enabled() and self.progress.in_step and not self._has_batch:
+        if is_own and torch.is_grad_enabled():
             self._find_batch(backend.forward_arguments)
 
     def _on_fsdp_forward(self, call: TorchCall) -> None:
         is_own = backend.starting_fsdp_root(call.args[0]) is self._wrapper
         if is_own and torch.is_grad_enabled() and self.progress.in_step:
             self._is_decided &= self.skipper.is_updating
-            if not self._has_batch:
-                self._find_batch(lambda: call.args[2:4])  # type: ignore[arg-type,return-value]
+            self._find_batch(lambda: call.args[2:4])  # type: ignore[arg-type,return-value]
 
     def _on_fsdp_unit(self, proceed: Proceed, call: TorchCall) -> object:
         fsdp = cast(FsdpRepair, self.fsdp)
@@ -356,11 +254,10 @@ class StepController:
         fsdp.before_reduce_scatter(unit)
 
     @_entry_point()
-    def _on_collective(self, call: TorchCall) -> None:
-        repair = cast(GradientRepair, self.repair)
-        is_pairwise = call.name in backend.POINT_TO_POINT
+    def _on_collective(self, repair: GradientRepair, call: TorchCall) -> None:
         self._before_communication(call)
         if call.name != backend.MONITORED_BARRIER:
+            is_pairwise = call.name in backend.POINT_TO_POINT
             repair.note_collective(call.args[0], is_pairwise)
             if repair.reducer.is_prepared and self.trace.in_backward and not is_pairwise:
                 # So the order on record is the same, whichever parameter a rank reaches first.
@@ -401,7 +298,7 @@ class StepController:
     def _send_losses(self, exchange: Exchange, lacks_graph: bool) -> None:
         if self.obstacle is not None and self.progress.in_step:
             self._consistency.post()  # no vote will follow backward
-        with self._loss_lock:
+        with self._losses.lock:
             pending = self._losses.pending
             if len(pending) >= MOST_PENDING or (pending and not self.progress.in_step):
                 self.collect_losses(pending[0].run)
@@ -412,7 +309,7 @@ class StepController:
     @_entry_point()
     def collect_losses(self, up_to: float = math.inf) -> None:
         """Wait for those of the first ``up_to`` steps."""
-        with self._loss_lock:  # a logging thread may be the one that reads
+        with self._losses.lock:
             for exchange in iter(lambda: self._losses.finish(up_to), None):
                 self.finite.read(exchange)
                 if exchange.is_training:
@@ -518,13 +415,15 @@ class StepController:
         if self._is_time_to_reduce(repair, call):
             self._reduce(repair)
 
-    @_entry_point(lambda self, *given: self._is_time_to_reduce_unguarded(*given))
+    @_entry_point(
+        lambda self, repair, call: repair.is_due_unguarded(self.finish_deferred_reduction, call)
+    )
     def _is_time_to_reduce(self, repair: GradientRepair, call: Backward) -> bool:
         reducer = repair.reducer
         if not repair.end_backward(call):
             return False  # another model's
         if repair.needs_second_reduction():
-            with self._loss_lock:  # raises unless all ranks do this
+            with self._losses.lock:  # raises unless all ranks do this
                 exchange = Exchange(LogVars.pending({}), self.progress.now, False)
                 self._losses.start(exchange, self._place(reduces_again=True))
             self.collect_losses()
@@ -547,7 +446,7 @@ class StepController:
 
     def _reduce(self, repair: GradientRepair) -> None:
         reducer = repair.reducer
-        # No peer updates without our vote, so none builds on an update that we have undone.
+        # Before the vote. Peers need it for their next update, so none passes one that we undo.
         self._check_earlier_steps(min(self._reduced_at, self.progress.steps_run - 1))
         self._reduced_at = self.progress.steps_run
         self._before_vote(repair)
@@ -594,7 +493,10 @@ class StepController:
         self._consistency.note_reduction()
         repair.end_reduction()
 
-    @_entry_point(lambda self, *given: self._commit_without_votes(*given), is_for_votes=True)
+    @_entry_point(
+        lambda self, reducer, _, old: self._has_vote_bug and reducer.commit_without_votes(old),
+        is_for_votes=True,
+    )
     def _commit(self, reducer: ReducerDriver, votes: Votes, old: SavedGradients) -> None:
         reducer.commit(votes, old)
 
@@ -655,7 +557,11 @@ class StepController:
 
     @property
     def _may_check_later(self) -> bool:
-        """A step can only be dropped at once. And without votes, nothing holds the peers back."""
+        """Whether the check for NaN may be read in a later step.
+
+        Not if steps can be dropped, which must be decided within the step. Nor without votes, which
+        keep the peers from running ahead.
+        """
         is_held_back = not (self._peers.skips or self.obstacle or self.fsdp)
         return self._setup.host.marks_steps and is_held_back
 
@@ -681,7 +587,7 @@ class StepController:
         self._judge_losses(math.inf)
 
     def _judge_losses(self, up_to: float) -> None:
-        with self._loss_lock:
+        with self._losses.lock:
             has_fault = self.finite.judge_postponed(up_to)
         if has_fault:
             self.weight_checker.require_finite()
@@ -693,8 +599,11 @@ class StepController:
             self._check_earlier_steps(0)
 
     def _before_communication(self, call: TorchCall) -> None:
-        """Collects the earlier losses. An operator that holds the GIL behind this call would
-        keep our threads from sending them, and a peer that reads its logs from joining."""
+        """Finish exchanging the losses of earlier steps, ahead of this collective.
+
+        Otherwise an operator could hold the GIL while it waits for the collective, and block our
+        sending thread. A peer that waits for those losses would then never reach the collective.
+        """
         if self._unaveraged.found is not None:
             self._unaveraged.note_collective(calls.tensors_in(call.args))
         if self.finite.is_behind and self.weight_checker.is_training_thread:
@@ -737,7 +646,10 @@ class StepController:
         self._queue.queue_undo()
 
     def check_unless_undo_is_queued(self) -> None:
-        """Even then, the GPU has been at work while the host ran the optimizer."""
+        """Wait for the check, unless the GPU undoes a bad update by itself.
+
+        The wait is short, since the check ran during ``optimizer.step()``.
+        """
         if not self._queue.undoes_itself:
             self._check_earlier_steps(0)
 
@@ -821,78 +733,20 @@ class StepController:
         if not skipper.has_dropped_already:
             # Else the traceback keeps the step's activations, and memory stays short.
             traceback.clear_frames(error.__traceback__)
-            self._leave_failed_step()
+            skipper.count_drop(self._failed_step.leave())
         skipper.roll_back()
-        self._capture_drop(error)
+        self.capturer.write_drop(skipper.causes, error, skipper.log.count)
         self.finite.forget()
         self.report.forget_step()
         return True
-
-    def _capture_drop(self, error: BaseException) -> None:
-        causes = self.skipper.causes
-        guilty = sorted(causes)[:MOST_CAPTURED_RANKS]
-        if self.rank in guilty and self.skipper.log.count <= MOST_CAPTURED_DROPS:
-            cause = causes[self.rank]
-            self.capturer.note_error(error)
-            is_first, has_raised = self.rank == guilty[0], cause.failure is not None
-            request = self._capture_request(cause.without_message, has_raised, is_first)
-            replay = self.capturer.write(request)
-            if replay and is_first:
-                text = f'mmddp_guard: to run step {request.step} again: {replay}'
-                logging.getLogger('mmddp_guard').warning('%s', printable(text))
-        self.capturer.forget()
-
-    def _leave_failed_step(self) -> None:
-        """Each rank joins the collectives that its peers have launched, until all have given up."""
-        skipper, repair = self.skipper, self.repair
-        if not skipper.has_peers:
-            reports = {self.rank: skipper.give_up()}
-            if repair is not None:
-                repair.reset_alone()
-        else:
-            with self.trace.leaving_failed_step(self.progress.steps):
-                with self._loss_lock:
-                    self._losses.abandon()
-                if repair is None:
-                    reports = {self.rank: skipper.give_up()}
-                    skipper.catch_up(reports, lambda: None)
-                else:
-                    reports = self._catch_up_with_buckets(repair)
-                self._channel.forget_failed_step()
-                self._consistency.forget()
-        if self.fsdp is not None:
-            self.fsdp.reset()
-        skipper.count_drop(reports)
-
-    def _catch_up_with_buckets(self, repair: GradientRepair) -> dict[int, FailureReport]:
-        skipper, reducer = self.skipper, repair.reducer
-
-        def flush_reducer() -> None:
-            self.trace.begin_reduction(self.progress.steps_run)
-            reducer.flush()
-            self.trace.end_reduction()
-
-        with repair.running_backward():
-            has_begun = reducer.has_begun
-            if has_begun:  # the peers must know that this rank will reduce
-                self.trace.begin_reduction(self.progress.steps_run)
-            reports = {self.rank: skipper.give_up(reducer.must_hold, reducer.has_launched_all)}
-            if has_begun:
-                flush_reducer()
-            skipper.catch_up(reports, flush_reducer)
-            if any(report.lost_its_wait for report in reports.values()):
-                # That rank's reducer still expects gradients. Only a whole reduction ends that.
-                flush_reducer()
-            repair.reset(must_hold=any(report.must_hold for report in reports.values()))
-        return reports
 
     @_entry_point(lambda self, _: self.repair and self.repair.end_step())
     def end_step(self, step: Step) -> None:
         self._note_repairs([] if self.repair is None else self.repair.end_step(), step)
         is_behind = self.finite.is_behind or self._queue.check is not None
         self.capturer.end_step(is_checked=not is_behind)
-        self._sampling.end_step(self._has_batch)
-        self._loaders.wants_hashes = self._sampling.wants_samples
+        self._sampling.end_step(self.batches.has_forward)
+        self.batches.loaders.wants_hashes = self._sampling.wants_samples
         if self.trace.recorder is not None:
             self.trace.recorder.all_reduces.keeps_earlier = is_behind
         if self.repair is not None and self.report.is_time_to_name_unused:
@@ -958,6 +812,82 @@ class StepController:
             self.weight_checker.require_finite(on_all_ranks=True)
             self._unaveraged.stop_if_apart()
 
+    # Setting up, and closing.
+
+    def _announce(self) -> None:
+        self._has_announced = True
+        self.report.announce(self.obstacle, self.skipper.is_on)
+
+    def _build_parts(self, setup: Setup, optimizer: Optimizer | None, repairs: bool) -> None:
+        peers, channel, patches = self._peers, self._channel, self._patches
+        weights, state, warn = self._weights, self._state, self.report.warn
+        stopper = Stopper(self.rank, peers.tracer, self._saver, setup.logger, not self.obstacle)
+        self._stopper = stopper
+        self.repair: GradientRepair | None = None
+        if repairs and weights.ddp is not None:
+            self.repair = GradientRepair(
+                weights.ddp, channel, patches, self._on_gradient_ready, self._release_buckets
+            )
+            self.trace.follow(weights.ddp)
+        self.fsdp = (
+            FsdpRepair(weights.module, channel, self.trace.recorder) if weights.has_units else None
+        )
+        self._static_graph: StaticGraphCheck | None = None
+        if self.obstacle == 'static_graph' and weights.ddp is not None:
+            self._static_graph = StaticGraphCheck(weights.ddp, self.rank, patches)
+        sees_forward = weights.ddp is not None or self.fsdp is not None
+        self.batches = BatchTracker(self.progress, self.trace, self.capturer, patches, sees_forward)
+        self._sampling = SamplingCheck(channel, self.progress, warn)
+        self._settings = SettingsCheck(state, channel, stopper, setup.host.marks_steps)
+        self._copier = HostCopier()
+        self._losses = LossExchange(channel, self._copier, self._keep_batch)
+        self._consistency = ConsistencyCheck(channel, self.trace.recorder, peers.lockstep)
+        self.finite = FiniteChecker(state, channel, stopper, warn)
+        self.finite.has_scaler = hasattr(optimizer, '_amp_stash') or self.obstacle == 'DeepSpeed'
+        self._queue = UpdateQueue(state, self.finite, self._saver, setup.host)
+        self.weight_checker = WeightChecker(state, channel, stopper, warn)
+        self.weight_checker.install(patches, self.trace.recorder)
+        self._unaveraged = self.weight_checker.unaveraged
+        drop_log = DropLog(warn, stopper.folder, writes=self.report.is_first)
+        self.skipper = StepSkipper(state, stopper, drop_log, peers.skips)
+        if peers.alarms is not None and self.trace.recorder is not None:
+            self.skipper.connect(channel, peers.alarms, self.trace.recorder, patches)
+        if self.fsdp is not None and not self.fsdp.can_reset:
+            self.skipper.obstacle_to_exceptions = "this torch's FSDP2 cannot leave a step half-way"
+        self._failed_step = FailedStep(
+            self.progress,
+            self.skipper,
+            self.repair,
+            self.fsdp,
+            channel,
+            self._losses,
+            self._consistency,
+            self.trace,
+        )
+        self.optimizer_gate = OptimizerGate(self.updates, self, patches)
+        self.optimizer_gate.follow(optimizer, always_steps=True)
+
+    def _subscribe(self) -> None:
+        patches, recorder = self._patches, self.trace.recorder
+        TorchEvents.backward.subscribe(patches, Order.STEP, self._on_backward)
+        TorchEvents.save.listen(patches, Order.STEP, self._check_last_update)
+        TorchEvents.destroy_group.listen(patches, Order.STEP, self._check_last_update)
+        TorchEvents.join_exit.subscribe(patches, Order.STEP, _on_join_exit)
+        if self.repair is not None:
+            TorchEvents.rebuild_buckets.subscribe(patches, Order.STEP, self._on_forward)
+            on_collective = functools.partial(self._on_collective, self.repair)
+            TorchEvents.collective.listen(patches, Order.STEP, on_collective)
+            TorchEvents.ddp_broadcast.listen(patches, Order.STEP, self._before_communication)
+            TorchEvents.prepare_for_backward.subscribe(patches, Order.STEP, self._on_forward_end)
+        elif self._weights.ddp is not None:
+            TorchEvents.rebuild_buckets.listen(patches, Order.STEP, self._on_unrepaired_forward)
+        if self.fsdp is not None:
+            TorchEvents.fsdp_forward.listen(patches, Order.STEP, self._on_fsdp_forward)
+            TorchEvents.fsdp_unshard.subscribe(patches, Order.STEP, self._on_fsdp_unit)
+            TorchEvents.fsdp_reduce.subscribe(patches, Order.STEP, self._on_fsdp_unit)
+        if recorder is not None and (self._peers.lockstep or self._peers.alarms):
+            recorder.launches.listen(patches, Order.STEP, self._on_launch)
+
     def close(self, at_exit: bool) -> None:
         """It waits for no peer without a limit."""
         has_failed = sys.exc_info()[0] is not None or hasattr(sys, 'last_value')
@@ -1006,24 +936,6 @@ class StepController:
             report_bug(lost, error)
         elif not was_disabled:
             self.report.warn(f'mmddp_guard: the guard on another rank has failed, so {lost}.')
-
-    def _is_time_to_reduce_unguarded(self, repair: GradientRepair, call: Backward) -> bool:
-        reducer = repair.reducer
-        if repair.needs_second_reduction():
-            reducer.reopen()
-        if not repair.has_unreduced_gradients:
-            return reducer.is_owed and repair.total_ran
-        if repair.total_ran or reducer.would_finish_unguarded():
-            return True
-        if not call.retain_graph:
-            repair.defer(self.finish_deferred_reduction)
-        return False
-
-    def _commit_without_votes(self, reducer: ReducerDriver, _: object, old: SavedGradients) -> None:
-        """The peers may have had all votes. A parameter that none used has an average of zero."""
-        for index in old if self._has_vote_bug else ():
-            if not reducer.parameters.tensors[index].grad.abs().sum():  # type: ignore[union-attr]
-                reducer.parameters.restore_gradients({index: old[index]})
 
     def _reduce_unguarded(self) -> None:
         """Where a disabled guard has left gradients for a backward that never came."""

@@ -135,7 +135,7 @@ class FiniteChecker:
             self._flags_since_update.append(self._flags)
             if clear_nan and not all(map(bool, self._flags)):
                 for gradient in filter(backend.has_own_data, self._weights.gradients()):
-                    gradient.zero_()  # type: ignore[union-attr]
+                    gradient.zero_()
 
     def postpone(self) -> bool:
         """Leave this step's losses to ``judge_postponed``, if they alone tell all ranks enough."""

@@ -85,6 +85,9 @@ class LossExchange:
 
     Args:
         on_nonfinite: Called before a total that is not finite is sent, on any thread.
+
+    Attributes:
+        lock: For its callers, since a logging thread may be the one that reads ``log_vars``.
     """
 
     def __init__(
@@ -93,6 +96,7 @@ class LossExchange:
         self._channel, self._copier, self._on_nonfinite = channel, copier, on_nonfinite
         self._pending: collections.deque[tuple[Exchange, int, Future[None]]] = collections.deque()
         self._failure: GuardError | None = None
+        self.lock = threading.RLock()
         self._send_lock, self._attempt = threading.Lock(), 0
 
     @property

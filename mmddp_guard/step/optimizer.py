@@ -138,7 +138,7 @@ class OptimizerGate:
 
     def _try_update(self, optimizer: Optimizer, step: Original) -> object:
         """With gradients that are not finite, for a ``step`` that may deal with those itself."""
-        parameters = [p for group in optimizer.param_groups for p in group['params']]
+        parameters = backend.parameters_in(optimizer.param_groups)
         weights, was_whole = [p.detach().clone() for p in parameters], self._updates.is_whole
         state = {key: copy.deepcopy(own) for key, own in optimizer.state.items()}
         tables = [(table, dict(table)) for table in (vars(optimizer), *optimizer.param_groups)]
@@ -201,7 +201,7 @@ class OptimizerGate:
         is_stock = type(optimizer).step.__module__.startswith('torch.optim')
         is_untouched, has_checked = is_stock or not self._controller.has_new_gradients, False
         groups = () if is_stock else getattr(optimizer, 'param_groups', ())
-        parameters = [p for group in groups for p in group['params']]
+        parameters = backend.parameters_in(groups)
         marks = backend.edit_marks(parameters)
 
         @functools.wraps(closure)

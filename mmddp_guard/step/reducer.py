@@ -234,6 +234,12 @@ class ReducerDriver:
         self.must_hold = self._wants_hold = any(vote.hold for vote in votes.values())
         self._votes, self._idle = votes, frozenset()
 
+    def commit_without_votes(self, saved: SavedGradients) -> None:
+        """The peers may have had all votes. A parameter that none used has an average of zero."""
+        for index, old in saved.items():
+            if not self.parameters.tensors[index].grad.abs().sum():  # type: ignore[union-attr]
+                self.parameters.restore_gradients({index: old})
+
     def _repairs(self, votes: Votes) -> Iterator[Repair]:
         # With find_unused_parameters, a part that all ranks skip is meant to be skipped.
         intended: frozenset[int] = frozenset()

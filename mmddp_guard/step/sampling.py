@@ -14,7 +14,7 @@ from mmddp_guard.diagnosis.sampling import DuplicateBatches, EpochStart, Overlap
 from mmddp_guard.errors import failsafe
 from mmddp_guard.records import codec
 from mmddp_guard.state import Progress
-from mmddp_guard.step.loaders import Epoch, Loaded
+from mmddp_guard.step.batches import Epoch, Loaded
 
 _EPOCHS, _SAMPLES = 'epochs', 'samples'
 _MOST_RANKS, _MOST_SAMPLES, _MOST_STEPS, _STEPS_TO_WAIT = 8, 4096, 2048, 64

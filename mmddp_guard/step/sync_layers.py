@@ -8,7 +8,6 @@ rank that has such a layer waits for the answers.
 
 from __future__ import annotations
 
-import collections
 import functools
 import hashlib
 import threading
@@ -59,7 +58,7 @@ class SyncLayers:
         self._channel = channel
         self._members: dict[ProcessGroup, Members] = {}
         # All members launch a group's collectives in one order, so their count names a call.
-        self._counts: collections.Counter[Members] = collections.Counter()
+        self._counts: dict[Members, int] = {}
         self._calls: dict[Members, dict[int, _SyncedCall]] = {}
         self._running = _RunningFunction()
         self._functions: set[tuple[str, str]] = set()
@@ -117,7 +116,7 @@ class SyncLayers:
         return {call.node for calls in self._calls.values() for call in calls.values()} - {None}
 
     def _unused_everywhere(self, members: Members, unused: set[int]) -> set[int]:
-        channel, now = self._channel, self._counts[members]
+        channel, now = self._channel, self._counts.get(members, 0)
         topic, peers = _topic(members), channel.peers & members
         channel.discard(topic, lambda data: _read(data).collectives_so_far < now)
         own = codec.dumps(UnusedLayers(now, tuple(sorted(unused))))

@@ -16,7 +16,7 @@ from mmddp_guard.records import codec
 from mmddp_guard.recovery.stop import Stopper
 from mmddp_guard.state import TrainingState
 from mmddp_guard.step.messages import AfterUpdate
-from mmddp_guard.wording import printable
+from mmddp_guard.wording import indented
 
 _TOPIC = 'after update'
 _SECONDS, _MOST_UPDATES = 2.0, 32
@@ -96,7 +96,7 @@ class UnaveragedCheck:
                 self._unreduced = {}
 
     def _say(self, lines: list[str]) -> None:
-        self._warn('\n  '.join(map(printable, lines)))
+        self._warn(indented(lines))
 
     def _notice_averaging(self) -> None:
         if self.found is not None and self._stopper.saver.have_weights_changed():

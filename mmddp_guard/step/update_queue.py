@@ -6,8 +6,8 @@ from concurrent import futures
 
 from torch.optim import Optimizer
 
-from mmddp_guard.recovery.backup import Backup, can_be_undone
 from mmddp_guard.recovery.checkpoint import EmergencySaver, UncheckedUpdate
+from mmddp_guard.recovery.queued_updates import Backup, can_be_undone
 from mmddp_guard.state import TrainingState
 from mmddp_guard.step.connect import HostSettings
 from mmddp_guard.step.finite import FiniteChecker, QueuedCheck

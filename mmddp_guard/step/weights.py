@@ -24,7 +24,7 @@ from mmddp_guard.step.messages import Fingerprint, FiniteWeights, NormStatistics
 from mmddp_guard.step.unaveraged import UnaveragedCheck
 from mmddp_guard.tracing.all_reduces import WeightAveraging
 from mmddp_guard.tracing.recorder import Recorder
-from mmddp_guard.wording import by_module, printable
+from mmddp_guard.wording import by_module, indented
 
 _DEEPEST = 4
 _FINITE, _NORMS = 'finite weights', 'norm statistics'
@@ -96,7 +96,7 @@ class WeightChecker:
     def _say_once(self, key: str, lines: list[str]) -> None:
         if key not in self._told:
             self._told.add(key)
-            self._warn('\n  '.join(map(printable, lines)))
+            self._warn(indented(lines))
 
     def compare(self) -> None:
         """Every rank must call it."""

@@ -99,33 +99,36 @@ class DictKeyFinder:
 
     def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal
-        self._has_dict: dict[int, bool] = {}
-        self._has_key: dict[int, bool] = {}
+        self.sites_without_dict: set[int] = set()
+        self.sites_without_key: set[int] = set()
+        self._with_dict: set[int] = set()
+        self._with_key: set[int] = set()
         self._loop: tuple[object, Stacked] = (None, Stacked('', 0, ()))
 
     def note(self, lane: str, number: int, length: int, site: KnownSite) -> None:
         """Before the launch, since gloo aborts the process when sizes differ."""
-        if length <= _MOST_KEYS and self._has_dict.get(site.digest, True):
+        if length <= _MOST_KEYS:
             keys = _keys_nearby(length)
-            if len(self._has_dict) < _MOST_SITES:
-                self._has_dict.setdefault(site.digest, bool(keys))
+            _sort_once(site, bool(keys), self._with_dict, self.sites_without_dict)
             if keys:
                 self._journal.write(Note.STACKED, Stacked(lane, number, keys))
 
     @failsafe('a verdict may lack the keys of a dict')
     def note_key(self, lane: str, number: int, site: KnownSite) -> None:
         """For a line that may run once for each key. The note has the first call's number."""
-        if not self._has_key.get(site.digest, True):
-            return
         key = _key_nearby()
-        if len(self._has_key) < _MOST_SITES:
-            self._has_key.setdefault(site.digest, bool(key))
+        _sort_once(site, bool(key), self._with_key, self.sites_without_key)
         place, note = self._loop
         if place != (lane, self._journal.moment):
             place, note = (lane, self._journal.moment), Stacked(lane + BY_KEY, number, ())
         if key and len(note.keys) < _MOST_KEYS and key not in note.keys:
             self._loop = place, note._replace(keys=(*note.keys, key))
             self._journal.write(Note.STACKED, self._loop[1])
+
+
+def _sort_once(site: KnownSite, has_one: bool, having: set[int], lacking: set[int]) -> None:
+    if site.digest not in having and len(having) + len(lacking) < _MOST_SITES:
+        (having if has_one else lacking).add(site.digest)
 
 
 def _key_nearby() -> str:

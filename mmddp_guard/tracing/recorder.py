@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from typing import Callable, Iterator, NamedTuple, Sequence, TypeVar
+from typing import Callable, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -31,6 +31,7 @@ from mmddp_guard.tracing.exits import ExceptionLog, is_follow_on
 _PAIRWISE = backend.POINT_TO_POINT
 _SUMS = ('all_reduce', 'reduce')
 _MOST_STREAMS = 64
+_OWN_FRAMES = 3  # a handler, its event and the patch; too few would only cost time
 _T = TypeVar('_T')
 _DIGESTS = 2**61
 _NO_ENTRY, _NO_CALL = -(2**40), calls.known(Call(''))
@@ -41,7 +42,7 @@ _TOO_MANY_LANES = (
 )
 # Looked up once: these are on the way of every collective.
 _CALLING, _LAUNCHED, _WAITING = State.CALLING, State.LAUNCHED, State.WAITING
-_QUEUED, _FINISHED = State.QUEUED, State.FINISHED
+_QUEUED, _FINISHED, _FILLING, _FORWARD = State.QUEUED, State.FINISHED, State.FILLING, Phase.FORWARD
 _exc_info, _get_ident, _clock = sys.exc_info, threading.get_ident, time.perf_counter
 
 
@@ -101,7 +102,7 @@ class Recorder:
         self.extends_timeouts = False
         self._unit = ''
         self.launches: Event[Launch, None] = Event()
-        self._failures, self._stacks = failures, DictKeyFinder(journal)
+        self._failures, self._keys = failures, DictKeyFinder(journal)
         self._lanes: dict[str, LaneState | None] = {}
         self._groups: weakref.WeakKeyDictionary[ProcessGroup, LaneState | None] = (
             weakref.WeakKeyDictionary()
@@ -197,12 +198,14 @@ class Recorder:
     def count_unseen(self, only: LaneState | None = None) -> None:
         """Count collectives from C++, such as functional ones. A peer may pair ours with them."""
         for lane in self._compared() if only is None else (only,):
-            count = lane.new_launches()
-            if count > 0 and lane.has_pairs and not self.in_backward:
-                self.mark_unordered(lane)
-            elif count > 0 and not (self.in_backward or lane.is_unordered):
-                self.journal.count(lane.index, count)
-                lane.add_unseen(count)
+            self._add_unseen(lane, lane.new_launches())
+
+    def _add_unseen(self, lane: LaneState, count: int) -> None:
+        if count > 0 and lane.has_pairs and not self.in_backward:
+            self.mark_unordered(lane)
+        elif count > 0 and not (self.in_backward or lane.is_unordered):
+            self.journal.count(lane.index, count)
+            lane.add_unseen(count)
 
     def skip_unseen(self, only: LaneState | None = None) -> None:
         """Those since the last look belong to a call on record, or to DDP's reducers."""
@@ -223,8 +226,9 @@ class Recorder:
     ) -> OpenEntry:
         journal, entry = self.journal, OpenEntry()
         site = site or self.sites.here()
-        if state is not State.FILLING:  # by then, DDP may have launched buckets
-            self.count_unseen(lane)
+        unseen = state is not _FILLING and lane.new_launches()  # DDP may have launched buckets
+        if unseen:
+            self._add_unseen(lane, unseen)
         flags = UNWINDING if _exc_info()[1] is not None and self._failures.note_in_flight() else 0
         background = not (self.in_backward or _get_ident() == self.training_thread)
         if background or lane.launching:
@@ -254,20 +258,23 @@ class Recorder:
 
     @failsafe(_UNRECORDED, lambda self, *_: self._fail() or (_NO_CALL, None))
     def _read_call(
-        self, operation: str, call: TorchCall, lane: LaneState
+        self,
+        operation: str,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        ranks: Sequence[int],
     ) -> tuple[KnownCall, Tensor | None]:
-        return calls.read_call(operation, call.args[1:], call.kwargs, lane.ranks)
+        return calls.read_call(operation, args, kwargs, ranks)
 
     @failsafe('a verdict may lack the keys of a dict, or the source of a NaN')
     def _note_sum(
         self, lane: LaneState, call: Call, site: KnownSite, tensor: Tensor | None
     ) -> None:
-        if call.shapes and call.shapes[0]:
-            self._stacks.note(lane.name, lane.calls, call.shapes[0][0], site)
-        phase = self.journal.phase
+        if call.shapes and call.shapes[0] and site.digest not in self._keys.sites_without_dict:
+            self._keys.note(lane.name, lane.calls, call.shapes[0][0], site)
         if tensor is None or self.in_backward:
             return
-        if phase is Phase.FORWARD:
+        if self.journal.phase is _FORWARD:
             self.all_reduces.note_in_forward(tensor, call, site.site, lane.ranks)
         else:
             self.all_reduces.note_after_update(tensor)
@@ -347,36 +354,35 @@ class Recorder:
         return digests
 
     def _on_collective(self, proceed: Proceed, torch_call: TorchCall) -> object:
-        method, (group, *args), kwargs = torch_call
-        operation = calls.operation_of(method)
-        is_pairwise = operation in _PAIRWISE
-        latest, lane = self._latest_group
+        method, args, kwargs = torch_call
+        group, (latest, lane) = args[0], self._latest_group
         if self.active and latest() is not group:
             lane = self.lane_of(group)
         if lane is None or not self.active:
             return proceed(torch_call)
-        call, tensor = self._read_call(operation, torch_call, lane)
+        operation, whole, in_backward = calls.operation_of(method), lane, self.in_backward
+        call, tensor = self._read_call(operation, args[1:], kwargs, lane.ranks)
         if self._unit:
             call = self.known(call.call._replace(unit=self._unit))
         if operation == backend.MONITORED_BARRIER:
             return self.blocking(lane, call.call, None, lambda: proceed(torch_call))
-        whole = lane
-        if is_pairwise:
+        if operation in _PAIRWISE:
             lane.has_pairs = True
             self.count_unseen(lane)
-            lane = self._pair(group, lane, call.call, tensor, backend.tag_of(args, kwargs))
+            lane = self._pair(group, lane, call.call, tensor, backend.tag_of(args[1:], kwargs))
             if lane is None:
                 return proceed(torch_call)
-        in_autograd_thread = self.in_backward and _get_ident() != self.training_thread
-        site = self.sites.here(self.backward_site if in_autograd_thread else None)
-        if not (self.in_backward or is_pairwise):
-            self._stacks.note_key(lane.name, lane.calls, site)
+        in_autograd_thread = in_backward and _get_ident() != self.training_thread
+        site = self.sites.here(self.backward_site if in_autograd_thread else None, _OWN_FRAMES)
+        if lane is whole and not (in_backward or site.digest in self._keys.sites_without_key):
+            self._keys.note_key(lane.name, lane.calls, site)
         if operation in _SUMS:
             self._note_sum(lane, call.call, site, tensor)
         # NCCL's barrier waits inside the call.
         blocks = operation == 'barrier' and not backend.caller_asked_for_async()
         entry = self.enter(lane, call, _WAITING if blocks else _CALLING, tensor, site)
-        self.announce(entry, None, method)
+        if self.launches.has_subscribers:
+            self.announce(entry, None, method)
         lane.launching, started = True, blocks and _clock()
         try:
             work = proceed(torch_call)
@@ -388,7 +394,7 @@ class Recorder:
             raise
         finally:
             lane.launching = False
-            self.skip_unseen(whole)
+            whole.new_launches()
         if blocks and not entry.background:
             self.journal.waited += _clock() - started
         if work is None:

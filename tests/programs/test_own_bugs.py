@@ -19,7 +19,7 @@ from tests.support.marks import slow
 
 PLACES = [
     'tracing.calls:read_call',
-    'records.stacks:SiteCache._learn',
+    'records.stacks:site_of',
     'records.ring:JournalWriter.append',
     slow('records.ring:JournalWriter._put'),
     'tracing.all_reduces:DictKeyFinder.note',

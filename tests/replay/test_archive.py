@@ -7,6 +7,7 @@ import json
 import subprocess
 import types
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 from mmddp_guard import samples
 from mmddp_guard.backend import archive
+from mmddp_guard.records import captures
 
 Pair = collections.namedtuple('Pair', 'left right')
 
@@ -108,3 +110,22 @@ def test_selecting_keeps_each_samples_parts_together(count, data):
     images, targets = samples.select((rows, {'boxes': each, 'size': 3}), [at], count)
     assert (images.tolist(), targets['size']) == ([at], 3)
     assert [own.tolist() for own in targets['boxes']] == [[at] * count]
+
+
+def test_older_runs_are_not_read_for_the_latest_capture(tmp_path, monkeypatch):
+    """They may be another user's."""
+    old, new = (tmp_path / 'mmddp_guard' / f'2026010{n}-000000.000-00000000' for n in (1, 2))
+    old.mkdir(parents=True)
+    new.mkdir()
+    capture, iterdir = new / captures.batch_name(3, 0), Path.iterdir
+    capture.touch()
+
+    def refuse_old(folder):
+        if folder.name == old.name:
+            raise PermissionError(13, 'Permission denied')
+        return iterdir(folder)
+
+    monkeypatch.setattr(Path, 'iterdir', refuse_old)
+    monkeypatch.chdir(tmp_path)
+    assert captures.latest_under(str(tmp_path)) == [capture]
+    assert captures.latest_under('') == [capture.relative_to(tmp_path)]

@@ -1,4 +1,4 @@
-"""Follows the program's data loaders, to tell which batch and which epoch a step has."""
+"""Tells which batch and which epoch a step has, from its forward and the program's data loaders."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ import sys
 import threading
 import traceback
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 from mmddp_guard import backend, samples
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.errors import failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.records.stacks import is_ours
+from mmddp_guard.recovery.capture import Capturer
 from mmddp_guard.samples import Image
+from mmddp_guard.state import Progress
+from mmddp_guard.tracing.steps import StepTracer
 
 _MOST_AHEAD = 2
 _REPEATS = re.compile(r'Repeat|Balanced|Weighted|ClassAware|MultiSource|RASampler')
@@ -48,6 +51,58 @@ class Epoch:
         self.fetched = self.used = self.ahead = 0
         self.is_over = False
         self.caller: object = None
+
+
+class BatchTracker:
+    """Names the step's samples for a verdict, and keeps its batch for a replay.
+
+    Args:
+        sees_forward: ``find`` will be called.
+
+    Attributes:
+        has_forward: The open step has had one.
+    """
+
+    def __init__(
+        self,
+        progress: Progress,
+        trace: StepTracer,
+        capturer: Capturer,
+        patches: Patches,
+        sees_forward: bool,
+    ) -> None:
+        self._progress, self._trace, self._capturer = progress, trace, capturer
+        self._sees_forward, self.has_forward = sees_forward, False
+        self.loaders = LoaderTracker(patches)
+
+    def name(self, images: Sequence[Image], ends_epoch: bool = False) -> None:
+        progress = self._progress
+        progress.batch = progress.batch._replace(images=tuple(images), ends_epoch=ends_epoch)
+        self._trace.describe_batch(progress.batch)
+
+    @failsafe(_UNNAMED)
+    def keep_given(self, batch: object) -> None:
+        self._capturer.keep(batch)
+        if not self._sees_forward:
+            self.name(samples.images_in(batch))
+
+    @failsafe(_UNNAMED, lambda *_: (None, Loaded([], [])))
+    def find(
+        self, arguments: Callable[[], backend.Arguments | None]
+    ) -> tuple[Epoch | None, Loaded]:
+        """At a step's first forward. What the host or the loop has said comes first."""
+        self.has_forward, batch = True, self._progress.batch
+        epoch, loaded = self.loaders.take()
+        if self._capturer.wants_batch or not batch.images:
+            args, kwargs = arguments() or ((), {})
+            self._capturer.keep(args, kwargs)
+            given = [] if batch.images else samples.images_in([*args, kwargs])
+            # The loader's are the same, or else this step has a batch from elsewhere.
+            is_same = not given or given[0][0] in (name for name, _ in loaded.images[:1])
+            if not batch.images and (given or loaded.images):
+                self.name(loaded.images if is_same else given, batch.ends_epoch)
+        self._capturer.note_autocast()
+        return epoch, loaded
 
 
 class LoaderTracker:
