@@ -9,7 +9,7 @@ from torch import nn
 
 from mmddp_guard import Guard, GuardError
 from mmddp_guard.backend import tensors
-from mmddp_guard.recovery import backup
+from mmddp_guard.recovery.queued_updates import Backup
 from tests.programs.small import Job, at, batch, squares
 from tests.support import gpu, launch, loop, verdicts
 
@@ -35,7 +35,7 @@ def train(
     net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 4))
     net[0].bias.requires_grad_(undo != 'by the host')
     if undo == 'without memory':
-        backup.Backup.take = lambda _: None
+        Backup.take = lambda _: None
     model, optimizer = (
         loop.wrap(net, broadcast_buffers=False),
         OPTIMIZERS[optimizer](net.parameters()),

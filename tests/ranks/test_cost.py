@@ -1,12 +1,14 @@
 """What a healthy step must not add. Times belong to the benchmark; these are counts."""
 
 import contextlib
+import sys
 
 import pytest
 import torch
 from torch import nn
 
 from mmddp_guard import Guard, GuardError
+from mmddp_guard.records.stacks import is_ours
 from tests.support import checks, faults, gpu, launch, loop, toy, verdicts
 
 
@@ -46,6 +48,44 @@ def test_no_kernel_for_each_parameter():
 
 def _both_sizes():
     return extra_operations(3), extra_operations(30)
+
+
+def lines_of_a_step(layers, on_bad_step):
+    """Those of the guard's source that the training thread runs."""
+    model = loop.wrap(nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))))
+    optimizer, counts = torch.optim.AdamW(model.parameters()), []
+    guard = Guard(model, optimizer, '.', on_bad_step=on_bad_step)
+
+    def trace(frame, event, _):
+        counts[-1] += event == 'line'
+        waits = frame.f_globals.get('__package__') == 'mmddp_guard.comm'  # so its lines vary
+        return trace if is_ours(frame.f_code.co_filename) and not waits else None
+
+    for _ in range(14):
+        counts.append(0)
+        if launch.on_gpu():
+            gpu.occupy(0.5)
+        sys.settrace(trace)
+        with guard.step():
+            loss = model(torch.ones(1, 2, device=launch.device())).sum()
+            guard.parse_losses({'loss': loss})[0].backward()
+            optimizer.step()
+        sys.settrace(None)
+    guard.close()
+    return counts[-3:]
+
+
+def _lines_for_each_parameter(on_bad_step):
+    few, many = (lines_of_a_step(layers, on_bad_step) for layers in (2, 202))
+    return (min(many) - max(few)) / 400
+
+
+@pytest.mark.skipif(toy.TORCH < (2, 3), reason='older torch lacks kernels for many tensors')
+@pytest.mark.parametrize('on_bad_step', ['stop', 'skip'])
+def test_no_python_for_each_parameter_but_its_hook(on_bad_step):
+    hook = 0 if launch.on_gpu() else 3  # on a GPU it runs in autograd's thread
+    for lines in launch.run(2, _lines_for_each_parameter, on_bad_step):
+        assert round(lines) == hook
 
 
 def buckets_after_a_dropped_first_step():
