@@ -124,14 +124,14 @@ def _may_be_removed(layer: _Layer) -> bool:
     return is_lasting or any(other.previous is layer.value for other in list(_layers))
 
 
-def unpatched(function: object) -> Any:
+def unpatched(function: object) -> object:
     """The function as it was before any ``Patches.wrap``. Other decorators stay on."""
     while inspect.isfunction(function) and function in _replacements:
         function = vars(function)['__wrapped__']
     return function
 
 
-def _unbound(owner: object, name: str) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
+def _unbound(owner: object, name: str) -> tuple[Callable[..., object], Callable[[Any], object]]:
     """An attribute as a plain function, and what makes its replacement bind the same way."""
     raw = inspect.getattr_static(owner, name) if isinstance(owner, type) else None
     if isinstance(raw, staticmethod):
@@ -144,7 +144,7 @@ def _unbound(owner: object, name: str) -> tuple[Callable[..., Any], Callable[[An
     return getattr(owner, name), lambda function: function
 
 
-_waiting: dict[str, list[Callable[[Any], Any]]] = {}
+_waiting: dict[str, list[Callable[[object], object]]] = {}
 
 
 def when_imported(name: str, action: Callable[[object], object]) -> None:

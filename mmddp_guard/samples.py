@@ -21,7 +21,7 @@ _DEEPEST, _WIDEST, _HASHED_VALUES = 4, 16, 12
 _PRIME = 2**32 - 5  # before Python 3.8, the low bits alone are equal for most floats
 
 
-def images_in(batch: Any, depth: int = _DEEPEST) -> list[Image]:
+def images_in(batch: object, depth: int = _DEEPEST) -> list[Image]:
     """Empty if nothing in it looks like a name. Does not wait for a GPU."""
     if isinstance(batch, Mapping):
         return _images_of_dict(batch) or _first_images(list(batch.values()), depth)
@@ -66,7 +66,7 @@ def _images_of_dict(part: Mapping[str, Any]) -> list[Image]:
     return [(os.fspath(name), None if truth is None else len(truth) > 0)]
 
 
-def tensors_by_key(value: Any, key: str = '', depth: int = 8) -> Iterator[tuple[str, Tensor]]:
+def tensors_by_key(value: object, key: str = '', depth: int = 8) -> Iterator[tuple[str, Tensor]]:
     """Each with the innermost key or attribute that says what it is."""
     if isinstance(value, Tensor):
         yield key, value
@@ -93,7 +93,7 @@ def content_hashes(batch: object) -> list[int]:
     return [hash(tuple(row)) % _PRIME for row in picked]
 
 
-def count_in(batch: Any) -> int:
+def count_in(batch: object) -> int:
     """The number of samples, where no names tell it."""
     parts = list(batch.values()) if isinstance(batch, Mapping) else batch
     if isinstance(parts, (list, tuple)) and parts and _are_samples(parts):
@@ -109,10 +109,10 @@ def _are_samples(parts: Sequence[object]) -> bool:
     return all(isinstance(part, Mapping) for part in parts)
 
 
-def select(value: Any, indices: Sequence[int], count: int, is_top: bool = True) -> Any:
+def select(value: Any, indices: Sequence[int], count: int, is_top: bool = True) -> object:
     """These of a batch's ``count`` samples. Parts that have no row for each stay whole."""
 
-    def inner(part: object) -> Any:
+    def inner(part: object) -> object:
         return select(part, indices, count, False)
 
     if isinstance(value, Tensor):

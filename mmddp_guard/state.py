@@ -197,7 +197,7 @@ class Weights:
         shared = (pair for pair in self._shared() if pair[0] in self._reduced or not only_reduced)
         return tensors.fingerprint(pair for pair in shared if with_frozen or pair[1].requires_grad)
 
-    def reduced_groups(self) -> dict[str, dict[str, Any]]:
+    def reduced_groups(self) -> dict[str, dict[str, object]]:
         """The optimizers' groups that DDP reduces, by a name that is the same on every rank."""
         names = {id(p): name for name, p in self.module.named_parameters() if name in self._reduced}
         found = {}

@@ -244,7 +244,7 @@ def may_have_aborted_collectives() -> bool:
     return bool(watchdog_error()) or (is_untold and outlives_abort)
 
 
-def _watched_backends() -> list[Any]:
+def _watched_backends() -> list[object]:
     groups = list(dist.distributed_c10d._pg_map) if dist.is_available() else []
     return [backend for group in groups for backend in backends_of(group) if has_watchdog(backend)]
 

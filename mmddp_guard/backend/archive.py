@@ -49,8 +49,8 @@ def _memory_of(tensor: Tensor) -> memoryview:
     return memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr())).cast('B')
 
 
-def _encoded(value: Any, tensors: dict[int, tuple[int, Tensor]], depth: int) -> Any:
-    def encoded(part: object) -> Any:
+def _encoded(value: object, tensors: dict[int, tuple[int, Tensor]], depth: int) -> object:
+    def encoded(part: object) -> object:
         return _encoded(part, tensors, depth - 1)
 
     numpy, kind = sys.modules.get('numpy'), type(value)
@@ -93,7 +93,7 @@ def load(archive: zipfile.ZipFile) -> Any:
     return _decoded(json.loads(archive.read(_CONTENT)), archive)
 
 
-def _decoded(tree: Any, archive: zipfile.ZipFile) -> Any:
+def _decoded(tree: object, archive: zipfile.ZipFile) -> Any:
     if not isinstance(tree, list):
         return tree
     tag, *parts = tree
@@ -119,7 +119,7 @@ def _tensor(archive: zipfile.ZipFile, number: int, dtype: str, shape: list[int])
     return tensor
 
 
-def _object(module: str, name: str, attributes: dict[str, Any]) -> object:
+def _object(module: str, name: str, attributes: dict[str, object]) -> object:
     """Imports nothing and calls no constructor. Any other class becomes a plain namespace."""
     kind: Any = sys.modules.get(module)
     for part in name.split('.'):

@@ -53,7 +53,7 @@ def _batches_in(iterator: Any) -> int:
     return int(rounding(len(iterator._dataset) / size))
 
 
-def random_state(accelerator: Accelerator) -> dict[str, Any]:
+def random_state(accelerator: Accelerator) -> dict[str, object]:
     numpy = sys.modules.get('numpy')
     return {
         'python': random.getstate(),

@@ -26,8 +26,8 @@ _WRAPPERS = {
 Arguments = Tuple[Tuple[Any, ...], Dict[str, Any]]
 _DEEPEST_FORWARD = 24
 _T = TypeVar('_T')
-_reduced_at_wrap: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
-_ended_joins: dict[int, Any] = {}  # by identity, as equal ones may be in use
+_reduced_at_wrap: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
+_ended_joins: dict[int, object] = {}  # by identity, as equal ones may be in use
 
 
 def twin_of_new(ddp: DistributedDataParallel) -> DistributedDataParallel:
@@ -152,7 +152,7 @@ def has_comm_hook_with_state(ddp: DistributedDataParallel) -> bool:
     return any(state is not None and not isinstance(state, dist.ProcessGroup) for state in states)
 
 
-def comm_hooks(ddp: DistributedDataParallel) -> list[Any]:
+def comm_hooks(ddp: DistributedDataParallel) -> list[object]:
     """Torch lists them from 2.0."""
     return [hook for hook, _ in _comm_hooks(ddp)]
 
@@ -205,7 +205,7 @@ def hide_from_compiler() -> None:
         when_imported(f'torch._dynamo.{name}', _skip_our_files)
 
 
-def _skip_our_files(rules: Any) -> None:
+def _skip_our_files(rules: object) -> None:
     if hasattr(rules, 'add'):
         rules.add(sys.modules['mmddp_guard'])
 

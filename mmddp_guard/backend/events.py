@@ -116,7 +116,7 @@ class NewGroup(NamedTuple):
 Proceed = Callable[[TorchCall], Any]  # what torch returns differs by function and version
 
 
-def _emitter(event: Event[TorchCall, Any], name: str) -> Callable[..., object]:
+def _emitter(event: Event[TorchCall, object], name: str) -> Callable[..., object]:
     """This runs twice for each collective, so the chain of handlers is built only once."""
     new, chains = tuple.__new__, event.chains
 
@@ -132,10 +132,10 @@ def _emitter(event: Event[TorchCall, Any], name: str) -> Callable[..., object]:
 
 def _seam(
     targets: Callable[[], Iterable[tuple[object, str]]], is_called_by_compiled_code: bool = False
-) -> Event[TorchCall, Any]:
+) -> Event[TorchCall, object]:
     """``targets`` gives owners and names. Those that this version of torch lacks are left out."""
 
-    def patch(patches: Patches, event: Event[TorchCall, Any]) -> None:
+    def patch(patches: Patches, event: Event[TorchCall, object]) -> None:
         for owner, name in targets():
             if hasattr(owner, name):
                 emit = _emitter(event, name)
@@ -152,7 +152,7 @@ class _EngineProxy:
     def __init__(self, engine: Any, event: Event[Backward, None]) -> None:
         self._engine, self._event = engine, event
 
-    def run_backward(self, *args: Any, **kwargs: Any) -> object:
+    def run_backward(self, *args: Any, **kwargs: object) -> object:
         # torch 1.7 has no accumulate_grad; there only grad() passes more than four arguments.
         if len(args) < 3 or not kwargs.get('accumulate_grad', len(args) == 4):
             return self._engine.run_backward(*args, **kwargs)
@@ -173,10 +173,10 @@ def _patch_engine(patches: Patches, event: Event[Backward, None]) -> None:
     patches.set(variable, '_execution_engine', _EngineProxy(variable._execution_engine, event))
 
 
-def _patch_grad(patches: Patches, event: Event[Tensor, Any]) -> None:
+def _patch_grad(patches: Patches, event: Event[Tensor, object]) -> None:
     inherited = inspect.getattr_static(Tensor, 'grad')
 
-    def accessor(action: str) -> Callable[..., Any]:
+    def accessor(action: str) -> Callable[..., object]:
         run = getattr(inherited, action)
         return lambda parameter, *value: event.emit(parameter, lambda own: run(own, *value))
 
@@ -204,7 +204,7 @@ def _patch_group_creation(patches: Patches, event: Event[NewGroup, Any]) -> None
     patches.wrap(dist.distributed_c10d, '_new_process_group_helper', create)
 
 
-def _patch_shutdown(patches: Patches, event: Event[None, Any]) -> None:
+def _patch_shutdown(patches: Patches, event: Event[None, object]) -> None:
     """The patch lies under ``destroy_process_group``, which programs import by name."""
 
     def shut_down(original: Original, *args: object, **kwargs: object) -> object:
@@ -243,7 +243,7 @@ class TorchEvents:
     """The seams, in the order in which a job passes them."""
 
     # Setting up.
-    new_group: Event[NewGroup, Any] = Event(_patch_group_creation)  # before any first barrier
+    new_group: Event[NewGroup, object] = Event(_patch_group_creation)  # before any first barrier
     ddp_init = _seam(lambda: [(DistributedDataParallel, '__init__')])
     ddp_copy = _seam(lambda: [(DistributedDataParallel, '__setstate__')])
     ddp_verify = _seam(
@@ -273,7 +273,7 @@ class TorchEvents:
 
     # Backward. torch.autograd.grad fills no .grad, and goes past.
     backward: Event[Backward, None] = Event(_patch_engine)
-    grad_access: Event[Tensor, Any] = Event(_patch_grad)  # Python reads or sets a parameter's .grad
+    grad_access: Event[Tensor, object] = Event(_patch_grad)  # Python reads or sets a .grad
     fsdp_reduce = _seam(lambda: [(_fsdp_unit(), 'post_backward')])
 
     # The update.
@@ -286,4 +286,4 @@ class TorchEvents:
     destroy_group = _seam(
         lambda: [(module, 'destroy_process_group') for module in (dist, dist.distributed_c10d)]
     )
-    shutdown: Event[None, Any] = Event(_patch_shutdown)
+    shutdown: Event[None, object] = Event(_patch_shutdown)

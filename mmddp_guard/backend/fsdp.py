@@ -103,11 +103,11 @@ def _zero_class(optimizer: object) -> Any:
     return next((kind for kind in kinds if kind.__name__ == 'ZeroRedundancyOptimizer'), None)
 
 
-def zero_shard(optimizer: Any) -> dict[str, Any]:
+def zero_shard(optimizer: Any) -> dict[str, object]:
     return dict(optimizer.optim.state_dict())
 
 
-def use_zero_shards(optimizer: Any, shards: list[object], patches: Patches) -> None:
+def use_zero_shards(optimizer: object, shards: list[object], patches: Patches) -> None:
     """Make ``state_dict()`` give the whole state, without a collective."""
     whole = _zero_class(optimizer).state_dict  # a subclass may gather, or answer on rank 0 alone
     patches.set(optimizer, '_all_state_dicts', shards)

@@ -27,7 +27,7 @@ MONITORED_BARRIER = 'monitored_barrier'  # made of sends and receives, so it is 
 # A collective's timeout is fixed at its launch, so it must be long beforehand.
 _EXTENDED = timedelta(days=7)
 
-_uncompiled: list[Callable[[Any], int | None]] = []
+_uncompiled: list[Callable[[object], int | None]] = []
 _may_be_traced = getattr(getattr(torch, 'compiler', None), 'is_dynamo_compiling', lambda: True)
 
 
@@ -178,7 +178,7 @@ class Timeout(NamedTuple):
 
 
 # What each group was created with, and whether that was torch's default. Old torch tells neither.
-_created: weakref.WeakKeyDictionary[Any, tuple[timedelta, bool]] = weakref.WeakKeyDictionary()
+_created: weakref.WeakKeyDictionary[object, tuple[timedelta, bool]] = weakref.WeakKeyDictionary()
 _extended: weakref.WeakKeyDictionary[Any, Timeout] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
 
@@ -248,7 +248,7 @@ def _timeout_of(backend: Any) -> timedelta | None:
     return timeout
 
 
-def _default_of(group: ProcessGroup) -> Any:
+def _default_of(group: ProcessGroup) -> object:
     c10d = dist.distributed_c10d
     if hasattr(c10d, '_get_default_timeout'):
         return c10d._get_default_timeout(dist.get_backend(group))

@@ -57,7 +57,7 @@ _version_of, _gradient_of, _requires_grad = map(
 )
 
 
-def parameters_in(groups: Iterable[Mapping[str, Any]]) -> list[Tensor]:
+def parameters_in(groups: Iterable[Mapping[str, object]]) -> list[Tensor]:
     """Of an optimizer's ``param_groups``."""
     return list(itertools.chain.from_iterable(map(operator.itemgetter('params'), groups)))
 
@@ -223,7 +223,7 @@ def moved_to_host(content: object) -> Any:
     """For ``torch.save``, which in old torch copies on the default stream, where a GPU is stuck."""
     copies: dict[object, Tensor] = {}
 
-    def move(value: Any) -> Any:
+    def move(value: Any) -> object:
         if isinstance(value, Tensor) and is_on_device(value):
             if not has_own_data(value):
                 return value.cpu()

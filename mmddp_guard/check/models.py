@@ -134,7 +134,7 @@ def sides_to_try(config: Mapping[str, object], targets: Targets) -> list[int]:
     return sorted({*small, own if isinstance(own, int) and own > small[0] else 512})
 
 
-def light_model(config: Config, toolbox: str, side: int) -> Any:
+def light_model(config: Config, toolbox: str, side: int) -> object:
     """The model's settings without weights to load, padding to the full size, or many regions."""
     model = copy.deepcopy(config['model'])
     for part in configs.dicts_in(model):
@@ -214,7 +214,7 @@ class ModelUnderTest:
 
         return pseudo_collate(list(map(samples.for_mmengine, images)))
 
-    def losses(self, model: Any, batch: str) -> Any:
+    def losses(self, model: Any, batch: str) -> object:
         data = self.batch(batch)
         seed()
         if self._loaded.is_mmcv1:
@@ -254,7 +254,7 @@ class ModelUnderTest:
         is_usual = self._loaded.is_mmcv1 or wrapper in ('', 'MMDistributedDataParallel', WRAPPER)
         return not is_usual and _has_own_step(self._model)
 
-    def own_total(self, model: nn.Module, losses: Any) -> Any:
+    def own_total(self, model: nn.Module, losses: Any) -> object:
         """From a user's own parser or step, run as the guard runs it. None if there is neither."""
         name = '_parse_losses' if self._loaded.is_mmcv1 else 'parse_losses'
         total, self._own_steps_total = self._own_steps_total, None
@@ -271,7 +271,7 @@ def _has_own_step(model: nn.Module) -> bool:
     return step is not None and step.__module__ not in STOCK_MODULES
 
 
-def _build_for_mmengine(config: Config, settings: Any, toolbox: str) -> Any:
+def _build_for_mmengine(config: Config, settings: Any, toolbox: str) -> object:
     from mmengine import MODELS, MessageHub
     from mmengine.model import convert_sync_batchnorm
     from mmengine.registry import init_default_scope

@@ -97,7 +97,7 @@ def for_mmengine(picture: Picture) -> dict[str, object]:
     return {'inputs': image, 'data_samples': _sample(picture)}
 
 
-def _sample(picture: Picture) -> Any:
+def _sample(picture: Picture) -> object:
     from mmengine.structures import PixelData
 
     targets, shape = picture.targets, (picture.side, picture.side)

@@ -35,7 +35,7 @@ def move_to_cpu(patches: Patches) -> None:
 class _TorchOnCpu:
     """``torch`` as one module sees it: a single "GPU", on which tensors land in main memory."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name == 'cuda':
             return _OneGpu()
         attribute = getattr(sys.modules['torch'], name)
@@ -45,7 +45,7 @@ class _TorchOnCpu:
 
 
 class _OneGpu:
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return (lambda: 1) if name == 'device_count' else getattr(sys.modules['torch'].cuda, name)
 
 
@@ -73,7 +73,7 @@ def _resume_on_cpu(patches: Patches, module: ModuleType) -> None:
         resume_optimizer: bool = True,
         *_: object,
         **__: object,
-    ) -> Any:
+    ) -> object:
         return original(runner, checkpoint, resume_optimizer, map_location='cpu')
 
     patches.wrap(getattr(module, 'IterBasedRunner', module.BaseRunner), 'resume', resume)
@@ -86,7 +86,7 @@ def _accept_cpu_in_build_ddp(patches: Patches, module: object) -> None:
         device: str = 'cuda',
         *args: object,
         **kwargs: object,
-    ) -> Any:
+    ) -> object:
         return original(model, 'cuda', *args, **kwargs)
 
     if hasattr(module, 'build_ddp'):

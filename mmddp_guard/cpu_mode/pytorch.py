@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Callable
+from typing import Callable
 
 import torch
 import torch.distributed as dist
@@ -39,7 +39,7 @@ def _without_devices(proceed: Proceed, call: TorchCall) -> object:
 def _with_arguments(**forced: object) -> Callable[..., object]:
     """Overrule these arguments, where this version of torch has them."""
 
-    def around(original: Original, *args: object, **kwargs: object) -> Any:
+    def around(original: Original, *args: object, **kwargs: object) -> object:
         signature = inspect.signature(original)
         call = signature.bind(*args, **kwargs)
         call.apply_defaults()

@@ -30,7 +30,7 @@ def query_cards(seconds: float) -> None:
 
 
 def read(nvml: ModuleType, visible: str | None) -> Json:
-    def ask(name: str, *arguments: object) -> Any:
+    def ask(name: str, *arguments: object) -> object:
         try:
             return _text(getattr(nvml, f'nvml{name}')(*arguments))
         except nvml.NVMLError:

@@ -55,7 +55,7 @@ def registered_class(name: str) -> object:
     )
 
 
-def _load(generation: str) -> Any:
+def _load(generation: str) -> object:
     """Importing a generation's module registers its classes."""
     return importlib.import_module(f'{__name__}.{generation}')
 

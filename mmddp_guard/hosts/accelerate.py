@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import Any, Callable
+from typing import Callable
 
 import torch
 
@@ -17,7 +17,7 @@ class AccelerateCheckpoints(CheckpointFormat):
 
     extension = ''
 
-    def __init__(self, accelerator: Any) -> None:
+    def __init__(self, accelerator: object) -> None:
         self._accelerator = weakref.proxy(accelerator)
 
     def snapshot(self) -> Callable[[], None]:

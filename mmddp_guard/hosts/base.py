@@ -23,7 +23,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
-from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
+from typing import Callable, Iterable, Mapping, Sequence, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -128,7 +128,9 @@ class Host:
             self._controller.skipper.obstacle = _OUT_OF_REACH
         return instead()
 
-    def take_loss(self, loss: object, parts: Mapping[str, Any]) -> tuple[Tensor, dict[str, float]]:
+    def take_loss(
+        self, loss: object, parts: Mapping[str, object]
+    ) -> tuple[Tensor, dict[str, float]]:
         """As ``parse_losses``, for a total that the model has made. ``parts`` are only logged."""
         total = loss_values.total_of(loss_values.means_by_key({TOTAL: loss}, self.guard.rank))
         scalars = {

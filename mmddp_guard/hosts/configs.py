@@ -49,7 +49,7 @@ def first(value: object, *keys: str) -> Any:
     return next(found, None)
 
 
-def training_data(config: Config) -> Any:
+def training_data(config: Config) -> object:
     return config.get('train_dataloader') or (config.get('data') or {}).get('train') or {}
 
 
@@ -63,7 +63,7 @@ def looks_like_mmcv1(config: Config) -> bool | None:
     return True if is_old else None
 
 
-def _hooks(config: Config) -> list[Any]:
+def _hooks(config: Config) -> list[object]:
     return [*(config.get('custom_hooks') or ()), *(config.get('default_hooks') or {}).values()]
 
 
@@ -211,7 +211,7 @@ def guard_every_runner() -> None:
 def follow_loading(kind: object) -> None:
     """For each later config, which finds us imported already."""
 
-    def load(original: Any, *args: object, **kwargs: object) -> Any:
+    def load(original: Any, *args: object, **kwargs: object) -> object:
         config = original(*args, **kwargs)
         if _guards_every_runner and kwargs.get('import_custom_modules', (*args[2:], True)[0]):
             _import_those_of_bases(kind, config.filename, config)
@@ -229,7 +229,7 @@ def _import_those_of_bases(kind: object, path: str, config: Any) -> None:
         config['custom_imports']['imports'] = [*lost['imports'], *imports_of(config)]
 
 
-def wanted_options(config: Any) -> dict[str, Any] | None:
+def wanted_options(config: Any) -> dict[str, object] | None:
     """None unless the guard is on without being named as a hook."""
     options = None if config is None else config.get(OPTIONS_KEY)
     if options is not None and not isinstance(options, Mapping):
@@ -237,7 +237,7 @@ def wanted_options(config: Any) -> dict[str, Any] | None:
     return dict(options or {}) if _guards_every_runner or options is not None else None
 
 
-def of_caller(kind: type) -> Any:
+def of_caller(kind: type) -> object:
     """MMCV 1.x gives its runner no config. The toolbox's function that calls it has one."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     found = (frame.f_locals.get('cfg') for frame in frames if 'cfg' in frame.f_code.co_varnames)
@@ -252,11 +252,11 @@ def refuse_lost_hooks(config: Any) -> None:
 
 
 @contextlib.contextmanager
-def noting_files(kind: object) -> Iterator[list[Mapping[str, Any]]]:
+def noting_files(kind: object) -> Iterator[list[Mapping[str, object]]]:
     """Each file that is read meanwhile, merged with its bases, which come before it."""
     files: list[Mapping[str, object]] = []
 
-    def read(original: Any, *args: object, **kwargs: object) -> Any:
+    def read(original: Any, *args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)
         files.append({key: result[0][key] for key in _KEYS.intersection(result[0])})
         return result
@@ -270,7 +270,7 @@ def noting_files(kind: object) -> Iterator[list[Mapping[str, Any]]]:
         patches.undo()
 
 
-def _files(kind: Any, path: str) -> list[Mapping[str, Any]]:
+def _files(kind: Any, path: str) -> list[Mapping[str, object]]:
     """Empty if the config cannot be read a second time, as after a change of folder."""
     state = random.getstate()
     try:

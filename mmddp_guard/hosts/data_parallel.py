@@ -24,7 +24,7 @@ class SampleDataParallel(nn.DataParallel):  # type: ignore[type-arg]
 
     _counts: Sequence[int] = ()  # of the latest batch's samples, by replica
 
-    def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[object]) -> Any:
+    def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[object]) -> object:
         arguments = {**{f'argument {n}': value for n, value in enumerate(inputs)}, **(kwargs or {})}
         size = _batch_size(arguments, self.dim)
         share = -(-size // len(device_ids)) or 1  # as torch.chunk, so other models train as before
@@ -45,7 +45,7 @@ class SampleDataParallel(nn.DataParallel):  # type: ignore[type-arg]
             backend.list_replicated_parameters(replica)
         return replicas
 
-    def gather(self, outputs: Any, output_device: object) -> Any:
+    def gather(self, outputs: Any, output_device: object) -> object:
         return _Joiner(self._counts, self.dim, output_device).join(list(outputs))
 
 
@@ -57,7 +57,7 @@ def _is_list(value: object) -> bool:
     return isinstance(value, (list, tuple)) and not hasattr(value, '_fields')
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
+def _fields(value: Any) -> Mapping[object, object] | None:
     """The parts of a container that has them by name."""
     if isinstance(value, Mapping):
         return value
@@ -117,7 +117,7 @@ class _Share:
     size: int
     dim: int
     index: int
-    devices: Sequence[Any]
+    devices: Sequence[object]
     layouts: dict[str, bool] = dataclasses.field(default_factory=dict)
 
     def of(self, value: Any, name: str) -> Any:
@@ -161,7 +161,7 @@ class _Share:
             'train under torchrun.'
         )
 
-    def _whole(self, value: Any) -> Any:
+    def _whole(self, value: Any) -> object:
         fields = _fields(value)
         if isinstance(value, Tensor):
             return move(value, self.devices[self.index])
@@ -177,9 +177,9 @@ class _Share:
 class _Joiner:
     counts: Sequence[int]
     dim: int
-    device: Any
+    device: object
 
-    def join(self, values: list[object], key: object = None) -> Any:
+    def join(self, values: list[object], key: object = None) -> object:
         present = [value for value in values if value is not None]
         if not present:
             return None
@@ -201,7 +201,7 @@ class _Joiner:
         is_plain = all(isinstance(value, (int, float, str)) for value in present)
         return first if is_plain and len(set(present)) == 1 else values
 
-    def _tensors(self, values: list[Any], key: object) -> Any:
+    def _tensors(self, values: list[Any], key: object) -> object:
         moved = [None if value is None else move(value, self.device) for value in values]
         present = [value for value in moved if value is not None]
         if not any(value.dim() for value in present):
@@ -222,7 +222,7 @@ class _Joiner:
         rows = ([None] * n if v is None else v.unbind(dim) for v, n in zip(moved, self.counts))
         return [row for own in rows for row in own]
 
-    def _lists(self, values: list[Any], first: object) -> Any:
+    def _lists(self, values: list[Any], first: object) -> object:
         pairs = [(v, count) for v, count in zip(values, self.counts) if v is not None]
         has_one_each = isinstance(first, list) and all(len(v) == count for v, count in pairs)
         if has_one_each and not self._holds_batches(pairs):
@@ -265,7 +265,7 @@ def split_by_sample(trainer: object) -> Any:
     return trainer
 
 
-def _wrap_model(original: Original, *args: object, **kwargs: object) -> Any:
+def _wrap_model(original: Original, *args: object, **kwargs: object) -> object:
     model = original(*args, **kwargs)
     if type(model) is nn.DataParallel:
         model.__class__ = SampleDataParallel

@@ -20,7 +20,7 @@ from mmddp_guard.recovery.checkpoint import CheckpointFormat
 _OWN_TOTAL = "the model's 'loss'"  # which here is one part of the total
 
 
-def _stepper(trainer: Any) -> Any:
+def _stepper(trainer: object) -> Any:
     return vars(trainer).get('_trainer', trainer)
 
 

@@ -155,7 +155,7 @@ class TrainerHost(Host):
         filler = float('nan') if trainer.args.logging_nan_inf_filter else 0.0
         return torch.full((), filler, device=trainer.args.device)
 
-    def _compute_loss(self, original: Any, *args: object, **kwargs: object) -> Any:
+    def _compute_loss(self, original: Any, *args: object, **kwargs: object) -> object:
         # A subclass may ask for the outputs too, and build the step's loss from several calls.
         loss = original(*args, **kwargs)
         if not self._is_in_batch or isinstance(loss, tuple):
@@ -163,7 +163,7 @@ class TrainerHost(Host):
         total, _ = self.guard.parse_losses({TOTAL: loss})
         return loss if getattr(loss, 'requires_grad', False) and loss.dim() else total
 
-    def _save_checkpoint(self, original: Original, *args: object, **kwargs: object) -> Any:
+    def _save_checkpoint(self, original: Original, *args: object, **kwargs: object) -> object:
         self.end_step()
         is_compared = self._is_save_planned()
         if is_compared:
@@ -186,7 +186,7 @@ class TrainerHost(Host):
         logs: dict[str, object],
         *args: object,
         **kwargs: object,
-    ) -> Any:
+    ) -> object:
         if TOTAL in logs:
             logs.update(self.guard.scalars())
         return original(logs, *args, **kwargs)
@@ -257,7 +257,7 @@ class Images:
             importlib.import_module('accelerate.data_loader'), 'send_to_device', self._move
         )
 
-    def _move(self, original: Original, batch: object, *args: object, **kwargs: object) -> Any:
+    def _move(self, original: Original, batch: object, *args: object, **kwargs: object) -> object:
         moved = original(batch, *args, **kwargs)
         with contextlib.suppress(Exception):  # a batch of another kind
             for before, after in zip(_image_ids(batch), _image_ids(moved)):

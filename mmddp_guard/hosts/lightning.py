@@ -80,7 +80,9 @@ class LightningHost(Host):
 
         return self.attempt(whole_step, after_drop)
 
-    def _training_step(self, original: Original, strategy: Any, *args: object, **kw: object) -> Any:
+    def _training_step(
+        self, original: Original, strategy: object, *args: object, **kw: object
+    ) -> object:
         output: Any = original(strategy, *args, **kw)
         if strategy is not self._trainer.strategy or not self.guard.in_step:
             return output

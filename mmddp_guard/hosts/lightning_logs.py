@@ -56,7 +56,7 @@ class SyncedLogs:
 
         return restore
 
-    def log(self, original: Original, results: Any, *args: Any, **kwargs: Any) -> object:
+    def log(self, original: Original, results: Any, *args: Any, **kwargs: object) -> object:
         run = functools.partial(original, results, *args, **kwargs)
         is_synced = kwargs.get('sync_dist') and not kwargs.get('rank_zero_only')
         is_ours = self._is_open and results is self._results and len(args) == 3

@@ -64,7 +64,7 @@ class MMCV1Checkpoints(RunnerCheckpoints):
         meta = self._meta(model, step)
         torch.save({'meta': meta, 'state_dict': state, 'optimizer': optimizer_state}, path)
 
-    def _meta(self, model: nn.Module, step: int) -> dict[str, Any]:
+    def _meta(self, model: nn.Module, step: int) -> dict[str, object]:
         runner = self.runner
         meta = {**(runner.meta or {}), 'mmcv_version': mmcv.__version__, 'time': time.asctime()}
         for hook in runner.hooks:  # the toolboxes pass their version and classes this way
@@ -119,7 +119,7 @@ class GuardedLossParser(LossParser):
 
     method_name = '_parse_losses'
 
-    def __call__(self, losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, Any]]:
+    def __call__(self, losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, object]]:
         if self.guard is None:
             loss, local = self.parse_locally(losses)
             return loss, OrderedDict((key, value.item()) for key, value in local.items())
@@ -157,7 +157,7 @@ class MMCV1Host(RunnerHost):
 
     def _forward(
         self, original: Original, model: nn.Module, *args: object, **kwargs: object
-    ) -> Any:
+    ) -> object:
         run, runner = functools.partial(original, model, *args, **kwargs), self.runner
         if model is not self.model or not self.guard.in_step or runner is None:
             return run()
@@ -221,7 +221,7 @@ class GuardedDistributedDataParallel(MMDistributedDataParallel):  # type: ignore
         super().__init__(module, *args, **arguments)
         self.guard_options = options
 
-    def train_step(self, *inputs: object, **kwargs: object) -> Any:
+    def train_step(self, *inputs: object, **kwargs: object) -> object:
         host = self._attach(inputs[1] if len(inputs) > 1 else kwargs.get('optimizer'))
         if host.runner is None:
             # Backward comes after we return, so the next call ends the step.

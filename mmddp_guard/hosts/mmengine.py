@@ -33,8 +33,8 @@ class _Schedule(NamedTuple):
     """The schedulers, and the settings that they write, as an iteration began."""
 
     iteration: int
-    schedulers: list[tuple[Any, Any]]
-    groups: list[tuple[dict[str, Any], dict[str, Any]]]
+    schedulers: list[tuple[Any, object]]
+    groups: list[tuple[dict[str, object], dict[str, object]]]
 
     @classmethod
     def of(cls, runner: Runner) -> _Schedule:
@@ -143,7 +143,7 @@ class GuardedLossParser(LossParser):
         self.stock_call_is_next, self._sent = False, True
         return self.guard.parse_losses(losses)
 
-    def run_train_step(self, train_step: Callable[[], object]) -> Any:
+    def run_train_step(self, train_step: Callable[[], object]) -> object:
         """Run the step, and return logs that are the same on every rank."""
         self.in_train_step = True
         self._sent = self._lacked_graph = False
@@ -206,7 +206,7 @@ class MMEngineHost(RunnerHost):
             )
             self.compare_before_saving(self.runner.hooks, CheckpointHook)
 
-    def train_step(self, original: Original, *args: object, **kwargs: object) -> Any:
+    def train_step(self, original: Original, *args: object, **kwargs: object) -> object:
         if self.parser.in_train_step:
             return original(*args, **kwargs)
         if not self.guard.in_step:
@@ -218,7 +218,7 @@ class MMEngineHost(RunnerHost):
             size, total = counters[0]._accumulative_counts, counters[0]._max_counts
             self.set_updates(counts[0] % size == 0 or counts[0] == total)
 
-        def whole_step() -> Any:
+        def whole_step() -> object:
             logs = self.parser.run_train_step(lambda: original(*args, **kwargs))
             self.end_step()
             return logs
@@ -232,7 +232,7 @@ class MMEngineHost(RunnerHost):
 
     def _run_forward_of_class(
         self, original: Original, model: nn.Module, *args: object, **kwargs: object
-    ) -> Any:
+    ) -> object:
         self._controller.capturer.note_autocast()
         # A model may parse some losses inside its forward, and go on computing with them.
         losses = original(model, *args, **kwargs)
@@ -241,7 +241,7 @@ class MMEngineHost(RunnerHost):
 
     def _train_step_of_class(
         self, original: Original, model: nn.Module, *args: object, **kwargs: object
-    ) -> Any:
+    ) -> object:
         if model is not self.model:
             return original(model, *args, **kwargs)
         return self.train_step(original, model, *args, **kwargs)
@@ -264,7 +264,7 @@ class GuardedDistributedDataParallel(MMDistributedDataParallel):  # type: ignore
         super().__init__(module, **arguments)
         self.guard_options = options
 
-    def train_step(self, data: object, optim_wrapper: OptimWrapper) -> Any:
+    def train_step(self, data: object, optim_wrapper: OptimWrapper) -> object:
         host = MMEngineHost.of(self)
         if host is None:  # no Runner has added the hook
             logger = MMLogger.get_current_instance()
@@ -333,7 +333,7 @@ def _optimizer_of(optim_wrapper: OptimWrapper) -> Any:
     return vars(optim_wrapper).get('optimizer')
 
 
-def _configured_wrapper_options(runner: Runner) -> dict[str, Any] | None:
+def _configured_wrapper_options(runner: Runner) -> dict[str, object] | None:
     """The options in ``model_wrapper_cfg``, or None if it does not name our wrapper."""
     config = dict(runner.cfg.get('model_wrapper_cfg') or {})
     kind = config.pop('type', None)
@@ -343,7 +343,7 @@ def _configured_wrapper_options(runner: Runner) -> dict[str, Any] | None:
     return split_wrapper_arguments(config, 'detect_anomalous_params')[0]
 
 
-def _train_with_hook(train: Original, runner: Runner, *args: object, **kwargs: object) -> Any:
+def _train_with_hook(train: Original, runner: Runner, *args: object, **kwargs: object) -> object:
     """Add the hook where the config asks for the guard in another way, such as by the wrapper.
 
     A wrapper never learns that training has ended, and in one process it is not even built.

@@ -82,7 +82,7 @@ class OverrideRunner:
         self._sums_loss_keys |= any(map(names_a_loss, keys.values()))
         return keys
 
-    def _rehearse(self, parse: Parse, losses: Mapping[str, object]) -> Any:
+    def _rehearse(self, parse: Parse, losses: Mapping[str, object]) -> object:
         """The total without the other ranks, or None. The model's state stays as it was."""
         model, patches = self._guard.model, Patches()
         modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
@@ -103,7 +103,7 @@ class OverrideRunner:
                 module._buffers.update(earlier)
         return result[0] if is_parsed(result) else None
 
-    def _without_zeros(self, total: object, trials: Sequence[object]) -> Any:
+    def _without_zeros(self, total: object, trials: Sequence[object]) -> object:
         if not trials or any(trial is None for trial in trials) or _are_close(*trials):
             return total
         own, padded = trials
@@ -117,7 +117,7 @@ class OverrideRunner:
 
     def _run_padded(
         self, parse: Parse, losses: Mapping[str, object], keys: Mapping[int, tuple[str, ...]]
-    ) -> Any:
+    ) -> object:
         holders: dict[str, int] = {}
         for rank in sorted(keys):
             for key in keys[rank]:
@@ -164,7 +164,7 @@ def is_parsed(result: object) -> bool:
 
 def stock_form(
     losses: Mapping[str, object], device: torch.device, sums_loss_keys: bool
-) -> Mapping[str, Any]:
+) -> Mapping[str, object]:
     """Tensors are copied, so that a parser which scales them in place can be run twice."""
     form = _StockForm()
     form.device = device
@@ -185,7 +185,7 @@ class _StockForm(OrderedDict):  # type: ignore[type-arg]
     the model returned.
     """
 
-    absent: Mapping[str, Any] = {}
+    absent: Mapping[str, object] = {}
     device = torch.device('cpu')
 
     def items(self) -> Any:
@@ -197,19 +197,19 @@ class _StockForm(OrderedDict):  # type: ignore[type-arg]
     def __missing__(self, key: str) -> object:
         return self.absent[key]
 
-    def pop(self, key: str, default: object = _NO_DEFAULT) -> Any:
+    def pop(self, key: str, default: object = _NO_DEFAULT) -> object:
         if key in self:
             return super().pop(key)
         return self.absent[key] if key in self.absent or default is _NO_DEFAULT else default
 
 
-def _map_parts(convert: Callable[[object], object], value: object) -> Any:
+def _map_parts(convert: Callable[[object], object], value: object) -> object:
     if isinstance(value, (list, tuple)):
         return [convert(part) for part in present_parts(value)]
     return convert(value)
 
 
-def _as_tensors(value: object, device: torch.device) -> Any:
+def _as_tensors(value: object, device: torch.device) -> object:
     """Values of other types stay, as the parser may know them."""
 
     def convert(part: Any) -> object:
@@ -234,7 +234,7 @@ class FinishedWork:
     def is_completed(self) -> bool:
         return True
 
-    def get_future(self) -> Any:
+    def get_future(self) -> object:
         future: Any = torch.futures.Future()
         future.set_result(self._tensors)
         return future

@@ -48,7 +48,7 @@ class LossParser:
         self._in_override = False
         self._lacked_graph = False
 
-    def __call__(self, losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, Any]]:
+    def __call__(self, losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, object]]:
         raise NotImplementedError
 
     def install(self, model: nn.Module, patches: Patches, compiled: bool = False) -> None:
@@ -105,11 +105,11 @@ class LossParser:
         scalars = {k: v for k, v in parts.items() if isinstance(k, str) and _is_scalar(v)}
         return guard.adopt_total(total, scalars)
 
-    def _replace_stock(self, _: object, *args: Any, **kwargs: Any) -> Any:
+    def _replace_stock(self, _: object, *args: Any, **kwargs: Any) -> object:
         # A static method in mmseg, an instance method elsewhere.
         return self(kwargs['losses'] if kwargs else args[-1])
 
-    def _override(self, original: Original, *args: object, **kwargs: object) -> Any:
+    def _override(self, original: Original, *args: object, **kwargs: object) -> object:
         if args and args[-1] is None and not any(isinstance(value, Mapping) for value in args):
             args = (*args[:-1], {})  # a model that returned nothing
         candidates = (*args, *kwargs.values())
@@ -118,7 +118,7 @@ class LossParser:
         if self._in_override or losses is None or guard is None or self._overrides is None:
             return original(*args, **kwargs)
 
-        def parse(prepared: Mapping[str, object]) -> Any:
+        def parse(prepared: Mapping[str, object]) -> object:
             return original(
                 *(prepared if value is losses else value for value in args),
                 **{key: prepared if value is losses else value for key, value in kwargs.items()},
@@ -143,7 +143,7 @@ def _is_scalar(value: object) -> bool:
     return loss_values.is_number(value)
 
 
-def parser_owners(model: nn.Module, name: str) -> list[Any]:
+def parser_owners(model: nn.Module, name: str) -> list[object]:
     """The classes and instances that define the method, for the model and models inside it."""
     owners: dict[int, object] = {}
     for module in model.modules():

@@ -180,7 +180,7 @@ class GuardHook:
 
 def split_wrapper_arguments(
     arguments: Mapping[str, object], *extra_names: str
-) -> tuple[dict[str, Any], dict[str, Any]]:
+) -> tuple[dict[str, object], dict[str, object]]:
     """A wrapper's keyword arguments as the guard's options, checked, and DDP's own."""
     ddp_names = list(inspect.signature(DistributedDataParallel.__init__).parameters)[1:]
     refuse_unknown(arguments, [*OPTION_NAMES, *ddp_names, *extra_names])
@@ -216,7 +216,7 @@ def images_of(batch: Any) -> tuple[list[str], list[bool | None]]:
     return [str(path) for path, _ in found], [truth for _, truth in found]
 
 
-def _of_samples(samples: Any) -> list[tuple[Any, bool | None]]:
+def _of_samples(samples: Any) -> list[tuple[object, bool | None]]:
     if isinstance(samples, Mapping):  # the branches of a semi-supervised batch
         samples = [sample for branch in samples.values() for sample in branch if sample is not None]
     found = []
@@ -231,7 +231,7 @@ def _of_samples(samples: Any) -> list[tuple[Any, bool | None]]:
     return found
 
 
-def _of_metas(batch: Mapping[str, object]) -> list[tuple[Any, bool | None]]:
+def _of_metas(batch: Mapping[str, object]) -> list[tuple[object, bool | None]]:
     paths = [meta.get('filename') or 'image ?' for meta in _unpacked(batch['img_metas'])]
     truths: Sequence[bool | None] = [None] * len(paths)
     if 'gt_bboxes' in batch:

@@ -20,7 +20,7 @@ class UltralyticsCheckpoints(CheckpointFormat, CountsSteps):
 
     extension = '.pt'
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: object) -> None:
         self._trainer = weakref.proxy(trainer)
         self._epoch, self._index = -1, 0
 
@@ -60,7 +60,7 @@ class UltralyticsCheckpoints(CheckpointFormat, CountsSteps):
         return (path, self.resume_command(path)) if os.path.isfile(path) else ('', '')
 
 
-def _without_criterion(model: Any) -> Any:
+def _without_criterion(model: Any) -> object:
     model = copy.copy(model)
     vars(model)['criterion'] = None
     model._modules = {name: own for name, own in model._modules.items() if name != 'criterion'}

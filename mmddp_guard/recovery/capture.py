@@ -12,7 +12,7 @@ import shlex
 import struct
 import zipfile
 import zlib
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Callable, Mapping, NamedTuple
 
 from torch import Tensor, nn
 
@@ -44,7 +44,7 @@ class _Kept(NamedTuple):
     step: int
     batch: object
     keywords: Mapping[str, object] | None
-    random: dict[str, Any]
+    random: dict[str, object]
     names: list[str]
     autocast: list[str]
 

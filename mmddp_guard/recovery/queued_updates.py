@@ -85,8 +85,8 @@ class Backup:
         """Returns whether there was anything left to do."""
         copies, self._copies = self._copies, []
         with torch.no_grad():
-            for original, copy in zip(self._originals, copies):
-                original.copy_(copy)
+            for original, earlier in zip(self._originals, copies):
+                original.copy_(earlier)
         return bool(copies)
 
 
@@ -275,14 +275,14 @@ def _on_host(value: object) -> object:
     return [_on_host(part) for part in value] if type(value) is list else value
 
 
-def _put_back(table: Any, earlier: dict[object, Any]) -> None:
+def _put_back(table: Any, earlier: dict[object, object]) -> None:
     for key in [key for key in table if key not in earlier]:
         del table[key]
     for key, value in earlier.items():
         table[key] = _restored(table.get(key), value)
 
 
-def _restored(now: object, earlier: object) -> Any:
+def _restored(now: object, earlier: object) -> object:
     if type(earlier) is _Scalar and isinstance(now, Tensor):
         return now.new_full(now.shape, float(earlier) if now.is_floating_point() else int(earlier))
     if type(earlier) is _Address and _on_host(now) == earlier != -1:

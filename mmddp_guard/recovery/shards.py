@@ -24,7 +24,7 @@ class MissingShard(Exception):
     """The text says why there is no checkpoint."""
 
 
-def serve(optimizers: Sequence[Any], address: str, saver: int) -> Endpoint:
+def serve(optimizers: Sequence[object], address: str, saver: int) -> Endpoint:
     """Copies this rank's shards to the host now, and sends them if the ``saver`` rank calls."""
     shards = backend.moved_to_host(list(map(backend.zero_shard, optimizers)))
     listener, endpoint = listen(address, 1)

@@ -203,7 +203,7 @@ class ZeroFiller:
             with self._recorder.in_unit(call.unit):
                 self._works.append(self._launch(call, method, group, ranks, device))
 
-    def _with_buffers(self, call: Call) -> list[Any]:
+    def _with_buffers(self, call: Call) -> list[object]:
         return [d for d in self._ddps if call == calls.buffer_broadcast(backend.synced_buffers(d))]
 
     @runs_the_jobs_code
@@ -239,7 +239,7 @@ class ZeroFiller:
 
     def _launch(
         self, call: Call, method: str, group: Any, ranks: Sequence[int], device: torch.device
-    ) -> Any:
+    ) -> object:
         how = {'group': group, 'async_op': True}
         if call.operation == 'barrier':
             return dist.barrier(**how)

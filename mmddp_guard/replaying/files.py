@@ -30,7 +30,7 @@ def read(path: Path, what: str) -> Any:
         raise captures.damaged(path, error) from None
 
 
-def _unwrapped(by_name: Mapping[str, Any]) -> dict[str, Any]:
+def _unwrapped(by_name: Mapping[str, object]) -> dict[str, Any]:
     return {_WRAPPER_NAMES.sub('', name).rstrip('.'): own for name, own in by_name.items()}
 
 
@@ -75,7 +75,7 @@ class StoredWeights:
                     vars(part)[key] = value
 
 
-def moved(value: Any, device: torch.device, depth: int = 8) -> Any:
+def moved(value: object, device: torch.device, depth: int = 8) -> object:
     """In place, but for tensors and tuples."""
     if isinstance(value, torch.Tensor):
         return value.to(device)

@@ -14,7 +14,7 @@ from mmddp_guard.hosts import configs
 from mmddp_guard.records.captures import CannotReplay, Recipe
 
 
-def build(recipe: Recipe) -> tuple[nn.Module, Callable[[Any, Any], object]]:
+def build(recipe: Recipe) -> tuple[nn.Module, Callable[[object, object], object]]:
     """The model, and the function that gives its losses on a batch."""
     is_mmcv1 = recipe.framework == 'mmcv'
     if not (hosts.has_mmcv1() if is_mmcv1 else hosts.is_installed('mmengine')):

@@ -141,7 +141,7 @@ class Tracer:
         frame.f_trace_lines = call.number == self._focus
         return self._on_event
 
-    def _on_event(self, frame: FrameType, event: str, value: object) -> Any:
+    def _on_event(self, frame: FrameType, event: str, value: object) -> object:
         call = self._open[-1]
         if event == 'exception':
             return self._on_event

@@ -64,7 +64,7 @@ class CapturedStep:
         count = len(kept['names']) or samples.count_in(self.batch)
         self.names: list[str] = kept['names'] or [f'sample {at}' for at in range(count)]
 
-    def select(self, indices: Sequence[int]) -> Any:
+    def select(self, indices: Sequence[int]) -> object:
         return samples.select(self.batch, indices, len(self.names))
 
     def _total(self, batch: Any) -> Tensor | None:

@@ -115,8 +115,8 @@ class LoaderTracker:
     def __init__(self, patches: Patches) -> None:
         self.wants_hashes = True
         self._thread = threading.get_ident()
-        self._epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
-        self._latest: weakref.ref[Any] | None = None
+        self._epochs: weakref.WeakKeyDictionary[object, Epoch] = weakref.WeakKeyDictionary()
+        self._latest: weakref.ref[object] | None = None
         self._training: Epoch | None = None
         self._sampled: Epoch | None = None
         TorchEvents.next_batch.subscribe(patches, Order.STEP, self._on_next)
@@ -141,7 +141,7 @@ class LoaderTracker:
         return batch
 
     @failsafe(_UNNAMED)
-    def _epoch_of(self, iterator: Any) -> Epoch | None:
+    def _epoch_of(self, iterator: object) -> Epoch | None:
         if iterator not in self._epochs or backend.is_before_first_batch(iterator):
             epoch = self._epochs[iterator] = Epoch(*backend.loader_parts(iterator))
             codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import struct
-from typing import Any, Collection
+from typing import Collection
 
 from mmddp_guard import backend
 from mmddp_guard.comm.channel import Channel, by_rank
@@ -34,7 +34,7 @@ class SettingsCheck:
     ) -> None:
         self._weights, self._updates, self._progress = state
         self._channel, self._stopper, self._counts_steps = channel, stopper, counts_steps
-        self._groups: dict[str, dict[str, Any]] = {}
+        self._groups: dict[str, dict[str, object]] = {}
         self._layout: list[int] = []
         self._voted: int | None = None
         self._number = self._missed = 0

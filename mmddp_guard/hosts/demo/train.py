@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 from mmengine.config import Config
@@ -14,7 +13,7 @@ from mmengine.runner import Runner
 from mmddp_guard.hosts.demo import detector
 
 
-def config(guarded: bool, work_dir: str) -> dict[str, Any]:
+def config(guarded: bool, work_dir: str) -> dict[str, object]:
     return {
         'model': {'type': detector.DemoDetector.__name__},
         'train_dataloader': {

@@ -88,7 +88,7 @@ class Models:
         self._patches.wrap(module.Trainer, 'train', train)
 
     def _follow_lightning(self, module: Any) -> None:
-        def run(original: Original, loop: Any) -> object:
+        def run(original: Original, loop: object) -> object:
             if _size() < 2:
                 return original(loop)
             host = lightning.LightningHost(loop, self._work_dir, self._logger, self._options)
@@ -100,7 +100,7 @@ class Models:
             self._patches.wrap(module._FitLoop, 'run', run)
 
     def _follow_detectron2(self, module: Any) -> None:
-        def train(original: Original, trainer: Any, *args: object, **kwargs: object) -> object:
+        def train(original: Original, trainer: object, *args: object, **kwargs: object) -> object:
             if _size() < 2 or not detectron2.has_stock_step(trainer):
                 return original(trainer, *args, **kwargs)
             host = detectron2.Detectron2Host(trainer, self._work_dir, self._logger, self._options)
@@ -249,7 +249,7 @@ def _why_not() -> str:
 
 def _checkpoint_format(callers: list[Any]) -> CheckpointFormat | None:
     """That of the framework which has called DDP's constructor."""
-    formats: dict[str, Callable[[Any], CheckpointFormat]] = {
+    formats: dict[str, Callable[[object], CheckpointFormat]] = {
         'accelerate.accelerator': accelerate.AccelerateCheckpoints,
         'ultralytics.engine.trainer': ultralytics.UltralyticsCheckpoints,
     }
