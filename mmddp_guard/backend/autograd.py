@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import types
 from typing import Any, Iterable, Iterator, Sequence
@@ -17,6 +18,10 @@ from mmddp_guard.patching import Patches
 
 GradScaler = torch.cuda.amp.GradScaler
 Node = Any  # an autograd node; torch names the type only from 2.0
+# By identity, since a metaclass may make its classes unhashable.
+_METHODS = frozenset(map(id, (staticmethod, types.BuiltinMethodType, types.MethodType)))
+# These hold most of a job's globals, so searching them would be most of Guard()'s time.
+_WITHOUT_ALIASES = frozenset(['torch', 'sympy', 'scipy', 'numpy', 'matplotlib', 'pandas'])
 
 
 def rebind_function_aliases(patches: Patches, model: nn.Module) -> None:
@@ -24,12 +29,16 @@ def rebind_function_aliases(patches: Patches, model: nn.Module) -> None:
 
     So those in modules' globals, and on the model's parts and their classes, are bound anew.
     """
-    modules = [m for name, m in list(sys.modules.items()) if name.partition('.')[0] != 'torch']
+    modules = [
+        m for name, m in list(sys.modules.items()) if name.partition('.')[0] not in _WITHOUT_ALIASES
+    ]
     parts = list(model.modules())
     for owner in (*modules, *parts, *{kind for part in parts for kind in type(part).__mro__}):
         if issubclass(type(owner), (types.ModuleType, nn.Module, type)):
             # Not vars(), which would wake a lazily loaded module.
-            for name, value in list(object.__getattribute__(owner, '__dict__').items()):
+            table = dict(object.__getattribute__(owner, '__dict__'))
+            are_methods = map(_METHODS.__contains__, map(id, map(type, table.values())))
+            for name, value in itertools.compress(table.items(), are_methods):
                 function = _aliased_function(value)
                 if function is not None:
                     alias = function.apply  # which is pickled by name, as the old one was

@@ -310,10 +310,9 @@ class FiniteChecker:
         losses = [tensors.is_finite(as_tensor(total, device).to(device)) for total in totals]
         has_losses = functools.reduce(operator.and_, losses or final)
         is_good = functools.reduce(operator.and_, final)
-        if (
-            losses and own
-        ):  # a NaN loss passes only if the loop has mended the gradients that it gave
-            is_good = is_good & (has_losses | ~functools.reduce(operator.and_, own))
+        if losses and own:
+            # A NaN loss passes only if the loop has mended the gradients that it gave.
+            is_good = is_good & (has_losses >= functools.reduce(operator.and_, own))
         step, flags = self._step_of_update, self._take_local_flags()
 
         def report(answers: list[float]) -> bool:
