@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from mmddp_guard import Guard
+from mmddp_guard import Guard, backend
 from mmddp_guard.check import data
 from tests.support import stack as installed
 from tests.support.launch import device
@@ -18,6 +18,8 @@ from tests.support.loop import per_key_parser
 
 GUARDED = {'guard': {}, 'lockstep': dict(lockstep=True), 'skip': dict(on_bad_step='skip')}
 FIND_UNUSED = 'find_unused_parameters'
+# Stock with nothing but the least that one part of the guard has to do.
+BARE_CHECKS, BARE_HOOKS = 'two bare checks', 'empty hooks'
 
 
 class Chain(nn.Module):
@@ -80,11 +82,16 @@ def chain(variant, stack, uneven=0, **shape):
     parse, frame = (guard.parse_losses, guard.step) if guard else (parse, contextlib.nullcontext)
     x = torch.ones(64, 128, device=device()).cumsum(0) / 64 + dist.get_rank()
     model.module.reductions *= not uneven
+    parameters = list(model.parameters())
+    for parameter in parameters * (variant == BARE_HOOKS):
+        backend.accumulator(parameter).register_hook(lambda *_: None)
 
     def batch(updates=True):
         with frame():
             loss, log_vars = parse(model(x))
             loss.backward()
+            for _ in range(2 * (variant == BARE_CHECKS)):
+                torch.stack(torch._foreach_norm([p.grad for p in parameters])).max().item()
             if updates:
                 optimizer.step()
                 optimizer.zero_grad()
