@@ -173,7 +173,8 @@ def _pytest(session, folders, *options):
     names_tests = any(argument.startswith('tests') for argument in session.posargs)
     selection = [] if names_tests else [f'tests/{folder}' for folder in folders]
     # Two at a time, because much of a test's time goes to waiting.
-    session.run('python', '-m', 'pytest', '-q', '-n2', *options, *selection, *session.posargs)
+    command = ['python', '-m', 'pytest', '-q', '-n2', *options, *selection, *session.posargs]
+    session.run(*command, env={'PYTHONDONTWRITEBYTECODE': None})  # each rank would compile anew
 
 
 def _build(session, name, stack):

@@ -28,9 +28,8 @@ _SLOW_IMPORTS = (  # those that a stack lacks are passed over
     'matplotlib.backends.backend_agg torch.utils.cpp_extension mmddp_guard.guard '
     'transformers.trainer transformers.models.rt_detr_v2.modeling_rt_detr_v2'
 ).split()
-_context.set_forkserver_preload(
-    _SLOW_IMPORTS + (['mmdet.models', 'mmseg.models'] if 'mmdet2' in stack.TOOLBOXES else [])
-)
+_TOOLBOXES = ['mmdet.models', 'mmseg.models'] if 'mmdet2' in stack.TOOLBOXES else []
+_context.set_forkserver_preload([*_SLOW_IMPORTS, *_TOOLBOXES, 'tests.support.fork_server'])
 _reservations = collections.deque()
 # gloo says the first in the call that times out, and the second in every other pending call.
 # Which of DDP's buckets is which is a matter of chance.
