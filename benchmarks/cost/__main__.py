@@ -58,8 +58,7 @@ if 'SOFTGPU' in os.environ or torch.cuda.device_count():
             ('AMP', dict(amp=True)),
             ('accumulation', dict(batches=2)),
         ):
-            others = [gpu_bound.BARE_KERNELS] * ((where, how) == ('loop', 'plain'))
-            RACES[f'GPU-bound, {where}, {how}'] = Race(_with(workload, **setup), others, 3, 1.005)
+            RACES[f'GPU-bound, {where}, {how}'] = Race(_with(workload, **setup), [], 3, 1.005)
 if stack.has('mmdet') and 'SOFTGPU' not in os.environ:
     host, target = ('MMCV 1.x', 1.0) if stack.HAS_MMCV1 else ('MMEngine', 1.01)
     RACES[f'detector, {host}'] = Race(workloads.detector, PEERS, 1, target)

@@ -13,7 +13,6 @@ from benchmarks.cost import workloads
 from tests.support import gpu
 from tests.support.launch import device
 
-BARE_KERNELS = '22 bare kernels'  # stock, with as many as the guard adds to a plain step
 LINK = {'SOFTGPU_LINK_MB_S': '6.5'}  # a layer's gradients then take as long as its backward
 
 
@@ -53,8 +52,6 @@ def loop(variant, stack, loading=0.0, amp=False, batches=1, **shape):
                 losses = model(x)
                 scaler.scale(guard.parse_losses(losses)[0] if guard else losses['loss']).backward()
                 if not left:
-                    for _ in range(22 * (variant == BARE_KERNELS)):
-                        x.neg()
                     scaler.step(optimizer)
                     scaler.update()
                     optimizer.zero_grad()

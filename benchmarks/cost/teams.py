@@ -9,6 +9,7 @@ import tempfile
 import time
 import warnings
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -105,5 +106,4 @@ def race(workload, variants, steps, rounds, launches, size=2, warm_up=2):
 
 def spread(ours, theirs):
     """The median and the quartiles of the rounds' ratios."""
-    ratios = sorted(a / b for a, b in zip(ours, theirs))
-    return [round(ratios[round(part * (len(ratios) - 1))], 3) for part in (0.5, 0.25, 0.75)]
+    return numpy.quantile(numpy.divide(ours, theirs), [0.5, 0.25, 0.75]).round(3).tolist()

@@ -143,3 +143,21 @@ def destroy_at_different_times():
 
 def test_destroying_a_group_waits_for_the_peers():
     assert [outcome.status for outcome in launch.attempt(2, destroy_at_different_times)] == [0, 0]
+
+
+def account_for_a_stream():
+    import softgpu
+
+    ones = torch.ones(2, device='cuda')
+    torch.cuda.synchronize()
+    before = softgpu.stream_seconds()
+    gpu.occupy(0.1)
+    ones.neg_()
+    torch.cuda.synchronize()
+    return [now - then for now, then in zip(softgpu.stream_seconds(), before)]
+
+
+def test_a_streams_time_is_accounted_for():
+    ((computing, occupied, waiting),) = launch.run(1, account_for_a_stream)
+    assert occupied >= 0.1
+    assert min(computing, waiting) >= 0

@@ -43,11 +43,18 @@ void spin(Done done) {
   }
 }
 
+void timed(std::atomic<long>& nanoseconds, const std::function<void()>& job) {
+  auto start = std::chrono::steady_clock::now();
+  job();
+  nanoseconds += (std::chrono::steady_clock::now() - start) / std::chrono::nanoseconds(1);
+}
+
 struct Stream {
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<std::function<void()>> queue;
   std::atomic<uint64_t> submitted{0}, finished{0};
+  std::atomic<long> busy{0}, computing{0}, occupied{0};  // nanoseconds
 
   void push(std::function<void()> job) {
     Lock lock(mutex);
@@ -61,7 +68,7 @@ struct Stream {
       auto job = std::move(queue.front());
       queue.pop_front();
       lock.unlock();
-      if (!sticky_error) job();
+      if (!sticky_error) timed(busy, job);
       job = nullptr;
       lock.lock();
     }
@@ -148,7 +155,12 @@ extern "C" {
 long softgpu_contexts() { return contexts; }
 long softgpu_host_waits() { return host_waits; }
 void softgpu_occupy(cudaStream_t stream, long microseconds) {
-  resolve(stream)->push([=] { usleep(microseconds); });
+  Stream* own = resolve(stream);
+  own->push([=] { timed(own->occupied, [=] { usleep(microseconds); }); });
+}
+void softgpu_stream_times(cudaStream_t stream, long* times) {
+  Stream* own = resolve(stream);
+  times[0] = own->busy, times[1] = own->computing, times[2] = own->occupied;
 }
 
 void softgpu_use_only(long device) { only_device = device; }
@@ -296,7 +308,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   OK;
 }
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t run, void* data) {
-  resolve(stream)->push([=] { run(data); });
+  Stream* own = resolve(stream);
+  own->push([=] { timed(own->computing, [=] { run(data); }); });
   OK;
 }
 
