@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import signal
 import time
 from pathlib import Path
@@ -161,3 +162,23 @@ def test_a_streams_time_is_accounted_for():
     ((computing, occupied, waiting),) = launch.run(1, account_for_a_stream)
     assert occupied >= 0.1
     assert min(computing, waiting) >= 0
+
+
+def pickle_behind_a_queued(kernel):
+    ones = torch.ones(2, device='cuda')
+    factor, pinned = torch.tensor(2.0), torch.zeros(2).pin_memory()
+    pinned.untyped_storage()  # gives the storage a Python object
+    gpu.occupy(0.1)
+    ones.mul_(torch.tensor(1.0))  # the first queued kernel takes long to launch
+    gpu.occupy(0.5)
+    if kernel == 'product':
+        ones.mul_(factor)
+    else:
+        pinned.copy_(ones.mul_(2), non_blocking=True)
+    del factor, pinned
+    return pickle.loads(pickle.dumps(ones)).tolist()  # waits for the stream with the GIL held
+
+
+@pytest.mark.parametrize('kernel', ['product', 'copy'])
+def test_queued_kernels_do_not_need_the_gil(kernel):
+    assert launch.run(1, pickle_behind_a_queued, kernel) == [[2, 2]]

@@ -40,7 +40,7 @@ def environment():
         _compile(built / 'libcuda.so.1', ['runtime.cpp', 'nccl.inc', 'devices.h'], nccl)
         _compile(built / 'libnvidia-ml.so.1', ['nvml.cpp', 'devices.h'], [])
         aten = [f'-I{torch}/include', f'-L{torch}/lib', f'-Wl,-rpath,{torch}/lib']
-        aten += ['-lc10', '-lc10_cuda', '-ltorch_cpu']
+        aten += ['-lc10', '-lc10_cuda', '-ltorch_cpu', '-Wno-interference-size']
         _compile(built / 'kernels.so', ['kernels.cpp'], aten)
         # Launchers start their own interpreters. Without SOFTGPU, this does nothing in them.
         _install(SITE / 'softgpu.py', (SOURCE / 'softgpu.py').read_text())
