@@ -10,7 +10,6 @@ import statistics
 import time
 from unittest import mock
 
-import torch
 import torch.distributed as dist
 
 from benchmarks.cost import teams, workloads
@@ -132,7 +131,6 @@ def real(size):
 
 
 if __name__ == '__main__':
-    torch.optim.SGD([torch.zeros(1)], lr=1)  # imports the compiler, once for all forks
     real(32)
     for size in (8, 64, 1024):
         simulated(size)

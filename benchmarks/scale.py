@@ -113,7 +113,6 @@ def diagnosis():
 
 
 if __name__ == '__main__':
-    torch.optim.SGD([torch.zeros(1)], lr=1)  # imports the compiler, once for all forks
     parts = (start_up, growth, over_time, diagnosis)
     for part in parts:
         if part.__name__ in (sys.argv[1:] or [part.__name__]):

@@ -108,7 +108,6 @@ def main():
     parser.add_argument('--results', type=Path, default=Path('work_dirs/cost.json'))
     given = parser.parse_args()
     results = json.loads(given.results.read_text()) if given.results.exists() else {}
-    torch.optim.SGD([torch.zeros(1)], lr=1)  # imports the compiler, once for all forks
     for name, race in RACES.items():
         if any(part in name for part in given.names or [name]):
             results[name] = measure(race, given.rounds, given.launches)

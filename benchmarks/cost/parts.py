@@ -9,8 +9,6 @@ import importlib
 import statistics
 import time
 
-import torch
-
 from benchmarks.cost import teams, workloads
 from mmddp_guard.patching import Patches
 
@@ -72,6 +70,5 @@ def show(title, workload, parts, count, unit, scale, rounds=15):
 
 
 if __name__ == '__main__':
-    torch.optim.SGD([torch.zeros(1)], lr=1)  # imports the compiler, once for all forks
     show('A step with 300 parameters', workloads.chain, OF_A_STEP, 3, 'ms', 1e3)
     show('A collective', workloads.finished_all_reduce, OF_A_COLLECTIVE, 500, 'µs', 1e6)

@@ -48,7 +48,6 @@ def show(name, race, rounds=3, steps=6):
 
 
 if __name__ == '__main__':
-    torch.optim.SGD([torch.zeros(1)], lr=1)  # imports the compiler, once for all forks
     for name, race in RACES.items():
         if name.startswith('GPU-bound'):
             show(name, race)

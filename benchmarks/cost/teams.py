@@ -58,6 +58,7 @@ def _rank(pipe, workload, variant, *place):
 
 class Team:
     def __init__(self, workload, variant, size=2):
+        torch.optim.SGD([torch.zeros(1)], lr=1)  # imports the compiler, once for all forks
         context, port = multiprocessing.get_context('fork'), launch.free_port()
         self._pipes, self.ranks = [], []
         for rank in range(size):
