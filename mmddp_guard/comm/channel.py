@@ -45,19 +45,22 @@ class ChannelTracer(Protocol):
     def waited(self) -> None: ...
 
     def spent(self, seconds: float) -> None:
-        """In any wait, however short."""
+        """Record the seconds spent in any wait, however short."""
 
     def failed(self, error: GuardError) -> None:
-        """May take a moment, and may end the process."""
+        """Record the error. This may take a moment, and may end the process."""
 
 
 def by_rank(messages: Iterable[Message]) -> dict[int, bytes]:
-    """Takes time for each sender, so a healthy step does without it."""
-    return {rank: own.payload for own in messages for rank in numbers_in(own.senders)}
+    """Return each sender's payload.
+
+    This takes time for each sender, so a healthy step does without it.
+    """
+    return {rank: message.payload for message in messages for rank in numbers_in(message.senders)}
 
 
 class Channel:
-    """Messages by topic, in order for each topic and peer. Without peers it sends nothing.
+    """Carries messages by topic, in order for each topic and peer. Without peers it sends nothing.
 
     Args:
         connections: To every peer, or with ``parents`` to this rank's neighbours in that tree.
@@ -72,7 +75,7 @@ class Channel:
         policy: WaitPolicy,
         parents: Mapping[int, int] | None = None,
     ) -> None:
-        self.rank, self._own, self._policy = policy.rank, 1 << policy.rank, policy
+        self.rank, self._rank_mask, self._policy = policy.rank, 1 << policy.rank, policy
         self.tracer: ChannelTracer | None = None
         self.relay: relay.Relay | None = None
         self._is_relayed = bool(parents)
@@ -81,10 +84,10 @@ class Channel:
             self._links = [link]
         else:
             self._links = [Link(connections[r], r, 1 << r) for r in sorted(connections)]
-        self.peers = self._all_peers = sum(link.reach for link in self._links) & ~self._own
+        self.peers = self._all_peers = sum(link.reach for link in self._links) & ~self._rank_mask
         self._inbox: dict[str, list[Message]] = collections.defaultdict(list)
         self._arrived: dict[str, Counts] = collections.defaultdict(Counts)
-        self._own_sums: collections.deque[Message] = collections.deque()
+        self._local_sums: collections.deque[Message] = collections.deque()
         self._posted: collections.Counter[str] = collections.Counter()
         self._cut_off: dict[int, Mask] = {}  # by the rank whose connection has ended
         self._given_up = self._forgotten = 0  # failed steps
@@ -103,11 +106,16 @@ class Channel:
         self.peers = self._all_peers
 
     def announce_disabled(self, stops_voting: bool = False) -> None:
-        """A peer that waits for this rank gets ``PeerDisabled``, unless a vote is still to come."""
+        """Tell the peers that this rank's guard is disabled.
+
+        A peer that waits for this rank gets ``PeerDisabled``, unless a vote is still to come.
+        """
         self._is_disabled = True
-        for topic in [DISABLED, *[NO_VOTES] * stops_voting]:
+        for topic in [DISABLED, NO_VOTES] if stops_voting else [DISABLED]:
             for link in self._links:
-                link.send(Message(topic, 0, self._own, self._all_peers, is_urgent=True).encode())
+                link.send(
+                    Message(topic, 0, self._rank_mask, self._all_peers, is_urgent=True).encode()
+                )
 
     def post(
         self,
@@ -135,12 +143,15 @@ class Channel:
                 f'step is {MAX_PAYLOAD}. Return fewer or shorter loss keys.'
             )
         peers = self.peers if peers is None else peers
-        self._posted[topic] += bool(peers)
+        if peers:
+            self._posted[topic] += 1
         number = self._given_up * _ROUNDS + (self._posted[topic] if number is None else number)
-        receivers = peers | self._own
-        message = Message(topic, number, self._own, receivers, payload, sums, notes, is_urgent)
+        receivers = peers | self._rank_mask
+        message = Message(
+            topic, number, self._rank_mask, receivers, payload, sums, notes, is_urgent
+        )
         if sums is not None and not (self._is_relayed and peers):
-            self._own_sums.append(message)
+            self._local_sums.append(message)
         data = message.encode() if peers else b''
         for link in self._links:
             if link.reach & peers:
@@ -148,12 +159,15 @@ class Channel:
         if self.tracer is not None and self.peers:
             self.tracer.posted(topic)
 
-    def all_gather(self, topic: str, own: _T, goal: str) -> dict[int, _T]:
-        """Every rank's message, in the order of ranks. All must call it, with the same type."""
-        data = codec.dumps(own)
+    def all_gather(self, topic: str, message: _T, goal: str) -> dict[int, _T]:
+        """Return every rank's message, in the order of ranks.
+
+        All must call it, with the same type.
+        """
+        data = codec.dumps(message)
         self.post(topic, data)
         replies = {self.rank: data, **by_rank(self.collect(topic, goal))}
-        values = {data: codec.loads(type(own), data) for data in set(replies.values())}
+        values = {data: codec.loads(type(message), data) for data in set(replies.values())}
         return {rank: values[replies[rank]] for rank in sorted(replies)}
 
     def collect(self, topic: str, goal: str, senders: Mask | None = None) -> list[Message]:
@@ -181,7 +195,7 @@ class Channel:
         is_stale: Callable[[bytes], bool],
         peers: Mask | None = None,
     ) -> list[Message]:
-        """The next message that is not stale, from each peer that sends one in time."""
+        """Return the next message that is not stale, from each peer that sends one in time."""
         wanted, deadline = self.peers if peers is None else peers, time.monotonic() + seconds
         with self._receive_lock:
             self._read_absent(topic, wanted)
@@ -196,19 +210,24 @@ class Channel:
                 self._receive(absent, deadline - time.monotonic())
 
     def has_arrived(self, topic: str, senders: Mask) -> bool:
-        """Whether ``collect`` would return at once."""
+        """Return whether ``collect`` would return at once."""
         with self._receive_lock:
             return not self._read_absent(topic, senders)
 
     def discard(self, topic: str, is_stale: Callable[[bytes], bool]) -> None:
         """Drop the messages that have arrived and that nobody will ask for."""
         with self._receive_lock:
-            self._inbox[topic] = [own for own in self._inbox[topic] if not is_stale(own.payload)]
+            self._inbox[topic] = [
+                message for message in self._inbox[topic] if not is_stale(message.payload)
+            ]
 
     # A failed step.
 
     def give_up(self, report: bytes) -> None:
-        """What this rank posts from now on belongs to the next step."""
+        """Tell the peers that this rank gives up the step.
+
+        What this rank posts from now on belongs to the next step.
+        """
         self.post(GAVE_UP, report, is_urgent=True)
         self._given_up += 1
         self._posted.clear()
@@ -221,11 +240,13 @@ class Channel:
         def missing() -> Mask:
             for topic in topics:
                 kept = []
-                for own in self._inbox[topic]:
-                    if own.senders & wanted and self._is_of_failed_step(own):
-                        taken.extend((r, topic, own.payload) for r in numbers_in(own.senders))
+                for message in self._inbox[topic]:
+                    if message.senders & wanted and self._is_of_failed_step(message):
+                        taken.extend(
+                            (r, topic, message.payload) for r in numbers_in(message.senders)
+                        )
                     else:
-                        kept.append(own)
+                        kept.append(message)
                 self._inbox[topic] = kept
             return 0 if taken else wanted
 
@@ -234,9 +255,12 @@ class Channel:
         return taken
 
     def forget_failed_step(self) -> None:
-        """Once every peer has given up. What they have sent since belongs to the next step."""
+        """Drop the failed step's messages, once every peer has given up.
+
+        What they have sent since belongs to the next step.
+        """
         with self._receive_lock:
-            self._own_sums.clear()
+            self._local_sums.clear()
             for topic in set(self._inbox) - {DISABLED, NO_VOTES}:
                 self._inbox[topic] = [
                     m for m in self._inbox[topic] if not self._is_of_failed_step(m)
@@ -247,7 +271,7 @@ class Channel:
         return message.round // _ROUNDS <= self._forgotten
 
     def listen(self, topic: str) -> Iterator[bytes]:
-        """Each message as it comes, for a thread that has this channel to itself."""
+        """Yield each message as it comes, for a thread that has this channel to itself."""
         while not self._is_closed and not all(link.ended for link in self._links):
             with contextlib.suppress(OSError, ValueError):  # closed meanwhile
                 self._receive(self._all_peers, 60)
@@ -255,7 +279,10 @@ class Channel:
                 yield message.payload
 
     def stop_listening(self) -> None:
-        """Closing alone would not wake the thread."""
+        """Wake the thread in ``listen`` by shutting the sockets for reading.
+
+        Closing alone would not wake the thread.
+        """
         for link in self._links:
             with contextlib.suppress(OSError):
                 link.socket.shutdown(socket.SHUT_RD)
@@ -276,7 +303,7 @@ class Channel:
         return ranks
 
     def _take(self, topic: str, wanted: Mask) -> list[Message]:
-        """The oldest message of each of these senders."""
+        """Take the oldest message of each of these senders."""
         taken, kept = [], []
         for message in self._inbox[topic]:
             part = message.senders & wanted
@@ -292,10 +319,10 @@ class Channel:
         return taken
 
     def _read_absent(self, topic: str, wanted: Mask) -> Mask:
-        """Does not wait. Returns the ranks whose message has still not come."""
-        while self._own_sums:
-            own = self._own_sums.popleft()
-            self._inbox[own.topic].append(own)
+        """Read without waiting, and return the ranks whose message has still not come."""
+        while self._local_sums:
+            message = self._local_sums.popleft()
+            self._inbox[message.topic].append(message)
         absent = wanted & ~self._senders_of(topic)
         for link in self._links if absent else ():
             if link.reach & absent:
@@ -305,8 +332,8 @@ class Channel:
     def _read(self, link: Link) -> None:
         for topic, data in link.receive():
             message = Message.decode(topic, data)
-            if message.sums is None and message.senders & self._own:
-                message = message._replace(senders=message.senders ^ self._own)
+            if message.sums is None and message.senders & self._rank_mask:
+                message = message._replace(senders=message.senders ^ self._rank_mask)
             if topic == ENDED:
                 self._cut_off[int(message.payload)] = message.senders
             elif message.senders:
@@ -318,7 +345,9 @@ class Channel:
             self._cut_off[link.rank] = link.reach
 
     def _receive(self, senders: Mask, seconds: float) -> bool:
-        links = {own.fileno(): own for own in self._links if own.reach & senders and not own.ended}
+        links = {
+            link.fileno(): link for link in self._links if link.reach & senders and not link.ended
+        }
         ready = wait_for(links.values(), max(seconds, 0))
         for descriptor in ready:
             self._read(links[descriptor])
@@ -339,7 +368,7 @@ class Channel:
                     absent, seconds if told else min(seconds, usual)
                 )
                 if tracer is not None and not told and (gone or is_long):
-                    arrived, peers = self._arrived[topic], numbers_in(absent & ~self._own)
+                    arrived, peers = self._arrived[topic], numbers_in(absent & ~self._rank_mask)
                     tracer.waiting(topic, goal, {peer: arrived[peer] for peer in peers})
                 told = told or bool(gone) or is_long
                 if gone:
@@ -360,7 +389,10 @@ class Channel:
                 tracer.waited()
 
     def severed(self) -> list[int]:
-        """The neighbours that have hung up. Reads nothing, so any thread may ask at any time."""
+        """Return the neighbours that have hung up.
+
+        Reads nothing, so any thread may ask at any time.
+        """
         poller, ranks = select.poll(), {}
         for link in self._links if self.relay is None else self.relay.links:
             if link.fileno() >= 0:
@@ -369,7 +401,10 @@ class Channel:
         return [ranks[descriptor] for descriptor, _ in poller.poll(0)]
 
     def fail(self, error: GuardError) -> NoReturn:
-        """The ranks cannot go on together. Raises, once the monitors have given their verdict."""
+        """Raise ``error`` once the monitors have given their verdict.
+
+        The ranks cannot go on together.
+        """
         try:
             if self.tracer is not None:
                 self.tracer.failed(error)
@@ -387,8 +422,9 @@ class Channel:
 
 
 class WaitPolicy(NamedTuple):
-    """``limit`` is the process group's timeout: we wait as long as a collective would.
+    """Decides how long a rank waits for its peers, and when it warns.
 
+    ``limit`` is the process group's timeout: we wait as long as a collective would.
     While ``is_extended()``, the monitors end a wait instead.
     """
 

@@ -26,7 +26,7 @@ def frame(topic: str, payload: bytes) -> bytes:
 
 
 class Connection:
-    """Never blocks. Any thread may send, and one at a time may receive.
+    """Sends and receives frames without blocking. Any thread may send, and one at a time receive.
 
     Attributes:
         ended: The other side has hung up, or has sent something that is no frame.
@@ -43,7 +43,7 @@ class Connection:
 
     @property
     def backlog(self) -> int:
-        """The bytes that wait for ``flush``."""
+        """Return the number of bytes that wait for ``flush``."""
         return len(self._unsent)
 
     def send(self, data: bytes) -> None:
@@ -62,7 +62,7 @@ class Connection:
                 self._unsent.clear()  # a peer that is gone is an error only once we need its answer
 
     def receive(self) -> list[tuple[str, bytes]]:
-        """The topic and the payload of each frame that has arrived in full."""
+        """Return the topic and the payload of each frame that has arrived in full."""
         received, frames = self._received, []
         while not self.ended and len(received) <= 2 * MAX_FRAME:
             try:
@@ -78,8 +78,10 @@ class Connection:
         while len(received) >= _HEADER.size:
             topic_size, size = _HEADER.unpack_from(received)
             start = _HEADER.size + topic_size
-            self.ended |= size > MAX_FRAME
-            if size > MAX_FRAME or len(received) < start + size:
+            if size > MAX_FRAME:
+                self.ended = True
+                break
+            if len(received) < start + size:
                 break
             topic = received[_HEADER.size : start].decode(errors='replace')
             frames.append((topic, bytes(received[start : start + size])))
@@ -96,19 +98,30 @@ def wait_for(
     seconds: float | None,
     writable: Iterable[Connection] = (),
 ) -> list[int]:
-    """The descriptors that are ready. Not ``selectors``, whose set-up costs more than the wait."""
-    reading, writing = ({own.fileno() for own in side} - {-1} for side in (readable, writable))
+    """Wait, and return the descriptors that are ready.
+
+    It avoids ``selectors``, whose set-up costs more than the wait.
+    """
+    reading, writing = ({link.fileno() for link in side} - {-1} for side in (readable, writable))
     if not hasattr(select, 'poll'):  # Windows
-        return [own for side in select.select(reading, writing, [], seconds) for own in side]
+        return [
+            descriptor
+            for side in select.select(reading, writing, [], seconds)
+            for descriptor in side
+        ]
     poller = select.poll()
     for descriptor in reading | writing:
-        events = select.POLLIN * (descriptor in reading) | select.POLLOUT * (descriptor in writing)
+        events = select.POLLIN if descriptor in reading else 0
+        if descriptor in writing:
+            events |= select.POLLOUT
         poller.register(descriptor, events)
-    return [own for own, _ in poller.poll(None if seconds is None else 1000 * seconds)]
+    return [
+        descriptor for descriptor, _ in poller.poll(None if seconds is None else 1000 * seconds)
+    ]
 
 
 class Endpoint(NamedTuple):
-    """Where a process listens. It is published through the job's store."""
+    """Says where a process listens. It is published through the job's store."""
 
     address: str
     port: int
@@ -127,7 +140,10 @@ def listen(address: str, callers: int) -> tuple[socket.socket, Endpoint]:
 
 
 def connect(endpoint: Endpoint, rank: int, seconds: float) -> socket.socket:
-    """Does not wait for the other side's ``Acceptor``: the kernel takes the call."""
+    """Connect to ``endpoint`` and send the greeting.
+
+    It does not wait for the other side's ``Acceptor``: the kernel takes the call.
+    """
     link = _tuned(socket.create_connection((endpoint.address, endpoint.port), seconds))
     link.sendall(_HELLO.pack(endpoint.token.encode(), rank))
     return link
@@ -164,11 +180,11 @@ class Acceptor:
         self._callers: dict[socket.socket, _Caller] = {}
 
     def sockets(self) -> list[socket.socket]:
-        """Those to wait for before the next ``accept``."""
+        """Return the sockets to wait for before the next ``accept``."""
         return [self._listener, *self._callers] if self.missing else []
 
     def accept(self, now: float) -> dict[int, socket.socket]:
-        """The new connections, by rank."""
+        """Return the new connections, by rank."""
         accepted: dict[int, socket.socket] = {}
         while self.missing:
             for link in list(self._callers):

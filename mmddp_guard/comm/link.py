@@ -22,7 +22,7 @@ _HEADER = struct.Struct('!Q??HII')  # round, two flags, and the sizes of a mask,
 
 
 class Message(NamedTuple):
-    """What one rank has sent, or several that have sent the same payload in the same round.
+    """Holds what one rank has sent, or several that have sent the same payload in the same round.
 
     Attributes:
         round: Equal for the messages that belong together. It grows within a topic.
@@ -75,7 +75,7 @@ class Message(NamedTuple):
 
 
 class Link(Connection):
-    """The connection to ``rank``, through which the ranks in ``reach`` are reached."""
+    """Connects to ``rank``, through which the ranks in ``reach`` are reached."""
 
     def __init__(self, link: socket.socket, rank: int, reach: Mask) -> None:
         super().__init__(link)
@@ -84,12 +84,15 @@ class Link(Connection):
         _links.add(self)
 
     def send_later(self, data: bytes) -> None:
-        """With the next ``send``, which saves both sides a system call."""
+        """Queue the data for the next ``send``, which saves both sides a system call."""
         with self._send_lock:
             self._unsent += data
 
     def send(self, data: bytes) -> None:
-        """The peer may be in a collective, waiting for us, so a thread sends what does not fit."""
+        """Send the data without blocking.
+
+        The peer may be in a collective, waiting for us, so a thread sends what does not fit.
+        """
         with self._send_lock:
             super().send(data)
             if self._unsent and self._flusher is None:
@@ -118,7 +121,10 @@ _links: weakref.WeakSet[Link] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A data loader's worker would keep a dead rank's sockets open, and hide its death."""
+    """Close the links in a forked child.
+
+    A data loader's worker would keep a dead rank's sockets open, and hide its death.
+    """
     for link in _links:
         with contextlib.suppress(OSError):
             link.socket.close()

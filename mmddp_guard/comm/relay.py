@@ -28,7 +28,10 @@ _Round = Tuple[int, str, Mask]  # its number, topic and receivers
 
 
 def parents_in_tree(nodes: Mapping[int, Hashable]) -> dict[int, int]:
-    """For every rank but the first. ``nodes`` is equal for the ranks of one node."""
+    """Return the parent of every rank but the first.
+
+    ``nodes`` is equal for the ranks of one node.
+    """
     by_node: dict[Hashable, list[int]] = {}
     for rank in sorted(nodes):
         by_node.setdefault(nodes[rank], []).append(rank)
@@ -43,7 +46,7 @@ def parents_in_tree(nodes: Mapping[int, Hashable]) -> dict[int, int]:
 def link_to_tree(
     rank: int, parents: Mapping[int, int], sockets: Mapping[int, socket.socket]
 ) -> tuple[Link, Relay | None]:
-    """This rank's one link: to its parent, or to a relay of its own if it has children."""
+    """Return this rank's one link: to its parent, or to a relay of its own if it has children."""
     everyone = mask_of([*parents, *parents.values()])
     below = {other: 1 << other for other in (*parents, *parents.values())}
     for child in sorted(parents, reverse=True):  # a parent has a lower rank than its children
@@ -62,13 +65,14 @@ class _Held(NamedTuple):
 
 
 class Relay:
-    """Runs in a thread, until its own rank has closed its link and the news has come back down.
+    """Passes messages up and down the tree, in a thread.
 
+    It runs until its own rank has closed its link and the news has come back down.
     That rank's last message reaches its children only by way of the first rank.
     """
 
-    def __init__(self, own: Link, parent: Link | None, children: list[Link]) -> None:
-        self._own, self._parent, self._children = own, parent, [*children, own]
+    def __init__(self, rank_link: Link, parent: Link | None, children: list[Link]) -> None:
+        self._rank_link, self._parent, self._children = rank_link, parent, [*children, rank_link]
         self.links = [*children, *filter(None, [parent])]
         self._expected = sum(link.reach for link in self._children)
         self._everyone = self._expected if parent is None else parent.reach
@@ -79,7 +83,7 @@ class Relay:
         self.thread.start()
 
     def _run(self) -> None:
-        links = [self._own, *self.links]
+        links = [self._rank_link, *self.links]
         try:
             with selectors.DefaultSelector() as selector:
                 for link in links:
@@ -107,14 +111,14 @@ class Relay:
                 message = Message.decode(topic, data)
                 if link is self._parent:
                     self._send_down(message, frame(topic, data))
-                    if topic == ENDED and int(message.payload) == self._own.rank:
+                    if topic == ENDED and int(message.payload) == self._rank_link.rank:
                         self._ends_at = 0
                 else:
                     self._combine(message)
             if link.ended:
                 selector.unregister(link)
                 self._note_end(link)
-        for link in (*self.links, self._own):  # its own rank last, which may then leave
+        for link in (*self.links, self._rank_link):  # its own rank last, which may then leave
             if link.backlog:
                 link.send(b'')
 
@@ -140,7 +144,7 @@ class Relay:
         return None
 
     def _release(self, last: _Round) -> None:
-        """With the earlier rounds of its topic, so that each sender's order is kept."""
+        """Send a round up with the earlier ones of its topic, to keep each sender's order."""
         for key in sorted(key for key in self._held if key[1] == last[1] and key <= last):
             for message in self._held.pop(key).by_payload.values():
                 self._send_up(message)
@@ -153,9 +157,10 @@ class Relay:
         if self._parent is not None:
             self._parent.send_later(message.encode())
         elif message.notes:
-            self._own.send_later(message.encode() * bool(self._own.reach & message.receivers))
+            if self._rank_link.reach & message.receivers:
+                self._rank_link.send_later(message.encode())
             others = message._replace(notes=b'')
-            self._send_down(others, others.encode(), self._own)
+            self._send_down(others, others.encode(), self._rank_link)
         else:
             self._send_down(message, message.encode())
 
@@ -165,13 +170,16 @@ class Relay:
                 link.send_later(data)
 
     def _note_end(self, link: Link) -> None:
-        ranks = sum(own.reach for own in self._children) if link is self._own else link.reach
+        ranks = (
+            sum(child.reach for child in self._children) if link is self._rank_link else link.reach
+        )
         news = Message(ENDED, 0, ranks, self._everyone, b'%d' % link.rank, is_urgent=True)
         if link is self._parent:
             self._send_down(news, news.encode())
         else:
             self._expected &= ~link.reach
             self._combine(news)
-        if self._own.ended:
+        if self._rank_link.ended:
             has_parent = self._parent is not None and not self._parent.ended
-            self._ends_at = min(self._ends_at, time.monotonic() + FLUSH_SECONDS * has_parent)
+            linger = FLUSH_SECONDS if has_parent else 0
+            self._ends_at = min(self._ends_at, time.monotonic() + linger)

@@ -34,7 +34,7 @@ _rendezvous: collections.Counter[tuple[int, str]] = collections.Counter()
 
 
 class Store(Protocol):
-    """What is used of ``torch.distributed.Store``."""
+    """Lists what is used of ``torch.distributed.Store``."""
 
     def set(self, key: str, value: str) -> None: ...
 
@@ -53,7 +53,10 @@ class _Keys:
         self._store, self._can_compare = store, hasattr(store, 'clone')
 
     def peek(self, key: str) -> bytes | None:
-        """Comes before the first ``put``, which must know what the store can do."""
+        """Return the key's value, or None if it is not set.
+
+        This comes before the first ``put``, which must know what the store can do.
+        """
         if self._can_compare:
             try:
                 value = self._store.compare_set(key, _ABSENT, _ABSENT)
@@ -71,7 +74,7 @@ class _Keys:
 def _await(
     policy: WaitPolicy, size: int, ranks: Sequence[int], read: Callable[[int], _T | None]
 ) -> dict[int, _T]:
-    """Until ``read`` has a value for each rank. A larger job asks its store less often."""
+    """Wait until ``read`` has a value for each rank. A larger job asks its store less often."""
     found: dict[int, _T] = {}
     started, patience = time.monotonic(), min(policy.warn_after, policy.limit or math.inf) / 2
 
@@ -97,7 +100,10 @@ class _Entry(NamedTuple):
 
 
 class _Gathered(NamedTuple):
-    """The first rank's word. Once all have come, also each rank's, and its place in ``values``."""
+    """Holds the first rank's word.
+
+    Once all have come, also each rank's, and its place in ``values``.
+    """
 
     word: str
     words: Tuple[str, ...] = ()
@@ -106,7 +112,9 @@ class _Gathered(NamedTuple):
 
 
 class StoreExchange:
-    """One rendezvous of these ranks. Each makes a few calls of the store, however many they are.
+    """Runs one rendezvous of these ranks.
+
+    Each makes a few calls of the store, however many they are.
 
     Attributes:
         name: The same on all these ranks.
@@ -120,39 +128,39 @@ class StoreExchange:
         self._key = f'mmddp_guard/{members}/{_rendezvous[policy.rank, members]}'
         self._prefix = ''
 
-    def meet(self, own: _T) -> dict[int, _T]:
+    def meet(self, value: _T) -> dict[int, _T]:
         """Publish a value, and return every rank's.
 
         torchrun's store outlives a restart, and its nodes may count restarts differently. So keys
         lie under the first rank's random word, and a rank takes only an answer that has its own.
         """
-        entry = _Entry(secrets.token_hex(4), codec.dumps(own).decode())
+        entry = _Entry(secrets.token_hex(4), codec.dumps(value).decode())
         is_first = self._policy.rank == self._ranks[0]
         gathered = self._gather(entry) if is_first else self._send_and_await(entry)
-        values = [codec.loads(type(own), value.encode()) for value in gathered.values]
+        values = [codec.loads(type(value), text.encode()) for text in gathered.values]
         return {rank: values[place] for rank, place in zip(self._ranks, gathered.places)}
 
-    def _gather(self, own: _Entry) -> _Gathered:
+    def _gather(self, first_entry: _Entry) -> _Gathered:
         keys, word = self._keys, secrets.token_hex(8)
         self._prefix = f'mmddp_guard/{word}'
         keys.peek(self._key)
         keys.put(self._key, _Gathered(word))
         found = self._read('entry', self._ranks[1:], _Entry)
-        entries = [own, *(found[rank] for rank in self._ranks[1:])]
+        entries = [first_entry, *(found[rank] for rank in self._ranks[1:])]
         places: dict[str, int] = {}
         order = tuple(places.setdefault(entry.value, len(places)) for entry in entries)
         gathered = _Gathered(word, tuple(entry.word for entry in entries), order, tuple(places))
         keys.put(self._key, gathered)
         return gathered
 
-    def _send_and_await(self, own: _Entry) -> _Gathered:
+    def _send_and_await(self, entry: _Entry) -> _Gathered:
         def read(_: int) -> _Gathered | None:
             data = self._keys.peek(self._key)
             gathered = None if data is None else codec.loads(_Gathered, data)
             if gathered is not None and self._prefix != f'mmddp_guard/{gathered.word}':
                 self._prefix = f'mmddp_guard/{gathered.word}'
-                self._keys.put(f'{self._prefix}/entry/{self._policy.rank}', own)
-            return gathered if gathered is not None and own.word in gathered.words else None
+                self._keys.put(f'{self._prefix}/entry/{self._policy.rank}', entry)
+            return gathered if gathered is not None and entry.word in gathered.words else None
 
         return _await(self._policy, len(self._ranks), self._ranks[:1], read)[self._ranks[0]]
 
@@ -164,21 +172,24 @@ class StoreExchange:
         return {rank: codec.loads(kind, data) for rank, data in found.items()}
 
     def open_channel(self, subject: str, address: str, nodes: Mapping[int, Node]) -> Channel:
-        """After ``meet``. The store must stay until a message has come from every rank."""
+        """Connect the ranks in a channel, after ``meet``.
+
+        The store must stay until a message has come from every rank.
+        """
         rank, parents = self._policy.rank, None
         called, callers = [r for r in nodes if r < rank], [r for r in nodes if r > rank]
         if len(nodes) > relay.MOST_DIRECT:
             parents = relay.parents_in_tree({r: node.network for r, node in nodes.items()})
             called = [parents[rank]] if rank in parents else []
             callers = [child for child, parent in parents.items() if parent == rank]
-        listener, own = listen(address, len(callers))
+        listener, endpoint = listen(address, len(callers))
         with listener:
             if callers:
-                self._keys.put(f'{self._prefix}/{subject}/{rank}', own)
+                self._keys.put(f'{self._prefix}/{subject}/{rank}', endpoint)
             endpoints = self._read(subject, called, Endpoint)
             links = {peer: _call(rank, peer, endpoints[peer]) for peer in called}
             warn = logging.getLogger('mmddp_guard').warning
-            acceptor = Acceptor(listener, own.token, callers, warn)
+            acceptor = Acceptor(listener, endpoint.token, callers, warn)
             for seconds in self._policy.slices(lambda: mask_of(acceptor.missing), START_GOAL):
                 wait_for(acceptor.sockets(), seconds)
                 links.update(acceptor.accept(time.monotonic()))
@@ -197,7 +208,7 @@ def _call(rank: int, peer: int, endpoint: Endpoint) -> socket.socket:
 
 
 class CoordinatorAddress(NamedTuple):
-    """The rank whose monitor coordinates, where it listens, and the name of the run's folder."""
+    """Names the rank whose monitor coordinates, where it listens, and the run's folder."""
 
     rank: int
     endpoint: Endpoint
@@ -205,7 +216,10 @@ class CoordinatorAddress(NamedTuple):
 
 
 class MonitorLink(NamedTuple):
-    """A rank makes its monitor's socket: the coordinator's listener, or a connection to it."""
+    """Holds the socket that a rank makes for its monitor.
+
+    It is the coordinator's listener, or a connection to it.
+    """
 
     coordinator: CoordinatorAddress
     socket: socket.socket
@@ -221,17 +235,22 @@ def connect_to_coordinator(rank: int, coordinator: CoordinatorAddress) -> Monito
 
 
 def link_at_start_up(store: Store, host: str | None, rank: int, size: int) -> MonitorLink:
-    """The first rank to arrive coordinates, so nobody waits for one that may never import us."""
+    """Link this rank's monitor to a coordinator at start-up.
+
+    The first rank to arrive coordinates, so nobody waits for one that may never import us.
+    """
     key = f'mmddp_guard/{os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")}/start'
     # A store can outlive its group, so each of a rank's arrivals has keys of its own.
     key += f'/{store.add(f"{key}/rank{rank}", 1)}'
     keys = _Keys(store)
     if store.add(f'{key}/arrivals', 1) == 1:
         one_node = os.environ.get('LOCAL_WORLD_SIZE') == str(size)
-        own = listen_for_monitors(rank, (None if one_node else job_address(host)) or LOOPBACK, size)
+        link = listen_for_monitors(
+            rank, (None if one_node else job_address(host)) or LOOPBACK, size
+        )
         keys.peek(key)
-        keys.put(key, own.coordinator)
-        return own
+        keys.put(key, link.coordinator)
+        return link
     try:
         policy = WaitPolicy(rank, math.inf, _START_UP_SECONDS)
         found = _await(policy, size, [0], lambda _: keys.peek(key))
@@ -241,7 +260,10 @@ def link_at_start_up(store: Store, host: str | None, rank: int, size: int) -> Mo
 
 
 class Node(NamedTuple):
-    """``network`` is equal for processes that share a loopback interface."""
+    """Describes the node that a rank runs on.
+
+    ``network`` is equal for processes that share a loopback interface.
+    """
 
     network: str
     name: str
@@ -253,7 +275,10 @@ def this_node(store_host: str | None) -> Node:
 
 
 def node_names(nodes: Mapping[int, Node]) -> dict[int, str]:
-    """Containers often share a host name, so the address is added."""
+    """Return the name of each rank's node.
+
+    Containers often share a host name, so the address is added.
+    """
     names: dict[str, str] = {}
     for _, node in sorted(nodes.items()):
         name = f'{node.name} at {node.address}' if node.address else node.name
@@ -263,13 +288,13 @@ def node_names(nodes: Mapping[int, Node]) -> dict[int, str]:
 
 
 def listening_address(rank: int, nodes: Mapping[int, Node]) -> str:
-    """The narrowest address at which all peers reach this rank."""
-    own = nodes[rank]
-    remote = [node.address for node in nodes.values() if node.network != own.network]
+    """Return the narrowest address at which all peers reach this rank."""
+    local_node = nodes[rank]
+    remote = [node.address for node in nodes.values() if node.network != local_node.network]
     if not remote:
         return LOOPBACK
     # On the store's own node its name often means loopback. There, look towards another node.
-    address = own.address or route_to_any(remote)
+    address = local_node.address or route_to_any(remote)
     if address is None:
         raise GuardError(
             f'rank {rank} found no address at which the other nodes can reach it. '
@@ -287,13 +312,19 @@ def _network_id() -> str:
 
 
 def loopback_interface() -> dict[str, str]:
-    """For gloo within one node, where a cluster's interface or a dead host name is in the way."""
+    """Return the environment that puts gloo on the loopback interface.
+
+    This is for gloo within one node, where a cluster's interface or a dead host name is in the way.
+    """
     name = next((name for _, name in socket.if_nameindex() if name in ('lo', 'lo0')), None)
     return {'GLOO_SOCKET_IFNAME': name} if name else {}
 
 
 def reserve_port() -> socket.socket:
-    """While it is open, no socket gets its port by chance. torch's store can still take it."""
+    """Return a socket that holds a free port.
+
+    While it is open, no socket gets its port by chance. torch's store can still take it.
+    """
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((LOOPBACK, 0))
@@ -306,7 +337,10 @@ def job_address(store_host: str | None) -> str | None:
 
 
 def route_to_any(hosts: Iterable[str | None]) -> str | None:
-    """Our end of the first route to one of these hosts that is not loopback. Sends nothing."""
+    """Return our end of the first route to one of these hosts that is not loopback.
+
+    It sends nothing.
+    """
     for host in filter(None, hosts):
         with contextlib.suppress(OSError):
             for family, kind, _, _, target in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):

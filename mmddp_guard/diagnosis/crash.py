@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Collection, Mapping
+from typing import Collection, Mapping, NamedTuple
 
 from mmddp_guard.diagnosis import drops, places
 from mmddp_guard.diagnosis.waits import Wait, may_be_waiting
@@ -40,22 +40,38 @@ def has_follow_on_error(record: Record) -> bool:
 
 
 def follow_on_error(record: Record) -> str:
-    """This rank's error, if it only reports a communication failure."""
+    """Return this rank's error, if it only reports a communication failure."""
+    return _follow_on(record).text
+
+
+def has_follow_on_timeout(record: Record) -> bool:
+    return _follow_on(record).is_timeout
+
+
+class _FollowOn(NamedTuple):
+    text: str = ''
+    is_timeout: bool = False
+
+
+def _follow_on(record: Record) -> _FollowOn:
     if record.has_left and record.failure is not None and record.failure.follow_on:
-        return record.failure.headline
-    if _has_own_error(record):
-        return ''
+        headline = record.failure.headline
+        return _FollowOn(headline, 'timed out' in headline.lower() or 'timeout' in headline.lower())
+    if _has_kernel_error(record):
+        return _FollowOn()
     lanes = record.lanes.values()
     timeouts = [lane.timeout for lane in lanes if lane.timeout and lane.on_timeout != EXTENDED]
     if is_aborted(record) and timeouts and record.seen.waited >= 0.9 * min(timeouts):
-        return "SIGABRT from NCCL's watchdog, at its timeout" if may_be_waiting(record) else ''
+        if may_be_waiting(record):
+            return _FollowOn("SIGABRT from NCCL's watchdog, at its timeout", is_timeout=True)
+        return _FollowOn()
     if record.seen.nccl_error == 'TIMEOUT':
-        return "a timeout from NCCL's watchdog"
-    return nccl_failure(record)
+        return _FollowOn("a timeout from NCCL's watchdog", is_timeout=True)
+    return _FollowOn(nccl_failure(record))
 
 
 def nccl_failure(record: Record) -> str:
-    """An error that NCCL found in a running collective. Only torch's log has its text."""
+    """Return an error that NCCL found in a running collective. Only torch's log has its text."""
     death = record.seen.death
     if record.seen.nccl_error:
         return "an error from NCCL's watchdog"
@@ -65,19 +81,25 @@ def nccl_failure(record: Record) -> str:
     return ''
 
 
-def _has_own_error(record: Record) -> bool:
-    """NCCL's watchdog also aborts a rank whose kernel has failed, while that rank reports it."""
+def _has_kernel_error(record: Record) -> bool:
+    """Return whether the rank was aborted after one of its CUDA kernels failed.
+
+    NCCL's watchdog also aborts a rank whose kernel has failed, while that rank reports it.
+    """
     failure = record.failure
     return failure is not None and is_aborted(record) and drops.breaks_the_device(failure)
 
 
 def is_aborted(record: Record) -> bool:
-    """gloo aborts on a size mismatch, and NCCL's watchdog on an error or a timeout."""
+    """Return whether SIGABRT ended the rank.
+
+    gloo aborts on a size mismatch, and NCCL's watchdog on an error or a timeout.
+    """
     return record.seen.death is not None and record.seen.death.signal == 'SIGABRT'
 
 
 def find_crashed(records: Records, waits: Mapping[int, Wait], job: Job) -> list[int]:
-    """The ranks that failed by themselves, rather than because of a peer or with the whole job."""
+    """Return the ranks that failed by themselves, not because of a peer or with the whole job."""
     # An exit may be intended, whatever its status. It is a fault once it leaves others waiting.
     missed = {rank for wait in waits.values() if wait.binding for rank in wait.missing}
     if any(map(has_follow_on_error, records.values())):
@@ -110,7 +132,7 @@ def _looks_cancelled(record: Record) -> bool:
 
 
 def _was_signalled_alone(record: Record, records: Records, job: Job) -> bool:
-    """Whether SIGTERM or SIGHUP reached this rank alone, and its peers only after it died."""
+    """Return whether SIGTERM or SIGHUP reached this rank alone, and its peers after it died."""
     death = record.seen.death
     if death is None or death.signal not in ('SIGTERM', 'SIGHUP'):
         return False
@@ -162,12 +184,12 @@ def _could_be_dropped(record: Record) -> bool:
 
 
 def _fatal_error(record: Record) -> Failure | None:
-    is_cause = record.seen.death is None or record.ending is not None or _has_own_error(record)
+    is_cause = record.seen.death is None or record.ending is not None or _has_kernel_error(record)
     return record.failure if is_cause else None
 
 
 def _cause(record: Record) -> tuple[str, list[str], str]:
-    """A headline, the call site, and the fix."""
+    """Return a headline, the call site, and the fix."""
     death, ending, failure = record.seen.death, record.ending, _fatal_error(record)
     if failure is not None:
         fix = _known_fix(failure) or _UNKNOWN_CAUSE
@@ -250,7 +272,7 @@ def _shortened(traceback: str) -> list[str]:
 
 
 def find_lost(records: Records, absences: Absences, waits: Mapping[int, Wait]) -> list[int]:
-    """Ranks that died together with their monitors. A dead monitor alone is no fault."""
+    """Return the ranks that died together with their monitors. A dead monitor alone is no fault."""
     closed = {rank for rank, absence in absences.items() if absence.closed}
     failed = [record for record in records.values() if has_follow_on_error(record)]
     if failed:

@@ -22,7 +22,7 @@ _MAX_DEPTH = 4
 
 
 class CollectiveDigest(NamedTuple):
-    """One rank's collectives in one group.
+    """Summarises one rank's collectives in one group.
 
     Attributes:
         digest: of all calls' arguments, in order.
@@ -43,10 +43,10 @@ Digests = Mapping[int, Mapping[str, CollectiveDigest]]  # by rank, then by lane
 
 def encode(digests: Mapping[str, CollectiveDigest]) -> bytes:
     parts = []
-    for lane, own in sorted(digests.items()):
-        name, size = lane.encode(), len(own.sites)
-        parts += [_HEADER.pack(len(name), own.calls, own.digest, size), name]
-        parts.append(struct.pack(f'!{2 * size}I', *own.windows, *own.sites))
+    for lane, digest in sorted(digests.items()):
+        name, size = lane.encode(), len(digest.sites)
+        parts += [_HEADER.pack(len(name), digest.calls, digest.digest, size), name]
+        parts.append(struct.pack(f'!{2 * size}I', *digest.windows, *digest.sites))
     return b''.join(parts)
 
 
@@ -69,19 +69,22 @@ def _by_lane(digests: Digests) -> Iterator[tuple[str, list[CollectiveDigest]]]:
 
 
 def calls_differ(digests: Digests, whole_lane: str) -> bool:
-    """Counts must match only in ``whole_lane``: elsewhere a rank may be an async call ahead."""
+    """Return whether the ranks made different collectives in any process group.
+
+    Counts must match only in ``whole_lane``: elsewhere a rank may be an async call ahead.
+    """
     for lane, of_ranks in _by_lane(digests):
-        distinct = {(own.calls, own.digest) for own in of_ranks}
+        distinct = {(digest.calls, digest.digest) for digest in of_ranks}
         if len(distinct) > (1 if lane == whole_lane else len({calls for calls, _ in distinct})):
             return True
     return False
 
 
 def differing_orders(digests: Digests) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """Pairs of one step's sites on two ranks that differ in two places, as a swap would."""
+    """Return pairs of two ranks' sites in one step that differ in two places, as a swap would."""
     pairs = []
     for _, of_ranks in _by_lane(digests):
-        distinct = {(own.calls, own.sites): own for own in of_ranks}
+        distinct = {(digest.calls, digest.sites): digest for digest in of_ranks}
         for a, b in itertools.combinations(list(distinct.values())[:16], 2):
             if (a.calls, len(a.sites)) != (b.calls, len(b.sites)):
                 continue
@@ -101,7 +104,7 @@ def is_swap(pair: Sequence[Sequence[int]], legend: Mapping[int, Site]) -> bool:
 
 
 def swapped(ours: Sequence[Site], theirs: Sequence[Site], or_suspected: bool = False) -> list[int]:
-    """The positions at which two ranks made the same calls in another order, if there are any.
+    """Return the positions, if any, at which two ranks made the same calls in another order.
 
     The sites are those of one step, with equal arguments, and the calls at equal positions were
     paired up. Two lines of one function in opposite orders are branches in a loop, and so at most
@@ -121,7 +124,10 @@ def swapped(ours: Sequence[Site], theirs: Sequence[Site], or_suspected: bool = F
 
 
 def _shifts(ours: Sequence[Site], theirs: Sequence[Site]) -> Iterator[tuple[int, int]]:
-    """A line that each rank ran once, at different places: one call less, and one more later."""
+    """Yield both positions of each line that the ranks ran once, at different places.
+
+    That is one call less, and one more later.
+    """
     counts = collections.Counter(ours), collections.Counter(theirs)
     place = {site: position for position, site in enumerate(theirs)}
     for position, site in enumerate(ours):
@@ -138,7 +144,7 @@ def _label(site: Site, depth: int) -> Hashable:
 
 
 def _cycles(edges: Sequence[tuple[Hashable, Hashable, int]]) -> Iterator[list[int]]:
-    """Cycles that share no edge, as the positions on their edges."""
+    """Yield the cycles that share no edge, as the positions on their edges."""
     outgoing: dict[Hashable, collections.deque[tuple[Hashable, int]]] = {}
     for start, end, position in edges:
         outgoing.setdefault(start, collections.deque()).append((end, position))
@@ -181,13 +187,13 @@ def _is_fault(
 
 
 def _branch_point(a: Site, b: Site) -> tuple[Frame, Frame] | None:
-    """The two lines that show best where two stacks diverge."""
-    own = [frame for frame in a.frames if frame not in b.frames]
-    other = [frame for frame in b.frames if frame not in a.frames]
-    if not (own and other):
+    """Return the two lines that show best where two stacks diverge."""
+    only_in_a = [frame for frame in a.frames if frame not in b.frames]
+    only_in_b = [frame for frame in b.frames if frame not in a.frames]
+    if not (only_in_a and only_in_b):
         return None
-    branches = ((x, y) for x in own for y in other if _same_function(x, y))
-    return next(branches, (own[0], other[0]))
+    branches = ((x, y) for x in only_in_a for y in only_in_b if _same_function(x, y))
+    return next(branches, (only_in_a[0], only_in_b[0]))
 
 
 def _same_function(a: Frame, b: Frame) -> bool:

@@ -13,7 +13,7 @@ from mmddp_guard.records.schema import MESSAGE, Call, Entry, Record, Records, St
 
 
 class Divergence(NamedTuple):
-    """What each rank did where all should have done the same.
+    """Holds what each rank did where all should have done the same.
 
     Attributes:
         points: by rank. Ranks that have not come this far are left out.
@@ -48,7 +48,7 @@ def _divergence(records: Records, lane: str, points: dict[int, Entry]) -> Diverg
 
 
 def find_conflict(records: Records) -> Divergence | None:
-    """The first calls that paired up and are incompatible."""
+    """Return the first calls that paired up and are incompatible."""
     paired = _paired(records)
     conflicts = [
         (min((e.step, e.phase) for e in points.values()), number, lane, points)
@@ -82,7 +82,7 @@ def _are_compatible(calls: Iterable[Call]) -> bool:
 
 
 def find_swap(records: Records) -> list[Divergence]:
-    """The positions of compatible calls that came in another order. Needs whole steps."""
+    """Return the positions of compatible calls that came in another order. Needs whole steps."""
     rows = [
         (lane, points)
         for (lane, _), points in sorted(_paired(records).items(), key=lambda item: item[0])
@@ -126,11 +126,10 @@ def find_deadlock(records: Records, waits: Mapping[int, Wait]) -> Divergence | N
 
 
 def at_waits(records: Records, cycle: Mapping[int, Wait], waits: Mapping[int, Wait]) -> Divergence:
-    """The point at which these ranks wait, with all others that wait in the same places."""
-    first = min(
-        (wait.entry for wait in cycle.values()),
-        key=lambda entry: (entry.call.operation == MESSAGE, entry.step, entry.phase),
-    )
+    """Return the point at which these ranks wait, with all others that wait in the same places."""
+    entries = [wait.entry for wait in cycle.values()]
+    collectives = [entry for entry in entries if entry.call.operation != MESSAGE]
+    first = min(collectives or entries, key=lambda entry: (entry.step, entry.phase))
     places = {(wait.entry.lane, wait.entry.number) for wait in cycle.values()}
     lane = next(records[r].lanes.get(first.lane) for r, w in cycle.items() if w.entry is first)
     members = set(records if lane is None else lane.members)

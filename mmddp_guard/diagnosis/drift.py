@@ -14,7 +14,7 @@ _RTOL = 1e-5
 
 
 class WeightSummary(NamedTuple):
-    """One rank's parameter checksums and optimizer state.
+    """Holds one rank's parameter checksums and optimizer state.
 
     Attributes:
         parameters: by name, the checksum of its bytes, the sum of its magnitudes, and its role.
@@ -31,27 +31,27 @@ class WeightSummary(NamedTuple):
 
 
 def differing(ranks: Mapping[int, WeightSummary]) -> list[str]:
-    names = dict.fromkeys(name for own in ranks.values() for name in own.parameters)
+    names = dict.fromkeys(name for summary in ranks.values() for name in summary.parameters)
     return [
         name
         for name in names
-        if len({tuple(own.parameters.get(name, ())[:1]) for own in ranks.values()}) > 1
+        if len({tuple(summary.parameters.get(name, ())[:1]) for summary in ranks.values()}) > 1
     ]
 
 
 def harmless_reason(
     ranks: Mapping[int, WeightSummary], names: Sequence[str], is_local_sgd: bool = False
 ) -> str:
-    """Why these differences may be harmless, if they may."""
+    """Return why these differences may be harmless, if they may."""
     if is_local_sgd:
         return 'The job does its own averaging, as local SGD does, so this may be meant.'
-    rows = [[own.parameters.get(name) for own in ranks.values()] for name in names]
+    rows = [[summary.parameters.get(name) for summary in ranks.values()] for name in names]
     trained = [row for row in rows if any(part and part[2] != FROZEN for part in row)]
     if not trained:
         return 'They are frozen, so this may be meant.'
     sums = [[part[1] if part else math.nan for part in row] for row in trained]
     is_close = all(math.isclose(one, row[0], rel_tol=_RTOL) for row in sums for one in row)
-    if is_close and len({own.hardware for own in ranks.values()}) > 1:
+    if is_close and len({summary.hardware for summary in ranks.values()}) > 1:
         return 'They differ only by rounding, and the ranks run on different hardware.'
     return ''
 
@@ -68,7 +68,7 @@ def explain(
     last_equal: int | None,
 ) -> Finding:
     groups = places.grouped(
-        ranks, lambda own: tuple(own.parameters.get(name, (None,))[0] for name in names)
+        ranks, lambda summary: tuple(summary.parameters.get(name, (None,))[0] for name in names)
     )
     culprits = places.minority(groups)
     if culprits:
@@ -84,24 +84,32 @@ def _likely_cause(
     ranks: Mapping[int, WeightSummary], names: Sequence[str]
 ) -> tuple[list[str], str]:
     first = ranks[min(ranks)]
-    if any(name not in own.parameters for name in names for own in ranks.values()):
+    if any(name not in summary.parameters for name in names for summary in ranks.values()):
         return ['Some ranks lack these parameters.'], 'build the same model on every rank.'
     if any(first.parameters[name][2] == UNREDUCED for name in names):
         return ['DDP does not average their gradients: they were frozen or absent at the wrap.'], (
             'create or unfreeze them before the DDP wrap, or wrap the model again afterwards.'
         )
-    if len({own.updates for own in ranks.values()}) > 1:
-        lines = {rank: [f'made {counted(own.updates, "update")}'] for rank, own in ranks.items()}
+    if len({summary.updates for summary in ranks.values()}) > 1:
+        lines = {
+            rank: [f'made {counted(summary.updates, "update")}'] for rank, summary in ranks.items()
+        }
         return places.sides(lines), 'call optimizer.step() on every rank or on none.'
-    common = set(first.settings).intersection(*(own.settings for own in ranks.values()))
-    odd = {rank: [s for s in own.settings if s not in common][:3] for rank, own in ranks.items()}
+    common = set(first.settings).intersection(*(summary.settings for summary in ranks.values()))
+    odd = {
+        rank: [s for s in summary.settings if s not in common][:3]
+        for rank, summary in ranks.items()
+    }
     if any(odd.values()):
-        lines = {rank: [f'has {", ".join(own) or "no such setting"}'] for rank, own in odd.items()}
+        lines = {
+            rank: [f'has {", ".join(settings) or "no such setting"}']
+            for rank, settings in odd.items()
+        }
         return places.sides(lines), (
             'give the optimizer the same settings on every rank: step the scheduler everywhere, '
             'and with the same metric.'
         )
-    if any(own.local_updates for own in ranks.values()):
+    if any(summary.local_updates for summary in ranks.values()):
         return ['The optimizer stepped on gradients that DDP had not averaged.'], (
             'run the forward through the DDP wrapper, not through model.module, and leave '
             'no_sync() before the last backward of an update.'
@@ -113,7 +121,7 @@ def _likely_cause(
 
 
 class Settings(NamedTuple):
-    """What decides an update besides the gradients, ahead of the one after reduction ``number``.
+    """Holds what decides the update after reduction ``number``, besides the gradients.
 
     Attributes:
         rates: the learning rate of each group that has reduced parameters, by a name for it.
@@ -134,25 +142,34 @@ _RESUME_FIX = (
 
 def compare_settings(ranks: Mapping[int, Settings], step: int, when: str) -> Finding | None:
     first, everyones = ranks[min(ranks)], ranks.values()
-    shared = (name for name in first.rates if all(name in own.rates for own in everyones))
-    group = next((n for n in shared if _differ([own.rates[n] for own in everyones])), None)
-    if _differ([own.start for own in everyones]):
+    shared = (name for name in first.rates if all(name in settings.rates for settings in everyones))
+    group = next(
+        (n for n in shared if _differ([settings.rates[n] for settings in everyones])), None
+    )
+    if _differ([settings.start for settings in everyones]):
         what, fix = 'start from different iterations', _RESUME_FIX
-        lines = {rank: f'had done {counted(own.start, "step")}' for rank, own in ranks.items()}
-    elif _differ([own.has_state for own in everyones]):
+        lines = {
+            rank: f'had done {counted(settings.start, "step")}' for rank, settings in ranks.items()
+        }
+    elif len({settings.has_state for settings in everyones}) > 1:
         what, fix = 'start from different iterations', _RESUME_FIX
-        states = ('has a fresh optimizer', 'has an optimizer with a state')
-        lines = {rank: states[own.has_state] for rank, own in ranks.items()}
+        lines = {
+            rank: 'has an optimizer with a state' if settings.has_state else 'has a fresh optimizer'
+            for rank, settings in ranks.items()
+        }
     elif group is not None:
         what = 'have different learning rates'
-        lines = {rank: f'has lr = {own.rates[group]:.9g} in {group}' for rank, own in ranks.items()}
+        lines = {
+            rank: f'has lr = {settings.rates[group]:.9g} in {group}'
+            for rank, settings in ranks.items()
+        }
         fix = (
             'step the scheduler on every rank, and with the same metric: all-reduce a validation '
             'loss first. If only some ranks have resumed, resume all.'
         )
-    elif _differ([own.scale for own in everyones if own.scale is not None]):
+    elif _differ([settings.scale for settings in everyones if settings.scale is not None]):
         what = 'have different loss scales'
-        lines = {rank: f'has a scale of {own.scale}' for rank, own in ranks.items()}
+        lines = {rank: f'has a scale of {settings.scale}' for rank, settings in ranks.items()}
         fix = 'create the GradScaler alike on every rank, and load its state on every rank.'
     else:
         return None
@@ -164,12 +181,12 @@ def compare_settings(ranks: Mapping[int, Settings], step: int, when: str) -> Fin
 
 
 def _differ(values: Sequence[float]) -> bool:
-    """Not by rounding, as a cosine may on another CPU."""
-    return any(abs(own - values[0]) > 1e-9 * abs(values[0]) for own in values)
+    """Return whether the values differ by more than rounding, as of a cosine on another CPU."""
+    return any(abs(value - values[0]) > 1e-9 * abs(values[0]) for value in values)
 
 
 class Unaveraged(NamedTuple):
-    """An update that made the ranks' weights differ. ``label`` is its step's."""
+    """Describes an update that made the ranks' weights differ. ``label`` is its step's."""
 
     label: str
     went_through_ddp: bool
@@ -214,7 +231,10 @@ _NORM_DISTANCE = 0.3  # in standard deviations
 
 
 def norm_warning(ranks: Mapping[int, Sequence[Sequence[float]]]) -> str:
-    """From each rank's running mean and variance of the same channels."""
+    """Return a warning if the ranks' BatchNorm statistics are far apart.
+
+    ``ranks`` has each rank's running mean and variance of the same channels.
+    """
 
     def distance(rank: int) -> float:
         squares = [

@@ -34,7 +34,7 @@ BROKEN_DEVICE_FIX = (
 
 
 class Cause(NamedTuple):
-    """Why one rank's step was bad. ``what`` ends a sentence that starts with the rank."""
+    """Says why one rank's step was bad. ``what`` ends a sentence that starts with the rank."""
 
     kind: str
     what: str
@@ -46,7 +46,7 @@ class Cause(NamedTuple):
 
 
 def with_skip_advice(finding: Finding, can_skip: bool) -> Finding:
-    advice = _SKIP_ADVICE * (finding.skip_helps and can_skip)
+    advice = _SKIP_ADVICE if finding.skip_helps and can_skip else ''
     return finding._replace(fix=finding.fix + advice, skip_helps=False)
 
 
@@ -64,7 +64,10 @@ def is_from_nccl(failure: Failure) -> bool:
 
 
 class Drop(NamedTuple):
-    """``batches`` has every rank's, and ``causes`` only the failing ranks'."""
+    """Describes a dropped step.
+
+    ``batches`` has every rank's, and ``causes`` only the failing ranks'.
+    """
 
     step: int
     causes: Mapping[int, Cause]
@@ -72,7 +75,10 @@ class Drop(NamedTuple):
 
     @property
     def kinds(self) -> set[tuple[str, str]]:
-        """An exception of another type, or from another line, is another kind."""
+        """Return the kinds of cause in this step.
+
+        An exception of another type, or from another line, is another kind.
+        """
         return {
             (cause.kind, f'{cause.failure.type_name} {cause.failure.site.frames[:1]}')
             if cause.failure
@@ -88,12 +94,13 @@ class Drop(NamedTuple):
             *places.sides({rank: [cause.what] for rank, cause in self.causes.items()}),
             *places.describe_batches(records, self.causes, self.step),
         ]
-        for traceback in list(dict.fromkeys(f.traceback for f in failures))[: 2 * in_full]:
-            lines += traceback.rstrip().split('\n')
+        if in_full:
+            for traceback in list(dict.fromkeys(f.traceback for f in failures))[:2]:
+                lines += traceback.rstrip().split('\n')
         return indented(lines)
 
     def rows(self) -> list[Json]:
-        """For the file of dropped steps."""
+        """Return a row for each failing rank, for the file of dropped steps."""
         return [
             {
                 'format': DROPS_FORMAT,
@@ -113,7 +120,10 @@ class Drop(NamedTuple):
 
 
 class DropLimit:
-    """Steps that fail often mean a fault in the run, and dropping them would only hide it."""
+    """Limits how often steps may be dropped.
+
+    Steps that fail often mean a fault in the run, and dropping them would only hide it.
+    """
 
     def __init__(self) -> None:
         self._recent: collections.deque[int] = collections.deque(maxlen=MOST_RECENT)

@@ -24,7 +24,7 @@ _START_UP_SECONDS = 1.0
 
 
 class Judgement(NamedTuple):
-    """All fields are empty for a healthy job.
+    """Says what to do about a job. All fields are empty for a healthy job.
 
     Attributes:
         verdict: the job must stop.
@@ -82,12 +82,18 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
 
 
 def _were_all_traced(records: Records, job: Job) -> bool:
-    """A rank that imported the guard late has made collectives that were not recorded."""
+    """Return whether every rank was traced from ``init_process_group`` on.
+
+    A rank that imported the guard late has made collectives that were not recorded.
+    """
     return all(rank in records and START_LANE in records[rank].lanes for rank in job.nodes)
 
 
 def with_batches(finding: Finding, records: Records) -> Finding:
-    """A rank that finds a fault knows only its own images."""
+    """Add the ranks' batches to the finding.
+
+    A rank that finds a fault knows only its own images.
+    """
     if finding.kind == 'drift':
         return finding
     batches = places.describe_batches(records, finding.culprits or records, finding.step)
@@ -155,7 +161,10 @@ def _proven_fault(
 
 
 def _is_unwinding(record: Record, entry: Entry) -> bool:
-    """False in an ``except`` block that earlier steps ran too: that one is normal control flow."""
+    """Return whether the rank made this collective while it handled its failure.
+
+    False in an ``except`` block that earlier steps ran too: that one is normal control flow.
+    """
     is_usual = any(e.site == entry.site and e.step < entry.step for e in record.entries)
     return entry.unwinding and record.failure is not None and not is_usual
 
@@ -179,7 +188,10 @@ def _missed_after_leaving(records: Records, waits: Mapping[int, Wait]) -> Findin
 
 
 def _never_joins(peer: Record, wait: Wait, waiter: Record) -> bool:
-    """After ``close()`` a rank may still make collectives, unrecorded. It runs no more steps."""
+    """Return whether ``peer`` will never join the call that ``waiter`` waits in.
+
+    After ``close()`` a rank may still make collectives, unrecorded. It runs no more steps.
+    """
     if wait.entry.call.operation == MESSAGE:
         return True
     if not (wait.binding or waiter.has_left):

@@ -55,7 +55,10 @@ def _disagree(records: Records, entry: Entry, rank: int) -> str:
 
 
 def _label(entry: Entry) -> Hashable:
-    """Equal for the same call, also where a branch repeats its text on another line."""
+    """Return a key that identifies the call.
+
+    It is equal for the same call, also where a branch repeats its text on another line.
+    """
     if entry.call.operation in FRAMEWORK_OPERATIONS:
         return entry.call.operation, entry.moment[1]
     if entry.call.unit:
@@ -115,7 +118,7 @@ def _abandoned(records: Records, points: Mapping[int, Entry]) -> Finding | None:
 
 
 def retried(records: Records, divergence: Divergence) -> Finding | None:
-    """A rank made a call again inside an ``except`` block, as code does that retries after OOM."""
+    """Explain a call that a rank made again in an ``except`` block, as in a retry after OOM."""
     step = min(entry.step for entry in divergence.points.values())
     repeats = {}
     for rank, record in records.items():
@@ -154,7 +157,10 @@ def retried(records: Records, divergence: Divergence) -> Finding | None:
 
 
 def _fewer_steps(records: Records, divergence: Divergence) -> Finding | None:
-    """Single-rank work runs on the first rank. Any other has most likely left the loop."""
+    """Explain a mismatch in which some ranks ran fewer steps than the others.
+
+    Single-rank work runs on the first rank. Any other has most likely left the loop.
+    """
     points = divergence.points
     step = min(entry.step for entry in points.values())
     out = sorted(r for r, entry in points.items() if entry.step == step and not entry.phase.in_step)
@@ -208,7 +214,10 @@ def _out_of_batches(records: Records, divergence: Divergence) -> Finding | None:
 
 
 def left(records: Records, gone: Collection[int], waits: Mapping[int, Wait]) -> Finding:
-    """``waits`` are those of the ranks that still need the ranks that are ``gone``."""
+    """Explain that some ranks finished while others still needed them.
+
+    ``waits`` are those of the ranks that still need the ranks that are ``gone``.
+    """
     waiter, first = records[min(waits)], records[min(gone)]
     entry = waits[waiter.rank].entry
     points = {rank: wait.entry for rank, wait in waits.items()}
@@ -224,6 +233,9 @@ def left(records: Records, gone: Collection[int], waits: Mapping[int, Wait]) -> 
             *places.describe_site(ending.site if ending else Site()),
         ]
     short = first.steps_run < waiter.steps_run or entry.phase.in_step
+    fix = f'{_EVEN_BATCHES}.' if short else 'make this call on every rank, or on none.'
+    if first.ending is not None and not first.ending.site.frames:
+        fix += ' If it raised SystemExit, its output says why.'
     return Finding(
         'mismatch',
         tuple(sorted(gone)),
@@ -232,9 +244,7 @@ def left(records: Records, gone: Collection[int], waits: Mapping[int, Wait]) -> 
         'while the others needed it '
         + places.describe_step(waiter, entry.step, entry.phase.in_step),
         [places.sides(lines)],
-        (f'{_EVEN_BATCHES}.' if short else 'make this call on every rank, or on none.')
-        + ' If it raised SystemExit, its output says why.'
-        * (first.ending is not None and not first.ending.site.frames),
+        fix,
     )
 
 
@@ -247,7 +257,10 @@ class _Omission(NamedTuple):
 
 
 def _partial_state_dict(records: Records, divergence: Divergence) -> Finding | None:
-    """A sharded optimizer's ``state_dict`` gathers its shards."""
+    """Explain a mismatch in which only some ranks asked for the optimizer's state.
+
+    A sharded optimizer's ``state_dict`` gathers its shards.
+    """
     points = divergence.points
     savers = sorted(
         rank for rank, entry in points.items() if entry.site.via == 'consolidate_state_dict'
@@ -302,7 +315,9 @@ def _skipped(records: Records, divergence: Divergence) -> Finding | None:
         ),
         [
             places.sides(lines),
-            places.describe_batches(records, culprits or lines, entry.step) * entry.phase.in_step,
+            places.describe_batches(records, culprits or lines, entry.step)
+            if entry.phase.in_step
+            else [],
         ],
         _fix_for_omission(entry, extra, any(e.step > entry.step for e in others.values()))
         if not is_loop
@@ -314,12 +329,15 @@ def _skipped(records: Records, divergence: Divergence) -> Finding | None:
 
 
 def _times_made(record: Record, entry: Entry) -> int:
-    """From the same stack, in the same step."""
+    """Count the rank's calls from the same stack as ``entry``, in the same step."""
     return sum((e.moment, e.site) == (entry.moment, entry.site) for e in record.entries)
 
 
 def _keys_of_loop(record: Record, entry: Entry) -> tuple[str, ...]:
-    """Empty unless each of the calls from this line had a key of its own."""
+    """Return the dict keys that this line's calls were made for.
+
+    They are empty unless each of the calls from this line had a key of its own.
+    """
     calls = {(e.lane + BY_KEY, e.number) for e in record.entries if e.moment == entry.moment}
     note = record.stacked
     if note is None or note[:2] not in calls:
@@ -340,7 +358,10 @@ def _fix_for_loop(records: Records, entry: Entry, caller: int, fewer: Collection
 
 
 def _find_omission(records: Records, divergence: Divergence) -> _Omission | None:
-    """Calls of the same shape pair up off by one unnoticed, so the cause may be earlier."""
+    """Find the first call that only some ranks made.
+
+    Calls of the same shape pair up off by one unnoticed, so the cause may be earlier.
+    """
     points, lane = divergence.points, divergence.lane
     start = min(entry.moment for entry in points.values())
     traces = {}
@@ -368,7 +389,7 @@ def _find_omission(records: Records, divergence: Divergence) -> _Omission | None
 def _first_skipped(
     full: Sequence[Entry], short: Sequence[Entry], step_before: Sequence[Entry]
 ) -> int | None:
-    """The index of the first call in ``full`` that ``short`` has gone past without making."""
+    """Return the index of the first call in ``full`` that ``short`` passed without making."""
     ours, theirs = list(map(_label, full)), list(map(_label, short))
     same = next((i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), len(ours))
     matcher = difflib.SequenceMatcher(None, ours[same:], theirs[same:], autojunk=False)
@@ -388,7 +409,7 @@ def _first_skipped(
         passed = call.call.operation not in FRAMEWORK_OPERATIONS
     else:
         usual = list(map(_label, step_before))
-        planned, made = _own_labels(step_before), _own_labels(short)
+        planned, made = _non_framework_labels(step_before), _non_framework_labels(short)
         if planned[: len(made)] == made and ours[-1] in planned[len(made) :]:
             return None  # it is the other way round, and the call is one that recurs, as SyncBN's
         follows = ours[-1] in usual and theirs[-1] in usual[usual.index(ours[-1]) :]
@@ -399,13 +420,13 @@ def _first_skipped(
     return len(full) - 1 if passed else None
 
 
-def _own_labels(entries: Sequence[Entry]) -> list[Hashable]:
-    """Without DDP's calls, some of which come in one step only."""
-    return [_label(own) for own in entries if own.call.operation not in FRAMEWORK_OPERATIONS]
+def _non_framework_labels(entries: Sequence[Entry]) -> list[Hashable]:
+    """Return the labels without DDP's calls, some of which come in one step only."""
+    return [_label(entry) for entry in entries if entry.call.operation not in FRAMEWORK_OPERATIONS]
 
 
 def _is_new(entry: Entry) -> bool:
-    """Whether a call that the last step lacked is an addition, not a change to the usual one."""
+    """Return whether a call that the last step lacked is an addition, not a changed usual one."""
     return entry.call.operation == 'barrier' or entry.site.via.endswith(('_object', '_object_list'))
 
 
@@ -469,7 +490,8 @@ def _different(records: Records, divergence: Divergence) -> Finding:
             places.sides(lines),
             lacking,
             places.describe_batches(records, culprits or points, entry.step)
-            * (entry.phase.in_step or bool(lacking)),
+            if entry.phase.in_step or lacking
+            else [],
         ],
         fix,
     )
@@ -509,12 +531,13 @@ def _difference(a: Entry, b: Entry) -> tuple[str, str]:
     if a.call.dtype != b.call.dtype:
         return 'the dtype differs', f'convert the tensor to one dtype before {name}, on every rank.'
     if a.call.size != b.call.size:
-        return 'the shape differs', (
+        fix = (
             f'give {name} the same shape on every rank: pad it to a fixed size, or reduce it to a '
             'sum first. For data of varying size, use all_gather_object.'
-            + ' For a dict of losses, use mmddp_guard.reduce_dict.'
-            * name.endswith('reduce')
         )
+        if name.endswith('reduce'):
+            fix += ' For a dict of losses, use mmddp_guard.reduce_dict.'
+        return 'the shape differs', fix
     if a.call.operator != b.call.operator:
         return 'the reduce operator differs', f'pass the same op to {name} on every rank.'
     return 'the root differs', f'pass the same src or dst to {name} on every rank.'
@@ -551,7 +574,7 @@ def swap(records: Records, positions: Sequence[Divergence]) -> Finding:
 
 
 def objected(records: Records, waits: Mapping[int, Wait]) -> Finding:
-    """A rank found a disagreement that the journals do not show."""
+    """Explain a disagreement that a rank found and that the journals do not show."""
     reporter, (reason, fix) = next((r, r.objection) for r in records.values() if r.objection)
     lines = {
         rank: [f'is {places.describe_now(record)}', *places.describe_site(record.seen.stack)]

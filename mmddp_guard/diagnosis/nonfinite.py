@@ -22,7 +22,7 @@ _LOWER_LR = 'lower the learning rate, lengthen the warm-up, or clip the gradient
 
 
 def loss_cause(values: Mapping[str, float], missing: Sequence[str] = ()) -> Cause | None:
-    """What is wrong with one rank's losses. Only the total reaches the gradients."""
+    """Return what is wrong with one rank's losses. Only the total reaches the gradients."""
     if math.isfinite(values.get(TOTAL, 0)):
         return None
     parts = [k for k in values if TOTAL in k and k != TOTAL and not math.isfinite(values[k])]
@@ -32,28 +32,34 @@ def loss_cause(values: Mapping[str, float], missing: Sequence[str] = ()) -> Caus
 
 
 def in_step(step: int, label: str, causes: Mapping[int, Cause], size: int) -> Finding:
-    quantity = 'loss' if any(cause.kind == LOSS for cause in causes.values()) else 'gradient'
-    notes = ['SyncBN and other collectives spread one NaN to all ranks.'] * (
-        len(causes) == size > 1
+    in_loss = any(cause.kind == LOSS for cause in causes.values())
+    quantity = 'loss' if in_loss else 'gradient'
+    on_all_ranks = len(causes) == size > 1
+    notes = ['SyncBN and other collectives spread one NaN to all ranks.'] if on_all_ranks else []
+    fix = (
+        'look in this batch for boxes without area and for wrong labels. If it is sound, '
+        f'{_LOWER_LR}.'
     )
+    if not in_loss:
+        fix = (
+            f'look for sqrt, log, pow or a norm at zero, whose gradients are not finite. Else {fix}'
+        )
     return Finding(
         'nonfinite',
         () if {MAYBE_AVERAGED, IN_A_SHARD}.intersection(causes.values()) else tuple(sorted(causes)),
         step,
         f'{name_ranks(causes)} had a non-finite {quantity} at {label}',
         [places.sides({rank: [cause.what] for rank, cause in causes.items()}), notes],
-        (
-            'look for sqrt, log, pow or a norm at zero, whose gradients are not finite. Else '
-            * (quantity == 'gradient')
-        )
-        + 'look in this batch for boxes without area and for wrong labels. If it is sound, '
-        f'{_LOWER_LR}.',
+        fix,
         skip_helps=True,
     )
 
 
 def through_collective(finding: Finding, call: Call, site: Site, ranks: Sequence[int]) -> Finding:
-    """The rank whose loss shows a NaN need not be the one that made it."""
+    """Add to the finding that the NaN may have come through this collective.
+
+    The rank whose loss shows a NaN need not be the one that made it.
+    """
     others = [rank for rank in ranks if rank not in finding.culprits]
     source = f', from {name_ranks(others)}' if others else ''
     lines = [

@@ -33,7 +33,7 @@ _PLURALS = {'is': 'are', 'has': 'have', 'was': 'were'}
 
 
 def describe_call(call: Call) -> str:
-    """Such as ``all_reduce(float32[1], op=max)``."""
+    """Describe a collective, such as ``all_reduce(float32[1], op=max)``."""
     if call.operation in FRAMEWORK_OPERATIONS:
         return call.operation
     if call.unit:
@@ -53,7 +53,7 @@ def describe_entry(entry: Entry) -> str:
 
 
 def what_it_did(entry: Entry) -> str:
-    """Ends a sentence that starts with ranks."""
+    """Describe the call in words that end a sentence that starts with ranks."""
     if entry.call.operation == MESSAGE:
         return f'waited for the others {entry.call.operator}'.replace(' its ', ' their ')
     verb = 'began' if entry.call.operation in FRAMEWORK_OPERATIONS else 'called'
@@ -69,7 +69,7 @@ def _is_helper(frame: Frame) -> bool:
 
 
 def own_frames(site: Site) -> list[Frame]:
-    """The stack without wrappers and the innermost communication helpers."""
+    """Return the stack without wrappers and the innermost communication helpers."""
     frames = [frame for frame in site.frames if not _WRAPPER_FILE.search(frame.path)]
     first = next((index for index, frame in enumerate(frames) if not _is_helper(frame)), 0)
     return frames[first:]
@@ -85,14 +85,15 @@ def describe_site(site: Site, callers: int = 2) -> list[str]:
     helpers = site.frames[: site.frames.index(frames[0])]
     if helpers:
         lines.append(f'through {_where(helpers[-1])}')
-    own = [frame for frame in frames if not frame.installed][:1]
-    for frame in frames[1 : 1 + callers] + [it for it in own if it not in frames[: 1 + callers]]:
+    user_frames = [frame for frame in frames if not frame.installed][:1]
+    further_out = [frame for frame in user_frames if frame not in frames[: 1 + callers]]
+    for frame in frames[1 : 1 + callers] + further_out:
         lines.append(f'from {_where(frame)}' + (f':  {frame.source}' if frame.source else ''))
     return lines
 
 
 def minority(groups: Sequence[Collection[int]]) -> tuple[int, ...]:
-    """All but a group that holds more than half of the ranks."""
+    """Return all ranks outside a group that holds more than half of the ranks."""
     largest = max(groups, key=len)
     if 2 * len(largest) <= sum(map(len, groups)):
         return ()
@@ -100,7 +101,7 @@ def minority(groups: Sequence[Collection[int]]) -> tuple[int, ...]:
 
 
 def grouped(values: Mapping[int, _Value], key: Callable[[_Value], _Key]) -> list[list[int]]:
-    """Ranks with an equal key together, the smallest group first."""
+    """Group the ranks with an equal key, the smallest group first."""
     groups: dict[_Key, list[int]] = {}
     for rank in sorted(values):
         groups.setdefault(key(values[rank]), []).append(rank)
@@ -108,7 +109,7 @@ def grouped(values: Mapping[int, _Value], key: Callable[[_Value], _Key]) -> list
 
 
 def sides(lines_by_rank: Mapping[int, Sequence[str]]) -> list[str]:
-    """Each rank's lines, with its name before the first. Identical ranks appear once."""
+    """Return each rank's lines, with its name before the first. Identical ranks appear once."""
     groups = grouped(lines_by_rank, tuple)
     hidden = groups[_MAX_GROUPS - 1 : -1] if len(groups) > _MAX_GROUPS else []
     shown = [ranks for ranks in groups if ranks not in hidden]
@@ -133,7 +134,7 @@ def doing(entry: Entry) -> list[str]:
 
 
 def describe_step(record: Record, step: int, in_step: bool = True) -> str:
-    """Such as ``at step 412 (epoch 3, iteration 12)``."""
+    """Describe a step, such as ``at step 412 (epoch 3, iteration 12)``."""
     if record.phase is Phase.START or step < 1:
         return 'before the first step'
     detail = record.batch_at(step).detail

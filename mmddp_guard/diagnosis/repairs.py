@@ -9,7 +9,7 @@ from mmddp_guard.wording import at_most, by_module, counted, name_ranks, printab
 
 
 class Kind(enum.Enum):
-    """The kinds of repair, by their names in the end-of-run summary."""
+    """Lists the kinds of repair, by their names in the end-of-run summary."""
 
     MISSING_KEYS = 'missing keys'
     KEY_ORDER = 'keys in another order'
@@ -19,7 +19,10 @@ class Kind(enum.Enum):
 
 
 class Repair(NamedTuple):
-    """One rank's part in a repair. ``names`` are keys or parameters, depending on the kind."""
+    """Describes one rank's part in a repair.
+
+    ``names`` are keys or parameters, depending on the kind.
+    """
 
     kind: Kind
     rank: int
@@ -38,23 +41,28 @@ _INDENT = '\n      '
 
 
 def key_repairs(keys: Mapping[int, Sequence[str]]) -> list[Repair]:
-    """How the ranks' keys differ. Orders are compared with the rank that has the most keys."""
+    """Return how the ranks' keys differ.
+
+    Orders are compared with the rank that has the most keys.
+    """
     every_key = list(dict.fromkeys(key for rank in sorted(keys) for key in keys[rank]))
     reference = max((keys[rank] for rank in sorted(keys)), key=len)
     repairs = []
-    for rank, own in sorted(keys.items()):
-        shared = set(own).intersection(reference)
-        if len(own) < len(every_key):
-            present = set(own)
+    for rank, rank_keys in sorted(keys.items()):
+        shared = set(rank_keys).intersection(reference)
+        if len(rank_keys) < len(every_key):
+            present = set(rank_keys)
             missing = tuple(key for key in every_key if key not in present)
             repairs.append(Repair(Kind.MISSING_KEYS, rank, missing))
-        if [key for key in own if key in shared] != [key for key in reference if key in shared]:
-            repairs.append(Repair(Kind.KEY_ORDER, rank, tuple(own)))
+        if [key for key in rank_keys if key in shared] != [
+            key for key in reference if key in shared
+        ]:
+            repairs.append(Repair(Kind.KEY_ORDER, rank, tuple(rank_keys)))
     return repairs
 
 
 def describe_step(step: str, repairs: Sequence[Repair], exact: bool) -> str:
-    """All repairs of one step, with identical ranks grouped."""
+    """Describe all repairs of one step, with identical ranks grouped."""
     outcome = 'Training goes on with exact gradients.' if exact else 'Its gradients are unguarded.'
     lines = [f'mmddp_guard: repaired {step if exact else "the logs of " + step}. {outcome}']
     for kind in Kind:
@@ -78,7 +86,7 @@ def _finding(kind: Kind, ranks: set[int], names: tuple[str, ...]) -> str:
 
 
 def describe_run(steps: int, repaired: int, counts: Mapping[Kind, int]) -> str:
-    """The end-of-run summary."""
+    """Return the end-of-run summary."""
     text = f'mmddp_guard: repaired {repaired} of {counted(steps, "step")}'
     details = ', '.join(f'{kind.value}: {counts[kind]}' for kind in Kind if counts.get(kind))
     return f'{text} ({details}).' if details else f'{text}.'

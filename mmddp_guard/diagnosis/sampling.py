@@ -17,7 +17,7 @@ SAME_ORDER = (
 
 
 class EpochStart(NamedTuple):
-    """What a rank knows as it begins an epoch in its step ``run``.
+    """Holds what a rank knows as it begins an epoch in its step ``run``.
 
     Attributes:
         batches: -1 if that is not known.
@@ -32,10 +32,10 @@ class EpochStart(NamedTuple):
 
 
 def unequal_lengths(ranks: Mapping[int, EpochStart]) -> str:
-    lengths = {own.batches for own in ranks.values()}
+    lengths = {start.batches for start in ranks.values()}
     if len(lengths) < 2 or -1 in lengths:
         return ''
-    lines = {rank: [f'has {own.batches} batches'] for rank, own in ranks.items()}
+    lines = {rank: [f'has {start.batches} batches'] for rank, start in ranks.items()}
     return _text(
         "the ranks' loaders differ in length, so a loop over them will leave some ranks waiting.",
         places.sides(lines),
@@ -45,14 +45,17 @@ def unequal_lengths(ranks: Mapping[int, EpochStart]) -> str:
 
 
 def unequal_seeds(ranks: Mapping[int, EpochStart]) -> str:
-    """Ranks that take different parts of one data set must all shuffle it alike."""
-    shards = [own.shard for own in ranks.values() if own.shard]
-    is_one_split = len({own[:2] for own in shards}) == 1 and len(set(shards)) == len(ranks)
-    if not is_one_split or len({own.seed for own in ranks.values()}) < 2:
+    """Return a warning if the ranks' samplers have different seeds.
+
+    Ranks that take different parts of one data set must all shuffle it alike.
+    """
+    shards = [start.shard for start in ranks.values() if start.shard]
+    is_one_split = len({shard[:2] for shard in shards}) == 1 and len(set(shards)) == len(ranks)
+    if not is_one_split or len({start.seed for start in ranks.values()}) < 2:
         return ''
     return _text(
         "the ranks' shards of the data overlap, and other samples are left out of each epoch.",
-        places.sides({r: [f'has seed + epoch = {own.seed}'] for r, own in ranks.items()}),
+        places.sides({r: [f'has seed + epoch = {start.seed}'] for r, start in ranks.items()}),
         'give the sampler the same seed, and the same set_epoch(), on every rank.',
     )
 
@@ -81,12 +84,14 @@ class Overlaps:
         if self.is_over:
             return ''
         self._step += 1
-        for rank, sample in ((its, own) for its in samples for own in samples[its]):
+        for rank, sample in ((reader, key) for reader in samples for key in samples[reader]):
             self._seen += 1
             is_fresh = sample not in self._first
             owner, step = self._first.setdefault(sample, (rank, self._step))
-            self._fresh += is_fresh and bool(self._shared)
-            self.is_over |= step < self._step and owner == rank
+            if is_fresh and self._shared:
+                self._fresh += 1
+            if step < self._step and owner == rank:
+                self.is_over = True
             if step < self._step - 1:
                 self._seen_before = self._seen_before or self._seen
                 self._shared += 1
@@ -114,7 +119,10 @@ class DuplicateBatches:
         self._has_warned = False
 
     def warning(self, hashes: Mapping[int, Hashable]) -> str:
-        """``hashes`` may be empty for a step in which all differ."""
+        """Return a warning, once, if ranks keep loading the same batches.
+
+        ``hashes`` may be empty for a step in which all differ.
+        """
         if self._has_warned or len(hashes) < 2:
             self._recent = {}
             return ''

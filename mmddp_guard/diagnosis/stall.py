@@ -6,7 +6,7 @@ import re
 from typing import Collection, Mapping, NamedTuple
 
 from mmddp_guard.diagnosis import places
-from mmddp_guard.diagnosis.crash import follow_on_error
+from mmddp_guard.diagnosis.crash import follow_on_error, has_follow_on_timeout
 from mmddp_guard.diagnosis.waits import (
     Wait,
     awaited_by,
@@ -34,7 +34,7 @@ _GROUP = re.compile(r'group \S+')
 
 
 class Delay(NamedTuple):
-    """A wait that has not ended yet.
+    """Describes a wait that has not ended yet.
 
     Attributes:
         finding: worded for what is known now.
@@ -88,7 +88,7 @@ def _lane(record: Record, wait: Wait) -> Lane:
 
 
 def _is_hung(records: Records, waits: Mapping[int, Wait], rank: int) -> bool:
-    """Whether the rank is blocked in a collective that all ranks have entered."""
+    """Return whether the rank is blocked in a collective that all ranks have entered."""
     if rank not in waits or waits[rank].missing:
         return False
     if waits[rank].entry.state is not State.QUEUED:
@@ -99,12 +99,19 @@ def _is_hung(records: Records, waits: Mapping[int, Wait], rank: int) -> bool:
 
 
 def _behind_on_the_gpu(records: Records, hung: Collection[int]) -> set[int]:
-    """A rank sends its losses once its GPU has them. So one that has sent more is further on."""
+    """Return the hung ranks whose GPU is behind the others'.
+
+    A rank sends its losses once its GPU has them. So one that has sent more is further on.
+    """
     behind: set[int] = set()
     for name in {
-        name for own in records.values() for name in own.lanes if name.endswith(': losses')
+        name for record in records.values() for name in record.lanes if name.endswith(': losses')
     }:
-        sent = {rank: own.lanes[name].calls for rank, own in records.items() if name in own.lanes}
+        sent = {
+            rank: record.lanes[name].calls
+            for rank, record in records.items()
+            if name in record.lanes
+        }
         members, most = records[min(sent)].lanes[name].members, max(sent.values())
         behind.update(rank for rank in members if sent.get(rank, 0) < most)
     return behind.intersection(hung)
@@ -123,12 +130,11 @@ def _is_about_to_abort(records: Records, waits: Mapping[int, Wait]) -> bool:
 
 
 def has_timed_out(record: Record) -> bool:
-    """Whether the timeout of the group ran out."""
-    error = follow_on_error(record).lower()
-    return ('timed out' in error or 'timeout' in error) and not _set_its_own_timeout(record)
+    """Return whether the timeout of the group ran out."""
+    return has_follow_on_timeout(record) and not _hit_timeout_of_wait(record)
 
 
-def _set_its_own_timeout(record: Record) -> bool:
+def _hit_timeout_of_wait(record: Record) -> bool:
     return 'Operation timed out!' in follow_on_error(record)
 
 
@@ -141,7 +147,7 @@ def _waiting_lines(waits: Mapping[int, Wait]) -> dict[int, list[str]]:
 
 
 def _errors(records: Records, waits: Mapping[int, Wait]) -> list[str]:
-    """The first error that torch itself raised in these waits."""
+    """Describe the first error that torch itself raised in these waits."""
     errors = ((rank, follow_on_error(records[rank])) for rank in sorted(waits))
     return [f'rank {rank} then got {error}' for rank, error in errors if error][:1]
 
@@ -176,13 +182,14 @@ def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], j
     fix = _fix(first) if blamed else 'make every rank call the same collectives, in the same order.'
     if any(has_timed_out(records[rank]) for rank in waits):
         fix = f"torch's own timeout ended the wait. To allow more, raise {job.timeout_setting}."
-    elif any(_set_its_own_timeout(records[rank]) for rank in waits):
+    elif any(_hit_timeout_of_wait(records[rank]) for rank in waits):
         fix = 'the timeout passed to wait() ended the wait. To allow more, raise it.'
     elif near and not fatal and not is_extended:
+        otherwise = f' If not, {fix}' if blamed and not works else ''
         fix = (
             f"torch's own timeout ends this wait at {places.seconds(timeout or 0)}. "
-            f'If the wait is expected, raise {job.timeout_setting}.'
-        ) + f' If not, {fix}' * (bool(blamed) and not works)
+            f'If the wait is expected, raise {job.timeout_setting}.{otherwise}'
+        )
     elif works and not fatal:
         fix = ''
         if near:
@@ -205,7 +212,10 @@ def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], j
 
 
 def _is_stuck(record: Record, limit: float) -> bool:
-    """A rank that works between steps is slow, not stuck."""
+    """Return whether the rank has been in one step, or idle, for ``limit`` seconds.
+
+    A rank that works between steps is slow, not stuck.
+    """
     seen = record.seen
     return (record.phase.in_step and seen.stage >= limit) or seen.idle >= limit
 
@@ -217,13 +227,15 @@ def _activity(record: Record, waited: float) -> list[str]:
     where = f'in {record.phase.name.lower()}' if record.phase.in_step else 'outside a step'
     if seen.stopped:
         doing = 'is stopped, by SIGSTOP or a debugger,'
-    else:
-        doing = 'is idle' if seen.idle >= min(waited, seen.quiet) / 2 > 0 else 'is working'
-    if not seen.stopped and waits_for_its_gpu(record, max(waited / 3, 1)):
+    elif waits_for_its_gpu(record, max(waited / 3, 1)):
         doing = 'waits for its GPU'
-    elif not seen.stopped and doing == 'is working' and seen.in_call >= max(waited / 2, 1):
+    elif seen.idle >= min(waited, seen.quiet) / 2 > 0:
+        doing = 'is idle'
+    elif seen.in_call >= max(waited / 2, 1):
         doing = f'has been loading one batch for {places.seconds(seen.in_call)}'
-    notes = ', holding the GIL' * seen.holds_gil
+    else:
+        doing = 'is working'
+    notes = ', holding the GIL' if seen.holds_gil else ''
     if seen.lock_file:
         notes += f', and waits for the lock file {seen.lock_file}'
     return [f'{doing} {where}{notes}', *places.describe_site(seen.stack, callers=4)]
@@ -259,10 +271,12 @@ def _hang(records: Records, waits: Mapping[int, Wait], job: Job) -> Delay:
     errors = _errors(records, waits)
     # A long wait for a late rank is no hang, in the moment between that rank's arrival and its end.
     past = [records[rank] for rank in members if rank in records and rank not in waits]
-    past = [own for own in past if job.starting or not (own.has_left or own.seen.death)]
-    waited = waited if errors else min([waited, *(own.seen.waited for own in past)])
+    past = [record for record in past if job.starting or not (record.has_left or record.seen.death)]
+    waited = waited if errors else min([waited, *(record.seen.waited for record in past)])
     queued = waits[waiter.rank].entry.state is State.QUEUED
-    note = ['The GPU has not finished this collective, or one launched before it.'] * queued
+    note = (
+        ['The GPU has not finished this collective, or one launched before it.'] if queued else []
+    )
     ending = 'it failed' if errors else f'it has not ended in {places.seconds(waited)}'
     finding = Finding(
         'transport',
@@ -314,7 +328,10 @@ def _unreachable(
 
 
 def _untraced_wait(records: Records, job: Job) -> Delay | None:
-    """No rank works, and a collective is open that shows as no wait. torch would end this."""
+    """Find a stall in which no rank works, and an open collective shows as no wait.
+
+    torch would end this.
+    """
     limit = replaced_timeout(records, job)
     alive = {rank: r for rank, r in records.items() if r.seen.death is None}
     times = [min(r.seen.waited, max(r.seen.idle, blocked_seconds(r))) for r in alive.values()]
@@ -345,7 +362,10 @@ def _untraced_wait(records: Records, job: Job) -> Delay | None:
 
 
 def _all_idle(records: Records) -> Delay | None:
-    """No rank works or is waited for. That may be intended, so it never stops the job."""
+    """Find a delay in which no rank works or is waited for.
+
+    That may be intended, so it never stops the job.
+    """
     if not records or any(r.has_left or r.seen.stopped for r in records.values()):
         return None
     idle = min(min(record.seen.idle, record.seen.waited) for record in records.values())

@@ -27,7 +27,9 @@ class Row(NamedTuple):
 
 
 class Status(NamedTuple):
-    """A job ``is_unheard`` if only its journals' age says that it has ended.
+    """Holds the state of a job and of its ranks.
+
+    A job ``is_unheard`` if only its journals' age says that it has ended.
 
     It ``has_failed`` if it has a verdict, or ended in any other way than by finishing.
     """
@@ -43,7 +45,10 @@ class Status(NamedTuple):
 def of(
     journals: Mapping[int, Journal], alive: Mapping[int, bool | None], verdict: str, now: float
 ) -> Status:
-    """``alive`` is None for a silent rank of another node. ``verdict`` is its kind and summary."""
+    """Return the job's status from its journals.
+
+    ``alive`` is None for a silent rank of another node. ``verdict`` is its kind and summary.
+    """
     records = {rank: journal.record for rank, journal in journals.items()}
     live = {r: record for r, record in records.items() if alive[r] and not record.has_left}
     # The files are written at different moments, so only a lasting wait is certain.
@@ -57,7 +62,7 @@ def of(
         _row(record, rank in live, waits.get(rank), ages[rank])
         for rank, record in sorted(records.items())
     ]
-    unheard = [r for r, own in records.items() if alive[r] is None and own.ending is None]
+    unheard = [r for r, record in records.items() if alive[r] is None and record.ending is None]
     unheard = [rank for rank in unheard if not (verdict or records[rank].seen.death)]
     rows = [row._replace(phase='not heard from') if row.rank in unheard else row for row in rows]
     is_unheard = len(unheard) == len(records)
@@ -74,7 +79,9 @@ def of(
 def straggler_in(journals: Mapping[int, Journal]) -> stragglers.Straggler | None:
     entries = (entry for journal in journals.values() for entry in journal.record.entries)
     runs_ahead = any(entry.state is State.QUEUED for entry in entries)
-    return stragglers.find({rank: own.timings for rank, own in journals.items()}, runs_ahead)
+    return stragglers.find(
+        {rank: journal.timings for rank, journal in journals.items()}, runs_ahead
+    )
 
 
 def _row(record: Record, is_live: bool, wait: Wait | None, age: float) -> Row:
@@ -84,7 +91,7 @@ def _row(record: Record, is_live: bool, wait: Wait | None, age: float) -> Row:
         phase = (
             'suspended' if seen.stopped else (not record.phase.in_step and seen.activity) or phase
         )
-        seconds = seen.in_phase + age * (seen.quiet >= SETTLED_AFTER)
+        seconds = seen.in_phase + age if seen.quiet >= SETTLED_AFTER else seen.in_phase
     elif record.ending is not None:
         phase = FINISHED if record.ending.how == CLOSED else record.ending.how
     else:
@@ -131,7 +138,7 @@ def _doing(records: Records, live: Records, rank: int) -> str:
     where = f'in {record.phase.name.lower()}' if record.phase.in_step else 'between steps'
     is_idle = seen.idle >= max(seen.quiet / 2, _MIN_WAIT)
     if seen.activity:
-        return seen.activity + ', and idle' * is_idle
+        return f'{seen.activity}, and idle' if is_idle else seen.activity
     return f'{"idle" if is_idle else "working"} {where}'
 
 
@@ -165,7 +172,7 @@ def is_fresh(journal: Journal, now: float) -> bool:
 
 
 def postmortem(journals: Mapping[int, Journal]) -> Finding | None:
-    """The verdict that the job would have got, if its ranks had stopped making progress."""
+    """Return the verdict that the job would have got, if its ranks had stopped making progress."""
     job = next(iter(journals.values())).job
     records = {rank: journal.record for rank, journal in journals.items()}
     judgement = judge(records, {}, job)
@@ -191,7 +198,7 @@ def has_finished(records: Records) -> bool:
 
 
 def describe_outcome(records: Records, is_running: bool) -> str:
-    """The state of a run without a fault."""
+    """Describe the state of a run without a fault."""
     last = max(records.values(), key=lambda record: record.step)
     if has_finished(records):
         return f'ended normally after {counted(last.steps_run, "step")}'

@@ -15,7 +15,10 @@ REPLAYED_KINDS, MOST_CAPTURED_RANKS = ('nonfinite', 'crash'), 8
 
 
 def render(finding: Finding, action: str = '', closing: Sequence[str] = ()) -> str:
-    """Every line is made printable here, so no name from a user's files can act on a terminal."""
+    """Return the finding as text.
+
+    Every line is made printable here, so no name from a user's files can act on a terminal.
+    """
     ending = [*([f'Fix: {finding.fix}'] if finding.fix else []), *closing]
     blocks = [[f'mmddp_guard: {finding.summary}. {action}'.rstrip()]]
     blocks += [[f'  {line}' for line in block] for block in [*finding.paragraphs, ending] if block]
@@ -28,7 +31,7 @@ def stopping(job: Job) -> str:
 
 
 def with_record(text: str, folder: str, work_dir: str) -> str:
-    """Each node names a folder of its own."""
+    """Append the folder of the full record to the text. Each node names a folder of its own."""
     where = f'Full record: {folder}  (mmddp-guard explain {shlex.quote(work_dir)})'
     return f'{text}\n  {printable(where)}'
 
@@ -65,7 +68,7 @@ def _rank(rank: int, nodes: Mapping[int, str], record: Record | None, finding: F
 
 
 def choose_saver(offers: Mapping[int, SaveOffer], culprits: Collection[int]) -> int | str:
-    """The rank, or why there is none."""
+    """Return the rank that saves the emergency checkpoint, or why there is none."""
     usable = {rank: offer for rank, offer in offers.items() if not offer.obstacle}
     if not usable:
         return offers[min(offers)].obstacle if offers else 'no rank could answer'
@@ -75,18 +78,18 @@ def choose_saver(offers: Mapping[int, SaveOffer], culprits: Collection[int]) -> 
     latest = [rank for rank, offer in usable.items() if offer.step == step]
     if len({usable[rank].fingerprint for rank in latest}) > 1:
         return "the ranks' weights differ"
-    return min(latest, key=lambda rank: (rank in culprits, rank))
+    return min([rank for rank in latest if rank not in culprits] or latest)
 
 
 def ranks_to_capture(finding: Finding, ranks: Collection[int]) -> tuple[list[int], list[int]]:
-    """Those that store their batch for a replay, and those that store the weights.
+    """Return the ranks that store their batch for a replay, and those that store the weights.
 
     A crash may have broken the culprit's CUDA context, so another rank tries too.
     """
     if finding.kind not in REPLAYED_KINDS:
         return [], []
     guilty = sorted(finding.culprits or ranks)[:MOST_CAPTURED_RANKS]
-    others = sorted(set(ranks).difference(finding.culprits)) * (finding.kind == 'crash')
+    others = sorted(set(ranks).difference(finding.culprits)) if finding.kind == 'crash' else []
     return guilty, [*guilty[:1], *others[:1]]
 
 
@@ -96,7 +99,10 @@ def no_checkpoint(offers: Mapping[int, SaveOffer], obstacle: str) -> SaveResult:
 
 
 def checkpoint_as_json(outcome: SaveResult, node: str = '', replay: str = '') -> Json:
-    """``node`` is named where the job has several, since they may share no disk."""
+    """Describe the outcome of the emergency checkpoint as JSON.
+
+    ``node`` is named where the job has several, since they may share no disk.
+    """
     if outcome.obstacle:
         lines = [f'mmddp_guard: no emergency checkpoint: {outcome.obstacle}.']
         lines.append(
@@ -106,9 +112,12 @@ def checkpoint_as_json(outcome: SaveResult, node: str = '', replay: str = '') ->
         )
     else:
         lines = [f'mmddp_guard: saved step {outcome.step} to {outcome.path}']
-        lines += [f'It is on node {node}. Every node needs it, and its own command.'] * bool(node)
-    lines += [f'Resume with: {outcome.resume}'] * bool(outcome.resume)
-    lines += [f'To run the bad step again: {replay}'] * bool(replay)
+        if node:
+            lines.append(f'It is on node {node}. Every node needs it, and its own command.')
+    if outcome.resume:
+        lines.append(f'Resume with: {outcome.resume}')
+    if replay:
+        lines.append(f'To run the bad step again: {replay}')
     return {
         'saved': not outcome.obstacle,
         'path': outcome.path or None,

@@ -26,7 +26,9 @@ _MAX_MARGIN = 30.0  # an emergency checkpoint gets 20 s
 
 
 class Wait(NamedTuple):
-    """A rank's wait. If nobody is ``missing``, all have arrived and it still has not ended.
+    """Describes a rank's wait.
+
+    If nobody is ``missing``, all have arrived and it still has not ended.
 
     Attributes:
         entry: the collective, or a placeholder for one of the guard's messages.
@@ -40,7 +42,7 @@ class Wait(NamedTuple):
 
 
 def is_open(entry: Entry, record: Record) -> bool:
-    """Whether the rank, or its GPU, may be blocked by this collective."""
+    """Return whether the rank, or its GPU, may be blocked by this collective."""
     if entry.background or len(record.lanes[entry.lane].members) < 2:
         return False
     if entry.state is State.QUEUED:
@@ -57,7 +59,7 @@ def may_be_waiting(record: Record) -> bool:
 
 
 def find_waits(records: Records) -> dict[int, Wait]:
-    """Each waiting rank's first wait that lacks a rank, or else its latest wait."""
+    """Return each waiting rank's first wait that lacks a rank, or else its latest wait."""
     arrivals = _Arrivals(records)
     waits = {}
     for rank, record in records.items():
@@ -121,7 +123,7 @@ def loose_lanes(records: Records) -> set[str]:
 
 
 def deadlocked(waits: Mapping[int, Wait]) -> set[int]:
-    """The ranks that wait for each other in a cycle, or for a rank that does."""
+    """Return the ranks that wait for each other in a cycle, or for a rank that does."""
     stuck = {rank for rank, wait in waits.items() if wait.binding}
     while True:
         free = {rank for rank in stuck if waits[rank].missing.isdisjoint(stuck)}
@@ -131,7 +133,7 @@ def deadlocked(waits: Mapping[int, Wait]) -> set[int]:
 
 
 def awaited_by(waiters: Iterable[int], waits: Mapping[int, Wait]) -> set[int]:
-    """The ranks at the ends of the chains of waiting that start from these."""
+    """Return the ranks at the ends of the chains of waiting that start from these."""
     reached: set[int] = set()
     frontier = set(waiters)
     while frontier:
@@ -142,26 +144,35 @@ def awaited_by(waiters: Iterable[int], waits: Mapping[int, Wait]) -> set[int]:
 
 
 def verdict_deadline(lane: Lane | None) -> float:
-    """Just before torch aborts the waiting rank, which would leave it no time to save."""
+    """Return the seconds of waiting after which a verdict is due.
+
+    That is just before torch aborts the waiting rank, which would leave it no time to save.
+    """
     if lane is None or lane.timeout is None or lane.on_timeout != ABORTS:
         return math.inf
     return lane.timeout - min(lane.timeout / 4, max(lane.timeout / 20, 3), _MAX_MARGIN)
 
 
 def replaced_timeout(records: Records, job: Job) -> float:
-    """Where torch's default timeout would have ended a wait. Past it, a rank must show work."""
+    """Return the seconds after which torch's default timeout would have ended a wait.
+
+    Past it, a rank must show work.
+    """
     lanes = (lane for record in records.values() for lane in record.lanes.values())
     defaults = [lane.timeout or 0 for lane in lanes if lane.on_timeout == EXTENDED]
     return max(job.stall_timeout, *defaults) if defaults else math.inf
 
 
 def blocked_seconds(record: Record) -> float:
-    """Time without progress. The rank may be busy-waiting, so CPU use proves nothing."""
+    """Return the seconds without progress.
+
+    The rank may be busy-waiting, so CPU use proves nothing.
+    """
     seen = record.seen
     return min(seen.waited, max(seen.in_call, seen.device_stuck))
 
 
 def waits_for_its_gpu(record: Record, seconds: float) -> bool:
     seen = record.seen
-    in_synchronize = seen.in_call * (seen.stack.via == 'synchronize')
+    in_synchronize = seen.in_call if seen.stack.via == 'synchronize' else 0.0
     return min(seen.waited, max(in_synchronize, seen.device_stuck)) >= seconds

@@ -47,7 +47,9 @@ class _Member:
 
 
 class Coordinator:
-    """Healthy ranks send only a heartbeat, so the cost does not grow with their collectives.
+    """Gathers the ranks' records when something looks wrong, and decides for the whole job.
+
+    Healthy ranks send only a heartbeat, so the cost does not grow with their collectives.
 
     It knows no clock but the seconds that ``tick`` is given.
 
@@ -172,7 +174,7 @@ class Coordinator:
             self._tell(rank, m.ReportRequest(self._request, detail, wake))
 
     def _judge_reports(self, detail: Detail) -> None:
-        is_complete = all(own.answered == self._request for own in self._reachable().values())
+        is_complete = all(member.answered == self._request for member in self._reachable().values())
         if len(self._members) < self._expected and self._clock < _STARTING_SECONDS:
             self._detail = None  # a monitor that is still starting may have the crucial record
             return
@@ -236,7 +238,10 @@ class Coordinator:
                 self._tell(rank, m.KillRank())
 
     def _release(self, records: dict[int, Record]) -> None:
-        """A rank that leaves is held for a moment: it must exit non-zero if others miss it."""
+        """Let the ranks that have ended exit.
+
+        A rank that leaves is held for a moment: it must exit non-zero if others miss it.
+        """
         present = {
             rank: member for rank, member in self._members.items() if not member.connection.ended
         }
@@ -268,11 +273,14 @@ class Coordinator:
             printers.setdefault(self._job.nodes[rank], rank)
         for rank, member in self._members.items():
             prints = rank in printers.values()
-            own = document if prints else {**document, 'ranks': []}
-            member.connection.post(m.Verdict(own, prints))
+            rank_document = document if prints else {**document, 'ranks': []}
+            member.connection.post(m.Verdict(rank_document, prints))
 
     def _stop_once_published(self) -> None:
-        """No rank exits before, since its launcher would end the others and report in our place."""
+        """Save or stop the job once every monitor has published the verdict.
+
+        No rank exits before, since its launcher would end the others and report in our place.
+        """
         is_done = all(member.published for member in self._reachable().values())
         if not is_done and self._clock - self._published_at < _PUBLISH_SECONDS:
             return
@@ -330,7 +338,8 @@ class SaveCoordinator:
         self._unanswered.discard(rank)
         if isinstance(message, m.Offered) and message.offer is not None:
             self._offers[rank] = message.offer
-            self._awaits_all |= message.offer.shard is not None
+            if message.offer.shard is not None:
+                self._awaits_all = True
         elif isinstance(message, m.Saved) and rank == self._saver:
             result = message.result
             failed = verdict.no_checkpoint(self._offers, result.obstacle)
@@ -338,7 +347,7 @@ class SaveCoordinator:
 
     @property
     def replay(self) -> str:
-        return next((own.replay for own in self._offers.values() if own.replay), '')
+        return next((offer.replay for offer in self._offers.values() if offer.replay), '')
 
     def is_over(self, seconds: float, reachable: Collection[int]) -> bool:
         self._age += seconds
@@ -362,7 +371,11 @@ class SaveCoordinator:
             self.outcome = verdict.no_checkpoint(self._offers, choice)
             return True
         step = self._offers[choice].step
-        shards = {r: own.shard for r, own in self._offers.items() if own.shard and own.step == step}
+        shards = {
+            r: offer.shard
+            for r, offer in self._offers.items()
+            if offer.shard and offer.step == step
+        }
         self._saver = min(shards, default=choice)  # the shards are served to the first rank
         self._send(self._saver, m.SaveRequest(shards))
         return False

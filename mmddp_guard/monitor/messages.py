@@ -15,7 +15,9 @@ DEVICE_PROBE = '_device_state'
 
 
 class Config(NamedTuple):
-    """The first message. It goes by socket and not by the command line, as it has the token.
+    """Configures a monitor, as the first message that it gets.
+
+    It goes by socket and not by the command line, as it has the token.
 
     Attributes:
         journal, dumps, link: File descriptors. ``link`` is the coordinator's listener, or
@@ -50,11 +52,14 @@ class ReadJournal(NamedTuple):
 
 
 class Quit(NamedTuple):
-    """Start-up is over, and this monitor with it."""
+    """Ends this monitor, as start-up is over."""
 
 
 class DeviceState(NamedTuple):
-    """See ``Observation``. ``worked``: it has finished something since the last question."""
+    """Says whether a rank's GPU makes progress.
+
+    See ``Observation``. ``worked``: it has finished something since the last question.
+    """
 
     pending: float
     stuck: float
@@ -62,7 +67,10 @@ class DeviceState(NamedTuple):
 
 
 class ProbeReply(NamedTuple):
-    """See ``Observation``. ``is_receiving``: the training thread reads from a socket."""
+    """Answers a ``ProbeRequest``.
+
+    See ``Observation``. ``is_receiving``: the training thread reads from a socket.
+    """
 
     progress: int
     stack: Site
@@ -88,18 +96,18 @@ class ProbeRequest(NamedTuple):
 
 
 class AllowSigterm(NamedTuple):
-    """A deferred SIGTERM may take effect. The coordinator sends it once every rank has got one."""
+    """Lets a deferred SIGTERM take effect. The coordinator sends it once every rank has got one."""
 
 
 class Goodbye(NamedTuple):
-    """The monitor ends on purpose."""
+    """Says that the monitor ends on purpose."""
 
 
 # From a monitor to the coordinator.
 
 
 class Heartbeat(NamedTuple):
-    """Enough for the coordinator to know when to ask for the records.
+    """Tells the coordinator enough to know when to ask for the records.
 
     Attributes:
         progress: The journal's count of changes, once the rank has come to rest.
@@ -117,7 +125,7 @@ class Heartbeat(NamedTuple):
 
 
 class Report(NamedTuple):
-    """The whole record as ``rows``, or only what was ``seen`` if the journal has not changed."""
+    """Carries the record as ``rows``, or only what was ``seen`` if the journal is unchanged."""
 
     request: int
     rows: Tuple[Json, ...] = ()
@@ -130,25 +138,25 @@ class StepTimes(NamedTuple):
 
 
 class WarnOnce(NamedTuple):
-    """For all nodes, unless there has been a warning on this subject."""
+    """Asks for a warning on all nodes, unless there has been a warning on this subject."""
 
     subject: str
     text: str
 
 
 class Published(NamedTuple):
-    """The verdict, or the line about the checkpoint, has been printed and stored."""
+    """Says that the verdict, or the line about the checkpoint, has been printed and stored."""
 
 
 # From the coordinator to a monitor.
 
 
 class Ping(NamedTuple):
-    """The coordinator is alive."""
+    """Says that the coordinator is alive."""
 
 
 class PeerDied(NamedTuple):
-    """The launcher's SIGTERM is about to come."""
+    """Says that a peer has died, so the launcher's SIGTERM is about to come."""
 
 
 class Detail(enum.IntEnum):
@@ -158,7 +166,10 @@ class Detail(enum.IntEnum):
 
 
 class ReportRequest(NamedTuple):
-    """With ``wake``, a stopped process is woken for its stack."""
+    """Asks a monitor for its rank's record.
+
+    With ``wake``, a stopped process is woken for its stack.
+    """
 
     number: int
     detail: Detail
@@ -171,7 +182,7 @@ class Warn(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """One monitor on each node ``prints`` it."""
+    """Carries the verdict. One monitor on each node ``prints`` it."""
 
     document: Json
     prints: bool
@@ -182,20 +193,23 @@ class CheckpointResult(NamedTuple):
 
 
 class KillRank(NamedTuple):
-    """It waits for a rank that was interrupted. The monitor stays."""
+    """Has a monitor kill its rank, which waits for a rank that was interrupted.
+
+    The monitor stays.
+    """
 
 
 # From the coordinator, through a monitor, to its rank. The last two are the answers.
 
 
 class Release(NamedTuple):
-    """A rank that is leaving may go. With ``final``, all have left."""
+    """Lets a rank that is leaving go. With ``final``, all have left."""
 
     final: bool
 
 
 class Stop(NamedTuple):
-    """The verdict is out on every node, so the rank exits."""
+    """Tells the rank to exit, as the verdict is out on every node."""
 
 
 class OfferRequest(NamedTuple):
@@ -212,7 +226,10 @@ class OfferRequest(NamedTuple):
 
 
 class SaveRequest(NamedTuple):
-    """This rank writes the emergency checkpoint. Under ZeRO, it fetches the others' ``shards``."""
+    """Tells a rank to write the emergency checkpoint.
+
+    Under ZeRO, it fetches the others' ``shards``.
+    """
 
     shards: Dict[int, Tuple[str, int, str]] = {}  # noqa: RUF012
 
@@ -231,14 +248,17 @@ _TYPES = {
 
 
 class MessageConnection(Connection):
-    """A frame's topic is the name of its message's class. Anything else ends the connection."""
+    """Sends and receives these messages.
+
+    A frame's topic is the name of its message's class. Anything else ends the connection.
+    """
 
     def post(self, message: object) -> None:
         if self.backlog < MAX_PAYLOAD:  # else the other end has long stopped reading
             self.send(frame(type(message).__name__, codec.dumps(message)))
 
     def messages(self) -> List[object]:
-        """Those that have arrived. It also sends what is left to send."""
+        """Return the messages that have arrived. It also sends what is left to send."""
         self.flush()
         messages = []
         try:

@@ -35,7 +35,10 @@ _MOST_SAMPLES = 1000
 
 
 class RankObserver:
-    """Counts only the time that ``tick`` is given, so a suspended job does not age."""
+    """Keeps one rank's record up to date.
+
+    It counts only the time that ``tick`` is given, so a suspended job does not age.
+    """
 
     def __init__(self, config: m.Config, rank: m.MessageConnection) -> None:
         self.process = RankProcess(config.pid, config.dumps)
@@ -64,7 +67,7 @@ class RankObserver:
             seen = seen._replace(stage=0, idle=0)
         self.seen = seen._replace(
             quiet=seen.quiet + seconds,
-            waited=seen.waited + seconds * (not stopped),
+            waited=seen.waited if stopped else seen.waited + seconds,
             stage=seen.stage + seconds,
             in_phase=seen.in_phase + seconds,
             stopped=stopped,
@@ -80,8 +83,8 @@ class RankObserver:
         kept = self.seen if has_left else Observation(death=self.seen.death)
         place = self._journal.place
         self.seen = kept._replace(
-            stage=self.seen.stage * (stage == self._stage),
-            in_phase=self.seen.in_phase * (place == self._place),
+            stage=self.seen.stage if stage == self._stage else 0.0,
+            in_phase=self.seen.in_phase if place == self._place else 0.0,
         )
         self._stage, self._place, self._is_receiving = stage, place, False
         self._idleness.clear()
@@ -126,7 +129,10 @@ class RankObserver:
         return dataclasses.replace(self._record, seen=seen, ending=ending)
 
     def recent_record(self) -> Record:
-        """The record, but only its newest entries while the rank moves. Reading all takes long."""
+        """Return the record, with only its newest entries while the rank moves.
+
+        Reading all takes long.
+        """
         if self.seen.quiet >= SETTLED_AFTER or self.seen.death or self._journal.is_urgent:
             return self.record()
         return dataclasses.replace(self._journal.read(_RECENT_ENTRIES), seen=self.seen)
@@ -235,7 +241,7 @@ class RankObserver:
         return next(filter(None, sites), self.seen.stack)
 
     def ignores_ctrl_c(self) -> bool:
-        """Whether it is still on the line at which SIGINT reached it, blocked in compiled code."""
+        """Return whether the rank is still blocked in compiled code where SIGINT reached it."""
         signalled_at = self.process.signalled_at('SIGINT')
         if signalled_at is None or self.seen.stopped or self.seen.death is not None:
             return False
@@ -256,7 +262,10 @@ class Idleness:
         self._samples.clear()
 
     def add(self, clock: float, usage: Usage, is_receiving: bool = False) -> None:
-        """Linux counts no bytes from sockets. But a thread that wakes in ``recv`` has got some."""
+        """Add a sample of the rank's CPU and I/O use.
+
+        Linux counts no bytes from sockets. But a thread that wakes in ``recv`` has got some.
+        """
         if (
             is_receiving
             and self._samples
@@ -268,7 +277,7 @@ class Idleness:
         self._samples.append((clock, usage))
 
     def seconds(self) -> float:
-        """The longest stretch up to the last sample that was idle on the whole."""
+        """Return the longest stretch up to the last sample that was idle on the whole."""
         if not self._samples:
             return 0
         now, last = self._samples[-1]

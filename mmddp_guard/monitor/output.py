@@ -27,7 +27,10 @@ _SECONDS = 2.0
 
 
 def _within_a_deadline(action: Callable[[], object]) -> bool:
-    """Whether it worked in time. A network mount, or a full pipe, can block for good."""
+    """Run ``action`` in a thread, and return whether it worked in time.
+
+    A network mount, or a full pipe, can block for good.
+    """
     done = threading.Event()
 
     def run() -> None:
@@ -42,7 +45,10 @@ def _within_a_deadline(action: Callable[[], object]) -> bool:
 
 
 class VerdictWriter:
-    """Without a work folder, nothing is written until a message names the temporary one."""
+    """Writes a rank's journal, warnings and verdict.
+
+    Without a work folder, nothing is written until a message names the temporary one.
+    """
 
     def __init__(self, config: Config, timings: Callable[[], tuple[Timing, ...]]) -> None:
         self._timings, self._facts = timings, config.facts
@@ -62,7 +68,10 @@ class VerdictWriter:
         return store.folder_of(self._work_dir, self._run)
 
     def save(self, record: Record, wait: bool = False) -> bool:
-        """Whether a write was begun. It runs in the background, so it holds up no verdict."""
+        """Write the journal to disk, and return whether a write was begun.
+
+        It runs in the background, so it holds up no verdict.
+        """
         if self._writer is not None and wait:
             self._writer.join(_DISK_SECONDS)
         if self._work_dir is None or (self._writer is not None and self._writer.is_alive()):
@@ -87,7 +96,7 @@ class VerdictWriter:
             )
 
     def warn(self, text: str, prints: bool, record: Record | None) -> None:
-        """With a ``record``, the warning names the folder that it is saved in."""
+        """Give a warning. With a ``record``, the warning names the folder that it is saved in."""
         if record is not None:
             with contextlib.suppress(OSError):
                 folder = self._folder()
@@ -98,7 +107,10 @@ class VerdictWriter:
             self._say(text)
 
     def claim(self) -> bool:
-        """Without a coordinator, each monitor has its own verdict. The first on a node prints."""
+        """Return whether this monitor is the one on its node that prints.
+
+        Without a coordinator, each monitor has its own verdict. The first on a node prints.
+        """
         node = self._job.nodes[self._rank]
         first = min(rank for rank, name in self._job.nodes.items() if name == node)
         answers = [bool(self._rank == first)]
@@ -142,7 +154,7 @@ class VerdictWriter:
             write_error_file(f'{self._root_cause}\n\n{checkpoint["text"]}', when=self._published_at)
 
     def _store(self, document: Json) -> str:
-        """The text, with the place of the record if one could be written."""
+        """Store the verdict, and return its text with the record's place if it was written."""
         texts = []
 
         def write() -> None:
@@ -191,15 +203,18 @@ def with_advice(document: Json, job: Job, rank: int) -> Json:
     names = [name for name in ('CUDA_VISIBLE_DEVICES', 'MMDDP_GUARD_CPU') if os.environ.get(name)]
     variables = [f'{name}={shlex.quote(os.environ[name])} ' for name in names]
     command = f'{"".join(variables)}mmddp-guard doctor --nproc {size}'
-    advice = [dict(zip(('rule', 'finding', 'fix', 'source'), own)) for own in _doctors_advice()]
-    lines = [f'On this node, {own["finding"]}: {own["fix"]}.' for own in advice]
+    advice = [dict(zip(('rule', 'finding', 'fix', 'source'), row)) for row in _doctors_advice()]
+    lines = [f'On this node, {tip["finding"]}: {tip["fix"]}.' for tip in advice]
     lines.append(f'To find the cure, run: {command}')
     text = '\n  '.join([document['text'], *map(printable, lines)])
     return {**document, 'text': text, 'advice': advice, 'doctor': command}
 
 
 def _doctors_advice() -> list[list[str]]:
-    """In a process of its own: a monitor has no site-packages, and the driver may be stuck."""
+    """Return the doctor's advice for this node.
+
+    It runs in a process of its own: a monitor has no site-packages, and the driver may be stuck.
+    """
     with contextlib.suppress(OSError, ValueError), tempfile.TemporaryDirectory() as folder:
         child = Child('doctor.survey:main', Path(folder, 'survey'), seconds=_SECONDS / 2)
         child.wait(_SECONDS)

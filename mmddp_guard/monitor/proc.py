@@ -32,7 +32,10 @@ _HOUSEKEEPING = ('pt_tcpstore', 'pt_nccl_')
 
 
 class RankProcess:
-    """Signals go only to the rank, and to workers that were seen to be its own."""
+    """Watches and signals a rank's process.
+
+    Signals go only to the rank, and to workers that were seen to be its own.
+    """
 
     def __init__(self, pid: int, dumps: Mapping[str, int]) -> None:
         self.pid, self._dumps = pid, dumps
@@ -45,7 +48,10 @@ class RankProcess:
         self._tgkill = _find_tgkill()  # now, as the disk that Python is on may be what hangs
 
     def scan(self) -> None:
-        """Called every second. Once the rank is dead, its workers no longer show as its own."""
+        """Note the rank's workers and the count of out-of-memory kills.
+
+        It is called every second. Once the rank is dead, its workers no longer show as its own.
+        """
         if self.death is None and not self._is_gone():
             self._oom_kills.append(oom_kills())
             workers = {p: birth(p) for p in descendants(self.pid) if self._is_worker(p)}
@@ -56,15 +62,22 @@ class RankProcess:
         return self._hung_up if self._birth is None else birth(self.pid) != self._birth
 
     def _is_worker(self, pid: int) -> bool:
-        """Not the helpers that remove shared memory after the rank, nor programs it has started."""
+        """Return whether the process is one of the rank's workers.
+
+        The helpers that remove shared memory after the rank are not, nor are programs it has
+        started.
+        """
         line = command(pid)
         spawned = 'multiprocessing.spawn' in line or 'multiprocessing.forkserver' in line
         return spawned or (bool(line) and line == self._command)
 
     def check(self, hung_up: bool = False) -> None:
-        """Its socket closes just before it dies, which is the moment to read its exit status."""
-        deadline = time.monotonic() + 0.05 * hung_up
-        self._hung_up |= hung_up
+        """Check whether the rank has died, and note how.
+
+        Its socket closes just before it dies, which is the moment to read its exit status.
+        """
+        deadline = time.monotonic() + (0.05 if hung_up else 0)
+        self._hung_up = self._hung_up or hung_up
         while self.death is None:
             is_gone = self._is_gone()
             if is_gone or hung_up:
@@ -107,7 +120,10 @@ class RankProcess:
         return min((file.st_mtime for file in files if file.st_size), default=None)
 
     def send(self, number: int, thread: int | None = None) -> bool:
-        """False if the rank or its thread has ended. That id may be another process's by now."""
+        """Signal the rank or one of its threads, and return whether that worked.
+
+        It is False if the rank or its thread has ended. That id may be another process's by now.
+        """
         self.check()
         if self.death is not None or (thread and not has_thread(self.pid, thread)):
             return False
@@ -124,13 +140,16 @@ class RankProcess:
         self.send(signal.SIGKILL)
 
     def kill_workers(self) -> None:
-        """For a rank that ended without the chance to stop its loader's workers."""
-        own = [pid for pid, born in self._workers.items() if born and born == birth(pid)]
-        for pid in own:
+        """Kill the workers of a rank, and remove the shared memory that is left.
+
+        This is for a rank that ended without the chance to stop its loader's workers.
+        """
+        workers = [pid for pid, born in self._workers.items() if born and born == birth(pid)]
+        for pid in workers:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         deadline = time.monotonic() + 0.5
-        while any(map(birth, own)) and time.monotonic() < deadline:
+        while any(map(birth, workers)) and time.monotonic() < deadline:
             time.sleep(0.005)
         for pid in (self.pid, *(pid for pid in self._workers if not birth(pid))):
             for owner in _SHARED_MEMORY:
@@ -140,7 +159,10 @@ class RankProcess:
 
 
 def _find_tgkill() -> Callable[[int, int, int], int] | None:
-    """``kill`` only prefers a thread: in a stopped process, the first to wake takes the signal."""
+    """Return a function that signals one thread, if the system has one.
+
+    ``kill`` only prefers a thread: in a stopped process, the first to wake takes the signal.
+    """
     call = _TGKILL.get(os.uname().machine)
     if call is None or sys.platform != 'linux' or sys.maxsize < 2**32:
         return None
@@ -162,7 +184,7 @@ def _read(path: str) -> str:
 
 
 def _stat(folder: str) -> list[str]:
-    """Indexed as in proc(5)."""
+    """Return the fields of a ``stat`` file, indexed as in proc(5)."""
     _, found, rest = _read(f'{folder}/stat').rpartition(')')
     return ['', '', '', *rest.split()] if found else []
 
@@ -183,7 +205,10 @@ def has_thread(pid: int, thread: int) -> bool:
 
 
 def wait_status(pid: int) -> int | None:
-    """Known from the moment a process starts to exit until its parent has reaped it."""
+    """Return the wait status of a process, or None.
+
+    It is known from the moment a process starts to exit until its parent has reaped it.
+    """
     stat = _stat(f'/proc/{pid}')
     if len(stat) <= 52 or stat[3] in 'Tt':
         return None
@@ -191,13 +216,13 @@ def wait_status(pid: int) -> int | None:
 
 
 def birth(pid: int) -> str | None:
-    """Tells a live process from a later one with the same id."""
+    """Return the start time, which tells a live process from a later one with the same id."""
     stat = _stat(f'/proc/{pid}')
     return stat[22] if stat and stat[3] != 'Z' else None
 
 
 def identity(pid: int) -> ProcessId:
-    """Its ``birth`` is empty once it has died."""
+    """Return the ``ProcessId`` of a process. Its ``birth`` is empty once it has died."""
     try:
         namespace = os.readlink('/proc/self/ns/pid')
     except OSError:
@@ -211,7 +236,7 @@ def command(pid: int) -> str:
 
 
 def oom_kills() -> int:
-    """How often the kernel's out-of-memory killer has struck, within containers too."""
+    """Return how often the kernel's out-of-memory killer has struck, within containers too."""
     counters = dict(line.split()[:2] for line in _read('/proc/vmstat').splitlines())
     return int(counters.get('oom_kill', 0))
 
@@ -240,7 +265,7 @@ def _children(pid: int) -> list[int]:
 
 
 class Usage(NamedTuple):
-    """The last two are the training thread's alone."""
+    """Holds counters of CPU and I/O use. The last two are the training thread's alone."""
 
     cpu_seconds: float
     bytes_read: float
@@ -250,11 +275,14 @@ class Usage(NamedTuple):
 
 
 def usage(pid: int, trainer: int | None, without_threads: Collection[int | None]) -> Usage | None:
-    """Of a process and all its descendants, living or reaped."""
-    own = _usage(f'/proc/{pid}', with_reaped=True)
-    if own is None:
+    """Return the CPU and I/O use of a process and all its descendants, living or reaped."""
+    process_usage = _usage(f'/proc/{pid}', with_reaped=True)
+    if process_usage is None:
         return None
-    added = [own, *(_usage(f'/proc/{child}', with_reaped=True) for child in descendants(pid))]
+    added = [
+        process_usage,
+        *(_usage(f'/proc/{child}', with_reaped=True) for child in descendants(pid)),
+    ]
     removed = [
         _usage(f'/proc/{pid}/task/{task}', with_reaped=False)
         for task in _listed(f'/proc/{pid}/task')
@@ -264,7 +292,7 @@ def usage(pid: int, trainer: int | None, without_threads: Collection[int | None]
     totals = (sum(u[i] for u in added if u) - sum(u[i] for u in removed if u) for i in range(3))
     thread = f'/proc/{pid}/task/{trainer}'
     wakeups = _read(f'{thread}/status').partition('\nvoluntary_ctxt_switches:')[2].split()
-    wrote = (_usage(thread, with_reaped=False) or own).bytes_written
+    wrote = (_usage(thread, with_reaped=False) or process_usage).bytes_written
     return Usage(*totals)._replace(trainer_wrote=wrote, trainer_wakeups=int([*wakeups, '0'][0]))
 
 

@@ -31,7 +31,7 @@ _KILL_SECONDS = 1.0
 
 
 def main(descriptor: int, rank_pid: int) -> None:
-    """``rank_pid`` is there for whoever reads ``ps``."""
+    """Run a monitor process. ``rank_pid`` is there for whoever reads ``ps``."""
     if os.fork():  # a rank may wait until it has no child left
         os._exit(0)
     # A scheduler signals every process of a job. We stay to record the end, and then leave.
@@ -56,7 +56,7 @@ def _wait(
 
 
 class _Uplink:
-    """The connection to a coordinator, and what that coordinator has been told."""
+    """Holds the connection to a coordinator, and what that coordinator has been told."""
 
     def __init__(self, link: socket.socket) -> None:
         self.connection = MessageConnection(link)
@@ -67,7 +67,10 @@ class _Uplink:
 
 
 class Monitor:
-    """One monitor coordinates. Any that loses it does so itself, so a lost first node is named."""
+    """Watches one rank, and serves the coordinator.
+
+    One monitor coordinates. Any that loses it does so itself, so a lost first node is named.
+    """
 
     def __init__(self, rank: MessageConnection, config: m.Config) -> None:
         self._rank, self._number, self._first = rank, config.rank, config.coordinator
@@ -86,7 +89,7 @@ class Monitor:
         self._coordinator = Coordinator(job, len(job.nodes) if is_first else 1)
         ours, theirs = socket.socketpair()
         self._coordinator.add(self._number, MessageConnection(theirs))
-        self._own = _Uplink(ours)
+        self._local = _Uplink(ours)
         self._remote = None if is_first else _Uplink(link)
         self._acceptor: Acceptor | None = None
         if is_first:
@@ -96,7 +99,10 @@ class Monitor:
             )
 
     def run(self, early: list[object]) -> None:
-        """``early`` came from the rank together with the config."""
+        """Run the loop until the monitor is done.
+
+        ``early`` came from the rank together with the config.
+        """
         self._observer.process.scan()
         last = time.monotonic()
         while not self.is_done:
@@ -104,12 +110,15 @@ class Monitor:
             connections = self.tick(now - last, early)
             last, early = now, []
             if not self.is_done:
-                pause = _TICK / 4 if self._has_verdict or self._own.heartbeat.urgent else _TICK
+                pause = _TICK / 4 if self._has_verdict or self._local.heartbeat.urgent else _TICK
                 _wait(connections, pause, self._acceptor.sockets() if self._acceptor else ())
         self._flush()
 
     def tick(self, seconds: float, early: Iterable[object] = ()) -> list[MessageConnection]:
-        """Every timeout counts these seconds. Returns the connections to wait for."""
+        """Do one round of work, and return the connections to wait for.
+
+        Every timeout counts these seconds.
+        """
         seconds, connections = min(seconds, _LONGEST_TICK), [self._rank]
         self._clock += seconds
         self._serve_rank(early)
@@ -123,8 +132,8 @@ class Monitor:
             for rank, link in self._acceptor.accept(self._clock).items() if self._acceptor else ():
                 self._coordinator.add(rank, MessageConnection(link))
             self._coordinator.tick(seconds)
-            self._serve(self._own)
-            connections += [self._own.connection, *self._coordinator.connections()]
+            self._serve(self._local)
+            connections += [self._local.connection, *self._coordinator.connections()]
         return connections
 
     def _coordinates(self) -> bool:
@@ -136,7 +145,8 @@ class Monitor:
             return False
         if has_ended and self._has_verdict:
             self._kill_rank()
-        self.is_done |= has_ended and (self._has_verdict or self._job.starting)
+        if has_ended and (self._has_verdict or self._job.starting):
+            self.is_done = True
         nodes, absence = self._job.nodes, Absence(has_ended, silent_for)
         beside_it = [rank for rank in nodes if nodes[rank] == nodes[self._first]]
         self._coordinator.unheard = {rank: absence for rank in beside_it if rank != self._number}
@@ -210,7 +220,10 @@ class Monitor:
             self._send_step_times(record)
 
     def _send_step_times(self, record: Record) -> None:
-        """Less often in a large job, so that the coordinator's load stays the same."""
+        """Send the step times to the coordinator.
+
+        That happens less often in a large job, so that the coordinator's load stays the same.
+        """
         is_due = self._clock - self._times_sent_at >= max(_SAVE_EVERY, len(self._job.nodes) / 4)
         if is_due and record.step != self._times_sent_for:
             self._times_sent_at, self._times_sent_for = self._clock, record.step
@@ -219,9 +232,8 @@ class Monitor:
 
     def _send(self, message: object) -> None:
         remote = self._remote
-        (self._own if remote is None or remote.connection.ended else remote).connection.post(
-            message
-        )
+        uplink = self._local if remote is None or remote.connection.ended else remote
+        uplink.connection.post(message)
 
     def _serve(self, uplink: _Uplink) -> None:
         for message in uplink.connection.messages():
@@ -266,7 +278,7 @@ class Monitor:
             writer.warn(message.text, prints, observer.record() if message.names_folder else None)
         elif isinstance(message, m.Verdict) and not self._has_verdict:
             self._has_verdict = True
-            is_alone = uplink is self._own and self._remote is not None
+            is_alone = uplink is self._local and self._remote is not None
             prints = writer.claim() if is_alone else message.prints
             self._may_save = prints or not is_alone
             observer.process.scan()
@@ -298,7 +310,7 @@ class Monitor:
             self._rank.post(message)
 
     def _kill_rank(self) -> None:
-        """It gets a moment to exit by itself."""
+        """Kill the rank and its workers, after a moment in which it may exit by itself."""
         process, record = self._observer.process, self._observer.record()
         process.scan()
         self._rank.post(m.Stop())
@@ -312,10 +324,15 @@ class Monitor:
         process.kill_workers()
 
     def _flush(self) -> None:
-        """The coordinator's last messages must be out before it turns to its own rank."""
+        """Send the coordinator's last messages.
+
+        They must be out before it turns to its own rank.
+        """
         deadline = time.monotonic() + 1
         while time.monotonic() < deadline:
-            unsent = [own for own in self._coordinator.connections() if own.backlog]
+            unsent = [
+                connection for connection in self._coordinator.connections() if connection.backlog
+            ]
             if not unsent:
                 return
             wait_for((), _TICK, unsent)
@@ -324,7 +341,7 @@ class Monitor:
 
 
 class SigtermGrace:
-    """When a SIGTERM that the rank has put off takes effect, unless a verdict comes first.
+    """Decides when a SIGTERM that the rank has put off takes effect, unless a verdict comes first.
 
     torchrun, srun, mpirun and mp.spawn end all ranks a moment after one has died, which would leave
     none to save the run.
@@ -338,5 +355,8 @@ class SigtermGrace:
         return seconds >= (_VERDICT_SECONDS if self.has_peer_died else usual)
 
     def is_ignored(self, seconds: float) -> bool:
-        """The rank needs the GIL to obey."""
+        """Return whether the rank should have obeyed the SIGTERM by now.
+
+        The rank needs the GIL to obey.
+        """
         return self.is_over(seconds - _KILL_SECONDS) and seconds >= _NEWS_SECONDS + _KILL_SECONDS

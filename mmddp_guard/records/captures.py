@@ -19,11 +19,11 @@ _MOST_HEADER_BYTES = 32 * 2**20
 
 
 class CannotReplay(Exception):
-    """The text ends the sentence "could not tell: ..."."""
+    """Says that a step cannot be replayed. The text ends the sentence "could not tell: ..."."""
 
 
 class Preview(NamedTuple):
-    """A sample for a page: a small PNG in base64, the full size, and its boxes in that size."""
+    """Holds a sample for a page: a small base64 PNG, the full size, and boxes in that size."""
 
     name: str
     png: str = ''
@@ -32,7 +32,7 @@ class Preview(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """How to build the model again. ``config`` is the text of an OpenMMLab config."""
+    """Says how to build the model again. ``config`` is the text of an OpenMMLab config."""
 
     framework: str
     config: str
@@ -41,7 +41,7 @@ class Recipe(NamedTuple):
 
 
 class Header(NamedTuple):
-    """``problem`` says why the file holds nothing else, if so.
+    """Describes what a capture file holds. ``problem`` says why the file holds nothing else, if so.
 
     Attributes:
         error: the exception's type, if it is known.
@@ -72,14 +72,17 @@ def weights_name(step: int) -> str:
 
 
 def latest_in(run: Path) -> List[Path]:
-    """The batches of the latest step that has any, by rank."""
+    """Return the batches of the latest step that has any, by rank."""
     matches = filter(None, (_BATCH.fullmatch(path.name) for path in run.iterdir()))
-    found = sorted((int(own.group(1)), int(own.group(2))) for own in matches)
+    found = sorted((int(match.group(1)), int(match.group(2))) for match in matches)
     return [run / batch_name(step, rank) for step, rank in found if step == found[-1][0]]
 
 
 def latest_under(work_dir: str) -> List[Path]:
-    """Those of the latest run that has any. A run's own folder will do too."""
+    """Return the captured batches of the latest run that has any.
+
+    A run's own folder will do too.
+    """
     try:
         os.listdir(work_dir or '.')  # for the reason, if it is no folder
         for run in store.runs_under(Path(work_dir), latest_in):

@@ -28,7 +28,10 @@ _compact = json.JSONEncoder(separators=(',', ':')).encode
 
 
 def plain(value: Any) -> Any:
-    """The value in JSON's types. Named tuples become objects, without fields at their default."""
+    """Return the value in JSON's types.
+
+    Named tuples become objects, without fields at their default.
+    """
     if isinstance(value, enum.Enum):
         return value.name.lower()
     if hasattr(value, '_fields'):
@@ -46,7 +49,10 @@ def plain(value: Any) -> Any:
 
 
 def in_format_1(value: object) -> object:
-    """As ``plain``, for verdicts and dropped steps: without the fields that only journals have."""
+    """Convert as ``plain`` does, without the fields that only journals have.
+
+    This is for verdicts and dropped steps.
+    """
     return json.loads(
         json.dumps(plain(value)),
         object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k not in _JOURNALS_ONLY},
@@ -62,7 +68,10 @@ def loads(kind: type[_T], data: bytes) -> _T:
 
 
 def read(kind: type[_T], value: object) -> _T:
-    """The reverse of ``plain``. Damaged input fails here, with one of ``MALFORMED``."""
+    """Build a ``kind`` from what ``plain`` returned.
+
+    Damaged input fails here, with one of ``MALFORMED``.
+    """
     result: _T = _reader(kind)(value)  # type: ignore[arg-type]
     return result
 
@@ -108,7 +117,7 @@ _record = _fields(Record, objection=_objection)
 
 
 def record_rows(record: Record) -> list[Json]:
-    """The state, then the entries from the newest back: a cut-off list keeps what matters most.
+    """Return the state, then the entries newest first: a cut-off list keeps what matters most.
 
     A call or a site is spelt out where it first occurs, and given by its index from then on.
     """
@@ -126,13 +135,14 @@ def record_rows(record: Record) -> list[Json]:
 
 
 def record_from_rows(rows: Iterable[Json], up_to_damage: bool = False) -> Record:
-    rest, entry = iter(rows), _fields(Entry, call=_indexed(Call), site=_indexed(Site))
+    rest, read_entry = iter(rows), _fields(Entry, call=_indexed(Call), site=_indexed(Site))
     record = _record(next(rest, {}))
-    with contextlib.suppress(*MALFORMED * up_to_damage):
-        for own in map(entry, rest):
-            if own.lane not in record.lanes:
-                raise ValueError(f'unknown lane {own.lane!r}')
-            record.entries.append(own)
+    tolerated = MALFORMED if up_to_damage else ()
+    with contextlib.suppress(*tolerated):
+        for entry in map(read_entry, rest):
+            if entry.lane not in record.lanes:
+                raise ValueError(f'unknown lane {entry.lane!r}')
+            record.entries.append(entry)
     record.entries.reverse()
     return record
 
@@ -150,7 +160,7 @@ def _indexed(kind: type[_T]) -> Callable[[int | Json], _T]:
 
 
 class Journal(NamedTuple):
-    """A journal file's content. ``damage`` says what was left out, if anything."""
+    """Holds a journal file's content. ``damage`` says what was left out, if anything."""
 
     job: Job
     record: Record
@@ -176,7 +186,7 @@ def dump_journal(journal: Journal) -> str:
 
 
 def load_journal(text: str) -> Journal:
-    """Reads up to the first damaged line. Raises ``ValueError`` if nothing can be used."""
+    """Read a journal up to its first damaged line. Raises ``ValueError`` if nothing can be used."""
     first, *lines = text.split('\n')
     try:
         head = json.loads(first)

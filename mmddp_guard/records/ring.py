@@ -39,7 +39,7 @@ _T = TypeVar('_T')
 
 
 class Note(enum.IntEnum):
-    """The fields of a ``Record`` that are written as a whole."""
+    """Lists the fields of a ``Record`` that are written as a whole."""
 
     AWAITING = 0
     FAILURE = 1
@@ -67,7 +67,10 @@ def _bitmap(ranks: tuple[int, ...]) -> bytes:
 
 
 def nameless_file(size: int = 0) -> int:
-    """Without a name, nothing can be left behind. Filled now, so no later write lacks room."""
+    """Create a file of ``size`` bytes without a name, and return its descriptor.
+
+    Without a name, nothing can be left behind. Filled now, so no later write lacks room.
+    """
     if hasattr(os, 'memfd_create'):
         descriptor = os.memfd_create('mmddp_guard')
         os.ftruncate(descriptor, size)
@@ -86,7 +89,7 @@ def nameless_file(size: int = 0) -> int:
 
 
 class JournalWriter:
-    """Any thread may write.
+    """Writes a rank's journal to shared memory. Any thread may write.
 
     Attributes:
         descriptor: for the monitor. Its taker closes it.
@@ -113,7 +116,10 @@ class JournalWriter:
     def add_lane(
         self, name: str, members: tuple[int, ...], timeout: float | None, on_timeout: str = ''
     ) -> int | None:
-        """The lane's index. None if it does not fit, and then no order is vouched for."""
+        """Add a lane and return its index.
+
+        That is None if it does not fit, and then no order is vouched for.
+        """
         packed = base64.b64encode(zlib.compress(_bitmap(members), 9)).decode()
         with self._lock:
             index = self._words[_LANES]
@@ -142,7 +148,7 @@ class JournalWriter:
             self._words[_PROGRESS] += 1
 
     def append(self, lane: int, call: bytes, site: bytes, state: int, flags: int) -> int:
-        """Returns the entry's index, for ``set_state``."""
+        """Record a collective, and return the entry's index, for ``set_state``."""
         words, counter = self._words, _FIRST_LANE + 2 * lane
         with self._lock:
             index, number = words[_ENTRIES], words[counter]
@@ -152,7 +158,8 @@ class JournalWriter:
             entry, at = head + call + site, _SLOTS_AT + index % _SLOTS * _SLOT
             self._memory[at : at + len(entry)] = entry
             words[_ENTRIES], words[counter] = index + 1, number + 1
-            words[_PROGRESS] += not flags & BACKGROUND
+            if not flags & BACKGROUND:
+                words[_PROGRESS] += 1
         return index
 
     def set_state(self, index: int, state: int, background: bool = False) -> None:
@@ -167,7 +174,7 @@ class JournalWriter:
         if is_between and self.phase.in_step:
             self._note_timing()
         self.phase = self._words[_PHASE] = phase
-        self.moment = 2 * self.step + is_between
+        self.moment = 2 * self.step + 1 if is_between else 2 * self.step
         self._words[_PROGRESS] += 1
 
     def begin_step(self, step: int) -> None:
@@ -197,7 +204,10 @@ class JournalWriter:
 
     @failsafe("a verdict may lack the batch's images")
     def write_batch(self, batch: Batch, keep: bool = False) -> None:
-        """Drops images from the end until it fits. Later steps do not replace one to ``keep``."""
+        """Record a step's batch.
+
+        Drops images from the end until it fits. Later steps do not replace one to ``keep``.
+        """
         at = _BATCHES_AT + (_BATCHES if keep else batch.step % _BATCHES) * _BATCH
         while not self._put(at, _BATCH, json.dumps(batch._asdict()).encode()) and batch.images:
             batch = batch._replace(images=batch.images[: len(batch.images) // 2])
@@ -210,7 +220,10 @@ class JournalWriter:
 
 
 class JournalReader:
-    """The monitor's end. The rank may be writing, so what is half-written counts as absent."""
+    """Reads a rank's journal in its monitor.
+
+    The rank may be writing, so what is half-written counts as absent.
+    """
 
     def __init__(self, descriptor: int, rank: int) -> None:
         self._memory = mmap.mmap(descriptor, _SIZE, access=mmap.ACCESS_READ)
@@ -224,17 +237,17 @@ class JournalReader:
 
     @property
     def stage(self) -> tuple[int, bool]:
-        """Changes whenever the rank enters or leaves a step."""
+        """Return a value that changes whenever the rank enters or leaves a step."""
         return self._words[_STEPS_RUN], Phase(self._words[_PHASE]).in_step
 
     @property
     def place(self) -> tuple[int, int]:
-        """Changes with the phase too."""
+        """Return a value that changes with the step and with the phase."""
         return self._words[_STEPS_RUN], self._words[_PHASE]
 
     @property
     def is_urgent(self) -> bool:
-        """The rank has ended, or has found a fault itself."""
+        """Return whether the rank has ended, or has found a fault itself."""
         notes = (Note.ENDING, Note.OBJECTION, Note.FINDING)
         return any(self._get(_NOTES_AT + note * _NOTE, _NOTE, dict) for note in notes)
 
@@ -279,14 +292,14 @@ class JournalReader:
         )
 
     def timings(self) -> tuple[Timing, ...]:
-        """Of the latest steps, oldest first."""
+        """Return the timings of the latest steps, oldest first."""
         count = self._words[_TIMINGS]
         slots = (index % (2 * KEPT_TIMINGS) for index in range(max(count - KEPT_TIMINGS, 0), count))
         rows = (_TIMING.unpack_from(self._memory, _TIMINGS_AT + n * _TIMING.size) for n in slots)
         return tuple(Timing(step, *(round(part, 5) for part in times)) for step, *times in rows)
 
     def _entries(self, count: int, step: int) -> Iterator[Entry]:
-        """Newest first: the last three steps, and at least a few entries."""
+        """Yield the entries, newest first: the last three steps, and at least a few entries."""
         for index in range(count - 1, max(count - KEPT_ENTRIES, 0) - 1, -1):
             at = _SLOTS_AT + index % _SLOTS * _SLOT
             slot = self._memory[at : at + _SLOT]

@@ -12,7 +12,7 @@ TOTAL = 'loss'  # the total's key in log_vars, and what marks the keys that it s
 
 
 class Phase(enum.IntEnum):
-    """In the order in which they follow each other under one step number."""
+    """Lists a rank's phases, in the order in which they follow each other under one step number."""
 
     START = 0
     FORWARD = 1
@@ -26,7 +26,7 @@ class Phase(enum.IntEnum):
 
 
 class State(enum.IntEnum):
-    """How far a collective has come. NCCL returns before it has finished, hence ``QUEUED``."""
+    """Says how far a collective has come. NCCL returns before it has finished, hence ``QUEUED``."""
 
     FILLING = 0  # DDP's buckets, while backward still computes gradients
     CALLING = 1  # the launch has not returned
@@ -39,7 +39,10 @@ class State(enum.IntEnum):
 
 
 class Frame(NamedTuple):
-    """An ``installed`` one belongs to a package, and not to the user's own files."""
+    """Describes a stack frame.
+
+    An ``installed`` one belongs to a package, and not to the user's own files.
+    """
 
     path: str
     line: int
@@ -49,12 +52,15 @@ class Frame(NamedTuple):
 
     @property
     def code(self) -> str:
-        """The source without a comment, by which the same call is known on another line."""
+        """Return the source without a comment, by which the same call is known on another line."""
         return self.source.partition(' #')[0].rstrip() or f'{self.path}:{self.line}'
 
 
 class Site(NamedTuple):
-    """A call stack without torch's frames, innermost first. ``via`` sums up those left out."""
+    """Holds a call stack without torch's frames, innermost first.
+
+    ``via`` sums up those left out.
+    """
 
     frames: Tuple[Frame, ...] = ()
     via: str = ''
@@ -73,7 +79,7 @@ FSDP_FIX = (
 
 
 class Call(NamedTuple):
-    """A collective's arguments. ``size`` is the part of ``shapes`` that all ranks must share.
+    """Holds a collective's arguments. ``size`` is the part of ``shapes`` that all ranks must share.
 
     ``unit`` names the module whose parameters or gradients FSDP2 sends.
     """
@@ -92,7 +98,9 @@ class Call(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One collective. The calls with the same ``number`` in a lane pair up, meant to or not.
+    """Describes one collective.
+
+    The calls with the same ``number`` in a lane pair up, meant to or not.
 
     Attributes:
         unwinding: launched while an exception was being handled.
@@ -110,9 +118,9 @@ class Entry(NamedTuple):
     background: bool = False
 
     @property
-    def moment(self) -> Tuple[int, bool]:
-        """The step, and whether this came in the gap after it. Sorts by time."""
-        return self.step, self.phase is Phase.BETWEEN
+    def moment(self) -> Tuple[int, int]:
+        """Return the step, and 1 in the gap after it or else 0, so that moments sort by time."""
+        return self.step, 1 if self.phase is Phase.BETWEEN else 0
 
 
 START_LANE = 'start'  # only a rank that was traced from init_process_group on has it
@@ -121,7 +129,7 @@ EXTENDED = 'extended'  # it is torch's default, which the guard has extended
 
 
 class Lane(NamedTuple):
-    """Calls that pair up by order: a group's, those from one rank to another, or messages.
+    """Describes calls that pair up by order: a group's, one rank's to another, or messages.
 
     Attributes:
         calls: the number that this rank has made.
@@ -138,7 +146,10 @@ class Lane(NamedTuple):
 
 
 class Awaiting(NamedTuple):
-    """A wait for the guard's own messages. ``needs`` pairs a rank with its message's number."""
+    """Describes a wait for the guard's own messages.
+
+    ``needs`` pairs a rank with its message's number.
+    """
 
     lane: str
     goal: str
@@ -147,7 +158,10 @@ class Awaiting(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """``images`` pairs a path with whether it had ground truth, if that is known."""
+    """Describes a step's batch.
+
+    ``images`` pairs a path with whether it had ground truth, if that is known.
+    """
 
     step: int
     detail: str = ''
@@ -159,7 +173,7 @@ BY_KEY = ' by key'  # ends the lane of a dict that takes one call for each key
 
 
 class Stacked(NamedTuple):
-    """The keys of the dict whose values a collective seems to carry, as in a ``reduce_dict``."""
+    """Holds the keys of a dict whose values a collective seems to carry, as in ``reduce_dict``."""
 
     lane: str
     number: int
@@ -167,7 +181,7 @@ class Stacked(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """Seconds in the gap before a step and in the step, each with the part spent on waiting."""
+    """Holds the seconds in the gap before a step and in the step, each with the part waited."""
 
     step: int
     gap: float
@@ -177,7 +191,10 @@ class Timing(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """An exception. It is a ``follow_on`` if it only tells that communication broke down."""
+    """Describes an exception.
+
+    It is a ``follow_on`` if it only tells that communication broke down.
+    """
 
     headline: str
     traceback: str = ''
@@ -187,19 +204,22 @@ class Failure(NamedTuple):
 
     @property
     def type_name(self) -> str:
-        """The stored headline is ``Type: message``, as in a traceback's last line."""
+        """Return the name of the exception's type.
+
+        The stored headline is ``Type: message``, as in a traceback's last line.
+        """
         return self.headline.partition(':')[0]
 
 
 class Objection(NamedTuple):
-    """A rank's own finding that it disagrees with others."""
+    """Holds a rank's own finding that it disagrees with others."""
 
     reason: str
     fix: str = ''
 
 
 class Ending(NamedTuple):
-    """How a rank left. ``how`` is one of the constants below."""
+    """Says how a rank left. ``how`` is one of the constants below."""
 
     how: str
     site: Site = Site()
@@ -214,7 +234,9 @@ INTERRUPTED = 'interrupted'  # Ctrl+C
 
 
 class Death(NamedTuple):
-    """The end of a rank's process. Without a ``signal`` or a ``status``, the cause is unknown.
+    """Describes the end of a rank's process.
+
+    Without a ``signal`` or a ``status``, the cause is unknown.
 
     Attributes:
         in_native_thread: a thread that Python does not know raised the signal.
@@ -228,7 +250,7 @@ class Death(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """What a monitor sees from outside. Durations leave out the time a job was suspended.
+    """Holds what a monitor sees from outside. Durations leave out the time a job was suspended.
 
     Attributes:
         quiet: seconds since the journal last changed.
@@ -266,7 +288,7 @@ class Observation(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """What is wrong with a job. It becomes a verdict if it stops the job, or else a warning.
+    """Says what is wrong with a job. It becomes a verdict if it stops the job, or else a warning.
 
     Attributes:
         kind: one of those in docs/verdicts.md.
@@ -287,7 +309,7 @@ class Finding(NamedTuple):
 
 @dataclass
 class Record:
-    """One rank's state, and its latest collectives in the order of launch.
+    """Holds one rank's state, and its latest collectives in the order of launch.
 
     Attributes:
         steps_run: steps begun, whereas ``step`` is the number that messages show.
@@ -342,14 +364,14 @@ SILENT_AFTER = 3.0  # seconds; monitors report every second
 
 
 class Absence(NamedTuple):
-    """A rank whose monitor does not answer: its link has ``closed``, or is only silent."""
+    """Describes a rank whose monitor does not answer: its link has ``closed``, or is silent."""
 
     closed: bool
     silent_for: float = 0.0
 
 
 class Job(NamedTuple):
-    """The facts of a run that do not change.
+    """Holds the facts of a run that do not change.
 
     Attributes:
         nodes: each rank's node, by name.
@@ -371,7 +393,10 @@ Absences = Mapping[int, Absence]
 
 
 class SaveOffer(NamedTuple):
-    """A rank's weights after ``step``. With an ``obstacle``, they are not known to be valid."""
+    """Offers a rank's weights after ``step`` for saving.
+
+    With an ``obstacle``, they are not known to be valid.
+    """
 
     step: int = 0
     fingerprint: int = 0
@@ -383,7 +408,10 @@ class SaveOffer(NamedTuple):
 
 
 class SaveResult(NamedTuple):
-    """With an ``obstacle`` nothing was saved, and ``path`` is the last good checkpoint, if any."""
+    """Says how the emergency checkpoint went.
+
+    With an ``obstacle`` nothing was saved, and ``path`` is the last good checkpoint, if any.
+    """
 
     path: str = ''
     resume: str = ''

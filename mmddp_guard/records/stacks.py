@@ -21,7 +21,7 @@ RawFrame = Tuple[str, int, str]  # path, line, function
 
 _FRAMES = 6
 _MOST_SITES = 8192
-_OWN_CODE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_GUARD_CODE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r'.*/(?:site|dist)-packages/')
 # These are often run from a clone.
@@ -37,12 +37,12 @@ _NAMED_CALLS = re.compile(
 
 
 def is_ours(path: str) -> bool:
-    return path.startswith(_OWN_CODE)
+    return path.startswith(_GUARD_CODE)
 
 
 @functools.lru_cache(maxsize=4096)
 def is_users(path: str) -> bool:
-    if path.startswith((_OWN_CODE, '<frozen', '<decorator')) or _is_torchs(path):
+    if path.startswith((_GUARD_CODE, '<frozen', '<decorator')) or _is_torchs(path):
         return False
     return not path.startswith(_STANDARD_LIBRARY) or bool(_INSTALLED.match(path))
 
@@ -69,7 +69,10 @@ def _shortened(path: str) -> str:
 
 
 def site_of(stack: Iterable[RawFrame], depth: int = _FRAMES) -> Site:
-    """``stack`` starts with the innermost frame. Past ``depth``, only the user's own is added."""
+    """Turn a raw stack into a ``Site``.
+
+    ``stack`` starts with the innermost frame. Past ``depth``, only the user's own is added.
+    """
     frames: list[Frame] = []
     via = ''
     for path, line, function in stack:
@@ -104,28 +107,31 @@ def outwards(frame: FrameType | None) -> Iterator[RawFrame]:
 
 
 def with_autograd_thread(
-    own: list[RawFrame], others: Iterable[Sequence[RawFrame]]
+    thread_stack: list[RawFrame], others: Iterable[Sequence[RawFrame]]
 ) -> list[RawFrame]:
-    """On a GPU, backward's hooks and functions run in a thread that Python did not start."""
-    if any(_ENGINE_CALL.search(f'{path}:{function}') for path, _, function in own):
+    """Return the stack, with the autograd thread's frames on top if it is in backward.
+
+    On a GPU, backward's hooks and functions run in a thread that Python did not start.
+    """
+    if any(_ENGINE_CALL.search(f'{path}:{function}') for path, _, function in thread_stack):
         for stack in others:
             if stack and stack[-1][2] not in _THREAD_STARTS:
-                return [*stack, *own]
-    return own
+                return [*stack, *thread_stack]
+    return thread_stack
 
 
 def parse_dump(text: str, thread: int) -> list[RawFrame]:
-    """One thread's stack from faulthandler's last dump, or the only stack in it."""
+    """Return one thread's stack from faulthandler's last dump, or the only stack in it."""
     blocks = re.split(r'^(?=(?:Current t|T)hread 0x|Stack \()', text, flags=re.MULTILINE)[1:]
-    own, others = [], []
+    thread_stack, others = [], []
     for head, *lines in map(str.splitlines, blocks):
         matches = itertools.takewhile(bool, map(_DUMPED_FRAME.match, lines))
         stack = [(_unescaped(m.group(1)), int(m.group(2)), m.group(3)) for m in matches if m]
         if head.startswith('Stack') or f'{thread:x} ' in head:
-            own = stack
+            thread_stack = stack
         else:
             others.append(stack)
-    return with_autograd_thread(own, others)
+    return with_autograd_thread(thread_stack, others)
 
 
 def _unescaped(path: str) -> str:
@@ -134,7 +140,10 @@ def _unescaped(path: str) -> str:
 
 
 class KnownSite(NamedTuple):
-    """``digest`` is equal on ranks that run the same files, wherever those are installed."""
+    """Holds a call stack with its encoding and its digest.
+
+    ``digest`` is equal on ranks that run the same files, wherever those are installed.
+    """
 
     site: Site
     encoded: bytes
@@ -152,9 +161,12 @@ class SiteCache:
         self._codes: list[CodeType] = []  # kept alive, as the tree has their ids
         self._count = 0
 
-    def here(self, outer: KnownSite | None = None, own_frames: int = 1) -> KnownSite:
-        """``outer`` continues this thread's stack. At least ``own_frames`` callers are ours."""
-        start = sys._getframe(own_frames)
+    def here(self, outer: KnownSite | None = None, guard_frames: int = 1) -> KnownSite:
+        """Return the caller's stack.
+
+        ``outer`` continues this thread's stack. At least ``guard_frames`` callers are ours.
+        """
+        start = sys._getframe(guard_frames)
         frame: Any = start
         node: Any = self._tree
         bottom = 0, 0 if outer is None else outer.digest
@@ -175,22 +187,24 @@ class SiteCache:
         if self._count >= _MOST_SITES:
             self._tree, self._codes, self._count = {}, [], 0
         frame: FrameType | None = start
-        path, left, lacks_own = [], _FRAMES, True
-        while frame is not None and (left or lacks_own):
+        path, left, lacks_user_frame = [], _FRAMES, True
+        while frame is not None and (left or lacks_user_frame):
             path.append((id(frame.f_code), frame.f_lasti))
             self._codes.append(frame.f_code)
             if is_users(frame.f_code.co_filename):
                 left = max(left - 1, 0)
-                lacks_own = lacks_own and _is_installed(frame.f_code.co_filename)
+                lacks_user_frame = lacks_user_frame and _is_installed(frame.f_code.co_filename)
             frame = frame.f_back
-        *branches, leaf = [*path, *[bottom] * bool(left or lacks_own)]
+        *branches, leaf = [*path, bottom] if left or lacks_user_frame else path
         node = self._tree
         for key in branches:
             node = node.setdefault(key, {})
         site = site_of(outwards(start))
         if outer is not None:
-            own = [frame for frame in outer.site.frames if not frame.installed][: int(lacks_own)]
-            frames = dict.fromkeys([*outer.site.frames[:left], *own])
+            user_frames = [frame for frame in outer.site.frames if not frame.installed][:1]
+            frames = dict.fromkeys(
+                [*outer.site.frames[:left], *(user_frames if lacks_user_frame else ())]
+            )
             site = site._replace(frames=(*site.frames, *frames))
         known = node[leaf] = _fitted(site)
         self._count += 1

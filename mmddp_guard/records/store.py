@@ -18,7 +18,10 @@ JOURNAL = re.compile(r'rank\d+\.journal')
 
 
 def new_name() -> str:
-    """Sorts by the start in UTC, and differs between jobs that start together."""
+    """Return a name for a new run.
+
+    It sorts by the start in UTC, and differs between jobs that start together.
+    """
     now = datetime.datetime.now(datetime.timezone.utc)
     return f'{now:%Y%m%d-%H%M%S}.{now.microsecond // 1000:03}-{os.urandom(4).hex()}'
 
@@ -32,17 +35,25 @@ def folder_of(work_dir: str, run: str) -> str:
 
 
 def runs_under(path: Path, is_wanted: Callable[[Path], object]) -> Iterator[Path]:
-    """Newest first. A run's own folder will do too, under any name, as after a copy."""
+    """Yield the folders of the wanted runs, newest first.
+
+    A run's own folder will do too, under any name, as after a copy.
+    """
     if path.is_dir() and is_wanted(path):
         yield path
         return
     for parent in filter(Path.is_dir, (path / FOLDER, path)):
-        runs = (own for own in parent.iterdir() if RUN.fullmatch(own.name) and own.is_dir())
+        runs = (
+            folder for folder in parent.iterdir() if RUN.fullmatch(folder.name) and folder.is_dir()
+        )
         yield from filter(is_wanted, sorted(runs, reverse=True))
 
 
 def temporary_work_dir(run: str) -> str:
-    """The same for all monitors of a node, and private to their user."""
+    """Create a temporary work folder and return its path.
+
+    It is the same for all monitors of a node, and private to their user.
+    """
     path = os.path.join(tempfile.gettempdir(), f'{FOLDER}-{run}')
     os.makedirs(path, 0o700, exist_ok=True)
     if os.lstat(path).st_uid != os.getuid():
@@ -51,7 +62,10 @@ def temporary_work_dir(run: str) -> str:
 
 
 def write_whole(path: str, text: str) -> None:
-    """A reader sees the old content or the new. Nodes with a shared disk may write at once."""
+    """Write a file atomically: a reader sees the old content or the new.
+
+    Nodes with a shared disk may write at once.
+    """
     os.makedirs(os.path.dirname(path) or '.', exist_ok=True)
     unfinished = os.path.join(os.path.dirname(path), f'.{os.urandom(6).hex()}.tmp')
     try:
