@@ -75,14 +75,17 @@ class Child:
             )
 
     def wait(self, seconds: float = float('inf')) -> int | None:
-        """The exit status as ``subprocess`` gives it, or None if the child still runs."""
+        """Wait up to ``seconds``, and return the exit status, or None if the child still runs.
+
+        The status is as ``subprocess`` gives it.
+        """
         deadline = time.monotonic() + seconds
         while self._process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.01)
         return self._process.poll()
 
     def answer(self) -> dict[str, Any]:
-        """The latest that the child has given with ``write_answer``."""
+        """Return the latest answer that the child has given with ``write_answer``."""
         try:
             return dict(json.loads(self._answer.read_text()))
         except FileNotFoundError:
@@ -95,7 +98,10 @@ class Child:
         return self.output().strip().rpartition('\n')[2][:300]
 
     def kill(self) -> None:
-        """A process that is stuck in the driver may not die, so the wait is limited."""
+        """Kill the child and its process group, and wait for it to end.
+
+        A process that is stuck in the driver may not die, so the wait is limited.
+        """
         if self._process.poll() is None:
             for kill in (os.killpg, os.kill):  # a fork may have no process group yet
                 with contextlib.suppress(OSError):
@@ -131,7 +137,10 @@ class _Fork:
 
 
 def detached_command(target: str, **arguments: object) -> list[str]:
-    """For a monitor, which must outlive its rank. It gets the standard library only."""
+    """Return the command that runs ``target`` in a process that may outlive this one.
+
+    This is for a monitor, which must outlive its rank. It gets the standard library only.
+    """
     words = [*target.split(':'), json.dumps(arguments)]
     return [sys.executable, '-I', '-S', '-c', _BOOT + _CALL, _PACKAGE, *words]
 
@@ -144,7 +153,10 @@ def call(
     parent: str = '',
     path: Sequence[str] = (),
 ) -> None:
-    """Where each child starts. With a ``path``, the package is imported anew, as users do."""
+    """Import ``module`` and call ``function``. Each child starts here.
+
+    With a ``path``, the package is imported anew, as users do.
+    """
     global _answer_path
     _answer_path = answer
     if parent:
@@ -156,13 +168,13 @@ def call(
 
 
 def write_answer(answer: Mapping[str, object]) -> None:
-    """For a child. Its parent may read at any moment."""
+    """Send a child's answer to its parent, atomically, as the parent may read at any moment."""
     Path(f'{_answer_path}.new').write_text(json.dumps(answer))
     os.replace(f'{_answer_path}.new', _answer_path)
 
 
 def die_with(parent: int) -> None:
-    """Has Linux kill this process when the thread that started it ends."""
+    """Have Linux kill this process when the thread that started it ends."""
     if sys.platform != 'linux':
         return
     with contextlib.suppress(ImportError):  # a Python that was built without libffi
@@ -176,7 +188,10 @@ def die_with(parent: int) -> None:
 
 
 def _is_orphan_of(parent: int) -> bool:
-    """``sys.executable`` may be a wrapper script, which then stands between the two."""
+    """Return whether ``parent`` is no longer an ancestor of this process.
+
+    ``sys.executable`` may be a wrapper script, which then stands between the two.
+    """
     ancestor = os.getppid()
     while ancestor not in (parent, 0, 1):
         try:

@@ -41,13 +41,16 @@ def _number(*names: str) -> int | None:
 
 
 def _say(text: str) -> None:
-    """The host's logger does not exist yet."""
+    """Print a message to stderr on local rank 0. The framework's logger does not exist yet."""
     if not _number('LOCAL_RANK', 'SLURM_LOCALID', 'OMPI_COMM_WORLD_LOCAL_RANK'):
         print(printable(f'mmddp_guard: {text}'), file=sys.stderr, flush=True)
 
 
 def _sizes() -> tuple[int | None, int | None]:
-    """The ranks on this node, and in the job. Launchers nest, so both come from the innermost."""
+    """Return the number of ranks on this node, and in the job.
+
+    Launchers nest, so both come from the innermost.
+    """
     if 'RANK' in os.environ:
         flag = re.search(r'--nproc.per.node[= ](\d+)', ' '.join(proc.arguments(os.getppid())))
         local = _number('LOCAL_WORLD_SIZE') or (int(flag.group(1)) if flag else None)  # torch 1.7
@@ -90,14 +93,14 @@ def _listed(settings: Mapping[str, object]) -> str:
 
 
 def _add(settings: Mapping[str, str]) -> dict[str, str]:
-    own = survey.settings(os.environ)
-    added = {name: value for name, value in settings.items() if name not in own}
+    already_set = survey.settings(os.environ)
+    added = {name: value for name, value in settings.items() if name not in already_set}
     os.environ.update(added)
     return added
 
 
 def _share_between_nodes(settings: Mapping[str, str]) -> None:
-    """Through the store, just before the first group is made."""
+    """Exchange the nodes' settings through the store, just before the first group is made."""
     patches = Patches()
 
     def share(call: NewGroup) -> None:

@@ -16,7 +16,7 @@ _INHERITED = object()
 
 
 class _Layer:
-    """One patch of one attribute."""
+    """Records one patch of one attribute."""
 
     def __init__(self, owner: object, name: str) -> None:
         self.owner, self.name = owner, name
@@ -37,7 +37,10 @@ class _Layer:
         return True
 
     def _leave_from_under(self) -> bool:
-        """Else patches would pile up where each is made before the last one is undone."""
+        """Take this patch out from under a later one, and return whether that was possible.
+
+        Else patches would pile up where each is made before the last one is undone.
+        """
         for upper in list(_layers):
             if upper.previous is self.value and upper.owner is self.owner:
                 if upper.original is not None and self.original is None:
@@ -59,7 +62,7 @@ _replacements: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class Patches:
-    """Changes that are undone together. Several sets may overlap and end in any order."""
+    """Collects changes that are undone together. Several sets may overlap and end in any order."""
 
     def __init__(self) -> None:
         self._layers: list[_Layer] = []
@@ -119,20 +122,23 @@ class Patches:
 
 
 def _may_be_removed(layer: _Layer) -> bool:
-    """Waiting for someone else's patch of an instance to go would keep that instance for good."""
+    """Return whether a covered patch is worth keeping, so as to remove it later.
+
+    Waiting for someone else's patch of an instance to go would keep that instance for good.
+    """
     is_lasting = isinstance(layer.owner, (type, types.ModuleType))
     return is_lasting or any(other.previous is layer.value for other in list(_layers))
 
 
 def unpatched(function: object) -> object:
-    """The function as it was before any ``Patches.wrap``. Other decorators stay on."""
+    """Return the function as it was before any ``Patches.wrap``. Other decorators stay on."""
     while inspect.isfunction(function) and function in _replacements:
         function = vars(function)['__wrapped__']
     return function
 
 
 def _unbound(owner: object, name: str) -> tuple[Callable[..., object], Callable[[Any], object]]:
-    """An attribute as a plain function, and what makes its replacement bind the same way."""
+    """Return an attribute as a plain function, and what makes its replacement bind the same way."""
     raw = inspect.getattr_static(owner, name) if isinstance(owner, type) else None
     if isinstance(raw, staticmethod):
         return raw.__func__, staticmethod

@@ -42,7 +42,7 @@ def main(words: list[str]) -> None:
 
 def _interpreter_flags() -> list[str]:
     is_unbuffered = isinstance(getattr(sys.stdout, 'buffer', None), io.FileIO)
-    return [*vars(subprocess)['_args_from_interpreter_flags'](), *['-u'] * is_unbuffered]
+    return [*vars(subprocess)['_args_from_interpreter_flags'](), *(['-u'] if is_unbuffered else [])]
 
 
 if __name__ == '__main__':

@@ -22,7 +22,10 @@ _PRIME = 2**32 - 5  # before Python 3.8, the low bits alone are equal for most f
 
 
 def images_in(batch: object, depth: int = _DEEPEST) -> list[Image]:
-    """Empty if nothing in it looks like a name. Does not wait for a GPU."""
+    """Return the names of a batch's images, and whether each has ground truth.
+
+    The list is empty if nothing in the batch looks like a name. This does not wait for a GPU.
+    """
     if isinstance(batch, Mapping):
         return _images_of_dict(batch) or _first_images(list(batch.values()), depth)
     if not (isinstance(batch, (list, tuple)) and batch and depth):
@@ -51,14 +54,14 @@ def _images_of_dict(part: Mapping[str, Any]) -> list[Image]:
         known = isinstance(owners, Tensor) and not backend.is_on_device(owners)
         with_boxes = set(owners.tolist()) if known else None  # type: ignore[union-attr]
         return [
-            (str(own), None if with_boxes is None else at in with_boxes)
-            for at, own in enumerate(name)
+            (str(path), None if with_boxes is None else at in with_boxes)
+            for at, path in enumerate(name)
         ]
     if name is None and 'image_id' in part and not backend.is_on_device(part['image_id']):
         ids = part['image_id']
         ids = ids.flatten().tolist() if isinstance(ids, Tensor) else ids
         if isinstance(ids, (list, tuple)) and len(ids) > 1:
-            return [(f'image_id {own}', None) for own in ids]
+            return [(f'image_id {image_id}', None) for image_id in ids]
         name = f'image_id {ids[0] if isinstance(ids, (list, tuple)) and ids else ids}'
     if not isinstance(name, (str, os.PathLike)):
         return []
@@ -67,7 +70,7 @@ def _images_of_dict(part: Mapping[str, Any]) -> list[Image]:
 
 
 def tensors_by_key(value: object, key: str = '', depth: int = 8) -> Iterator[tuple[str, Tensor]]:
-    """Each with the innermost key or attribute that says what it is."""
+    """Yield each tensor in ``value``, with the innermost key or attribute that says what it is."""
     if isinstance(value, Tensor):
         yield key, value
     elif depth and isinstance(value, (list, tuple)):
@@ -77,13 +80,16 @@ def tensors_by_key(value: object, key: str = '', depth: int = 8) -> Iterator[tup
     elif depth and not (isinstance(value, nn.Module) or callable(value)):
         parts = value if isinstance(value, Mapping) else getattr(value, '__dict__', {})
         for name, part in list(parts.items()):
-            own = str(name).lstrip('_')
-            yield from tensors_by_key(part, key if own in _WRAPPER_KEYS else own, depth - 1)
+            field = str(name).lstrip('_')
+            yield from tensors_by_key(part, key if field in _WRAPPER_KEYS else field, depth - 1)
 
 
 def content_hashes(batch: object) -> list[int]:
-    """For samples without names: from a few values of each row of the first tensor."""
-    first = next((own for _, own in tensors_by_key(batch, depth=2)), None)
+    """Return a hash of each sample, for samples without names.
+
+    It comes from a few values of each row of the first tensor.
+    """
+    first = next((tensor for _, tensor in tensors_by_key(batch, depth=2)), None)
     if first is None or first.dim() < 2 or not (first.numel() and backend.has_own_data(first)):
         return []
     if backend.is_on_device(first) or not first.is_contiguous():
@@ -94,7 +100,7 @@ def content_hashes(batch: object) -> list[int]:
 
 
 def count_in(batch: object) -> int:
-    """The number of samples, where no names tell it."""
+    """Return the number of samples in a batch, where no names tell it."""
     parts = list(batch.values()) if isinstance(batch, Mapping) else batch
     if isinstance(parts, (list, tuple)) and parts and _are_samples(parts):
         return len(parts)
@@ -105,12 +111,15 @@ def count_in(batch: object) -> int:
 
 
 def _are_samples(parts: Sequence[object]) -> bool:
-    """Rather than the fields of a batch, such as ``(images, targets)``."""
+    """Return whether ``parts`` are samples, not a batch's fields such as ``(images, targets)``."""
     return all(isinstance(part, Mapping) for part in parts)
 
 
 def select(value: Any, indices: Sequence[int], count: int, is_top: bool = True) -> object:
-    """These of a batch's ``count`` samples. Parts that have no row for each stay whole."""
+    """Return a batch with only those of its ``count`` samples that are at ``indices``.
+
+    Parts that have no row for each sample stay whole.
+    """
 
     def inner(part: object) -> object:
         return select(part, indices, count, False)
@@ -130,20 +139,28 @@ def select(value: Any, indices: Sequence[int], count: int, is_top: bool = True) 
 
 
 def picture_of(sample: object) -> Tensor | None:
-    """Channels first."""
-    for _, own in tensors_by_key(sample):
-        if own.dim() >= 3 and own.size(-3) in (1, 3, 4) and min(own.shape[-2:]) >= 8:
-            return own.reshape(-1, *own.shape[-3:])[0]
+    """Return a sample's image, channels first, or None if it has none."""
+    for _, tensor in tensors_by_key(sample):
+        if tensor.dim() >= 3 and tensor.size(-3) in (1, 3, 4) and min(tensor.shape[-2:]) >= 8:
+            return tensor.reshape(-1, *tensor.shape[-3:])[0]
     return None
 
 
 def boxes_of(sample: object) -> list[list[float]] | None:
-    """Rows of 4 (corners), 5 (centre, size, angle) or 8 values. None if it has no such field."""
-    for key, own in tensors_by_key(sample):
-        if 'box' in key and 'ignore' not in key and own.dim() >= 2 and own.size(-1) in (4, 5, 8):
-            rows = own.reshape(own.numel() // own.size(-1), own.size(-1)).tolist()
+    """Return a sample's boxes, or None if it has no such field.
+
+    They are rows of 4 (corners), 5 (centre, size, angle) or 8 values.
+    """
+    for key, tensor in tensors_by_key(sample):
+        if (
+            'box' in key
+            and 'ignore' not in key
+            and tensor.dim() >= 2
+            and tensor.size(-1) in (4, 5, 8)
+        ):
+            rows = tensor.reshape(tensor.numel() // tensor.size(-1), tensor.size(-1)).tolist()
             picture = picture_of(sample)
-            is_relative = own.size(-1) == 4 and all(0 <= v <= 1 for row in rows for v in row)
+            is_relative = tensor.size(-1) == 4 and all(0 <= v <= 1 for row in rows for v in row)
             if is_relative and picture is not None and any(map(any, rows)):  # centre and size
                 height, width = picture.shape[1:]
                 return [[x * width, y * height, w * width, h * height, 0] for x, y, w, h in rows]

@@ -12,7 +12,7 @@ def printable(text: str) -> str:
 
 
 def indented(lines: Iterable[str]) -> str:
-    """A message whose later lines stand under its first."""
+    """Join ``lines`` into a message whose later lines stand under its first."""
     return '\n  '.join(map(printable, lines))
 
 
@@ -25,7 +25,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """``rank 2``, or ``ranks 0,1,4-7``."""
+    """Return the ranks in words, such as ``rank 2`` or ``ranks 0,1,4-7``."""
     ordered = sorted(ranks)
     parts: list[str] = []
     for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
@@ -35,13 +35,13 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def at_most(items: Sequence[str], limit: int, noun: str) -> list[str]:
-    """The first items, and a count of the rest."""
+    """Return the first items, and a count of the rest."""
     rest = len(items) - limit
     return list(items) if rest <= 1 else [*items[:limit], f'and {rest} more {noun}']
 
 
 def by_module(parameters: Iterable[str], limit: int = 20) -> list[str]:
-    """One line for each module, such as ``head.conv_reg: weight, bias``."""
+    """Return one line for each module, such as ``head.conv_reg: weight, bias``."""
     modules: dict[str, list[str]] = {}
     for name in parameters:
         module, _, leaf = printable(name).rpartition('.')
@@ -54,7 +54,10 @@ def by_module(parameters: Iterable[str], limit: int = 20) -> list[str]:
 
 
 def show(text: str, stream: TextIO) -> None:
-    """A stored text may have been edited, and a terminal may lack its characters."""
+    """Print ``text``, with control characters and those that ``stream`` lacks spelled out.
+
+    A stored text may have been edited, and a terminal may lack its characters.
+    """
     safe = '\n'.join(map(printable, text.split('\n')))
     encoding = stream.encoding or 'ascii'
     print(safe.encode(encoding, 'backslashreplace').decode(encoding), file=stream)

@@ -70,7 +70,8 @@ def _run(path: str, settings: Sequence[str], device: str) -> Report:
             return dict(found)
         is_killed = status < 0 and -status != signal.SIGALRM
         how = f'was killed by {signal.Signals(-status).name}' if is_killed else _how_it_ended(child)
-        how += ', as when memory runs out' * (-status == signal.SIGKILL)
+        if -status == signal.SIGKILL:
+            how += ', as when memory runs out'
         if batch != data.ORDINARY and -status in _CRASHES:
             report.add(found, batch, [compare.crash(how)])
     return report.conclude(found, f'on {data.DESCRIPTIONS[batch]} the process {how}.')
@@ -78,7 +79,7 @@ def _run(path: str, settings: Sequence[str], device: str) -> Report:
 
 def _how_it_ended(child: Child) -> str:
     stack = parse_dump(child.output(), 0)
-    for path, line, _ in sorted(stack, key=lambda frame: '/torch/' in frame[0]):
+    for path, line, _ in sorted(stack, key=lambda frame: 1 if '/torch/' in frame[0] else 0):
         return f'never got past {path}:{line}'
     return f'exited after: {child.last_line()}' if child.last_line() else 'exited'
 

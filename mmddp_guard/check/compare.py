@@ -10,6 +10,7 @@ from mmddp_guard.records.schema import GRADIENTS, Call, Entry, Failure, Lane, Ph
 from mmddp_guard.wording import at_most, by_module
 
 REPAIRED, SKIP, CHANGE = 'repaired', 'skip', 'change'
+NEVER_USED = 'never used'  # the kind of a note
 _REPAIRS = 'repairs it, with exact gradients.'
 _SKIPS = "stops with a verdict. With on_bad_step='skip', all ranks drop such a step and train on."
 _FINDS_UNUSED = 'trains on, as find_unused_parameters is set.'
@@ -17,7 +18,7 @@ _NOT_REDUCED = 'fails with "Expected to have finished reduction", or hangs.'
 
 
 class Outcome(NamedTuple):
-    """One forward and backward.
+    """Records what the model did in one forward and backward.
 
     Attributes:
         unparsable: keys whose values the stock parser refuses, such as ``None``.
@@ -42,7 +43,7 @@ class Outcome(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """A finding. Without a ``remedy`` it is only a note, which does not set the status.
+    """Describes one finding. Without a ``remedy`` it is only a note, which does not set the status.
 
     Attributes:
         names: the keys or parameters, for programs. ``lines`` show them to people.
@@ -59,14 +60,14 @@ class Difference(NamedTuple):
 
 
 class Stock(NamedTuple):
-    """How the config trains without the guard."""
+    """Says how the config trains without the guard."""
 
     reduces_each_key: bool
     finds_unused: bool
 
 
 def notes_on(ordinary: Outcome, stock: Stock) -> Iterator[Difference]:
-    """What is the same on every rank."""
+    """Yield notes on the ordinary batch, about what is the same on every rank."""
     if ordinary.nonfinite or ordinary.nonfinite_gradients:
         yield Difference(
             'random weights',
@@ -77,7 +78,7 @@ def notes_on(ordinary: Outcome, stock: Stock) -> Iterator[Difference]:
         )
     if ordinary.unused:
         yield Difference(
-            'never used',
+            NEVER_USED,
             'these parameters get no gradient on the ordinary batch either',
             ordinary.unused,
             tuple(by_module(ordinary.unused, 8)),
@@ -118,10 +119,16 @@ def crash(how: str) -> Difference:
 
 
 def _record(rank: int, steps: Sequence[Sequence[Entry]], lanes: Iterable[str]) -> Record:
-    """Each step ends with DDP's reduction, which a missing call would meet in a real job."""
+    """Build a rank's record from the collectives of its steps.
+
+    Each step ends with DDP's reduction, which a missing call would meet in a real job.
+    """
     calls, entries = dict.fromkeys(lanes, 0), []
-    for step, own in enumerate(steps, 1):
-        for entry in [*own, *(Entry(n, 0, Call(GRADIENTS), phase=Phase.UPDATE) for n in calls)]:
+    for step, step_entries in enumerate(steps, 1):
+        for entry in [
+            *step_entries,
+            *(Entry(n, 0, Call(GRADIENTS), phase=Phase.UPDATE) for n in calls),
+        ]:
             entries.append(entry._replace(number=calls[entry.lane], step=step))
             calls[entry.lane] += 1
     known = {lane: Lane((0, 1), count) for lane, count in calls.items()}
@@ -131,10 +138,12 @@ def _record(rank: int, steps: Sequence[Sequence[Entry]], lanes: Iterable[str]) -
 def _collectives(ordinary: Outcome, odd: Outcome) -> Iterator[Difference]:
     # Where the ordinary rank would need sync_layers too, its backward was not run as it would be.
     last = Phase.BACKWARD if ordinary.unused_layers <= odd.unused_layers else Phase.FORWARD
-    own = [[e for e in side.entries if e.phase <= last] for side in (ordinary, odd)]
-    lanes = sorted({entry.lane for entries in own for entry in entries})
+    by_rank = [[e for e in side.entries if e.phase <= last] for side in (ordinary, odd)]
+    lanes = sorted({entry.lane for entries in by_rank for entry in entries})
     # After an ordinary step on both ranks, by which the diagnosis knows what is usual.
-    records = {rank: _record(rank, [own[0], entries], lanes) for rank, entries in enumerate(own)}
+    records = {
+        rank: _record(rank, [by_rank[0], entries], lanes) for rank, entries in enumerate(by_rank)
+    }
     conflict, swap = divergence.find_conflict(records), divergence.find_swap(records)
     if conflict is not None or swap:
         finding = mismatch.explain(records, conflict) if conflict else mismatch.swap(records, swap)
@@ -164,11 +173,19 @@ def _values(values: Mapping[str, float]) -> tuple[str, ...]:
 
 
 def _nonfinite(ordinary: Outcome, odd: Outcome) -> Iterator[Difference]:
-    own = {key: value for key, value in odd.nonfinite.items() if key not in ordinary.nonfinite}
+    new_losses = {
+        key: value for key, value in odd.nonfinite.items() if key not in ordinary.nonfinite
+    }
     unguarded = 'every rank gets NaN weights, without an error.'
-    if own:
+    if new_losses:
         yield Difference(
-            'nonfinite', 'a loss is not finite', tuple(own), _values(own), unguarded, _SKIPS, SKIP
+            'nonfinite',
+            'a loss is not finite',
+            tuple(new_losses),
+            _values(new_losses),
+            unguarded,
+            _SKIPS,
+            SKIP,
         )
     elif odd.nonfinite_gradients and not (ordinary.nonfinite or ordinary.nonfinite_gradients):
         names = odd.nonfinite_gradients
@@ -206,7 +223,7 @@ def _keys(ordinary: Outcome, odd: Outcome, stock: Stock) -> Iterator[Difference]
 def _parameters(ordinary: Outcome, odd: Outcome, stock: Stock) -> Iterator[Difference]:
     unguarded = _FINDS_UNUSED if stock.finds_unused else _NOT_REDUCED
     graphless = [key for key in odd.graphless if key not in ordinary.graphless]
-    why = [f'No graph behind: {", ".join(at_most(graphless, 8, "keys"))}'] * bool(graphless)
+    why = [f'No graph behind: {", ".join(at_most(graphless, 8, "keys"))}'] if graphless else []
     for first, second, summary, more in (
         (odd, ordinary, 'these parameters get no gradient', why),
         (ordinary, odd, 'these parameters get a gradient, and on the ordinary batch none', []),

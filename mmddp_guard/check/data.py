@@ -36,7 +36,10 @@ _ROTATED = re.compile(r'Rotated|Oriented|DOTA|HRSC|RResize|RRandomFlip')
 
 
 class Box(NamedTuple):
-    """In pixels. The angle is valid in each of mmrotate's conventions."""
+    """Describes an object's box, in pixels.
+
+    The angle is valid in each of mmrotate's conventions.
+    """
 
     x: float
     y: float
@@ -107,7 +110,7 @@ def _unlabelled(parts: list[Config]) -> Chance:
     crop = next((part for part in parts if configs.type_of(part) == 'RandomCrop'), None)
     if crop is None:
         return Chance(True, 'nothing filters out an image whose pixels are all ignored')
-    retries = ', though cat_max_ratio makes that rare' * (crop.get('cat_max_ratio', 1) < 1)
+    retries = ', though cat_max_ratio makes that rare' if crop.get('cat_max_ratio', 1) < 1 else ''
     return Chance(True, f'RandomCrop may land on ignored pixels alone{retries}')
 
 
@@ -119,7 +122,9 @@ def _tiny(parts: list[Config]) -> Chance:
 
 
 class Targets(NamedTuple):
-    """All fields are plain, so that they can stand in a config.
+    """Describes the ground truth that a model needs.
+
+    All fields are plain, so that they can stand in a config.
 
     Attributes:
         boxes: 'hbox', 'rbox', 'qbox', or empty for segmentation.

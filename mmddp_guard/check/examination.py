@@ -112,7 +112,7 @@ class _Examination:
         model = tested.fresh_model()
         return BatchRun(model).run(
             lambda: tested.losses(model, batch),
-            lambda losses: tested.own_total(model, losses),
+            lambda losses: tested.custom_total(model, losses),
             ordinary,
         )
 

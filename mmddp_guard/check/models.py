@@ -37,11 +37,17 @@ _SIZE_SETTINGS = ('img_size', 'input_size', 'crop_size', 'img_scale', 'scale', '
 
 
 class CannotCheck(Exception):
-    """The text ends the sentence "could not tell: ..."."""
+    """Raised when the check cannot give an answer.
+
+    The text ends the sentence "could not tell: ...".
+    """
 
 
 class Loaded(NamedTuple):
-    """``is_imported`` is whether a training run would import the guard."""
+    """Holds a loaded config, and what is known about it.
+
+    ``is_imported`` is whether a training run would import the guard.
+    """
 
     config: Any
     bases: list[Config]
@@ -108,12 +114,17 @@ def _imports_the_guard(module: ModuleType) -> bool:
 
 def _line_in(path: str, error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    lines = [own.lineno for own in frames if os.path.abspath(own.filename) == os.path.abspath(path)]
+    lines = [
+        frame.lineno for frame in frames if os.path.abspath(frame.filename) == os.path.abspath(path)
+    ]
     return f' in line {lines[-1]}' if lines else ''
 
 
 def first_line(error: BaseException) -> str:
-    """A failed import is re-raised with advice, or with no text at all."""
+    """Return an error's type and message in one line.
+
+    A failed import is re-raised with advice, or with no text at all, so the first one is used.
+    """
     while isinstance(error, ImportError) and isinstance(error.__context__, ImportError):
         error = error.__context__
     return f'{type(error).__name__}: {" ".join(str(error).split())[:300]}'
@@ -126,16 +137,22 @@ def seed() -> None:
 
 
 def sides_to_try(config: Mapping[str, object], targets: Targets) -> list[int]:
-    """Small images are quick. A model that refuses them gets the size that its config names."""
-    own = configs.first([config['model'], configs.training_data(config)], *_SIZE_SETTINGS)
-    while isinstance(own, (list, tuple)) and own:
-        own = own[0] if isinstance(own[0], (list, tuple)) else min(own)
+    """Return the image sizes to try, smallest first.
+
+    Small images are quick. A model that refuses them gets the size that its config names.
+    """
+    size = configs.first([config['model'], configs.training_data(config)], *_SIZE_SETTINGS)
+    while isinstance(size, (list, tuple)) and size:
+        size = size[0] if isinstance(size[0], (list, tuple)) else min(size)
     small = (128, 256, 384) if targets.boxes else (64, 128, 256)
-    return sorted({*small, own if isinstance(own, int) and own > small[0] else 512})
+    return sorted({*small, size if isinstance(size, int) and size > small[0] else 512})
 
 
 def light_model(config: Config, toolbox: str, side: int) -> object:
-    """The model's settings without weights to load, padding to the full size, or many regions."""
+    """Return the model's settings, made cheap to run.
+
+    They have no weights to load, no padding to the full size, and few regions.
+    """
     model = copy.deepcopy(config['model'])
     for part in configs.dicts_in(model):
         for key in {'pretrained', 'teacher_ckpt'}.intersection(part):
@@ -143,7 +160,7 @@ def light_model(config: Config, toolbox: str, side: int) -> object:
         if part.get('img_size'):  # a transformer that takes one size only
             part['img_size'] = side if isinstance(part['img_size'], int) else (side, side)
         inits = part.get('init_cfg') or []
-        if any(configs.type_of(own).startswith('Pretrained') for own in configs.dicts_in(inits)):
+        if any(configs.type_of(init).startswith('Pretrained') for init in configs.dicts_in(inits)):
             part['init_cfg'] = None
         teacher = part.get('teacher_config')
         if isinstance(teacher, str) and not os.path.exists(teacher):
@@ -163,14 +180,14 @@ def light_model(config: Config, toolbox: str, side: int) -> object:
 
 
 class ModelUnderTest:
-    """A config's model, and batches for it."""
+    """Builds a config's model, and batches for it."""
 
     def __init__(self, loaded: Loaded, targets: Targets, side: int, device: str) -> None:
         self._loaded, self._targets, self._side, self._device = loaded, targets, side, device
         self._model = self._build()
         self._statistics = FrozenStatistics()
         self._sums_loss_keys = False
-        self._own_steps_total: Tensor | None = None
+        self._custom_step_total: Tensor | None = None
 
     def _build(self) -> Any:
         config, toolbox = self._loaded.config, self._targets.toolbox
@@ -192,7 +209,10 @@ class ModelUnderTest:
         return model
 
     def fresh_model(self) -> Any:
-        """Each batch starts from the same state, as Python counters may decide on collectives."""
+        """Return a new copy of the model.
+
+        Each batch starts from the same state, as Python counters may decide on collectives.
+        """
         try:
             model = copy.deepcopy(self._model)
         except Exception:
@@ -201,7 +221,7 @@ class ModelUnderTest:
         return model
 
     def batch(self, name: str) -> Any:
-        """As the host's data loader would give it."""
+        """Return the named batch, as the framework's data loader would give it."""
         images = [
             samples.Picture(self._targets, image_kind, self._side, number)
             for number, image_kind in enumerate(data.BATCHES[name])
@@ -219,7 +239,7 @@ class ModelUnderTest:
         seed()
         if self._loaded.is_mmcv1:
             data = self._scattered(data)
-            return self._run_own_step(model, data) if _has_own_step(model) else model(**data)
+            return self._run_custom_step(model, data) if _has_custom_step(model) else model(**data)
         return model._run_forward(model.data_preprocessor(data, True), mode='loss')
 
     def _scattered(self, data: Mapping[str, Any]) -> dict[str, object]:
@@ -228,45 +248,52 @@ class ModelUnderTest:
                 return list(map(moved, value))
             return value.to(self._device) if isinstance(value, torch.Tensor) else value
 
-        return {key: moved(own.data[0]) for key, own in data.items()}
+        return {key: moved(container.data[0]) for key, container in data.items()}
 
-    def _run_own_step(self, model: Any, data: Mapping[str, object]) -> Mapping[str, object]:
-        """Returns what the user's ``train_step`` gave its parser."""
+    def _run_custom_step(self, model: Any, data: Mapping[str, object]) -> Mapping[str, object]:
+        """Run the user's ``train_step``, and return what it gave its loss parser."""
         parsed: dict[str, object] = {}
 
         def parse(losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, float]]:
             parsed.update(losses or {})
             means = loss_values.means_by_key(losses, 0)
             total = loss_values.as_tensor(loss_values.total_of(means), torch.device(self._device))
-            return total, {key: float(own) for key, own in {**means, TOTAL: total}.items()}
+            return total, {key: float(mean) for key, mean in {**means, TOTAL: total}.items()}
 
         model._parse_losses = parse
         try:
-            self._own_steps_total = model.train_step(data, None)[TOTAL]
+            self._custom_step_total = model.train_step(data, None)[TOTAL]
         finally:
             del model._parse_losses
-        return parsed or {TOTAL: self._own_steps_total}
+        return parsed or {TOTAL: self._custom_step_total}
 
     @property
     def has_unreachable_step(self) -> bool:
-        """MMEngine's usual wrapper bypasses a model's own ``train_step``. Others may call it."""
+        """Return whether training may call a custom ``train_step`` that the check cannot run.
+
+        MMEngine's usual wrapper bypasses a model's own ``train_step``. Others may call it.
+        """
         wrapper = configs.type_of(self._loaded.config.get('model_wrapper_cfg'))
         is_usual = self._loaded.is_mmcv1 or wrapper in ('', 'MMDistributedDataParallel', WRAPPER)
-        return not is_usual and _has_own_step(self._model)
+        return not is_usual and _has_custom_step(self._model)
 
-    def own_total(self, model: nn.Module, losses: Any) -> object:
-        """From a user's own parser or step, run as the guard runs it. None if there is neither."""
+    def custom_total(self, model: nn.Module, losses: Any) -> object:
+        """Return the total loss from a user's own parser or step, or None if there is neither.
+
+        It is run as the guard runs it.
+        """
         name = '_parse_losses' if self._loaded.is_mmcv1 else 'parse_losses'
-        total, self._own_steps_total = self._own_steps_total, None
+        total, self._custom_step_total = self._custom_step_total, None
         if not hasattr(model, name) or is_stock(type(model), name):
             return total
-        self._sums_loss_keys |= names_a_loss(losses or {})
+        if names_a_loss(losses or {}):
+            self._sums_loss_keys = True
         form = stock_form(losses or {}, torch.device(self._device), self._sums_loss_keys)
         parsed = getattr(model, name)(form)[0]
         return parsed if total is None else total
 
 
-def _has_own_step(model: nn.Module) -> bool:
+def _has_custom_step(model: nn.Module) -> bool:
     step = getattr(model, 'train_step', None)
     return step is not None and step.__module__ not in STOCK_MODULES
 

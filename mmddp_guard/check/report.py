@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Dict, Mapping, Sequence
 
-from mmddp_guard.check.compare import CHANGE, REPAIRED, SKIP, Difference
+from mmddp_guard.check.compare import CHANGE, NEVER_USED, REPAIRED, SKIP, Difference
 from mmddp_guard.check.data import DESCRIPTIONS, MIXED
 from mmddp_guard.hosts.configs import AUTO_LINE, PURE_PYTHON_LINES
 from mmddp_guard.wording import paragraphs
@@ -33,21 +33,28 @@ def new(config: str) -> Report:
 
 
 def add(report: Report, batch: str, differences: Sequence[Difference]) -> None:
-    """What several batches show alike is reported once."""
+    """Add a batch's differences to ``report``. What several batches show alike is reported once."""
     for difference in differences:
-        own = {**difference._asdict(), 'names': [*difference.names], 'lines': [*difference.lines]}
+        fields = {
+            **difference._asdict(),
+            'names': [*difference.names],
+            'lines': [*difference.lines],
+        }
         found = report['findings' if difference.remedy else 'notes']
-        same = next((old for old in found if {**old, **own} == old), None)
+        same = next((old for old in found if {**old, **fields} == old), None)
         if same is None:
-            found.append({**own, 'batches': [batch]})
+            found.append({**fields, 'batches': [batch]})
         else:
             same['batches'].append(batch)
 
 
 def conclude(report: Report, reason: str = '') -> Report:
-    """With a ``reason``, not every batch was run, so the answer is never "no"."""
+    """Return ``report`` with its status and its remedy filled in.
+
+    With a ``reason``, not every batch was run, so the answer is never "no".
+    """
     remedies = {finding['remedy'] for finding in report['findings']}
-    remedy = next((own for own in (CHANGE, SKIP, REPAIRED) if own in remedies), None)
+    remedy = next((remedy for remedy in (CHANGE, SKIP, REPAIRED) if remedy in remedies), None)
     status = 1 if remedy else 2 if reason else 0
     diverges = None if status == 2 else bool(status)
     return {**report, 'status': status, 'diverges': diverges, 'remedy': remedy, 'reason': reason}
@@ -55,8 +62,8 @@ def conclude(report: Report, reason: str = '') -> Report:
 
 def as_text(report: Report) -> str:
     config = report['config']
-    is_partial = any(note['kind'] == 'never used' for note in report['notes'])
-    caveat = ' No batch reached the parameters below.' * is_partial
+    is_partial = any(note['kind'] == NEVER_USED for note in report['notes'])
+    caveat = ' No batch reached the parameters below.' if is_partial else ''
     headline = [
         f"no, {config} showed no difference between the ranks' batches.{caveat}",
         f'yes, the ranks of {config} can diverge. {_outlook(report)}',
@@ -72,8 +79,8 @@ def as_text(report: Report) -> str:
     if report['status'] == 1 and report['reason']:
         blocks.append([f'  Not every batch was run: {report["reason"]}'])
     if report['status'] == 1 and not (report['guarded'] or report['setup']):
-        own = PURE_PYTHON_LINES if report['pure_python'] else (AUTO_LINE,)
-        blocks.append(['  To turn the guard on, add:', *(f'    {line}' for line in own)])
+        config_lines = PURE_PYTHON_LINES if report['pure_python'] else (AUTO_LINE,)
+        blocks.append(['  To turn the guard on, add:', *(f'    {line}' for line in config_lines)])
     if report['status'] != 2:
         size, device = report['image_size'], report['device'].upper()
         blocks.append([f'  Run with random weights, on the {device}, on images of {size} pixels.'])
@@ -98,9 +105,10 @@ def _finding_lines(start: str, finding: Mapping[str, Any]) -> list[str]:
 
 def _data(batches: Sequence[str], chances: Mapping[str, Any]) -> list[str]:
     # The mixed batch is the likeliest.
-    own = [chances[b] for b in sorted(batches, key=lambda b: b != MIXED) if b in chances]
-    best = max(own, key=lambda chance: chance['possible'], default=None)
-    if best is None:
+    ordered = sorted(batches, key=lambda batch: 0 if batch == MIXED else 1)
+    known = [chances[batch] for batch in ordered if batch in chances]
+    if not known:
         return []
+    best = next((chance for chance in known if chance['possible']), known[0])
     verb = 'can' if best['possible'] else 'should not'
     return [f'     Data:  this config {verb} give such a batch: {best["reason"]}.']

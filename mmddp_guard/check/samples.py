@@ -14,7 +14,7 @@ from mmddp_guard.check.data import Targets
 
 
 class Picture:
-    """One image with every kind of ground truth."""
+    """Holds one synthetic image with every kind of ground truth."""
 
     def __init__(self, targets: Targets, image_kind: str, side: int, number: int) -> None:
         self.targets, self.side = targets, side

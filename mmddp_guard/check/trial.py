@@ -95,8 +95,8 @@ class BatchRun:
         reached_nodes = nodes_behind(roots)
         unused_layers: Mapping[object, Tensor] = self._layers.unused_by(reached_nodes)
         sync_layers = [
-            own
-            for place, own in unused_layers.items()
+            root
+            for place, root in unused_layers.items()
             if ordinary and place not in ordinary.unused_layers
         ]
         behind_sync_layers = {
@@ -128,25 +128,28 @@ def _is_stock(value: object) -> bool:
 
 
 class SimulatedPeer:
-    """Rank 1 has the ordinary batch: it adds what this process added when it ran that batch.
+    """Simulates rank 1, which has the ordinary batch.
 
-    So code that branches on a reduced value takes the branch that it would take in a real job.
+    It adds what this process added when it ran that batch. So code that branches on a reduced value
+    takes the branch that it would take in a real job.
     """
 
     def __init__(self, patches: Patches) -> None:
         self._ordinary: list[Tensor] = []
         self._is_ordinary, self._calls = True, 0
         backend.pretend_two_ranks(patches)
-        simulate_peers(patches, Order.SIMULATION, lambda own, _: [self._peer_tensor(own)])
+        simulate_peers(patches, Order.SIMULATION, lambda tensor, _: [self._peer_tensor(tensor)])
 
     def begin(self, is_ordinary: bool) -> None:
         self._is_ordinary, self._calls = is_ordinary, 0
         if is_ordinary:
             self._ordinary = []
 
-    def _peer_tensor(self, own: Tensor) -> Tensor:
+    def _peer_tensor(self, tensor: Tensor) -> Tensor:
         if self._is_ordinary:
-            self._ordinary.append(own.clone())
+            self._ordinary.append(tensor.clone())
         index, self._calls = self._calls, self._calls + 1
-        known = self._ordinary[index] if index < len(self._ordinary) else own
-        return known if (known.shape, known.dtype) == (own.shape, own.dtype) else own.clone()
+        known = self._ordinary[index] if index < len(self._ordinary) else tensor
+        return (
+            known if (known.shape, known.dtype) == (tensor.shape, tensor.dtype) else tensor.clone()
+        )

@@ -99,7 +99,7 @@ def _environment(rank: int, port: int) -> dict[str, str]:
 
 
 def _highlights(output: str) -> list[str]:
-    """The guard's messages, with their indented lines, and the training logs."""
+    """Return the guard's messages, with their indented lines, and the training logs."""
     lines, keep = [], False
     for line in output.splitlines():
         if not line.startswith(' '):

@@ -49,7 +49,7 @@ def _obstacle(facts: Facts, backend: str, size: int | None) -> str:
         return ''
     if not build.gpus:
         visible = os.environ.get('CUDA_VISIBLE_DEVICES')
-        hidden = f', with CUDA_VISIBLE_DEVICES={visible!r}' * (visible is not None)
+        hidden = f', with CUDA_VISIBLE_DEVICES={visible!r}' if visible is not None else ''
         return (
             f'there is no usable GPU{hidden} ({build.error}). {cpu_mode.VARIABLE}=1 probes the CPU'
         )
@@ -61,7 +61,7 @@ def _obstacle(facts: Facts, backend: str, size: int | None) -> str:
 def _run_verbose(
     backend: str, groups: Sequence[Sequence[int]], changes: trials.Changes
 ) -> list[trials.Trial]:
-    """The search for a cure can take minutes."""
+    """Print what is probed, and then run the trials. The search for a cure can take minutes."""
     lines = '; '.join(report.shell_lines(changes, Facts()))
     show(f'probing {" ".join(map(str, groups))} {lines}'.rstrip(), sys.stderr)
     return trials.run(backend, groups, changes)

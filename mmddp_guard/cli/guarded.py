@@ -39,11 +39,15 @@ def parser_with_flags(**how: Any) -> argparse.ArgumentParser:
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our flags, and the command's words. argparse would take a ``--`` out of those."""
+    """Split ``words`` into our flags and the command's words.
+
+    argparse would take a ``--`` out of the command's words.
+    """
     at, with_a_value = 0, {'work_dir', *OPTION_NAMES} - {'lockstep'}
     while at < len(words) and words[at].startswith('-') and words[at] not in ('-m', '--'):
-        at += 1 + (words[at][2:].replace('-', '_') in with_a_value)
-    return list(words[:at]), list(words[at + (list(words[at : at + 1]) == ['--']) :])
+        at += 2 if words[at][2:].replace('-', '_') in with_a_value else 1
+    flags, command = list(words[:at]), list(words[at:])
+    return flags, command[1:] if command[:1] == ['--'] else command
 
 
 def set_environment(parser: argparse.ArgumentParser, flags: Sequence[str]) -> None:
@@ -57,7 +61,7 @@ def set_environment(parser: argparse.ArgumentParser, flags: Sequence[str]) -> No
 
 
 def become(command: Sequence[str]) -> None:
-    """Replaces this process, so that signals and the exit status are the command's own."""
+    """Replace this process with ``command``, so that signals and the exit status are its own."""
     sys.stdout.flush()
     for name in ('SIGPIPE', 'SIGXFSZ'):  # Python ignores these, and a program would inherit that
         if hasattr(signal, name):
@@ -75,8 +79,9 @@ def run(words: Sequence[str]) -> int:
     try:
         become(command)
     except OSError as error:
-        hint = ' Put python before a script.' * command[0].endswith('.py')
-        hint += ' Put env before a variable.' * ('=' in command[0])
+        hint = ' Put python before a script.' if command[0].endswith('.py') else ''
+        if '=' in command[0]:
+            hint += ' Put env before a variable.'
         stored.complain('run', f'cannot run {command[0]}: {error.strerror}.{hint}')
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
     return 0

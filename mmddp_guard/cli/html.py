@@ -9,7 +9,9 @@ from mmddp_guard.wording import printable
 
 
 def tag(name: str, *children: object, kind: str = '', **attributes: object) -> Element:
-    element = Element(name, {key.replace('_', '-'): str(own) for key, own in attributes.items()})
+    element = Element(
+        name, {key.replace('_', '-'): str(value) for key, value in attributes.items()}
+    )
     if kind:
         element.set('class', kind)
     for child in children:

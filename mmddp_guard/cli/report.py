@@ -93,7 +93,7 @@ def _collectives(verdict: Json, journals: Mapping[int, Journal]) -> Iterator[Ele
     records = {rank: journal.record for rank, journal in journals.items()}
     has_diverged = verdict.get('kind') in ('mismatch', 'stall', 'crash')
     step = verdict.get('step') if isinstance(verdict.get('step'), int) else 0
-    columns, rows, marked = align(records, verdict['text'] * has_diverged, step or 0)
+    columns, rows, marked = align(records, verdict['text'] if has_diverged else '', step or 0)
     if not rows:
         return
     yield tag('h2', 'The last collectives')
@@ -102,9 +102,10 @@ def _collectives(verdict: Json, journals: Mapping[int, Journal]) -> Iterator[Ele
     lines = []
     for index, entries in enumerate(rows):
         label = [f'step {min(entry.step for entry in entries if entry)}']
-        mark = [tag('br'), tag('b', 'ranks part here', kind='bad')] * (index == marked)
-        cells = [_call(entries[column], index == marked) for column in shown]
-        lines.append(row([tag('span', *label, *mark), *cells], 'marked' * (index == marked)))
+        is_marked = index == marked
+        mark = [tag('br'), tag('b', 'ranks part here', kind='bad')] if is_marked else []
+        cells = [_call(entries[column], is_marked) for column in shown]
+        lines.append(row([tag('span', *label, *mark), *cells], 'marked' if is_marked else ''))
     yield table(['', *(name_ranks(columns[column]) for column in shown)], lines, 'calls')
     others = [rank for at, ranks in enumerate(columns) if at not in shown for rank in ranks]
     if others:
@@ -118,7 +119,8 @@ def _call(entry: Entry | None, is_marked: bool) -> Element:
     parts = [tag('b', places.what_it_did(entry) if is_wait else places.describe_entry(entry))]
     for frame in places.own_frames(entry.site)[:1]:
         parts.append(tag('small', f'{frame.path}:{frame.line} in {frame.function}', kind='soft'))
-        parts += [tag('code', frame.source)] * is_marked
+        if is_marked:
+            parts.append(tag('code', frame.source))
     return tag('div', *parts)
 
 
@@ -141,13 +143,14 @@ def _repairs_and_drops(journals: Mapping[int, Journal], drops: _Drops) -> Iterat
 
 
 def _nodes(journals: Mapping[int, Journal]) -> Iterator[Element]:
-    """Each fact once, with the ranks that share it."""
+    """Yield a table that shows each fact about the nodes once, with the ranks that share it."""
     facts = {
-        rank: {'node': own.job.nodes.get(rank, ''), **own.facts} for rank, own in journals.items()
+        rank: {'node': journal.job.nodes.get(rank, ''), **journal.facts}
+        for rank, journal in journals.items()
     }
     rows = []
-    for name in dict.fromkeys(name for own in facts.values() for name in own):
-        values = {rank: own.get(name, '-') for rank, own in facts.items()}
+    for name in dict.fromkeys(name for rank_facts in facts.values() for name in rank_facts):
+        values = {rank: rank_facts.get(name, '-') for rank, rank_facts in facts.items()}
         for ranks in sorted(places.grouped(values, str)):
             whom = 'all' if len(ranks) == len(facts) else name_ranks(ranks)
             rows.append(row([name, values[ranks[0]], whom]))
@@ -162,20 +165,31 @@ def section(
     yield tag('h2', 'Ranks and their times')
     yield from (tag('p', note) for note in now.notes)
     # The first step has no gap before it, and holds the start-up.
-    timings = {rank: own.timings[len(own.timings) > 1 :] for rank, own in journals.items()}
-    means = {rank: _means(own) for rank, own in timings.items()}
+    timings = {
+        rank: journal.timings[1:] if len(journal.timings) > 1 else journal.timings
+        for rank, journal in journals.items()
+    }
+    means = {rank: _means(rank_timings) for rank, rank_timings in timings.items()}
     longest = max(map(sum, means.values())) or 1
     keys = (part for kind, name in _PARTS.items() for part in (tag('i', kind=f'key {kind}'), name))
     steps = max(map(len, timings.values()))
     yield tag('p', f'Mean seconds a step, over the last {steps}:', *keys, kind='soft')
     rows = []
-    for own in now.rows:
-        parts = means[own.rank]
+    for state in now.rows:
+        parts = means[state.rank]
         widths = (f'width:{100 * part / longest:.1f}%' for part in parts)
         bar = tag('div', *(tag('i', kind=k, style=w) for k, w in zip(_PARTS, widths)), kind='bar')
         times = (f'{seconds:.3f}' for seconds in (sum(parts), *parts))
-        cells: list[object] = [own.rank, own.step, own.phase, *times, bar, own.repairs, own.drops]
-        rows.append(row(cells, 'marked' * (own.rank in marked)))
+        cells: list[object] = [
+            state.rank,
+            state.step,
+            state.phase,
+            *times,
+            bar,
+            state.repairs,
+            state.drops,
+        ]
+        rows.append(row(cells, 'marked' if state.rank in marked else ''))
     head = ('rank', 'step', 'phase', 'step time', *_PARTS, '', 'repairs', 'drops')
     yield table(head, rows, 'ranks')
     if steps > 1:
@@ -193,7 +207,7 @@ def _means(timings: Sequence[Timing]) -> list[float]:
 
 def _chart(ranks: Sequence[Sequence[Timing]]) -> Element:
     lines: dict[str, dict[int, float]] = {'waiting': {}, 'compute': {}}
-    for t in (timing for own in ranks for timing in own):
+    for t in (timing for timings in ranks for timing in timings):
         for line, seconds in zip(
             lines.values(), (t.gap_waited + t.inside_waited, t.gap + t.inside)
         ):
@@ -221,7 +235,10 @@ def _chart(ranks: Sequence[Sequence[Timing]]) -> Element:
 
 
 class Alignment(NamedTuple):
-    """``columns`` are groups of ranks that did the same, and each row has a cell for each."""
+    """Holds a table of the ranks' collectives, in which the calls of a row pair up.
+
+    ``columns`` are groups of ranks that did the same, and each row has a cell for each.
+    """
 
     columns: list[list[int]]
     rows: list[list[Entry | None]]
@@ -229,7 +246,10 @@ class Alignment(NamedTuple):
 
 
 def align(records: Records, verdict_text: str, step: int) -> Alignment:
-    """Without a verdict nothing is marked, as the journals were written at different moments."""
+    """Pair up the ranks' last collectives, and mark the row where they differ.
+
+    Without a verdict nothing is marked, as the journals were written at different moments.
+    """
     paired: dict[tuple[str, int], dict[int, Entry]] = {}
     for rank, record in records.items():
         for entry in record.entries:
@@ -246,9 +266,10 @@ def align(records: Records, verdict_text: str, step: int) -> Alignment:
     waits = {
         r: w.entry for r, w in find_waits(records).items() if w.entry.call.operation == MESSAGE
     }
-    rows += [waits] * bool(waits and verdict_text)
+    if waits and verdict_text:
+        rows.append(waits)
     columns = places.grouped(
-        records, lambda own: tuple(_key_of(calls.get(own.rank)) for calls in rows)
+        records, lambda record: tuple(_key_of(calls.get(record.rank)) for calls in rows)
     )
     cells = [[calls.get(ranks[0]) for ranks in columns] for calls in rows]
     return Alignment(columns, cells, None if marked is None else marked - start)
@@ -261,8 +282,11 @@ def _key_of(entry: Entry | None) -> Hashable:
 def _first_difference(
     records: Records, rows: list[dict[int, Entry]], text: str, step: int
 ) -> int | None:
-    """Correct branches differ too, so a line that the verdict names comes first."""
-    differing = []
+    """Return the index of the first row from ``step`` on in which the ranks differ, or None.
+
+    Correct branches differ too, so a line that the verdict names comes first.
+    """
+    differing, named = [], []
     for index, calls in enumerate(rows):
         rank, entry = min(calls.items())
         # A rank's journal may simply not reach back this far.
@@ -271,12 +295,13 @@ def _first_difference(
             for other in records[rank].lanes[entry.lane].members
             if other in records and _calls(records, other, entry.lane) <= entry.number
         ]
-        is_recent = max(own.step for own in calls.values()) >= step
+        is_recent = max(call.step for call in calls.values()) >= step
         if is_recent and (behind or len(set(map(_key_of, calls.values()))) > 1):
-            frames = (places.own_frames(own.site)[:1] for own in calls.values())
-            is_named = any(f'at {f.path}:{f.line} ' in text for own in frames for f in own)
-            differing.append((not is_named, index))
-    return min(differing)[1] if differing else None
+            frames = (places.own_frames(call.site)[:1] for call in calls.values())
+            differing.append(index)
+            if any(f'at {f.path}:{f.line} ' in text for innermost in frames for f in innermost):
+                named.append(index)
+    return min(named or differing, default=None)
 
 
 def _calls(records: Records, rank: int, lane: str) -> int:

@@ -16,7 +16,10 @@ from mmddp_guard.records.captures import Header, Preview
 
 
 def section(run: Path) -> Iterator[Element]:
-    """Once a replay has named the guilty samples, only those are shown."""
+    """Yield the report's section with the pictures of the captured batch.
+
+    Once a replay has named the guilty samples, only those are shown.
+    """
     paths = captures.latest_in(run)
     if not paths:
         return
@@ -24,8 +27,9 @@ def section(run: Path) -> Iterator[Element]:
     try:
         headers = list(map(captures.read_header, paths))
         text, guilty = _answer(run, paths)
-        previews = [own for header in headers for own in header.previews]
-        figures = list(map(_figure, [own for own in previews if own.name in guilty] or previews))
+        previews = [preview for header in headers for preview in header.previews]
+        of_guilty = [preview for preview in previews if preview.name in guilty]
+        figures = list(map(_figure, of_guilty or previews))
     except (captures.CannotReplay, ValueError) as error:
         yield tag('p', f'It cannot be shown: {error}')
         return
@@ -64,4 +68,8 @@ def _corners(box: Sequence[float]) -> Sequence[float]:
     x, y, width, height, angle = box
     cos, sin = math.cos(angle) / 2, math.sin(angle) / 2
     offsets = ((-width, -height), (width, -height), (width, height), (-width, height))
-    return [own for a, b in offsets for own in (x + a * cos - b * sin, y + a * sin + b * cos)]
+    return [
+        coordinate
+        for a, b in offsets
+        for coordinate in (x + a * cos - b * sin, y + a * sin + b * cos)
+    ]

@@ -20,7 +20,7 @@ _CLEAR = '\x1b[H\x1b[2J'
 
 
 def run(work_dir: str, watch: bool) -> int:
-    """With ``watch``, until the job has ended."""
+    """Print what each rank is doing: once, or with ``watch`` until the job has ended."""
     is_live_screen, shown = watch and sys.stdout.isatty(), ''
     while True:
         latest = stored.Run(work_dir, '' if watch else 'status')
@@ -30,7 +30,7 @@ def run(work_dir: str, watch: bool) -> int:
         if is_live_screen:
             sys.stdout.write(_CLEAR)
         if is_live_screen or text != shown:
-            show(text + '\n' * watch, sys.stdout)
+            show(f'{text}\n' if watch else text, sys.stdout)
             sys.stdout.flush()
         if not (watch and (now.is_live or now.is_unheard)):
             return 0
@@ -55,11 +55,15 @@ def cells(row: Row) -> list[str]:
 
 
 def as_text(now: Status, work_dir: str, max_rows: int) -> str:
-    """If not all ranks fit in ``max_rows``, those that others wait for come first."""
+    """Return the status as text, with a table of the ranks.
+
+    If not all ranks fit in ``max_rows``, those that others wait for come first.
+    """
     awaited = {rank for row in now.rows for rank in row.waits_for}
-    rows = sorted(sorted(now.rows, key=lambda row: row.rank not in awaited)[:max_rows])
+    rows = sorted(sorted(now.rows, key=lambda row: 0 if row.rank in awaited else 1)[:max_rows])
     lines = _table([COLUMNS, *map(cells, rows)]) if rows else []
-    lines += [f'and {len(now.rows) - len(rows)} more'] * (len(rows) < len(now.rows))
+    if len(rows) < len(now.rows):
+        lines.append(f'and {len(now.rows) - len(rows)} more')
     notes = list(now.notes)
     if now.has_failed:
         notes.append(f'For more, run: mmddp-guard explain {shlex.quote(work_dir)}')

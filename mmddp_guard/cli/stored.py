@@ -21,11 +21,13 @@ _MAX_FILE_BYTES = 64 * 2**20
 
 
 class NoRecords(Exception):
-    """The text says why, and where to look."""
+    """Raised when a folder has no readable records. The text says why, and where to look."""
 
 
 class Run:
-    """``command`` is named in warnings about damaged files, which are then left out.
+    """Reads the records of the latest run in a work folder.
+
+    ``command`` is named in warnings about damaged files, which are then left out.
 
     Attributes:
         earlier: the other runs in the same work folder, oldest first.
@@ -80,7 +82,7 @@ class Run:
         return journals
 
     def drops(self) -> list[tuple[int, int, str, list[str]]]:
-        """The step, the rank, the cause and the images of each."""
+        """Return the step, the rank, the cause and the images of each dropped step."""
         path, found = self.folder / store.DROPS, []
         try:
             for line in _read(path).splitlines():
@@ -104,13 +106,16 @@ def complain(command: str, text: str) -> None:
 
 
 def is_alive(journal: codec.Journal) -> bool | None:
-    """Known for certain on the rank's own node. Elsewhere, an old journal gives None."""
+    """Return whether the rank that wrote ``journal`` still runs.
+
+    That is known for certain on the rank's own node. Elsewhere, an old journal gives None.
+    """
     if journal.process is not None and os.path.exists('/proc/self/stat'):
         from mmddp_guard.monitor import proc
 
-        own = proc.identity(journal.process.pid)
-        if own.host == journal.process.host:
-            return own == journal.process
+        process = proc.identity(journal.process.pid)
+        if process.host == journal.process.host:
+            return process == journal.process
     return status.is_fresh(journal, time.time()) or None
 
 
@@ -127,7 +132,10 @@ def _nothing_in(work_dir: str) -> str:
 
 
 def _runs_beside_log(path: Path) -> list[Path]:
-    """MMEngine's ``WORK_DIR/TIMESTAMP`` has the log. A later run began after its last line."""
+    """Return the runs that began before the log in the folder ``path`` ended.
+
+    MMEngine's ``WORK_DIR/TIMESTAMP`` has the log. A later run began after its last line.
+    """
     log = path / f'{path.name}.log'
     if not log.is_file():
         return []
@@ -137,7 +145,10 @@ def _runs_beside_log(path: Path) -> list[Path]:
 
 
 def _root_cause_last(found: list[Path]) -> list[Path]:
-    """In a job with a guard for each sub-group, each has a run, and its own ranks' journals."""
+    """Reorder the latest job's runs so that the one with a verdict and its culprit comes last.
+
+    In a job with a guard for each sub-group, each has a run, and its own ranks' journals.
+    """
     seen: set[str] = set()
     together: list[Path] = []
     for run in reversed(found):
@@ -146,15 +157,16 @@ def _root_cause_last(found: list[Path]) -> list[Path]:
             break
         seen |= journals
         together.insert(0, run)
-    return found[: len(found) - len(together)] + sorted(together, key=_has_verdict_and_culprit)
+    return found[: len(found) - len(together)] + sorted(together, key=_blame_level)
 
 
-def _has_verdict_and_culprit(run: Path) -> tuple[bool, bool]:
+def _blame_level(run: Path) -> int:
     try:
         culprits = json.loads(_read(run / store.VERDICT))['culprits']
-        return True, any((run / store.journal_name(int(rank))).exists() for rank in culprits)
+        has_culprit = any((run / store.journal_name(int(rank))).exists() for rank in culprits)
     except (OSError, *codec.MALFORMED):
-        return False, False
+        return 0  # no readable verdict
+    return 2 if has_culprit else 1
 
 
 def _has_records(folder: Path) -> bool:
@@ -187,7 +199,9 @@ def derived_verdict(latest: Run, journals: Mapping[int, Journal]) -> Json:
         raise latest.unreadable()
     job = next(iter(journals.values())).job
     records = {rank: journal.record for rank, journal in journals.items()}
-    is_running = any(is_alive(own) and not own.record.has_left for own in journals.values())
+    is_running = any(
+        is_alive(journal) and not journal.record.has_left for journal in journals.values()
+    )
     notes = [f'Derived from the journals in {latest.folder}']
     absent = set(job.nodes) - set(journals)
     if absent:
@@ -196,7 +210,10 @@ def derived_verdict(latest: Run, journals: Mapping[int, Journal]) -> Json:
     action = 'The job may still be running.' if is_running else 'The job was ended from outside.'
     if finding is None:
         summary = f'no verdict: the latest run {status.describe_outcome(records, is_running)}'
-        finding, action = Finding('', (), max(own.step for own in records.values()), summary), ''
+        finding, action = (
+            Finding('', (), max(record.step for record in records.values()), summary),
+            '',
+        )
         earlier = [str(folder) for folder in latest.earlier if (folder / store.VERDICT).exists()]
         notes += [
             f'An earlier run has one: mmddp-guard explain {shlex.quote(p)}' for p in earlier[-1:]

@@ -25,7 +25,7 @@ def is_requested() -> bool:
 
 
 def enable() -> None:
-    """Lasts as long as the process."""
+    """Hide the GPUs and move torch and OpenMMLab to the CPU, for as long as the process lasts."""
     os.environ['CUDA_VISIBLE_DEVICES'] = ''
     _move()
 

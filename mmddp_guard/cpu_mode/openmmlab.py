@@ -33,7 +33,7 @@ def move_to_cpu(patches: Patches) -> None:
 
 
 class _TorchOnCpu:
-    """``torch`` as one module sees it: a single "GPU", on which tensors land in main memory."""
+    """Stands in for ``torch`` in one module: a single "GPU", whose tensors land in main memory."""
 
     def __getattr__(self, name: str) -> object:
         if name == 'cuda':
@@ -56,7 +56,10 @@ def _use_cpu_sync_batchnorm(patches: Patches, module: Any) -> None:
 
 
 def _unpack_data_containers(patches: Patches, module: Any) -> None:
-    """MMCV 1.x unpacks a batch only while scattering it to a device. -1 stands for the CPU."""
+    """Make MMCV's DDP wrapper scatter its batches to the CPU.
+
+    MMCV 1.x unpacks a batch only while scattering it to a device. -1 stands for the CPU.
+    """
 
     def construct(original: Original, wrapper: Any, *args: object, **kwargs: object) -> None:
         original(wrapper, *args, **kwargs)
@@ -94,7 +97,10 @@ def _accept_cpu_in_build_ddp(patches: Patches, module: object) -> None:
 
 
 def _default_to_cpu(patches: Patches, package: ModuleType) -> None:
-    """Anchors, points, seeds and pickled objects are made on ``device='cuda'`` by default."""
+    """Change each default argument ``'cuda'`` in ``package`` to ``'cpu'``.
+
+    Anchors, points, seeds and pickled objects are made on ``device='cuda'`` by default.
+    """
     for function in _functions_under(package.__name__):
         defaults = function.__defaults__ or ()
         if any(map(_is_cuda, defaults)):

@@ -30,14 +30,17 @@ def move_to_cpu(patches: Patches) -> None:
 
 
 def _without_devices(proceed: Proceed, call: TorchCall) -> object:
-    """After ``self`` and the module come ``device_ids`` and ``output_device``."""
+    """Construct DDP without ``device_ids`` and ``output_device``.
+
+    As positional arguments, they come after ``self`` and the module.
+    """
     args = (*call.args[:2], *[None] * len(call.args[2:4]), *call.args[4:])
     kwargs = {k: v for k, v in call.kwargs.items() if k not in ('device_ids', 'output_device')}
     return proceed(call._replace(args=args, kwargs=kwargs))
 
 
 def _with_arguments(**forced: object) -> Callable[..., object]:
-    """Overrule these arguments, where this version of torch has them."""
+    """Return a wrapper that overrules these arguments, where this version of torch has them."""
 
     def around(original: Original, *args: object, **kwargs: object) -> object:
         signature = inspect.signature(original)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 def forward(layer: Any, x: Tensor) -> Tensor:
-    """Serves torch's ``SyncBatchNorm`` and mmcv's ``MMSyncBN``."""
+    """Run the forward of torch's ``SyncBatchNorm`` or mmcv's ``MMSyncBN`` on the CPU."""
     tracks = layer.running_mean is not None and (layer.track_running_stats or not layer.training)
     mean, variance = (layer.running_mean, layer.running_var) if tracks else (None, None)
     momentum = layer.momentum or 0.0
@@ -48,10 +48,10 @@ class _SyncBatchNorm(torch.autograd.Function):
         group: Any,
     ) -> Tensor:
         values = x.double()  # so that the variance survives being a difference of two means
-        own_count = values.new_full((1,), x.numel() // x.size(1))
-        own = torch.cat([_per_channel(values), _per_channel(values * values), own_count])
-        gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
-        dist.all_gather(gathered, own, group=group)
+        local_count = values.new_full((1,), x.numel() // x.size(1))
+        local_sums = torch.cat([_per_channel(values), _per_channel(values * values), local_count])
+        gathered = [torch.empty_like(local_sums) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(gathered, local_sums, group=group)
         sums = torch.stack(gathered).sum(0)
         count = max(float(sums[-1]), 1.0)
         mean, mean_square = (sums[:-1] / count).chunk(2)

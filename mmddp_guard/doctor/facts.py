@@ -19,7 +19,7 @@ class Card(NamedTuple):
 
 
 class Link(NamedTuple):
-    """Between two GPUs, given by their indices in ``Facts.cards``."""
+    """Describes the link between two GPUs, given by their indices in ``Facts.cards``."""
 
     cards: Sequence[int]
     path: str | None = None  # as `nvidia-smi topo -m` names it
@@ -28,7 +28,7 @@ class Link(NamedTuple):
 
 
 class Build(NamedTuple):
-    """The installed torch. ``error`` is why it sees no GPU, or cannot be imported."""
+    """Describes the installed torch. ``error`` is why it sees no GPU, or cannot be imported."""
 
     version: str | None = None
     cuda: str | None = None
@@ -44,14 +44,20 @@ class Setting(NamedTuple):
 
 
 class Toolbox(NamedTuple):
-    """``mmcv_range`` is the lowest version, the highest, and whether that one is allowed."""
+    """Describes an installed OpenMMLab toolbox.
+
+    ``mmcv_range`` is the lowest version, the highest, and whether that one is allowed.
+    """
 
     version: str | None = None
     mmcv_range: tuple[str, str, bool] | None = None
 
 
 class Facts(NamedTuple):
-    """``cards`` are the GPUs in ``CUDA_VISIBLE_DEVICES``, or None with a ``driver_error``."""
+    """Holds what is known about a node.
+
+    ``cards`` are the GPUs in ``CUDA_VISIBLE_DEVICES``, or None with a ``driver_error``.
+    """
 
     driver: str | None = None
     driver_error: str = ''
@@ -77,5 +83,8 @@ class Facts(NamedTuple):
 
 
 def meant_name(name: str) -> str:
-    """The variable in a line of ``nccl.conf``, without ``export``, blanks or a byte order mark."""
+    """Return the variable that a line of ``nccl.conf`` means to set.
+
+    That is ``name`` without ``export``, blanks or a byte order mark.
+    """
     return re.sub(r'^export\s+', '', name.lstrip('\ufeff').strip())

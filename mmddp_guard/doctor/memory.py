@@ -20,7 +20,10 @@ MEMORY_FORMAT = 1
 
 
 def key_of(facts: Facts, *more: object) -> str:
-    """Containers get a new host name each time, so it counts only if the GPUs are unknown."""
+    """Return the key under which a node's settings are cached.
+
+    Containers get a new host name each time, so it counts only if the GPUs are unknown.
+    """
     cards = [card.uuid for card in facts.cards] if facts.cards else socket.gethostname()
     settings = {k: v.value for k, v in facts.settings.items() if not k.startswith('NCCL_DEBUG')}
     has_small_shm = facts.shared_memory is not None and facts.shared_memory < 2**28
@@ -30,7 +33,10 @@ def key_of(facts: Facts, *more: object) -> str:
 
 
 def recall(key: str, since: float, find: Callable[[], Json]) -> Json:
-    """An answer that is not ``proven`` is reused only within a job: if found after ``since``."""
+    """Return the cached answer for ``key``, or else call ``find`` and cache its answer.
+
+    An answer that is not ``proven`` is reused only within a job: if found after ``since``.
+    """
     with _locked(key) as file:
         with contextlib.suppress(ValueError, KeyError, TypeError):
             known = json.load(file)

@@ -43,7 +43,10 @@ def main(store: str, rank: int, size: int, card: int | None, seconds: float) -> 
 
 
 def _pattern(length: int, rank: int) -> Tensor:
-    """Small whole numbers, whose sums are exact. They differ by index and by rank."""
+    """Return a tensor of small whole numbers, whose sums are exact.
+
+    They differ by index and by rank.
+    """
     return (torch.arange(length, dtype=torch.int32) % 251 + 1).float() * (rank + 1)
 
 

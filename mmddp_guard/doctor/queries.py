@@ -52,7 +52,10 @@ def read(nvml: ModuleType, visible: str | None) -> Json:
 
 
 def selected(visible: str | None, uuids: Sequence[str | None]) -> list[int]:
-    """As CUDA reads the list: up to the first entry that names no GPU."""
+    """Return the indices of the GPUs that ``visible`` names.
+
+    The list is read as CUDA reads it: up to the first entry that names no GPU.
+    """
     if visible is None:
         return list(range(len(uuids)))
     chosen: list[int] = []

@@ -11,7 +11,7 @@ from typing import Iterable, NamedTuple, Sequence
 
 from mmddp_guard.doctor import rules
 from mmddp_guard.doctor.facts import ENVIRONMENT, Facts
-from mmddp_guard.doctor.trials import UNKNOWN, Changes, SearchResult, Trial
+from mmddp_guard.doctor.trials import CRASHED, UNKNOWN, WRONG, Changes, SearchResult, Trial
 from mmddp_guard.records.codec import Json
 from mmddp_guard.wording import at_most, counted, paragraphs
 
@@ -24,7 +24,10 @@ _FOR_AN_ADMINISTRATOR = [
 
 
 class Report(NamedTuple):
-    """Without an ``examination``, ``obstacle`` says why no probe could run."""
+    """Holds the doctor's answer.
+
+    Without an ``examination``, ``obstacle`` says why no probe could run.
+    """
 
     facts: Facts
     backend: str
@@ -53,7 +56,7 @@ class Report(NamedTuple):
         return f'fault. The probe on {who} {describe(first)}'
 
     def cure(self) -> list[str]:
-        """Lines to paste."""
+        """Return the shell lines that apply the cure, for the user to paste."""
         found = self.examination
         if found is None or found.cure is None:
             return []
@@ -68,8 +71,8 @@ class Report(NamedTuple):
         table = [f'{name:10} {value}' for name, value in self._rows()]
         advice = [
             line
-            for own in rules.advise(self.facts)
-            for line in (f'Note: {own.finding}.', f'      Fix: {own.fix}. ({own.source})')
+            for note in rules.advise(self.facts)
+            for line in (f'Note: {note.finding}.', f'      Fix: {note.fix}. ({note.source})')
         ]
         blocks = [[f'  {line}' for line in block] for block in (self._findings(), advice, table)]
         blocks.insert(0, [f'mmddp-guard doctor: {self.summary()}.'])
@@ -97,7 +100,8 @@ class Report(NamedTuple):
             lines.append(f'Each {noun} works by itself. These pairs fail: {"; ".join(pairs)}.')
         if found.cure is not None:
             lines += [
-                f'Your setting {own} is at fault.' for own in self._origins(found.cure.changes)
+                f'Your setting {setting} is at fault.'
+                for setting in self._origins(found.cure.changes)
             ]
             lines += [f'This {describe(found.cure)}:', *(f'    {line}' for line in self.cure())]
             if 'lo' in found.cure.changes.values():
@@ -111,9 +115,9 @@ class Report(NamedTuple):
         elif not found.first.passed:
             lines += _FOR_AN_ADMINISTRATOR
         if found.faster is not None:
-            own = ' and '.join(self._origins(found.faster.changes))
+            settings = ' and '.join(self._origins(found.faster.changes))
             lines.append(
-                f'Your setting {own} needlessly costs speed. This {describe(found.faster)}:'
+                f'Your setting {settings} needlessly costs speed. This {describe(found.faster)}:'
             )
             lines += [f'    {line}' for line in shell_lines(found.faster.changes, self.facts)]
         return lines
@@ -133,6 +137,7 @@ class Report(NamedTuple):
         cards = facts.cards or ()
         nccl = build.nccl and '.'.join(map(str, build.nccl))
         up = facts.interfaces and [name for name, is_up in facts.interfaces.items() if is_up]
+        packages = [f'{name} {"+".join(versions)}' for name, versions in facts.packages.items()]
         rows = [
             *(('probe', f'{self.backend}: {describe(trial)}') for trial in first),
             ('cards', _with_counts(card.name for card in cards) or facts.driver_error or 'none'),
@@ -143,15 +148,18 @@ class Report(NamedTuple):
             ('memory', f'/dev/shm {_size(facts.shared_memory)}, memlock {_size(facts.memlock)}'),
             ('IOMMU', f'{_with_counts(card.iommu for card in cards) or "unknown"}; ACS unknown'),
             ('network', f'{_listed(up or None)}; InfiniBand {_listed(facts.infiniband)}'),
-            ('settings', _listed([f'{n}={own.value}' for n, own in facts.settings.items()])),
-            ('packages', _listed([f'{n} {"+".join(own)}' for n, own in facts.packages.items()])),
+            (
+                'settings',
+                _listed([f'{n}={setting.value}' for n, setting in facts.settings.items()]),
+            ),
+            ('packages', _listed(packages)),
         ]
         return [row for row in rows if row[1]]
 
 
 def describe(trial: Trial) -> str:
     if not trial.passed:
-        verb = {'wrong values': 'got wrong values', 'crashed': 'failed:'}.get(trial.outcome)
+        verb = {WRONG: 'got wrong values', CRASHED: 'failed:'}.get(trial.outcome)
         return f'{verb or trial.outcome} {trial.detail}'
     if len(trial.cards) == 1:
         return 'passed, with no link to measure'
@@ -166,7 +174,7 @@ def shell_lines(changes: Changes, facts: Facts) -> list[str]:
         if value is None:
             lines.append(f'unset {shlex.quote(name)}')
         else:
-            note = f'  # or edit {origin}' * (origin != ENVIRONMENT)
+            note = f'  # or edit {origin}' if origin != ENVIRONMENT else ''
             lines.append(f'export {shlex.quote(name)}={shlex.quote(value)}{note}')
     return lines
 
@@ -192,7 +200,10 @@ def _size(size: int | None) -> str:
 
 
 def _plain(value: object) -> object:
-    """With every field, so that a bug report shows what was unknown."""
+    """Convert ``value`` to JSON's types.
+
+    Every field is kept, so that a bug report shows what was unknown.
+    """
     if dataclasses.is_dataclass(value):
         value = vars(value)
     if hasattr(value, '_asdict'):

@@ -36,20 +36,26 @@ class Rule(NamedTuple):
 
 
 def version_of(text: str) -> tuple[float, ...]:
-    """A release candidate sorts before its release."""
+    """Parse a version into a tuple. A release candidate sorts before its release."""
     release, _, candidate = text.partition('+')[0].partition('rc')
     numbers = [*map(int, re.findall(r'\d+', release)), 0, 0][:3]
     return (*numbers, int(candidate) if candidate.isdigit() else float('inf'))
 
 
 def is_read(name: str, nccl: Sequence[int] | None) -> bool:
-    """Where the version is unknown: by any NCCL that a supported torch comes with."""
+    """Return whether this version of NCCL reads the variable ``name``.
+
+    Where the version is unknown, any NCCL that a supported torch comes with counts.
+    """
     first, end = _READ_BY.get(name, ((0,), _NEVER))
     return end > (2, 7) if nccl is None else first <= tuple(nccl) < end
 
 
 def runs_on(architectures: Sequence[str], capability: Sequence[int]) -> bool:
-    """A cubin runs on later minor versions of its architecture, and PTX on all later GPUs."""
+    """Return whether code built for ``architectures`` runs on a GPU of this ``capability``.
+
+    A cubin runs on later minor versions of its architecture, and PTX on all later GPUs.
+    """
     card = tuple(capability)
     for match in filter(None, map(_ARCHITECTURE.fullmatch, architectures)):
         form, major, minor, suffix = match.groups()
@@ -89,7 +95,9 @@ def _small_shared_memory(facts: Facts) -> Iterator[str]:
 
 
 def _translating_iommu(facts: Facts) -> Iterator[str]:
-    over_pcie = {i for it in facts.links if it.claims_p2p and not it.has_nvlink for i in it.cards}
+    over_pcie = {
+        i for link in facts.links if link.claims_p2p and not link.has_nvlink for i in link.cards
+    }
     cards = [card for i, card in enumerate(facts.cards or ()) if i in over_pcie]
     is_translated = any((c.iommu or '').startswith('DMA') and not c.is_virtual for c in cards)
     if is_translated and _uses_p2p(facts) and facts.setting('NCCL_P2P_LEVEL') != 'NVL':
@@ -157,9 +165,9 @@ def _incompatible_mmcv(facts: Facts) -> Iterator[str]:
     for name, toolbox in facts.toolboxes.items():
         if mmcv and toolbox.mmcv_range:
             lowest, highest, is_allowed = toolbox.mmcv_range
-            own, top = version_of(mmcv), version_of(highest)
-            if own < version_of(lowest) or own > top or (own == top and not is_allowed):
-                wanted = f'>={lowest},<{"=" * is_allowed}{highest}'
+            version, top = version_of(mmcv), version_of(highest)
+            if version < version_of(lowest) or version > top or (version == top and not is_allowed):
+                wanted = f'>={lowest},{"<=" if is_allowed else "<"}{highest}'
                 yield f'{name} {toolbox.version} needs mmcv{wanted}, and {mmcv} is installed'
 
 

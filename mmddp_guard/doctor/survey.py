@@ -73,7 +73,10 @@ def _run_queries(limits: dict[str, float]) -> dict[str, Json]:
 
 
 def main(seconds: float) -> None:
-    """For a verdict, which cannot wait for torch's import."""
+    """Survey the node without torch, and send the advice to the parent process.
+
+    This is for a verdict, which cannot wait for torch's import.
+    """
     facts = survey(with_torch=False, driver_seconds=seconds)
     children.write_answer({'advice': rules.advise(facts)})
 
@@ -86,12 +89,15 @@ def _read(path: Path) -> str | None:
 
 
 def config_files(environment: Mapping[str, str]) -> list[Path]:
-    own = environment.get('NCCL_CONF_FILE') or os.path.expanduser('~/.nccl.conf')
-    return [Path(own), Path('/etc/nccl.conf')]
+    user_file = environment.get('NCCL_CONF_FILE') or os.path.expanduser('~/.nccl.conf')
+    return [Path(user_file), Path('/etc/nccl.conf')]
 
 
 def settings(environment: Mapping[str, str]) -> dict[str, Setting]:
-    """As NCCL takes them: the environment first, and then the first line that sets a name.
+    """Return the NCCL and gloo variables that are set, each with its origin.
+
+    They are taken as NCCL takes them: the environment first, and then the first line that sets a
+    name.
 
     NCCL strips nothing from a name, so one with a blank or a byte order mark is another name.
     """
@@ -106,7 +112,7 @@ def settings(environment: Mapping[str, str]) -> dict[str, Setting]:
 
 
 def shared_memory() -> int | None:
-    """The bytes that are free."""
+    """Return the number of bytes that are free in ``/dev/shm``."""
     try:
         disk = os.statvfs('/dev/shm')
     except OSError:
@@ -134,11 +140,14 @@ def infiniband(root: Path = Path('/sys')) -> list[str] | None:
 
 
 def interfaces() -> dict[str, bool] | None:
-    """One whose flags cannot be read counts as up, so that no rule blames it."""
+    """Return whether each network interface is up.
+
+    One whose flags cannot be read counts as up, so that no rule blames it.
+    """
     with contextlib.suppress(OSError, ValueError):
         names = [name for _, name in socket.if_nameindex()]
         flags = (_read(Path('/sys/class/net', name, 'flags')) or '1' for name in names)
-        return {name: bool(int(own, 16) & _UP) for name, own in zip(names, flags)}
+        return {name: bool(int(bits, 16) & _UP) for name, bits in zip(names, flags)}
     return None
 
 
@@ -171,7 +180,7 @@ def installed() -> dict[str, list[str]]:
 
 
 def toolboxes() -> dict[str, Toolbox]:
-    """With mmcv itself, in the version that an import would get."""
+    """Return the installed toolboxes and mmcv itself, in the versions that an import would get."""
     folders = {name: _folder(name) for name in ('mmcv', *_TOOLBOXES)}
     return {name: _toolbox(folder) for name, folder in folders.items() if folder is not None}
 
@@ -187,10 +196,15 @@ def _toolbox(folder: Path) -> Toolbox:
 
 
 def old_scripts() -> list[str]:
-    """The one in the current folder is the one that would be run, if there is one."""
+    """Return the ``train.py`` scripts that know only ``--local_rank``.
+
+    The one in the current folder is the one that would be run, if there is one.
+    """
     folders = filter(None, map(_folder, _TOOLBOXES))
-    own = Path('tools/train.py')
-    scripts = [own] if own.exists() else [folder / '.mim' / own for folder in folders]
+    train_py = Path('tools/train.py')
+    scripts = (
+        [train_py] if train_py.exists() else [folder / '.mim' / train_py for folder in folders]
+    )
     flags = (
         (script, set(re.findall(r"""['"](--local.rank)['"]""", _read(script) or '')))
         for script in scripts

@@ -28,7 +28,10 @@ Changes = Mapping[str, Optional[str]]  # None unsets a variable
 
 
 class Trial(NamedTuple):
-    """``latency`` is in seconds, and ``bandwidth`` in bytes a second."""
+    """Holds the result of one probe.
+
+    ``latency`` is in seconds, and ``bandwidth`` in bytes a second.
+    """
 
     cards: Sequence[int]
     changes: Changes
@@ -43,7 +46,10 @@ class Trial(NamedTuple):
 
 
 def run(backend: str, groups: Sequence[Sequence[int]], changes: Changes) -> list[Trial]:
-    """The groups share no GPU, and run at the same time."""
+    """Probe each group of GPUs with ``changes`` to the environment.
+
+    The groups share no GPU, and run at the same time.
+    """
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         running = [
             _Group(backend, cards, changes, Path(folder, str(number)), stack)
@@ -105,7 +111,8 @@ class _Group:
         for key, outcome in (('wrong', WRONG), ('error', CRASHED)):
             for answer in answers:
                 if key in answer:
-                    return self._result(outcome, 'from ' * (key == 'wrong') + answer[key])
+                    detail = 'from ' + answer[key] if key == 'wrong' else answer[key]
+                    return self._result(outcome, detail)
         if all('latency' in answer for answer in answers):
             latency = max(answer['latency'] for answer in answers)
             return self._result(PASSED, '', latency, min(a['bandwidth'] for a in answers))
@@ -124,7 +131,7 @@ RunTrials = Callable[[Sequence[Sequence[int]], Changes], 'list[Trial]']
 
 @dataclasses.dataclass
 class SearchResult:
-    """``first`` is the trial with unchanged settings.
+    """Holds what the search for a cure found. ``first`` is the trial with unchanged settings.
 
     Attributes:
         is_erratic: the node passed when ``first`` was repeated, so a cure would prove nothing.
@@ -143,7 +150,10 @@ class SearchResult:
 
 
 def remedies(facts: Facts, backend: str, one_node: bool = True) -> list[Changes]:
-    """From the least costly to the most. An interface that serves one node may not serve two."""
+    """Return the changes of settings to try, from the least costly to the most.
+
+    An interface that serves one node may not serve two.
+    """
     found: list[Changes] = []
     if rules.is_read('NCCL_CUMEM_HOST_ENABLE', facts.torch.nccl):
         found.append({'NCCL_CUMEM_HOST_ENABLE': '0'})
@@ -158,22 +168,25 @@ def remedies(facts: Facts, backend: str, one_node: bool = True) -> list[Changes]
 
 
 def without(facts: Facts, names: Sequence[str]) -> Changes:
-    """An empty variable hides the line in ``nccl.conf``, and counts as unset."""
+    """Return the changes that remove the settings ``names``.
+
+    An empty variable hides the line in ``nccl.conf``, and counts as unset.
+    """
     return {name: None if facts.settings[name].origin == ENVIRONMENT else '' for name in names}
 
 
 def _removable(facts: Facts) -> list[str]:
     return [
         name
-        for name, own in facts.settings.items()
+        for name, setting in facts.settings.items()
         if name == meant_name(name)
         and not name.startswith(_DIAGNOSTIC_PREFIXES)
-        and (own.origin == ENVIRONMENT or name not in _LISTS)
+        and (setting.origin == ENVIRONMENT or name not in _LISTS)
     ]
 
 
 def rounds_of_pairs(cards: Sequence[int]) -> Iterator[list[Sequence[int]]]:
-    """Every pair once, with no GPU twice in a round (round robin)."""
+    """Yield rounds that have every pair once, with no GPU twice in a round (round robin)."""
     order: list[int | None] = [*cards, *[None] * (len(cards) % 2)]
     for _ in order[1:]:
         pairs = zip(order[: len(order) // 2], reversed(order))
@@ -200,7 +213,10 @@ class CureSearch:
         return found
 
     def examine_for_a_job(self, one_node: bool) -> SearchResult:
-        """Only additions count, since a user's own setting is never overridden."""
+        """Probe the node, and search for added settings that cure it.
+
+        Only additions count, since a user's own setting is never overridden.
+        """
         found = SearchResult(self._try({}), self._trials)
         if not found.first.passed and self._fails_again(found):
             options = remedies(self._facts, self._backend, one_node)
@@ -242,9 +258,9 @@ class CureSearch:
                 break
 
     def _find_cure(self, options: Sequence[Changes], may_remove: bool) -> Trial | None:
-        own = _removable(self._facts) if may_remove else []
-        mild = without(self._facts, [name for name in own if name not in _WORKAROUNDS])
-        removals = [mild, without(self._facts, own)]
+        removable = _removable(self._facts) if may_remove else []
+        mild = without(self._facts, [name for name in removable if name not in _WORKAROUNDS])
+        removals = [mild, without(self._facts, removable)]
         everything = {name: value for remedy in options for name, value in remedy.items()}
         combined = [everything, *({**removal, **everything} for removal in removals)]
         for changes in filter(None, [*removals, *options, *combined]):
@@ -253,7 +269,10 @@ class CureSearch:
         return None
 
     def _minimize(self, changes: Changes) -> Trial:
-        """The most costly is the first to be left out."""
+        """Leave out each change that the cure does not need, and return the trial of the rest.
+
+        The most costly is the first to be left out.
+        """
         for name in reversed(list(changes)):
             fewer = {other: value for other, value in changes.items() if other != name}
             if self._try(fewer).passed:

@@ -68,7 +68,10 @@ def answer(
     pdb: bool,
     prints: bool = True,
 ) -> Json:
-    """Without a model, the capture's config gives one."""
+    """Replay the latest capture, and return the answer.
+
+    Without a model, the capture's config gives one.
+    """
     found: tuple[CapturedStep, Fault] | None = None
     with contextlib.ExitStack() as stack:
         try:
@@ -112,7 +115,10 @@ def _built(header: Header, work_dir: str) -> tuple[nn.Module, LossesOf]:
 
 @contextlib.contextmanager
 def _as_one_rank() -> Iterator[None]:
-    """The model's collectives get a group of one, and SyncBN works as BatchNorm."""
+    """Let a distributed model run in this process alone.
+
+    The model's collectives get a group of one, and SyncBN works as BatchNorm.
+    """
     if len(backend.ranks_and_own_rank(backend.default_group())[0]) > 1:
         raise CannotReplay('this process is one of several ranks. Replay in a single process.')
     with contextlib.ExitStack() as stack:
@@ -134,7 +140,8 @@ def _replay(
     doubt = '' if weights.are_the_runs else _NO_WEIGHTS
     for path in paths:
         header = captures.read_header(path)
-        doubt = doubt or _LACKS_BATCHES * (header.lacks_batches and header.kind == 'nonfinite')
+        if not doubt and header.lacks_batches and header.kind == 'nonfinite':
+            doubt = _LACKS_BATCHES
         for kept in files.read(path, f"rank {header.rank}'s batch"):
             captured = CapturedStep(kept, model, weights, losses_of)
             fault = captured.run()
@@ -142,9 +149,11 @@ def _replay(
                 _require_same_kind(fault, header)
                 fault = captured.locate(fault)
                 document = _reproduced(header._replace(step=kept['step']), captured, fault, model)
-                document['text'] += f'\n  {_NO_WEIGHTS}' * (not weights.are_the_runs)
+                if not weights.are_the_runs:
+                    document['text'] += f'\n  {_NO_WEIGHTS}'
                 return {**document, 'capture': str(path)}, (captured, fault)
-            doubt = doubt or _NO_LOSS * (not captured.gives_a_loss)
+            if not doubt and not captured.gives_a_loss:
+                doubt = _NO_LOSS
     if doubt:
         raise CannotReplay(f'in the run, {header.summary}. Here all is finite. {doubt}')
     is_elsewhere = header.was_on_device and not any(map(backend.is_on_device, model.parameters()))
@@ -152,13 +161,17 @@ def _replay(
         f'mmddp_guard: it does NOT happen again. In the run, {header.summary}.',
         'Here, with the same batch, weights and random state, all is finite and nothing raises.',
         _NOT_AGAIN,
-        *['The run was on a GPU and this was on the CPU, so try on a GPU too.'] * is_elsewhere,
     ]
+    if is_elsewhere:
+        lines.append('The run was on a GPU and this was on the CPU, so try on a GPU too.')
     return {**captures.no_answer(''), **_about(header, lines), 'reproduced': False}, None
 
 
 def _require_same_kind(fault: Fault, header: Header) -> None:
-    """Else it is the replay that does not work."""
+    """Raise ``CannotReplay`` if the step raised another kind of error here than in the run.
+
+    In that case it is the replay that does not work.
+    """
     is_any = not header.error or header.broke_device or _DEVICE_ERROR.search(header.error)
     is_same = header.kind == 'crash' and (is_any or header.error == fault.what)
     if fault.error is not None and not is_same:
@@ -180,14 +193,17 @@ def _reproduced(header: Header, captured: CapturedStep, fault: Fault, model: nn.
     guilty, classes = captured.guilty_samples(fault), oddities.class_count(model)
     names = [captured.names[at] for at in guilty]
     odd = [oddities.describe(captured.select([at]), classes) for at in guilty]
-    shown = [name + ''.join(f', with {what}' for what in own) for name, own in zip(names, odd)]
+    shown = [
+        name + ''.join(f', with {what}' for what in sample_oddities)
+        for name, sample_oddities in zip(names, odd)
+    ]
     heading = 'This sample is enough to cause it:' if len(names) == 1 else 'These samples cause it:'
     if len(names) == len(captured.names) > 1 and not any(odd):
         heading = 'No sample can be singled out, so look at the weights and the code. The batch:'
     lines = [
         f'mmddp_guard: it happens again. In the run, {header.summary}.',
         *_describe(fault, model),
-        *[heading] * bool(names),
+        *([heading] if names else []),
         *(f'    {line}' for line in at_most(shown, 16, 'samples')),
     ]
     frame = next(iter(places.own_frames(fault.site)), None)
@@ -216,8 +232,10 @@ def _describe(fault: Fault, model: nn.Module) -> list[str]:
         what = f'is the first whose gradient is not finite although its loss was, in {fault.what}'
     else:
         what = 'is the first whose output is not finite although its input was'
-    own = [] if module is None else backend.nonfinite_names(module.named_parameters(recurse=False))
-    notes = [f'Its {name} was not finite before the step.' for name in own]
+    bad_weights = (
+        [] if module is None else backend.nonfinite_names(module.named_parameters(recurse=False))
+    )
+    notes = [f'Its {name} was not finite before the step.' for name in bad_weights]
     return [
         f'{where} {what}',
         *(f'    {line}' for line in places.describe_site(fault.site)),

@@ -31,11 +31,14 @@ def read(path: Path, what: str) -> Any:
 
 
 def _unwrapped(by_name: Mapping[str, object]) -> dict[str, Any]:
-    return {_WRAPPER_NAMES.sub('', name).rstrip('.'): own for name, own in by_name.items()}
+    return {_WRAPPER_NAMES.sub('', name).rstrip('.'): value for name, value in by_name.items()}
 
 
 class StoredWeights:
-    """Each run of the step begins from these, since it changes buffers and counters."""
+    """Holds the weights of the captured step.
+
+    Each run of the step begins from these, since it changes buffers and counters.
+    """
 
     def __init__(self, folder: Path, header: captures.Header, model: nn.Module) -> None:
         path = folder / captures.weights_name(header.step)
@@ -43,7 +46,7 @@ class StoredWeights:
         if self.are_the_runs:
             content = read(path, 'the weights')
         elif header.broke_device:  # a bad index seldom depends on the weights
-            state = {name: own.clone() for name, own in model.state_dict().items()}
+            state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
             content = {'state': state, 'settings': {}, 'frozen': []}
         else:
             raise CannotReplay(
@@ -53,30 +56,40 @@ class StoredWeights:
         self._frozen = set(_unwrapped(dict.fromkeys(content['frozen'])))
 
     def load_into(self, model: nn.Module) -> None:
-        """Not ``load_state_dict``, in which old models rename keys by a version that we lack."""
-        for name, own in _unwrapped(model.state_dict(keep_vars=True)).items():
+        """Copy the stored weights and settings into ``model``.
+
+        It avoids ``load_state_dict``, in which old models rename keys by a version that we lack.
+        """
+        for name, tensor in _unwrapped(model.state_dict(keep_vars=True)).items():
             stored = self._state.get(name)
-            if not backend.has_own_data(own):
+            if not backend.has_own_data(tensor):
                 continue
-            if stored is None or (isinstance(own, nn.Parameter) and stored.shape != own.shape):
+            if stored is None or (
+                isinstance(tensor, nn.Parameter) and stored.shape != tensor.shape
+            ):
                 found = 'no such weight' if stored is None else f'one of {list(stored.shape)}'
                 raise CannotReplay(
-                    f'this is another model than the run had. It has {name} of {list(own.shape)}, '
-                    f'and the capture has {found}.'
+                    'this is another model than the run had. '
+                    f'It has {name} of {list(tensor.shape)}, and the capture has {found}.'
                 )
-            own.data = stored.to(own.device, copy=True)
-            if isinstance(own, nn.Parameter) and own.is_floating_point():
-                own.grad, own.requires_grad = None, name not in self._frozen
+            tensor.data = stored.to(tensor.device, copy=True)
+            if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+                tensor.grad, tensor.requires_grad = None, name not in self._frozen
         is_on_device = any(map(backend.is_on_device, model.parameters()))
         for name, part in _unwrapped(dict(model.named_modules())).items():
             for key, value in self._settings.get(name, {}).items():
-                own = vars(part).get(key, '')
-                if (own is None or is_setting(own)) and (is_on_device or key != 'fp16_enabled'):
+                current = vars(part).get(key, '')
+                if (current is None or is_setting(current)) and (
+                    is_on_device or key != 'fp16_enabled'
+                ):
                     vars(part)[key] = value
 
 
 def moved(value: object, device: torch.device, depth: int = 8) -> object:
-    """In place, but for tensors and tuples."""
+    """Return ``value`` with its tensors on ``device``.
+
+    Dicts and objects are changed in place. Tensors, lists and tuples are not.
+    """
     if isinstance(value, torch.Tensor):
         return value.to(device)
     if depth and isinstance(value, (list, tuple)):

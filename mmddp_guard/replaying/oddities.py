@@ -15,23 +15,28 @@ _IGNORED = (255, -100)
 
 
 def class_count(model: nn.Module) -> int | None:
-    """The largest, since a proposal network has one class."""
+    """Return the model's largest number of classes, since a proposal network has one class."""
     counts = (vars(part).get(name) for part in model.modules() for name in ('num_classes', 'nc'))
-    return max((own for own in counts if type(own) is int), default=None)
+    return max((count for count in counts if type(count) is int), default=None)
 
 
 def describe(sample: object, classes: int | None) -> list[str]:
     found, boxes = [], samples.boxes_of(sample)
     if boxes is not None:
         found += list(_of_boxes(boxes)) if boxes else ['no ground truth']
-    for key, own in samples.tensors_by_key(sample):
-        if own.is_floating_point() and 'box' not in key and not backend.are_finite([own]):
+    for key, tensor in samples.tensors_by_key(sample):
+        if tensor.is_floating_point() and 'box' not in key and not backend.are_finite([tensor]):
             found.append(f'values that are not finite in {key or "its input"}')
-        is_labels = not own.is_floating_point() and own.element_size() > 1 and _LABELS.search(key)
-        if is_labels and own.numel():
-            labels = [label for label in own.unique().tolist() if label not in _IGNORED]
-            found += ['no ground truth: every label is ignored'] * (not labels)
-            wrong = [own for own in labels if own < 0 or (classes is not None and own >= classes)]
+        is_labels = (
+            not tensor.is_floating_point() and tensor.element_size() > 1 and _LABELS.search(key)
+        )
+        if is_labels and tensor.numel():
+            labels = [label for label in tensor.unique().tolist() if label not in _IGNORED]
+            if not labels:
+                found.append('no ground truth: every label is ignored')
+            wrong = [
+                label for label in labels if label < 0 or (classes is not None and label >= classes)
+            ]
             limit = '' if classes is None else f', for {classes} classes'
             found += [f'a label out of range: {label}{limit}' for label in wrong[:1]]
     return list(dict.fromkeys(found))[:6]

@@ -15,7 +15,7 @@ from mmddp_guard.records.captures import CannotReplay, Recipe
 
 
 def build(recipe: Recipe) -> tuple[nn.Module, Callable[[object, object], object]]:
-    """The model, and the function that gives its losses on a batch."""
+    """Return the model, and the function that gives its losses on a batch."""
     is_mmcv1 = recipe.framework == 'mmcv'
     if not (hosts.has_mmcv1() if is_mmcv1 else hosts.is_installed('mmengine')):
         name = 'MMCV 1.x' if is_mmcv1 else 'MMEngine'
@@ -53,5 +53,10 @@ def _losses_on_mmengine(model: Any, batch: object) -> object:
 
 
 def _losses_on_mmcv1(model: Any, batch: Any) -> object:
-    """A ``DataContainer`` holds one part for each GPU of the process."""
-    return model(**{k: own._data[0] if hasattr(own, '_data') else own for k, own in batch.items()})
+    """Return an MMCV 1.x model's losses on ``batch``.
+
+    A ``DataContainer`` holds one part for each GPU of the process.
+    """
+    return model(
+        **{k: value._data[0] if hasattr(value, '_data') else value for k, value in batch.items()}
+    )

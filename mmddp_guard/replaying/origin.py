@@ -28,7 +28,11 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE
 
 
 class Call:
-    """``module`` is the innermost one whose method runs. The others hold what is not finite."""
+    """Records one Python call in the forward pass.
+
+    ``module`` is the innermost one whose method runs. ``bad_inputs`` and ``bad_outputs`` hold the
+    tensors that are not finite.
+    """
 
     def __init__(
         self, number: int, module: str | None, function: str, inputs: list[Tensor]
@@ -36,12 +40,12 @@ class Call:
         self.number, self.module, self.function = number, module, function
         self.bad_inputs = inputs
         # Minus infinity alone may be a mask.
-        self._is_spoiled = any((own.isnan() | (own == math.inf)).any() for own in inputs)
+        self._is_spoiled = any((tensor.isnan() | (tensor == math.inf)).any() for tensor in inputs)
         self.bad_outputs: list[Tensor] = []
         self.children: list[Call] = []
 
     def origin(self) -> Call | None:
-        """The innermost call that makes its output from finite inputs. None if there is none."""
+        """Return the innermost call that makes its output from finite inputs, or None."""
         for place, child in enumerate(self.children):
             if child.bad_outputs and not _is_absorbed(child, self.children[place + 1 :]):
                 return child.origin() or (None if self._is_spoiled else self)
@@ -49,14 +53,17 @@ class Call:
 
 
 def _is_absorbed(call: Call, later: list[Call]) -> bool:
-    """As a mask of ``-inf`` is, by the attention that takes it."""
+    """Return whether the later calls that take this call's non-finite outputs give finite ones.
+
+    That is what attention does with a mask of ``-inf``.
+    """
     made = set(map(id, call.bad_outputs))
-    users = [own for own in later if not made.isdisjoint(map(id, own.bad_inputs))]
-    return bool(users) and not any(own.bad_outputs for own in users)
+    users = [user for user in later if not made.isdisjoint(map(id, user.bad_inputs))]
+    return bool(users) and not any(user.bad_outputs for user in users)
 
 
 class Tag(NamedTuple):
-    """Where an autograd node was made. The line is known only in the call in focus."""
+    """Says where an autograd node was made. The line is known only in the call in focus."""
 
     call: Call
     line: int = 0
@@ -101,7 +108,9 @@ class Tracer:
 
     def _bad_in(self, value: object) -> list[Tensor]:
         return [
-            own for _, own in samples.tensors_by_key(value, depth=5) if not self._is_finite(own)
+            tensor
+            for _, tensor in samples.tensors_by_key(value, depth=5)
+            if not self._is_finite(tensor)
         ]
 
     def _is_finite(self, tensor: Tensor) -> bool:
@@ -113,7 +122,7 @@ class Tracer:
         return known[2]
 
     def _tag(self, value: object, tag: Tag) -> None:
-        nodes: list[Node] = [own.grad_fn for _, own in samples.tensors_by_key(value, depth=5)]
+        nodes: list[Node] = [tensor.grad_fn for _, tensor in samples.tensors_by_key(value, depth=5)]
         while nodes:
             node = nodes.pop()
             if node is not None and _TAG not in node.metadata and not hasattr(node, 'variable'):
@@ -121,15 +130,15 @@ class Tracer:
                 nodes += [earlier for earlier, _ in node.next_functions]
 
     def _here(self) -> Tag:
-        return Tag(self._open[-1], self._line * (self._open[-1].number == self._focus))
+        return Tag(self._open[-1], self._line if self._open[-1].number == self._focus else 0)
 
     def _on_call(self, frame: FrameType, *_: object) -> Any:
         code = frame.f_code
         is_plumbing = code.co_name.startswith(('__', '<')) or code.co_flags & _SUSPENDS
-        is_own = is_users(code.co_filename)
+        is_user_code = is_users(code.co_filename)
         if code.co_name not in ('__call__', '<lambda>') and is_plumbing:
             return None
-        if not (is_own or code.co_name == 'forward'):
+        if not (is_user_code or code.co_name == 'forward'):
             return None
         arguments = dict(frame.f_locals)
         self._tag(arguments, self._here())
@@ -160,13 +169,14 @@ class Tracer:
         self._tag(values, self._here())
         outer = list(outwards(frame))
         self.sites[self._line] = site_of([(outer[0][0], self._line, outer[0][2]), *outer[1:]])
-        self.bad_line = self.bad_line or self._line * bool(self._bad_in(values))
+        if not self.bad_line and self._bad_in(values):
+            self.bad_line = self._line
         if self._line == self._stop_at:
             self._stop_at = 0
             self._on_line(frame)
 
     def backward(self, total: Tensor) -> tuple[Tag, str] | None:
-        """Runs it. Returns where a parameter's NaN began, and that node's name."""
+        """Run backward, and return where a parameter's NaN began, and that node's name."""
         self._tag(total, Tag(self.root))
         origins: dict[Node, Node] = {}
 
@@ -187,7 +197,7 @@ class Tracer:
         return None if first is None else (first.metadata[_TAG], first.name())
 
     def place_of(self, error: BaseException) -> tuple[str | None, Site]:
-        """The innermost module on an exception's stack, and its line."""
+        """Return the innermost module on an exception's stack, and its line."""
         walked = list(traceback.walk_tb(error.__traceback__))[::-1]
         names = (self._names.get(id(frame.f_locals.get('self'))) for frame, _ in walked)
         stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]

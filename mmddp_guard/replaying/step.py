@@ -23,7 +23,9 @@ INPUT, FORWARD, BACKWARD, EXCEPTION = 'input', 'forward', 'backward', 'exception
 
 
 class Fault(NamedTuple):
-    """Two with the same first three fields are the same fault.
+    """Describes how and where a replayed step fails.
+
+    Two with the same first three fields are the same fault.
 
     Attributes:
         what: the function, the autograd node, or the type of the exception.
@@ -43,7 +45,10 @@ class Fault(NamedTuple):
 
 
 class CapturedStep:
-    """``losses_of`` gets the model and the batch. By default the model is called with it."""
+    """Runs a captured batch through the model.
+
+    ``losses_of`` gets the model and the batch. By default the model is called with the batch.
+    """
 
     def __init__(
         self,
@@ -53,7 +58,9 @@ class CapturedStep:
         losses_of: LossesOf | None,
     ) -> None:
         self._kept, self._model, self._weights, self._losses_of = kept, model, weights, losses_of
-        self._device = next((own.device for own in model.parameters()), torch.device('cpu'))
+        self._device = next(
+            (parameter.device for parameter in model.parameters()), torch.device('cpu')
+        )
         args, self._keywords = kept['batch'], kept['keywords']
         self._is_call = self._keywords is not None
         self.batch, self.gives_a_loss = args, False
@@ -77,7 +84,7 @@ class CapturedStep:
             losses = self._model(*batch) if self._is_call else self._model(batch)
         losses = losses[0] if isinstance(losses, tuple) and losses else losses
         named = losses if isinstance(losses, Mapping) else {TOTAL: losses}
-        tensors = {key: own for key, own in named.items() if TOTAL in str(key)} or named
+        tensors = {key: loss for key, loss in named.items() if TOTAL in str(key)} or named
         is_scalar = isinstance(losses, Tensor) and losses.numel() == 1
         has_key = named is losses and any(TOTAL in str(key) for key in named)
         self.gives_a_loss = is_scalar or has_key or self._losses_of is not None
@@ -85,7 +92,10 @@ class CapturedStep:
         return total if isinstance(total, Tensor) else None
 
     def run(self, indices: Sequence[int] | None = None, **focus: Any) -> Fault | None:
-        """None if the losses and the gradients are finite."""
+        """Run forward and backward, and return the fault, or None if all is finite.
+
+        The losses and the gradients are checked.
+        """
         batch = copy.deepcopy(self.batch if indices is None else self.select(indices))
         batch = files.moved(batch, self._device)
         self._weights.load_into(self._model)
@@ -112,7 +122,7 @@ class CapturedStep:
         return Fault(BACKWARD, call.module, node, call.number, line, tracer.sites.get(line, Site()))
 
     def locate(self, fault: Fault) -> Fault:
-        """Adds the line, from a second run that follows those of the guilty call."""
+        """Return ``fault`` with its line, from a second run that traces the guilty call."""
         again = self.run(focus=fault.call) if fault.call > 0 else None
         return again if again is not None and fault.is_like(again) else fault
 
@@ -131,7 +141,7 @@ class CapturedStep:
             interact(sys._getframe())
 
     def guilty_samples(self, fault: Fault) -> list[int]:
-        """Those that cause it alone, or else a smallest group that does."""
+        """Return the samples that cause ``fault`` alone, or else a smallest group that does."""
 
         def causes_it(indices: list[int]) -> bool:
             # Twice, since BatchNorm may refuse a single sample.
