@@ -22,53 +22,62 @@ _POOLED_STREAMS = 32
 
 
 class Accelerator:
-    """The CPU, on which every call has finished when it returns. A GPU overrides these."""
+    """Stands for the CPU, on which every call has finished when it returns.
+
+    A GPU overrides these methods.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def name(self) -> str:
-        """Ranks on which this differs may round differently."""
+        """Return the hardware's name. Ranks on which it differs may round differently."""
         return f'{platform.machine()}, {torch.get_num_threads()} threads'
 
     def set_device(self) -> None:
-        """For a thread of ours, which would otherwise open a context on GPU 0."""
+        """Select the device in a thread of ours, which would otherwise open a context on GPU 0."""
 
     def stream(self) -> Stream | None:
         return None
 
     def stream_id(self) -> object:
-        """Much cheaper than the stream itself."""
+        """Return the current stream's id, which is much cheaper than the stream itself."""
 
     def all_streams(self) -> list[Stream]:
         return []
 
     def record_event(self, stream: Stream | None = None) -> StreamEvent | None:
-        """It finishes with all that the stream has queued. By default that is the current one."""
+        """Record an event that finishes with all that the stream has queued.
+
+        By default that is the current stream.
+        """
         return None
 
     @contextlib.contextmanager
     def idle_stream(self) -> Iterator[None]:
-        """Copies made in here do not queue up behind a collective that is stuck."""
+        """Switch to an idle stream, so that copies do not queue up behind a stuck collective."""
         yield
 
     def copy_to_host(self, values: Tensor) -> tuple[Tensor, Callable[[], None] | None]:
-        """A tensor that will hold the values, and the call that waits until it does."""
+        """Return a tensor that will hold the values, and the call that waits until it does."""
         return values, None
 
     def random_state(self) -> Tensor | None:
-        """Of the device's own generator. Does not wait for the device."""
+        """Return the state of the device's generator, without waiting for the device."""
         return None
 
     def set_random_state(self, state: Tensor) -> None:
         pass
 
     def cached_bytes(self) -> int:
-        """Memory that torch holds, and that no tensor uses."""
+        """Return how much memory torch holds that no tensor uses."""
         return 0
 
     def has_broken_context(self) -> bool:
-        """After a kernel has failed, every call does. Does not wait for the device."""
+        """Return whether a kernel has failed, after which every call does.
+
+        This does not wait for the device.
+        """
         return False
 
 
@@ -86,7 +95,10 @@ class Cuda(Accelerator):
         return torch._C._cuda_getCurrentStream(self.device.index)
 
     def all_streams(self) -> list[Stream]:
-        """Going round each pool once leaves it as it was."""
+        """Return the default and the pooled streams.
+
+        Going round each pool once leaves it as it was.
+        """
         pooled = [Stream(self.device, rank) for rank in (0, -1) for _ in range(_POOLED_STREAMS)]
         return [torch.cuda.default_stream(self.device), *pooled]
 
@@ -149,12 +161,12 @@ def accelerator_of(device: torch.device) -> Accelerator:
 
 
 def is_on_device(value: object) -> bool:
-    """Whether this is a tensor for which the host runs ahead of the computation."""
+    """Return whether this is a tensor for which the host runs ahead of the computation."""
     return getattr(value, 'is_cuda', False)
 
 
 def which_are_on_device(values: Iterable[object]) -> list[bool]:
-    """``is_on_device``, without Python for each."""
+    """Return ``is_on_device`` of each value, without running Python for each."""
     return list(map(getattr, values, itertools.repeat('is_cuda'), itertools.repeat(False)))
 
 
@@ -163,7 +175,7 @@ def first_gpu() -> torch.device | None:
 
 
 def autocast_dtypes() -> list[str]:
-    """The name of the dtype in which autocast computes just now. Empty if it is off."""
+    """Return the name of the dtype in which autocast computes just now, or none if it is off."""
     if TORCH_VERSION >= (2, 4):
         found = [
             torch.get_autocast_dtype(k) for k in ('cuda', 'cpu') if torch.is_autocast_enabled(k)
@@ -187,13 +199,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_capturing() -> bool:
-    """While a CUDA graph is captured, nothing may wait for the device, or ask about it."""
+    """Return whether a CUDA graph is being captured.
+
+    Meanwhile nothing may wait for the device, or ask about it.
+    """
     ask = getattr(torch.cuda, 'is_current_stream_capturing', bool)
     return torch.cuda.is_initialized() and ask()
 
 
 def device_facts() -> Iterator[tuple[str, str]]:
-    """For a report. Nothing here starts CUDA."""
+    """Yield facts about the GPU for a report. Nothing here starts CUDA."""
     if torch.cuda.is_initialized():
         yield 'GPU', torch.cuda.get_device_name()
         yield 'CUDA', str(torch.version.cuda)
@@ -203,14 +218,14 @@ def device_facts() -> Iterator[tuple[str, str]]:
 
 
 def collective_device() -> torch.device:
-    """Where a tensor must be for the default group to take it."""
+    """Return where a tensor must be for the default group to take it."""
     has_nccl = any(name in str(dist.get_backend()) for name in ('nccl', 'undefined'))
     on_gpu = has_nccl and torch.cuda.is_available()
     return torch.device('cuda', torch.cuda.current_device()) if on_gpu else torch.device('cpu')
 
 
 def backends_of(group: dist.ProcessGroup) -> list[object]:
-    """NCCL's first. Before torch 2.0 a group is its own backend."""
+    """Return the group's backends, NCCL's first. Before torch 2.0 a group is its own backend."""
     found: list[object] = [] if hasattr(group, '_get_backend') else [group]
     for kind in () if found else ('cuda', 'cpu'):
         with contextlib.suppress(RuntimeError):
@@ -219,7 +234,10 @@ def backends_of(group: dist.ProcessGroup) -> list[object]:
 
 
 def has_watchdog(backend: object) -> bool:
-    """At its timeout a watchdog aborts the process, where gloo would raise."""
+    """Return whether the backend has a watchdog.
+
+    At its timeout a watchdog aborts the process, where gloo would raise.
+    """
     return type(backend).__name__ == 'ProcessGroupNCCL'
 
 
@@ -229,7 +247,7 @@ def watchdog_enforces_timeout() -> bool:
 
 
 def watchdog_error() -> str:
-    """The name of what any group's watchdog has found. Old torch aborts at once instead."""
+    """Return the name of what any group's watchdog has found. Old torch aborts at once instead."""
     for backend in _watched_backends():
         name = backend.get_error().name if hasattr(backend, 'get_error') else 'SUCCESS'
         if name != 'SUCCESS':
@@ -238,7 +256,10 @@ def watchdog_error() -> str:
 
 
 def may_have_aborted_collectives() -> bool:
-    """After an abort, the GPU runs what was queued behind a collective, on any data."""
+    """Return whether a watchdog may have aborted a collective.
+
+    After an abort, the GPU runs what was queued behind a collective, on any data.
+    """
     is_untold = any(not hasattr(backend, 'get_error') for backend in _watched_backends())
     outlives_abort = _nccl_setting('ASYNC_ERROR_HANDLING', '') == '2'
     return bool(watchdog_error()) or (is_untold and outlives_abort)
@@ -254,7 +275,10 @@ def _nccl_setting(name: str, default: str) -> str:
 
 
 def nccl_version() -> tuple[int, ...]:
-    """Raises in a build without NCCL. Asking does not make NCCL read its settings."""
+    """Return NCCL's version, or raise in a build without NCCL.
+
+    Asking does not make NCCL read its settings.
+    """
     version = importlib.import_module('torch.cuda.nccl').version()
     if not isinstance(version, int):
         return tuple(version[:3])

@@ -31,10 +31,13 @@ class TooLarge(Exception):
 
 
 def dump(content: object, archive: zipfile.ZipFile, most_bytes: float = float('inf')) -> None:
-    """What cannot be stored, such as a function, becomes None. Launches no kernel."""
+    """Write ``content`` to the archive, without launching a kernel.
+
+    What cannot be stored, such as a function, becomes None.
+    """
     tensors: dict[int, tuple[int, Tensor]] = {}
     tree = _encoded(content, tensors, _DEEPEST)
-    size = sum(own.numel() * own.element_size() for _, own in tensors.values())
+    size = sum(tensor.numel() * tensor.element_size() for _, tensor in tensors.values())
     if size > most_bytes:
         raise TooLarge(f'{size / 2**30:.1f} GiB, and the limit is {most_bytes / 2**30:g} GiB')
     archive.writestr(_CONTENT, json.dumps(tree))
@@ -89,7 +92,10 @@ def _holds_data(kind: type) -> bool:
 
 
 def load(archive: zipfile.ZipFile) -> Any:
-    """On the CPU. Damage raises ``zipfile.BadZipFile``, or one of ``codec.MALFORMED``."""
+    """Read an archive's content onto the CPU.
+
+    Damage raises ``zipfile.BadZipFile``, or one of ``codec.MALFORMED``.
+    """
     return _decoded(json.loads(archive.read(_CONTENT)), archive)
 
 
@@ -107,7 +113,9 @@ def _decoded(tree: object, archive: zipfile.ZipFile) -> Any:
         return {_decoded(key, archive): _decoded(part, archive) for key, part in parts}
     if tag == 'object':
         return _object(parts[0], parts[1], _decoded(parts[2], archive))
-    return {'list': list, 'tuple': tuple, 'set': set}[tag](_decoded(own, archive) for own in parts)
+    return {'list': list, 'tuple': tuple, 'set': set}[tag](
+        _decoded(part, archive) for part in parts
+    )
 
 
 def _tensor(archive: zipfile.ZipFile, number: int, dtype: str, shape: list[int]) -> Tensor:
@@ -120,7 +128,10 @@ def _tensor(archive: zipfile.ZipFile, number: int, dtype: str, shape: list[int])
 
 
 def _object(module: str, name: str, attributes: dict[str, object]) -> object:
-    """Imports nothing and calls no constructor. Any other class becomes a plain namespace."""
+    """Rebuild a named tuple or a data object, without an import or a call of its constructor.
+
+    Any other class becomes a plain namespace.
+    """
     kind: Any = sys.modules.get(module)
     for part in name.split('.'):
         kind = getattr(kind, '__dict__', {}).get(part)

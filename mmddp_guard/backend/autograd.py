@@ -25,7 +25,9 @@ _WITHOUT_ALIASES = frozenset(['torch', 'sympy', 'scipy', 'numpy', 'matplotlib', 
 
 
 def rebind_function_aliases(patches: Patches, model: nn.Module) -> None:
-    """A name bound earlier, as in ``all_reduce = AllReduce.apply``, goes past our patch of it.
+    """Bind the aliases of autograd functions' ``apply`` anew.
+
+    A name bound earlier, as in ``all_reduce = AllReduce.apply``, goes past our patch of it.
 
     So those in modules' globals, and on the model's parts and their classes, are bound anew.
     """
@@ -68,14 +70,14 @@ def outside_inference_mode() -> Any:
 
 
 def root_node(root: Tensor) -> Node | None:
-    """The node at which backward starts, for a tensor or a ``GradientEdge``."""
+    """Return the node at which backward starts, for a tensor or a ``GradientEdge``."""
     if not isinstance(root, Tensor):
         return root.node
     return accumulator(root) if root.is_leaf and root.requires_grad else root.grad_fn
 
 
 def accumulator(leaf: Tensor) -> Node:
-    """The node that writes a leaf's ``.grad``. DDP's reducer hooks on to it."""
+    """Return the node that writes a leaf's ``.grad``. DDP's reducer hooks on to it."""
     with torch.enable_grad(), requiring_grad([leaf]):
         view: Any = leaf.expand_as(leaf)
         return view.grad_fn.next_functions[0][0]
@@ -111,7 +113,10 @@ def tensor_hooks_off(leaves: Sequence[Tensor]) -> Iterator[None]:
 
 
 def nodes_behind(roots: Iterable[Tensor]) -> set[Node]:
-    """The nodes that a backward from these tensors runs. A reentrant checkpoint is one node."""
+    """Return the nodes that a backward from these tensors runs.
+
+    A reentrant checkpoint is one node.
+    """
     seen: set[Node] = {root_node(root) for root in roots} - {None}
     stack = list(seen)
     while stack:
@@ -123,13 +128,16 @@ def nodes_behind(roots: Iterable[Tensor]) -> set[Node]:
 
 
 def is_placeholder(nodes: Iterable[Node]) -> bool:
-    """Whether a graph grows from bare scalars alone, like ``tensor(0., requires_grad=True)``."""
+    """Return whether a graph's only leaves are bare scalars.
+
+    One example is ``tensor(0., requires_grad=True)``.
+    """
     leaves = (node.variable for node in nodes if type(node).__name__ == 'AccumulateGrad')
     return all(leaf.numel() == 1 and not isinstance(leaf, nn.Parameter) for leaf in leaves)
 
 
 def scaler_types() -> list[type]:
-    """Subclasses, such as FSDP's, override some of the methods."""
+    """Return ``GradScaler`` and its subclasses, such as FSDP's, which override some methods."""
     kinds = [getattr(getattr(torch, 'amp', None), 'GradScaler', torch.cuda.amp.GradScaler)]
     for kind in kinds:
         kinds += [sub for sub in kind.__subclasses__() if sub not in kinds]
@@ -137,7 +145,7 @@ def scaler_types() -> list[type]:
 
 
 def scale_marks(scaler: Any) -> tuple[float, ...]:
-    """All that decides a scaler's course and that the host knows without waiting for the GPU."""
+    """Return all that decides a scaler's course and is known without waiting for the GPU."""
     if scaler is None:
         return ()
     marks = (scaler._init_growth_tracker, scaler._growth_interval, scaler._growth_factor)
@@ -145,7 +153,10 @@ def scale_marks(scaler: Any) -> tuple[float, ...]:
 
 
 def first_scale(scaler: Any) -> float | None:
-    """What it was made or loaded with. On the CPU, reading the present one costs nothing."""
+    """Return the scale that the scaler was made or loaded with.
+
+    On the CPU this is the present scale, which costs nothing to read.
+    """
     if scaler is None:
         return None
     is_at_hand = scaler._scale is not None and not is_on_device(scaler._scale)
@@ -153,7 +164,10 @@ def first_scale(scaler: Any) -> float | None:
 
 
 def overflow_of(scaler: GradScaler, optimizers: Sequence[Optimizer]) -> Tensor | None:
-    """Before ``update()``: 1 if the scaler found these optimizers' gradients not finite, else 0."""
+    """Return 1 if the scaler found these optimizers' gradients not finite, else 0.
+
+    Call it before ``update()``.
+    """
     states = getattr(scaler, '_per_optimizer_states', {})
     found = [
         flag

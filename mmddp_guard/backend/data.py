@@ -17,12 +17,15 @@ _ITERATING = ('list', 'tuple', 'set', 'sorted', 'iter', 'next', 'sum')
 
 
 def is_before_first_batch(iterator: Any) -> bool:
-    """With persistent workers, one iterator serves every epoch."""
+    """Return whether the iterator has yielded no batch in this epoch.
+
+    With persistent workers, one iterator serves every epoch.
+    """
     return not iterator._num_yielded
 
 
 def loader_parts(iterator: Any) -> tuple[object, int, object]:
-    """The sampler of single samples, the number of batches or -1, and the data set."""
+    """Return the sampler of single samples, the number of batches or -1, and the data set."""
     samplers = [iterator._index_sampler]
     while hasattr(samplers[-1], 'sampler'):
         samplers.append(samplers[-1].sampler)
@@ -36,11 +39,14 @@ def loader_parts(iterator: Any) -> tuple[object, int, object]:
 
 
 def _has_plain_length(sized: object) -> bool:
-    """A ``__len__`` that iterates, or calls a method, may draw random numbers or never end."""
+    """Return whether ``len()`` is safe to call on this object.
+
+    A ``__len__`` that iterates, or calls a method, may draw random numbers or never end.
+    """
     code = getattr(type(sized).__len__, '__code__', None)  # type: ignore[attr-defined]
     if code is None:
         return True
-    has_loop = any(own.opname == 'GET_ITER' for own in dis.get_instructions(code))
+    has_loop = any(instruction.opname == 'GET_ITER' for instruction in dis.get_instructions(code))
     calls = (
         name in _ITERATING or callable(getattr(type(sized), name, 0)) for name in code.co_names
     )

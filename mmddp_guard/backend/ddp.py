@@ -31,7 +31,7 @@ _ended_joins: dict[int, object] = {}  # by identity, as equal ones may be in use
 
 
 def twin_of_new(ddp: DistributedDataParallel) -> DistributedDataParallel:
-    """A second object with the same state, which does not keep the first alive."""
+    """Return a second object with the same state, which does not keep the first alive."""
     twin = object.__new__(type(ddp))
     object.__setattr__(twin, '__dict__', vars(ddp))
     _reduced_at_wrap[twin] = {id(p) for p in ddp.module.parameters() if p.requires_grad}
@@ -39,7 +39,10 @@ def twin_of_new(ddp: DistributedDataParallel) -> DistributedDataParallel:
 
 
 def ddp_parts(ddp: DistributedDataParallel) -> list[DistributedDataParallel]:
-    """Those that have a reducer. MMEngine's separate-module wrapper leaves that to submodules."""
+    """Return the DDP modules that have a reducer.
+
+    MMEngine's separate-module wrapper leaves that to submodules.
+    """
     if 'reducer' in vars(ddp):
         return [ddp]
     inner = (part for part in ddp.modules() if isinstance(part, DistributedDataParallel))
@@ -47,7 +50,10 @@ def ddp_parts(ddp: DistributedDataParallel) -> list[DistributedDataParallel]:
 
 
 def forward_arguments() -> Arguments | None:
-    """Of the DDP forward that runs. Wrapping ``forward`` would change what the compiler sees."""
+    """Return the arguments of the DDP forward that runs.
+
+    Wrapping ``forward`` would change what the compiler sees.
+    """
     frame: Any = sys._getframe(1)
     for _ in range(_DEEPEST_FORWARD):
         if frame is None:
@@ -61,7 +67,7 @@ def forward_arguments() -> Arguments | None:
 
 
 def is_reduced(ddp: DistributedDataParallel, name: str, parameter: Tensor) -> bool:
-    """Whether DDP's reducer waits for this parameter.
+    """Return whether DDP's reducer waits for this parameter.
 
     ``requires_grad`` may have changed since the wrap, and the reducer has no public list. But
     it keeps its parameters' accumulators alive, whereas others are made anew on each request.
@@ -84,7 +90,7 @@ def prepare_for_backward(ddp: DistributedDataParallel, outputs: list[Tensor]) ->
 
 @runs_the_jobs_code
 def rebuild_buckets(ddp: DistributedDataParallel) -> None:
-    """Do what DDP's forward does between two reductions. A collective."""
+    """Rebuild the buckets, as DDP's forward does between two reductions. This is a collective."""
     ddp.reducer._rebuild_buckets()
 
 
@@ -102,17 +108,20 @@ def synced_buffers(ddp: DistributedDataParallel) -> list[Tensor]:
 
 
 def sync_buffers(ddp: Any) -> None:
-    """Do what DDP's forward does first. A collective."""
+    """Broadcast the buffers, as DDP's forward does first. This is a collective."""
     (ddp._sync_buffers if hasattr(ddp, '_sync_buffers') else ddp._sync_params)()
 
 
 def sync_buffers_next_time(ddp: DistributedDataParallel) -> None:
-    """A forward that fails leaves this as it was, and one under ``no_sync`` turns it off."""
+    """Make DDP's next forward broadcast the buffers.
+
+    A forward that fails leaves this as it was, and one under ``no_sync`` turns it off.
+    """
     ddp.require_forward_param_sync = True
 
 
 def is_joining(model: nn.Module) -> bool:
-    """Whether ``join()`` lets ranks leave the loop while others train on."""
+    """Return whether ``join()`` lets ranks leave the loop while others train on."""
     attributes = vars(model)
     if '_join_config' in attributes:  # from torch 1.10
         config = attributes['_join_config']
@@ -123,7 +132,7 @@ def is_joining(model: nn.Module) -> bool:
 
 
 def reducer_mode(ddp: DistributedDataParallel) -> str | None:
-    """The name of a DDP feature in use under which the reducer plays by other rules."""
+    """Return the name of a DDP feature in use under which the reducer plays by other rules."""
     attributes = vars(ddp if 'reducer' in vars(ddp) else (*ddp_parts(ddp), ddp)[0])
     if is_joining(ddp):
         return 'join()'
@@ -153,7 +162,7 @@ def has_comm_hook_with_state(ddp: DistributedDataParallel) -> bool:
 
 
 def comm_hooks(ddp: DistributedDataParallel) -> list[object]:
-    """Torch lists them from 2.0."""
+    """Return DDP's communication hooks, which torch lists from 2.0."""
     return [hook for hook, _ in _comm_hooks(ddp)]
 
 
@@ -162,7 +171,10 @@ def _comm_hooks(ddp: DistributedDataParallel) -> list[Any]:
 
 
 def has_unfinished_reduction(ddp: DistributedDataParallel) -> bool:
-    """What the next forward would raise for. Old torch tells no sooner."""
+    """Return whether a reduction is unfinished, for which the next forward would raise.
+
+    Old torch tells no sooner.
+    """
     try:
         getattr(vars(ddp).get('reducer'), '_check_reducer_finalized', bool)()
     except RuntimeError:
@@ -171,7 +183,7 @@ def has_unfinished_reduction(ddp: DistributedDataParallel) -> bool:
 
 
 def note_end_of_join(join: Any) -> None:
-    """torch leaves its mark on the model when ``join()`` ends."""
+    """Remember that ``join()`` has ended, since torch leaves its mark on the model."""
     for model in join._joinables:
         _ended_joins[id(vars(model)['_join_config'])] = vars(model)['_join_config']
     while len(_ended_joins) > 64:
@@ -179,7 +191,7 @@ def note_end_of_join(join: Any) -> None:
 
 
 def is_compiled(target: object) -> bool:
-    """Whether this module, its ``forward``, or this function came from ``torch.compile``."""
+    """Return whether this module, its ``forward``, or this function came from ``torch.compile``."""
     attributes = getattr(target, '__dict__', {})
     return (
         '_torchdynamo_orig_callable' in attributes
@@ -200,7 +212,10 @@ def never_compiled(function: Callable[..., _T]) -> Callable[..., _T]:
 
 
 def hide_from_compiler() -> None:
-    """Around a graph break, torch.compile would otherwise compile our frames as the user's."""
+    """Make torch.compile skip the guard's files.
+
+    Around a graph break, it would otherwise compile our frames as the user's.
+    """
     for name in ('trace_rules', 'skipfiles'):
         when_imported(f'torch._dynamo.{name}', _skip_our_files)
 
@@ -224,7 +239,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def obstacle_to_repair(model: nn.Module) -> str | None:
-    """What keeps gradient repair from working on this distributed model, if anything."""
+    """Return what keeps gradient repair from working on this distributed model, if anything."""
     model = uncompiled(model)
     if fsdp_units(model):
         return None

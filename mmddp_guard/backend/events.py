@@ -30,7 +30,7 @@ _Result = TypeVar('_Result')
 
 
 class Order(enum.IntEnum):
-    """Who sees a call first. Among equals, the later subscriber does."""
+    """Says who sees a call first. Among equals, the later subscriber does."""
 
     DEFERRED_REDUCTION = 0  # completed before anything can look at its gradients
     HOST = 1  # may begin or end a step, or cancel a loss parser's collective
@@ -40,7 +40,7 @@ class Order(enum.IntEnum):
 
 
 class Event(Generic[_Call, _Result]):
-    """A call that subscribers can watch, change or replace.
+    """Stands for a call that subscribers can watch, change or replace.
 
     A handler gets ``(proceed, call)``. ``proceed(call)`` runs the later handlers, and then torch.
     """
@@ -60,13 +60,15 @@ class Event(Generic[_Call, _Result]):
         order: Order,
         handler: Callable[[Callable[[_Call], _Result], _Call], _Result],
     ) -> None:
-        """Until ``patches`` are undone."""
+        """Pass each call to ``handler`` until ``patches`` are undone."""
         entry = order, handler
         self._set([*self._subscribers, entry])
-        patches.on_undo(lambda: self._set([own for own in self._subscribers if own is not entry]))
+        patches.on_undo(
+            lambda: self._set([other for other in self._subscribers if other is not entry])
+        )
 
     def listen(self, patches: Patches, order: Order, listener: Callable[[_Call], object]) -> None:
-        """For a subscriber that only acts before the call."""
+        """Subscribe a listener that only acts before the call."""
 
         def handler(proceed: Callable[[_Call], _Result], call: _Call) -> _Result:
             listener(call)
@@ -93,7 +95,7 @@ class Event(Generic[_Call, _Result]):
 
 
 class TorchCall(NamedTuple):
-    """A call of one of torch's functions. For a method, ``args[0]`` is ``self``."""
+    """Describes a call of one of torch's functions. For a method, ``args[0]`` is ``self``."""
 
     name: str
     args: tuple[Any, ...]
@@ -117,7 +119,10 @@ Proceed = Callable[[TorchCall], Any]  # what torch returns differs by function a
 
 
 def _emitter(event: Event[TorchCall, object], name: str) -> Callable[..., object]:
-    """This runs twice for each collective, so the chain of handlers is built only once."""
+    """Return the wrapper that emits ``event`` for a function of torch.
+
+    This runs twice for each collective, so the chain of handlers is built only once.
+    """
     new, chains = tuple.__new__, event.chains
 
     def emit(*given: Any, **kwargs: object) -> object:  # any keyword may be the caller's
@@ -133,7 +138,10 @@ def _emitter(event: Event[TorchCall, object], name: str) -> Callable[..., object
 def _seam(
     targets: Callable[[], Iterable[tuple[object, str]]], is_called_by_compiled_code: bool = False
 ) -> Event[TorchCall, object]:
-    """``targets`` gives owners and names. Those that this version of torch lacks are left out."""
+    """Return an event for the calls of some of torch's functions.
+
+    ``targets`` gives owners and names. Those that this version of torch lacks are left out.
+    """
 
     def patch(patches: Patches, event: Event[TorchCall, object]) -> None:
         for owner, name in targets():
@@ -168,7 +176,7 @@ class _EngineProxy:
 
 
 def _patch_engine(patches: Patches, event: Event[Backward, None]) -> None:
-    """Patching the engine also catches callers that imported ``backward`` by name."""
+    """Patch the autograd engine, which also catches callers that imported ``backward`` by name."""
     variable = torch.autograd.Variable
     patches.set(variable, '_execution_engine', _EngineProxy(variable._execution_engine, event))
 
@@ -178,7 +186,7 @@ def _patch_grad(patches: Patches, event: Event[Tensor, object]) -> None:
 
     def accessor(action: str) -> Callable[..., object]:
         run = getattr(inherited, action)
-        return lambda parameter, *value: event.emit(parameter, lambda own: run(own, *value))
+        return lambda parameter, *value: event.emit(parameter, lambda tensor: run(tensor, *value))
 
     patches.set(
         nn.Parameter,
@@ -205,7 +213,10 @@ def _patch_group_creation(patches: Patches, event: Event[NewGroup, Any]) -> None
 
 
 def _patch_shutdown(patches: Patches, event: Event[None, object]) -> None:
-    """The patch lies under ``destroy_process_group``, which programs import by name."""
+    """Emit ``event`` when the default group is shut down.
+
+    The patch lies under ``destroy_process_group``, which programs import by name.
+    """
 
     def shut_down(original: Original, *args: object, **kwargs: object) -> object:
         for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -240,7 +251,7 @@ def _fsdp_unit() -> object:
 
 
 class TorchEvents:
-    """The seams, in the order in which a job passes them."""
+    """Lists the seams, in the order in which a job passes them."""
 
     # Setting up.
     new_group: Event[NewGroup, object] = Event(_patch_group_creation)  # before any first barrier

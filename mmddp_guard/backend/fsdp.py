@@ -16,12 +16,14 @@ FsdpUnit = Any  # the parameters of one call of fully_shard, which are gathered 
 
 
 def fsdp_class(module: str, name: str) -> object:
-    """None unless the program has imported FSDP2."""
+    """Return a class of FSDP2 by name, or None unless the program has imported FSDP2."""
     return getattr(sys.modules.get(f'{FSDP_PACKAGE}.{module}'), name, None)
 
 
 def fsdp_units(model: object) -> dict[FsdpUnit, str]:
-    """With their names in ``named_modules()``. Empty unless the model itself is sharded.
+    """Return the model's FSDP units, with their names in ``named_modules()``.
+
+    The result is empty unless the model itself is sharded.
 
     Also empty if its mesh lacks some ranks, which may have another model, as in a pipeline.
     """
@@ -39,30 +41,33 @@ def fsdp_units(model: object) -> dict[FsdpUnit, str]:
 
 
 def starting_fsdp_root(state: Any) -> nn.Module | None:
-    """Before a unit's forward: its module, if that is the outermost."""
+    """Return the module of a unit whose forward is about to run, if that is the outermost."""
     is_outermost = state._is_root is not False and state._state_ctx.iter_forward_root is None
     return state._modules[0] if is_outermost else None
 
 
 def unit_gradients(unit: FsdpUnit) -> dict[int, bool]:
-    """Before its reduce-scatter: by index, whether each trained parameter has a gradient."""
+    """Return, by index, whether each trained parameter has a gradient before the reduce-scatter."""
     if not unit.reduce_grads or getattr(unit, 'reduce_scatter_unused_params', False):
         return {}
     return {
-        index: own.unsharded_accumulated_grad is not None or own.unsharded_param.grad is not None
-        for index, own in enumerate(unit.fsdp_params)
-        if hasattr(own, '_unsharded_param') and own.sharded_param.requires_grad
+        index: parameter.unsharded_accumulated_grad is not None
+        or parameter.unsharded_param.grad is not None
+        for index, parameter in enumerate(unit.fsdp_params)
+        if hasattr(parameter, '_unsharded_param') and parameter.sharded_param.requires_grad
     }
 
 
 def give_zero_gradient(unit: FsdpUnit, index: int) -> None:
-    own = unit.fsdp_params[index]
+    parameter = unit.fsdp_params[index]
     sums = (other.unsharded_accumulated_grad for other in unit.fsdp_params)
     dtype = next((total.dtype for total in sums if total is not None), None)
     if dtype is None:
-        own.unsharded_param.grad = torch.zeros_like(own.unsharded_param)
+        parameter.unsharded_param.grad = torch.zeros_like(parameter.unsharded_param)
     else:  # all of a unit's gradients must have one dtype
-        own.unsharded_accumulated_grad = torch.zeros_like(own.unsharded_param, dtype=dtype)
+        parameter.unsharded_accumulated_grad = torch.zeros_like(
+            parameter.unsharded_param, dtype=dtype
+        )
 
 
 def unit_parameter_name(unit: FsdpUnit, index: int) -> str:
@@ -74,17 +79,20 @@ def can_reset_fsdp(root: object) -> bool:
 
 
 def reset_fsdp(root: Any, units: Sequence[FsdpUnit]) -> None:
-    """After a step that failed half-way. torch's own reset keeps the unsharded gradients."""
-    for own in (own for unit in units for own in unit.fsdp_params):
-        own.unsharded_accumulated_grad = None
-        if hasattr(own, '_unsharded_param'):
-            own.unsharded_param.grad = None
+    """Reset FSDP after a step that failed half-way.
+
+    torch's own reset keeps the unsharded gradients.
+    """
+    for parameter in (parameter for unit in units for parameter in unit.fsdp_params):
+        parameter.unsharded_accumulated_grad = None
+        if hasattr(parameter, '_unsharded_param'):
+            parameter.unsharded_param.grad = None
     if can_reset_fsdp(root) and root._get_fsdp_state()._is_root:  # known from its first forward
         root.reset_iter_state()
 
 
 def local_part(tensor: Any) -> Tensor:
-    """This rank's shard of a ``DTensor``."""
+    """Return this rank's shard of a ``DTensor``."""
     return getattr(tensor, '_local_tensor', tensor)  # type: ignore[no-any-return]
 
 
@@ -93,7 +101,7 @@ def is_zero(optimizer: object) -> bool:
 
 
 def is_inside_zero_constructor(optimizer: object) -> bool:
-    """Whether ZeRO is making this optimizer, for its shard."""
+    """Return whether ZeRO is making this optimizer, for its shard."""
     codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return not is_zero(optimizer) and any(c.co_name == '_init_local_optimizer' for c in codes)
 

@@ -32,14 +32,14 @@ _may_be_traced = getattr(getattr(torch, 'compiler', None), 'is_dynamo_compiling'
 
 
 def default_group() -> Any:
-    """The job's process group, or None in a single process."""
+    """Return the job's process group, or None in a single process."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
     return dist.distributed_c10d._get_default_group()
 
 
 def group_of(model: object) -> dist.ProcessGroup | None:
-    """DDP's group, or else the job's."""
+    """Return DDP's group, or else the job's."""
     is_ddp = isinstance(model, torch.nn.parallel.DistributedDataParallel)
     group: dist.ProcessGroup | None = vars(model).get('process_group') if is_ddp else None
     return default_group() if group is None else group
@@ -54,33 +54,33 @@ def default_store() -> Any:
 
 
 def store_host(store: object) -> str | None:
-    """The host name that a TCP store was reached by, where torch tells it."""
+    """Return the host name that a TCP store was reached by, where torch tells it."""
     while hasattr(store, 'underlying_store'):
         store = store.underlying_store
     return getattr(store, 'host', None)
 
 
 def group_ranks(group: ProcessGroup) -> tuple[int, ...]:
-    """The global ranks in a group, sorted. Empty for a group made behind torch's back."""
+    """Return a group's global ranks, sorted, or none for a group made behind torch's back."""
     if group is default_group():
         return tuple(range(dist.get_world_size()))
     return tuple(sorted(ranks_in_order(group)))
 
 
 def communication_methods() -> list[str]:
-    """The methods of ``ProcessGroup`` behind the functions of ``torch.distributed``."""
+    """Return the methods of ``ProcessGroup`` behind the functions of ``torch.distributed``."""
     others = (*POINT_TO_POINT, MONITORED_BARRIER)
     return [name for name in vars(dist.ProcessGroup) if _COLLECTIVE.match(name) or name in others]
 
 
 def ranks_in_order(group: ProcessGroup) -> tuple[int, ...]:
-    """The global rank of each rank in a group. Empty for a group made behind torch's back."""
+    """Return a group's global ranks in its order, or none if it was made behind torch's back."""
     places = dist.distributed_c10d._pg_group_ranks.get(group, {})
     return tuple(sorted(places, key=places.__getitem__))
 
 
 def group_name(group: ProcessGroup) -> str:
-    """The same on all its members."""
+    """Return the group's name, which is the same on all its members."""
     return str(dist.distributed_c10d._pg_names.get(group))
 
 
@@ -103,7 +103,9 @@ def pretend_two_ranks(patches: Patches) -> None:
 
 
 def meets_stale_keys() -> bool:
-    """Restarted ranks find their dead predecessors' addresses in recent torchrun's store, and hang.
+    """Return whether this is a restart of a job on one node.
+
+    Restarted ranks find their dead predecessors' addresses in recent torchrun's store, and hang.
 
     Only on one node do all ranks count the same number of restarts.
     """
@@ -113,7 +115,7 @@ def meets_stale_keys() -> bool:
 
 
 def launch_count(group: Any) -> int | None:
-    """torch's own count of a group's collectives, with those launched from C++."""
+    """Return torch's own count of a group's collectives, with those launched from C++."""
     if _may_be_traced() and 'torch._dynamo' in sys.modules:  # it fails if it traces this call
         _uncompiled[:] = _uncompiled or [never_compiled(_launch_count)]
         return _uncompiled[0](group)
@@ -131,12 +133,15 @@ def _launch_count(group: Any) -> int | None:
 
 
 def work_type() -> object:
-    """The class of what a collective returns."""
+    """Return the class of what a collective returns."""
     return getattr(torch._C, '_distributed_c10d', dist).Work
 
 
 def reduce_operator(settings: Sequence[Any]) -> str:
-    """From the arguments after the tensors: an options object, or the values themselves."""
+    """Return the name of the reduce operator, from the arguments after the tensors.
+
+    Those are an options object, or the values themselves.
+    """
     for setting in settings:
         chosen = getattr(setting, 'reduceOp', setting)
         chosen = getattr(chosen, 'op', chosen)
@@ -152,7 +157,7 @@ def _operator_names(kind: type) -> dict[int, str]:
 
 
 def root_of(settings: Sequence[object]) -> int | None:
-    """The root's or the peer's rank within the group."""
+    """Return the root's or the peer's rank within the group."""
     root = getattr(settings[0], 'rootRank', settings[0]) if settings else None
     return root if isinstance(root, int) else None
 
@@ -162,7 +167,10 @@ def tag_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
 
 
 def caller_asked_for_async() -> bool:
-    """The group's methods are always asynchronous. It is torch's function that waits or not."""
+    """Return whether the caller asked for an asynchronous collective.
+
+    The group's methods are always asynchronous. It is torch's function that waits or not.
+    """
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_globals.get('__name__', '').startswith('mmddp_guard.'):
         frame = frame.f_back
@@ -170,7 +178,10 @@ def caller_asked_for_async() -> bool:
 
 
 class Timeout(NamedTuple):
-    """``aborts``: at the timeout torch ends the process, where gloo would raise."""
+    """Describes a group's timeout.
+
+    ``aborts``: at the timeout torch ends the process, where gloo would raise.
+    """
 
     seconds: float
     aborts: bool
@@ -184,19 +195,25 @@ _lock = threading.RLock()
 
 
 def note_creation_timeout(group: ProcessGroup, timeout: timedelta) -> None:
-    """By identity, since a user who writes out the default's value has set a timeout."""
+    """Remember the timeout that a group was created with, and whether it is the default.
+
+    That is told by identity, since a user who writes out the default's value has set a timeout.
+    """
     names = ('default_pg_timeout', 'default_pg_nccl_timeout')
     is_default = any(timeout is getattr(dist.distributed_c10d, name, None) for name in names)
     _created[group] = timeout, is_default
 
 
 def note_framework_default(group: ProcessGroup, seconds: float) -> None:
-    """A framework passes this timeout unless its user sets another."""
+    """Treat this timeout as a default, since a framework passes it unless its user sets another."""
     _created[group] = timedelta(seconds=seconds), True
 
 
 def group_timeout(group: ProcessGroup | None) -> Timeout | None:
-    """As it is without the guard. None if torch would wait for good, or does not tell."""
+    """Return the group's timeout as it is without the guard.
+
+    It is None if torch would wait for good, or does not tell.
+    """
     if group is None or group not in dist.distributed_c10d._pg_map:
         return None
     if group in _extended:
@@ -231,7 +248,10 @@ def is_timeout_extended(group: ProcessGroup | None) -> bool:
 
 
 def restore_timeouts() -> None:
-    """Any thread may call this. A timeout that the user has set since is kept."""
+    """Put the extended timeouts back.
+
+    Any thread may call this. A timeout that the user has set since is kept.
+    """
     with _lock:
         while _extended:
             group, timeout = _extended.popitem()
@@ -256,7 +276,10 @@ def _default_of(group: ProcessGroup) -> object:
 
 
 def _can_set(group: ProcessGroup, backend: object) -> bool:
-    """NCCL reads its options at each launch. Gloo copies them once, so it needs a setter."""
+    """Return whether the backend's timeout can be changed.
+
+    NCCL reads its options at each launch. Gloo copies them once, so it needs a setter.
+    """
     is_gloo = type(backend).__name__ == 'ProcessGroupGloo'
     has_setter = hasattr(group, 'set_timeout') and hasattr(backend, '_set_default_timeout')
     return _timeout_of(backend) is not None and (has_watchdog(backend) or (is_gloo and has_setter))

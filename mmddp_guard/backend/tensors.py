@@ -24,7 +24,10 @@ UNDEFINED_MEANS_UNUSED = TORCH_VERSION >= (1, 10)
 
 
 def has_own_data(tensor: Any) -> bool:
-    """False for None, a lazy layer's placeholder, a meta or sparse tensor, and a shard."""
+    """Return whether this is a plain, dense tensor with memory.
+
+    It is False for None, a lazy layer's placeholder, a meta or sparse tensor, and a shard.
+    """
     is_plain = type(tensor) in (Tensor, nn.Parameter)
     return (
         is_plain
@@ -35,7 +38,10 @@ def has_own_data(tensor: Any) -> bool:
 
 
 def finite_flag(batch: Sequence[Tensor]) -> Tensor:
-    """For tensors of one device and dtype. Does not wait for the device."""
+    """Return a flag that says whether tensors of one device and dtype are all finite.
+
+    This does not wait for the device.
+    """
     on_device, is_wide = is_on_device(batch[0]), batch[0].element_size() >= 4
     if on_device and TORCH_VERSION >= (2, 3):  # one kernel
         return torch.stack(torch._foreach_norm(list(batch), math.inf)).max() < math.inf
@@ -43,12 +49,14 @@ def finite_flag(batch: Sequence[Tensor]) -> Tensor:
         flag = torch.stack(torch._foreach_norm(list(batch))).max() < math.inf
         if flag:  # the quickest way on the CPU, but a norm can overflow
             return flag
-    wide = (own if on_device or is_wide else own.float() for own in batch)  # old torch needs that
-    return is_finite(torch.stack([end for own in wide for end in (own.min(), own.max())]))
+    wide = (
+        tensor if on_device or is_wide else tensor.float() for tensor in batch
+    )  # old torch needs that
+    return is_finite(torch.stack([end for tensor in wide for end in (tensor.min(), tensor.max())]))
 
 
 def is_finite(values: Tensor) -> Tensor:
-    """For all of a few values, with fewer kernels than ``isfinite``."""
+    """Return whether a few values are all finite, with fewer kernels than ``isfinite``."""
     return ((values * 0).sum() if values.dim() else values * 0) == 0
 
 
@@ -58,7 +66,7 @@ _version_of, _gradient_of, _requires_grad = map(
 
 
 def parameters_in(groups: Iterable[Mapping[str, object]]) -> list[Tensor]:
-    """Of an optimizer's ``param_groups``."""
+    """Return the parameters in an optimizer's ``param_groups``."""
     return list(itertools.chain.from_iterable(map(operator.itemgetter('params'), groups)))
 
 
@@ -68,7 +76,7 @@ def with_gradient(parameters: Sequence[Tensor]) -> Iterator[Tensor]:
 
 
 def plain_tensors(values: Iterable[object]) -> list[Tensor]:
-    """Without None, and without subclasses such as a ``DTensor``."""
+    """Return the tensors among the values, without None or subclasses such as a ``DTensor``."""
     given: list[Any] = list(values)
     return list(
         itertools.compress(given, map(operator.is_, map(type, given), itertools.repeat(Tensor)))
@@ -76,7 +84,10 @@ def plain_tensors(values: Iterable[object]) -> list[Tensor]:
 
 
 def edit_marks(tensors: Collection[Tensor]) -> list[tuple[int, int]]:
-    """Each changes when its tensor is edited, unless that is done in place through ``.data``."""
+    """Return a mark for each tensor.
+
+    Each changes when its tensor is edited, unless that is done in place through ``.data``.
+    """
     if {nn.Parameter}.issuperset(map(type, tensors)):
         with contextlib.suppress(RuntimeError):  # this runs on every step, so it stays in C
             return list(zip(map(_version_of, tensors), map(Tensor.data_ptr, tensors)))
@@ -88,7 +99,10 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
 
 
 def edit_state_dict(module: nn.Module, hook: Callable[..., None]) -> Callable[[], None]:
-    """Until the result is called. OpenMMLab's own ``get_state_dict`` runs such hooks too."""
+    """Run ``hook`` on the module's state dict until the result is called.
+
+    OpenMMLab's own ``get_state_dict`` runs such hooks too.
+    """
     return module._register_state_dict_hook(hook).remove  # type: ignore[no-any-return]
 
 
@@ -97,20 +111,20 @@ def has_step_pre_hooks(optimizer: Optimizer) -> bool:
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Before or after ``step``, of its own or of all optimizers."""
+    """Return whether hooks run before or after ``step``, of this or of all optimizers."""
     module = vars(sys.modules[Optimizer.__module__])
     tables = [vars(optimizer).get(f'_optimizer_step_{when}_hooks') for when in ('pre', 'post')]
     return any([*tables, *(module.get(f'_global_optimizer_{w}_hooks') for w in ('pre', 'post'))])
 
 
 def copies_of(originals: list[Tensor]) -> list[Tensor]:
-    """Of one device and dtype, with a few kernels for all."""
+    """Return copies of tensors of one device and dtype, with a few kernels for all."""
     with torch.no_grad():
         return list(torch._foreach_mul(originals, 1))
 
 
 def norms(originals: Sequence[Tensor]) -> list[Tensor]:
-    """With one kernel for all. Empty where torch cannot do that."""
+    """Return the tensors' norms with one kernel for all, or none where torch cannot do that."""
     is_one_device = len(set(map(operator.attrgetter('device'), originals))) == 1
     if TORCH_VERSION < (2, 3) or not (
         is_one_device and all(map(Tensor.is_floating_point, originals))
@@ -121,7 +135,9 @@ def norms(originals: Sequence[Tensor]) -> list[Tensor]:
 
 
 def copy_unless(flag: Tensor, targets: list[Tensor], sources: list[Tensor]) -> None:
-    """The GPU reads the flag, and if that is set it does nothing. May overwrite ``sources``.
+    """Copy ``sources`` to ``targets`` unless ``flag`` is set, which the GPU reads.
+
+    This may overwrite ``sources``.
 
     Fused SGD is torch's only such kernel for many tensors: its first step copies the gradients
     into the momentum buffers, and it obeys ``GradScaler``'s ``found_inf``.
@@ -146,7 +162,10 @@ def can_copy_unless(targets: list[Tensor], sources: list[Tensor]) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _copy_unless_works(device: torch.device, dtype: torch.dtype) -> bool:
-    """Tried once, since a kernel that ignored the flag would undo every update."""
+    """Return whether ``copy_unless`` works for this device and dtype.
+
+    It is tried once, since a kernel that ignored the flag would undo every update.
+    """
     if TORCH_VERSION < (2, 3) or dtype is not torch.float32:
         return False
     kept, replaced = (torch.full((5,), n, device=device, dtype=dtype) for n in (2.0, float('nan')))
@@ -162,7 +181,7 @@ def list_replicated_parameters(replica: nn.Module) -> None:
 
 
 def loads_weights_only() -> bool:
-    """Whether ``torch.load`` refuses other objects by default."""
+    """Return whether ``torch.load`` refuses other objects by default."""
     return TORCH_VERSION >= (2, 6)
 
 
@@ -177,7 +196,7 @@ def _floats(tensors: Iterable[Tensor | None]) -> list[Tensor]:
 
 
 def _are_alike(tensors: list[Tensor]) -> bool:
-    """Dense floats of one device and dtype. Runs no Python for each."""
+    """Return whether all are dense floats of one device and dtype, without Python for each."""
     if set(map(type, tensors)) != {Tensor} or len(set(map(_kind_of, tensors))) > 1:
         return False
     first = tensors[0]
@@ -189,7 +208,10 @@ _kind_of = operator.attrgetter('device', 'dtype', 'layout', 'requires_grad')
 
 
 def start_finite_check(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    """Flags for ``all(map(bool, ...))``. Only reading them waits for the device."""
+    """Start a check for NaN and infinity, and return flags for ``all(map(bool, ...))``.
+
+    Only reading them waits for the device.
+    """
     given: list[Any] = list(tensors)
     if _are_alike(given):  # as gradients usually are, on every step
         return [finite_flag(given)]
@@ -204,7 +226,10 @@ def are_finite(tensors: Iterable[Tensor | None]) -> bool:
 
 
 def nonfinite_names(named: Named, on_host: bool = False) -> list[str]:
-    """``on_host`` launches no kernel, for a GPU that may be stuck."""
+    """Return the names of the tensors that are not finite.
+
+    ``on_host`` launches no kernel, for a GPU that may be stuck.
+    """
     pairs = [(name, tensor) for name, tensor in named if has_own_data(tensor)]
     if not on_host and are_finite(tensor for _, tensor in pairs):
         return []
@@ -220,7 +245,10 @@ def tensors_in(value: object, name: str = '') -> Iterator[tuple[str, Tensor]]:
 
 
 def moved_to_host(content: object) -> Any:
-    """For ``torch.save``, which in old torch copies on the default stream, where a GPU is stuck."""
+    """Return the content with its tensors on the host, for ``torch.save``.
+
+    In old torch that copies on the default stream, where a GPU is stuck.
+    """
     copies: dict[object, Tensor] = {}
 
     def move(value: Any) -> object:
@@ -241,7 +269,10 @@ def moved_to_host(content: object) -> Any:
 
 
 def checksum(tensor: Tensor) -> int:
-    """Of the very bytes. A sum on the device would round differently on other hardware."""
+    """Return a checksum of the tensor's bytes.
+
+    A sum on the device would round differently on other hardware.
+    """
     host = tensor.detach().cpu()
     host = host.contiguous()
     size = host.numel() * host.element_size()
@@ -253,6 +284,9 @@ def fingerprint(named: Named) -> int:
 
 
 def most_differ(old: Sequence[object], new: Sequence[object], parameters: Iterable[Tensor]) -> bool:
-    """Of the marks of the trainable parameters. Clamping one or two is part of a normal step."""
+    """Return whether the marks of most trainable parameters differ.
+
+    Clamping one or two is part of a normal step.
+    """
     trained = list(map(_requires_grad, parameters))
     return 2 * sum(itertools.compress(map(operator.ne, old, new), trained)) > sum(trained)

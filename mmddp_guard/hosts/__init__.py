@@ -27,7 +27,7 @@ def activate() -> None:
 
 
 def is_launched() -> bool:
-    """Whether a launcher has made this process one of several ranks."""
+    """Return whether a launcher has made this process one of several ranks."""
     pairs = (
         ('RANK', 'WORLD_SIZE'),
         ('SLURM_PROCID', 'SLURM_NTASKS'),
@@ -44,7 +44,10 @@ def _watch_start_up(torch: Any) -> None:
 
 
 def registered_class(name: str) -> object:
-    """The installed generation's class. MMEngine may be installed beside MMCV 1.x, unused."""
+    """Return the installed generation's class.
+
+    MMEngine may be installed beside MMCV 1.x, unused.
+    """
     if has_mmcv1():
         return getattr(_load('mmcv1'), name)
     if is_installed('mmengine'):
@@ -56,7 +59,7 @@ def registered_class(name: str) -> object:
 
 
 def _load(generation: str) -> object:
-    """Importing a generation's module registers its classes."""
+    """Import a generation's module, which registers its classes."""
     return importlib.import_module(f'{__name__}.{generation}')
 
 

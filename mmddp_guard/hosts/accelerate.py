@@ -13,7 +13,10 @@ from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
 
 class AccelerateCheckpoints(CheckpointFormat):
-    """Not ``save_state``, which waits for all ranks and writes on rank 0 alone."""
+    """Writes a checkpoint for accelerate's ``load_state``.
+
+    It does not use ``save_state``, which waits for all ranks and writes on rank 0 alone.
+    """
 
     extension = ''
 
@@ -31,9 +34,10 @@ class AccelerateCheckpoints(CheckpointFormat):
             ('optimizer', accelerator._optimizers),
             ('scheduler', accelerator._schedulers),
         ):
-            parts.update((f'{stem}{f"_{n}" * bool(n)}.bin', own) for n, own in enumerate(objects))
-        for number, own in enumerate(accelerator._custom_objects):
-            parts[f'custom_checkpoint_{number}.pkl'] = own
+            for number, part in enumerate(objects):
+                parts[f'{stem}_{number}.bin' if number else f'{stem}.bin'] = part
+        for number, custom in enumerate(accelerator._custom_objects):
+            parts[f'custom_checkpoint_{number}.pkl'] = custom
         os.makedirs(path)
         for name, part in parts.items():
             torch.save(part.state_dict(), os.path.join(path, name))
@@ -42,4 +46,4 @@ class AccelerateCheckpoints(CheckpointFormat):
         return f'accelerator.load_state({path!r})'
 
     def note_saved(self, path: str, was_compared: bool) -> None:
-        """A file that the script saves itself is none that ``load_state`` takes."""
+        """Ignore a file that the script saves itself, since ``load_state`` does not take it."""

@@ -60,7 +60,7 @@ class RunnerCheckpoints(CheckpointFormat):
         self.swapped = others if len(others) < len(self.swapped) else [*others, hook]
 
     def latest(self) -> str:
-        """Where the host's automatic resume would start."""
+        """Return where the host's automatic resume would start."""
         raise NotImplementedError
 
     def last_good(self, has_drifted: bool) -> tuple[str, str]:
@@ -69,7 +69,7 @@ class RunnerCheckpoints(CheckpointFormat):
         return (path, self.resume_command(path)) if os.path.isfile(path) else ('', '')
 
     def note_step(self, follows_update: bool, starts_epoch: bool, may_drop: bool) -> None:
-        """A step begins. A host whose schedules have a state remembers it here."""
+        """Note that a step begins. A host whose schedules have a state remembers it here."""
 
     def snapshot(self) -> Callable[[], None]:
         earlier = self.runner.epoch, self.epoch_end
@@ -80,7 +80,9 @@ class RunnerCheckpoints(CheckpointFormat):
         return restore
 
     def position(self, step: int, loader: Any, may_overrun: bool) -> dict[str, int]:
-        """A run by epochs resumes at its epoch's start, and so runs longer than was planned.
+        """Return the epoch and the iteration to store in a checkpoint.
+
+        A run by epochs resumes at its epoch's start, and so runs longer than was planned.
 
         Where that would break a schedule, the count of iterations goes back as well.
         """
@@ -93,7 +95,10 @@ class RunnerCheckpoints(CheckpointFormat):
 
 
 def await_hooks(have_run: Callable[[], bool]) -> bool:
-    """A framework's schedulers, its EMA and its count follow the update a moment later."""
+    """Wait briefly until ``have_run()``, and return whether it holds.
+
+    A framework's schedulers, its EMA and its count follow the update a moment later.
+    """
     deadline = time.monotonic() + _HOOKS_SECONDS
     while not have_run() and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -101,7 +106,7 @@ def await_hooks(have_run: Callable[[], bool]) -> bool:
 
 
 def snapshot_of(schedulers: Sequence[Any]) -> Callable[[], None]:
-    """The result puts their state back."""
+    """Save the schedulers' state, and return a function that puts it back."""
     states = [(scheduler, scheduler.state_dict()) for scheduler in schedulers]
 
     def restore() -> None:
@@ -112,20 +117,27 @@ def snapshot_of(schedulers: Sequence[Any]) -> Callable[[], None]:
 
 
 def lenient(config: str) -> str:
-    """The config as stored in a checkpoint. MMCV 1.x runs its imports when it resumes."""
+    """Return the config to store in a checkpoint, with failed imports allowed.
+
+    MMCV 1.x runs its imports when it resumes.
+    """
     if 'mmddp_guard' not in config or 'custom_imports' not in config:
         return config
     return f'{config}\ncustom_imports = dict(custom_imports, allow_failed_imports=True)\n'
 
 
 class JobCommand:
-    """Read at the start, since the launcher may be gone by the time of a verdict."""
+    """Builds the command that resumes the job.
+
+    The job's command is read at the start, since the launcher may be gone by the time of a verdict.
+    """
 
     def __init__(self) -> None:
         self._folder, self._words = os.getcwd(), _outermost_command()
         names = (*_VARIABLES, 'MASTER_ADDR') if 'NNODES' in os.environ else _VARIABLES
         self._variables = [f'{n}={shlex.quote(os.environ[n])}' for n in names if n in os.environ]
-        self._variables += [_FULL_LOAD] * backend.loads_weights_only()
+        if backend.loads_weights_only():
+            self._variables.append(_FULL_LOAD)
         try:
             with open(sys.argv[0], encoding='utf-8') as file:
                 self._resume_takes_a_path = bool(_TAKES_A_PATH.search(file.read()))
@@ -137,14 +149,20 @@ class JobCommand:
         return self._line([*words, '--resume-from', path])
 
     def for_mmengine(self, path: str) -> str:
-        """mmdet's ``--resume`` takes a path. That of mmseg and mmrotate takes none."""
+        """Return the command that resumes an MMEngine job.
+
+        mmdet's ``--resume`` takes a path. That of mmseg and mmrotate takes none.
+        """
         words = without_resuming(self._words)
         if self._resume_takes_a_path:
             return self._line([*words, '--resume', path])
         return self._line([*_with_settings(words, [f'load_from={path}']), '--resume'])
 
     def for_detectron2(self) -> str:
-        """Its flags must come before the config's overrides, so right after the script."""
+        """Return the command that resumes a detectron2 job.
+
+        Its flags must come before the config's overrides, so right after the script.
+        """
         words = [word for word in self._words if word != '--resume']
         at = next((at + 1 for at, word in enumerate(words) if word.endswith('.py')), len(words))
         return self._line([*words[:at], '--resume', *words[at:]])
@@ -155,12 +173,13 @@ class JobCommand:
 
 
 def _with_settings(words: list[str], settings: Sequence[str]) -> list[str]:
-    """A second ``--cfg-options`` would replace the first."""
+    """Add settings to the command's ``--cfg-options``, since a second would replace the first."""
     keys = tuple(setting.partition('=')[0] + '=' for setting in settings)
     words = [word for word in words if not word.startswith(keys)]
     if not settings:
         return words
-    words += ['--cfg-options'] * ('--cfg-options' not in words)
+    if '--cfg-options' not in words:
+        words.append('--cfg-options')
     at = words.index('--cfg-options') + 1
     return [*words[:at], *settings, *words[at:]]
 

@@ -29,7 +29,7 @@ Config = Mapping[str, Any]
 
 
 def dicts_in(value: object) -> Iterator[Any]:
-    """Outermost first, and in the order of a pipeline."""
+    """Yield the dicts inside a value, outermost first, and in the order of a pipeline."""
     if isinstance(value, Mapping):
         yield value
     if isinstance(value, (Mapping, list, tuple)):
@@ -38,13 +38,13 @@ def dicts_in(value: object) -> Iterator[Any]:
 
 
 def type_of(part: object) -> str:
-    """Without a scope. A pure-Python config has the class itself."""
+    """Return a part's type name without a scope. A pure-Python config has the class itself."""
     kind = part.get('type', '') if isinstance(part, Mapping) else ''
     return str(kind.__name__ if isinstance(kind, type) else kind).rpartition('.')[2]
 
 
 def first(value: object, *keys: str) -> Any:
-    """The first of these settings, wherever it is."""
+    """Return the first of these settings, wherever it is."""
     found = (part[key] for key in keys for part in dicts_in(value) if part.get(key) is not None)
     return next(found, None)
 
@@ -54,7 +54,7 @@ def training_data(config: Config) -> object:
 
 
 def looks_like_mmcv1(config: Config) -> bool | None:
-    """None if nothing tells."""
+    """Return whether the config is for MMCV 1.x, or None if nothing tells."""
     if {'train_dataloader', 'default_scope', 'optim_wrapper'}.intersection(config):
         return False
     if 'data_preprocessor' in (config.get('model') or {}):
@@ -83,11 +83,13 @@ def imports_only_the_guard(config: Config) -> bool:
 
 
 def lost_imports(files: Sequence[Config]) -> dict[str, Any]:
-    """The ``custom_imports`` that a list of only our modules has replaced."""
-    own = [file for file in files if 'custom_imports' in file and not imports_only_the_guard(file)]
+    """Return the ``custom_imports`` that a list of only our modules has replaced."""
+    importing = [
+        file for file in files if 'custom_imports' in file and not imports_only_the_guard(file)
+    ]
     return (
-        {**(own[-1]['custom_imports'] or {}), 'imports': imports_of(own[-1])}
-        if own
+        {**(importing[-1]['custom_imports'] or {}), 'imports': imports_of(importing[-1])}
+        if importing
         else {'imports': []}
     )
 
@@ -105,11 +107,11 @@ def has_only_the_guard(config: Config) -> bool:
 
 
 def refusal(files: Sequence[Config]) -> str:
-    """For a config whose ``custom_hooks`` hold only the guard."""
+    """Return why a config whose ``custom_hooks`` hold only the guard is refused, if it is."""
     lists = [
         _names(file) for file in files if 'custom_hooks' in file and not has_only_the_guard(file)
     ]
-    lost = [name for own in lists[-1:] for name in own if name not in (HOOK, *_ONLY_CHECKS)]
+    lost = [name for names in lists[-1:] for name in names if name not in (HOOK, *_ONLY_CHECKS)]
     if not lost:
         return ''
     return (
@@ -129,7 +131,10 @@ def find_mistakes(
     is_mmcv1: bool,
     is_pure_python: bool = False,
 ) -> list[str]:
-    """``bases`` are the files that the config builds on, each merged, in the order of loading."""
+    """Return a message for each mistake in how the config sets up the guard.
+
+    ``bases`` are the files that the config builds on, each merged, in the order of loading.
+    """
     guards = guards_in(config)
     keep = f"Write custom_hooks = [*_base_.custom_hooks, dict(type='{HOOK}')]"
     keep = f'Write custom_hooks += [dict(type={HOOK})]' if is_pure_python else keep
@@ -156,7 +161,7 @@ def _lost_hooks(config: Config, bases: Sequence[Config], fix: str) -> Iterator[s
     unguarded = [
         _names(base) for base in bases if 'custom_hooks' in base and HOOK not in _names(base)
     ]
-    lost = [name for own in unguarded[-1:] for name in own if name not in _names(config)]
+    lost = [name for names in unguarded[-1:] for name in names if name not in _names(config)]
     if lost and HOOK in _names(config):
         yield f"custom_hooks replaces the base config's list, and so drops {', '.join(lost)}. {fix}"
 
@@ -184,14 +189,14 @@ def _options(guards: Sequence[Any]) -> Iterator[str]:
     merged: dict[str, object] = {}
     for guard in guards:
         is_hook = type_of(guard) == HOOK
-        own = {
+        options = {
             name: value
             for name, value in guard.items()
             if name in OPTION_NAMES or (is_hook and name not in ('type', 'priority', '_scope_'))
         }
         try:
-            Options.checked(own)
-            merged = merge_options(merged, own)
+            Options.checked(options)
+            merged = merge_options(merged, options)
         except (TypeError, ValueError) as error:
             yield f'{type_of(guard)}: {reason_of(error)}'
 
@@ -209,7 +214,7 @@ def guard_every_runner() -> None:
 
 
 def follow_loading(kind: object) -> None:
-    """For each later config, which finds us imported already."""
+    """Import the bases' ``custom_imports`` for later configs, which find us imported already."""
 
     def load(original: Any, *args: object, **kwargs: object) -> object:
         config = original(*args, **kwargs)
@@ -230,7 +235,7 @@ def _import_those_of_bases(kind: object, path: str, config: Any) -> None:
 
 
 def wanted_options(config: Any) -> dict[str, object] | None:
-    """None unless the guard is on without being named as a hook."""
+    """Return the guard's options, or None unless it is on without being named as a hook."""
     options = None if config is None else config.get(OPTIONS_KEY)
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f'mmddp_guard: {OPTIONS_KEY} must be a dict of options, not {options!r}.')
@@ -238,7 +243,10 @@ def wanted_options(config: Any) -> dict[str, object] | None:
 
 
 def of_caller(kind: type) -> object:
-    """MMCV 1.x gives its runner no config. The toolbox's function that calls it has one."""
+    """Return the config in a calling frame.
+
+    MMCV 1.x gives its runner no config. The toolbox's function that calls it has one.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     found = (frame.f_locals.get('cfg') for frame in frames if 'cfg' in frame.f_code.co_varnames)
     return next((config for config in found if isinstance(config, kind)), None)
@@ -253,7 +261,7 @@ def refuse_lost_hooks(config: Any) -> None:
 
 @contextlib.contextmanager
 def noting_files(kind: object) -> Iterator[list[Mapping[str, object]]]:
-    """Each file that is read meanwhile, merged with its bases, which come before it."""
+    """Collect each file that is read meanwhile, merged with its bases, which come before it."""
     files: list[Mapping[str, object]] = []
 
     def read(original: Any, *args: object, **kwargs: object) -> object:
@@ -271,7 +279,10 @@ def noting_files(kind: object) -> Iterator[list[Mapping[str, object]]]:
 
 
 def _files(kind: Any, path: str) -> list[Mapping[str, object]]:
-    """Empty if the config cannot be read a second time, as after a change of folder."""
+    """Read the config again, and return its files.
+
+    The list is empty if it cannot be read a second time, as after a change of folder.
+    """
     state = random.getstate()
     try:
         with noting_files(kind) as files:

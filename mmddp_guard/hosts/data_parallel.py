@@ -39,7 +39,10 @@ class SampleDataParallel(nn.DataParallel):  # type: ignore[type-arg]
         return tuple(tuple(map(part.pop, names)) for part in parts), tuple(parts)
 
     def replicate(self, module: object, device_ids: Sequence[Any]) -> Any:
-        """torch's replicas list no parameters, so ``model.device`` raises in transformers 5."""
+        """Replicate the module, and make each replica list its parameters.
+
+        torch's replicas list no parameters, so ``model.device`` raises in transformers 5.
+        """
         replicas = super().replicate(module, device_ids)
         for replica in replicas:
             backend.list_replicated_parameters(replica)
@@ -58,7 +61,7 @@ def _is_list(value: object) -> bool:
 
 
 def _fields(value: Any) -> Mapping[object, object] | None:
-    """The parts of a container that has them by name."""
+    """Return the parts of a container that has them by name."""
     if isinstance(value, Mapping):
         return value
     if hasattr(value, '_asdict'):
@@ -92,7 +95,11 @@ def _tensors(value: Any, into_lists: bool) -> Iterator[Tensor]:
 
 
 def _batch_size(arguments: Mapping[str, Any], dim: int) -> int:
-    """By the tensor with the most dimensions, which holds the images, or else by the first list."""
+    """Return the batch size.
+
+    It is that of the tensor with the most dimensions, which holds the images, or else the length of
+    the first list.
+    """
     tensors = [tensor for tensor in _tensors(arguments, into_lists=False) if tensor.dim() > dim]
     lists = [value for value in arguments.values() if _is_list(value) and not _is_shape(value)]
     if not tensors:
@@ -111,7 +118,10 @@ def _is_shape(value: object) -> bool:
 
 @dataclasses.dataclass
 class _Share:
-    """One replica's part of a batch. ``layouts`` says which lists were per sample before."""
+    """Cuts one replica's part out of a batch.
+
+    ``layouts`` says which lists were per sample before.
+    """
 
     span: range
     size: int
@@ -134,7 +144,10 @@ class _Share:
         return _like(value, [self.of(part, f'{name}[{at}]') for at, part in enumerate(value)])
 
     def _is_per_sample(self, value: Sequence[Any], name: str) -> bool:
-        """Two views of two images look like two images with two masks each."""
+        """Return whether the list has one entry for each sample.
+
+        Two views of two images look like two images with two masks each.
+        """
         could_be_batches = all(
             isinstance(part, Tensor) and part.dim() > self.dim and part.size(self.dim) == self.size
             for part in value
@@ -220,21 +233,24 @@ class _Joiner:
             return moved
         # Joined, these rows would no longer line up with the samples.
         rows = ([None] * n if v is None else v.unbind(dim) for v, n in zip(moved, self.counts))
-        return [row for own in rows for row in own]
+        return [row for replica_rows in rows for row in replica_rows]
 
     def _lists(self, values: list[Any], first: object) -> object:
         pairs = [(v, count) for v, count in zip(values, self.counts) if v is not None]
         has_one_each = isinstance(first, list) and all(len(v) == count for v, count in pairs)
         if has_one_each and not self._holds_batches(pairs):
-            own = (v or [None] * count for v, count in zip(values, self.counts))
+            by_replica = (v or [None] * count for v, count in zip(values, self.counts))
             whole = _Share(range(0), 0, self.dim, 0, [self.device])._whole
-            return [whole(entry) for entries in own for entry in entries]
+            return [whole(entry) for entries in by_replica for entry in entries]
         longest = max(len(value) for value, _ in pairs)
         columns = ([v[at] if at < len(v or ()) else None for v in values] for at in range(longest))
         return _like(first, [self.join(column) for column in columns])
 
     def _holds_batches(self, pairs: list[tuple[Any, int]]) -> bool:
-        """As a list of layers' outputs does, whose length may equal the count by chance."""
+        """Return whether the lists' entries are whole batches.
+
+        A list of layers' outputs is such a list, and its length may equal the count by chance.
+        """
         fits = [
             tensor.dim() > self.dim and tensor.size(self.dim) == count
             for value, count in pairs
@@ -251,7 +267,7 @@ def _is_scalar(value: object) -> bool:
 
 
 def split_by_sample(trainer: object) -> Any:
-    """Wherever this trainer would use ``DataParallel``, it uses ``SampleDataParallel``.
+    """Make this trainer use ``SampleDataParallel`` wherever it would use ``DataParallel``.
 
     Returns:
         The trainer.

@@ -17,7 +17,7 @@ from mmddp_guard.records import store
 from mmddp_guard.records.schema import TOTAL
 from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
-_OWN_TOTAL = "the model's 'loss'"  # which here is one part of the total
+_MODEL_LOSS_KEY = "the model's 'loss'"  # which here is one part of the total
 
 
 def _stepper(trainer: object) -> Any:
@@ -25,14 +25,17 @@ def _stepper(trainer: object) -> Any:
 
 
 def has_stock_step(trainer: Any) -> bool:
-    """Another ``run_step`` may weigh the losses, or run several forwards."""
-    steps = (type(own).run_step for own in (trainer, _stepper(trainer)))
+    """Return whether the trainer runs detectron2's stock step.
+
+    Another ``run_step`` may weigh the losses, or run several forwards.
+    """
+    steps = (type(owner).run_step for owner in (trainer, _stepper(trainer)))
     is_stock = all(step.__module__.startswith('detectron2.engine') for step in steps)
     return is_stock and not getattr(_stepper(trainer), 'async_write_metrics', False)
 
 
 class Detectron2Host(Host):
-    """One call of ``train()``."""
+    """Guards one call of ``train()``."""
 
     timeout_setting = 'timeout in detectron2.engine.launch'
 
@@ -50,7 +53,10 @@ class Detectron2Host(Host):
         self.patches.on_undo(model.register_forward_hook(self._after_forward).remove)
 
     def _run_step(self, original: Original) -> None:
-        """The step begins at the forward, so that an error of the loader is none to drop."""
+        """Run the trainer's step.
+
+        The guard's step begins at the forward, so that an error of the loader is none to drop.
+        """
         self._has_batch = True
         try:
             self.attempt(original, lambda: None)
@@ -67,15 +73,18 @@ class Detectron2Host(Host):
         if not (self._has_batch and self.guard.in_step):
             return None
         parts = {'total_loss': losses} if isinstance(losses, Tensor) else dict(losses or {})
-        named = {_OWN_TOTAL if key == TOTAL else key: own for key, own in parts.items()}
+        named = {_MODEL_LOSS_KEY if key == TOTAL else key: loss for key, loss in parts.items()}
         total, self._log_vars = self.take_loss(sum(parts.values()), named)
         return total  # which the stock step takes as it does a model's single loss
 
     def _write_metrics(self, original: Original, _: object, *args: object, **kw: object) -> None:
-        """Stock needs the same keys on all ranks, and would blame rank 0 for any rank's NaN."""
+        """Write the losses' means over the ranks, if they are finite.
+
+        Stock needs the same keys on all ranks, and would blame rank 0 for any rank's NaN.
+        """
         self.decide()
         means = {key: value for key, value in self._log_vars.items() if key != TOTAL}
-        means = {TOTAL if key == _OWN_TOTAL else key: value for key, value in means.items()}
+        means = {TOTAL if key == _MODEL_LOSS_KEY else key: value for key, value in means.items()}
         total = self._log_vars[TOTAL]
         if all(map(math.isfinite, [total, *means.values()])):
             means = means or {'total_loss': total}
@@ -91,8 +100,10 @@ class Detectron2Checkpoints(CheckpointFormat):
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._command = trainer, JobCommand()
-        holders = (vars(own) for own in (trainer, *trainer._hooks))
-        self._checkpointer = next(filter(None, (own.get('checkpointer') for own in holders)), None)
+        holders = (vars(owner) for owner in (trainer, *trainer._hooks))
+        self._checkpointer = next(
+            filter(None, (attributes.get('checkpointer') for attributes in holders)), None
+        )
         named = (type(hook).__name__ == 'LRScheduler' and hook for hook in trainer._hooks)
         self._schedulers = [hook.scheduler for hook in named if hook]
 

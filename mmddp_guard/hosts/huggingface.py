@@ -55,11 +55,14 @@ class DDPGuardCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, *_: object, **__: object) -> None:
         trainer, *outer = _calling_trainers()
         for training in list(_unfinished):  # a train() that raised told no callback
-            if not any(training.trainer is own for own in outer):
+            if not any(training.trainer is caller for caller in outer):
                 training.close()
         self._host = None
         callbacks = trainer.callback_handler.callbacks
-        if next(own for own in callbacks if isinstance(own, DDPGuardCallback)) is self:
+        if (
+            next(callback for callback in callbacks if isinstance(callback, DDPGuardCallback))
+            is self
+        ):
             if type(trainer.model_wrapped) is torch.nn.DataParallel:  # added by add_callback()
                 split_by_sample(trainer)._wrap_model(trainer.model_wrapped)
             self._host = TrainerHost(trainer, self.logger, self.options)
@@ -84,7 +87,10 @@ class DDPGuardCallback(TrainerCallback):  # type: ignore[misc]
 
 
 def _calling_trainers() -> list[Any]:
-    """Innermost first. A callback is told neither the trainer nor the DDP wrapper."""
+    """Return the Trainers on the call stack, innermost first.
+
+    A callback is told neither the trainer nor the DDP wrapper.
+    """
     found = {}
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_varnames[:1] == ('self',):
@@ -97,7 +103,7 @@ def _calling_trainers() -> list[Any]:
 
 
 class TrainerHost(Host):
-    """One call of ``train()``. A step is a micro-batch."""
+    """Guards one call of ``train()``. A step is a micro-batch."""
 
     timeout_setting = 'ddp_timeout in TrainingArguments'
     works_after_backward = True  # other callbacks may take long
@@ -174,7 +180,10 @@ class TrainerHost(Host):
 
     @failsafe('drift goes unnoticed before a save', lambda _: False)
     def _is_save_planned(self) -> bool:
-        """Another callback might ask for a save on one rank alone."""
+        """Return whether the Trainer's arguments plan a save now.
+
+        Another callback might ask for a save on one rank alone.
+        """
         state, args = self.trainer.state, self.trainer.args
         if args.save_strategy == 'steps':
             return bool(state.global_step % (state.save_steps or 1) == 0)
@@ -245,11 +254,14 @@ class TrainerCheckpoints(CheckpointFormat):
         super().note_saved(os.path.abspath(folder), was_compared)
 
     def note_saved(self, path: str, was_compared: bool) -> None:
-        """A file that the script saves itself is none that the Trainer resumes from."""
+        """Ignore a file that the script saves itself, since the Trainer does not resume from it."""
 
 
 class Images:
-    """accelerate moves a batch before the Trainer sees it, so the ids are read on that way."""
+    """Names a batch's images by their ids.
+
+    accelerate moves a batch before the Trainer sees it, so the ids are read on that way.
+    """
 
     def __init__(self, patches: Patches) -> None:
         self._ids: dict[int, int] = {}  # by the identity of the moved tensor
@@ -267,7 +279,7 @@ class Images:
         return moved
 
     def of(self, batch: Any) -> tuple[list[str], list[bool]]:
-        """The names, and whether each image has ground truth."""
+        """Return the images' names, and whether each has ground truth."""
         try:
             names = [self._name(place, its) for place, its in enumerate(_image_ids(batch), 1)]
             return names, [

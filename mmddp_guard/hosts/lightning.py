@@ -23,7 +23,10 @@ from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
 
 class LightningHost(Host):
-    """One run of the fit loop. A step is a batch, numbered as by ``total_batch_idx``, from 1."""
+    """Guards one run of the fit loop.
+
+    A step is a batch, numbered as by ``total_batch_idx``, from 1.
+    """
 
     timeout_setting = 'timeout of the DDPStrategy'
 
@@ -102,7 +105,7 @@ class LightningHost(Host):
 
 
 class LightningCheckpoints(CheckpointFormat):
-    """Not ``save_checkpoint``, which ends with a barrier."""
+    """Writes a Lightning checkpoint without ``save_checkpoint``, which ends with a barrier."""
 
     extension = '.ckpt'
 
@@ -121,7 +124,10 @@ class LightningCheckpoints(CheckpointFormat):
         }
 
     def begin_step(self, follows_update: bool) -> None:
-        """The count of batches runs ahead of the last update through a window, or a drop."""
+        """Remember the loops' position after an update.
+
+        The count of batches runs ahead of the last update through a window, or a drop.
+        """
         if follows_update and (self._trainer.accumulate_grad_batches > 1 or self._host.can_drop):
             self._position = self._position_now()
 

@@ -20,14 +20,19 @@ _NEUTRAL = {'max': -math.inf, 'min': math.inf}
 
 
 class _Log(NamedTuple):
-    """``key`` has all that another rank needs to make the same call."""
+    """Describes a call of ``log``.
+
+    ``key`` has all that another rank needs to make the same call.
+    """
 
     key: str
     run: Callable[[], object] = lambda: None
 
 
 class SyncedLogs:
-    """Ahead of each all-reduce, the ranks tell each other its key. While those agree, all is stock.
+    """Keeps the ranks' calls of ``self.log(sync_dist=True)`` matched.
+
+    Ahead of each all-reduce, the ranks tell each other its key. While those agree, all is stock.
 
     After the first that does not, they leave their calls to the end of ``training_step``. There a
     rank joins each that it lacks, with a value and a batch size that count for nothing. A key that
@@ -42,10 +47,14 @@ class SyncedLogs:
         self._joined: set[str] = set()  # which this rank has never logged itself
 
     def begin_step(self, may_drop: bool) -> Callable[[], None]:
-        """The result takes back what the step has logged."""
+        """Begin a step, and return a function that takes back what the step has logged."""
         self._is_open, self._have_parted, self._unsettled, self._values = True, False, [], {}
         results = self._results
-        earlier = {key: (own, dict(vars(own))) for key, own in results.items()} if may_drop else {}
+        earlier = (
+            {key: (metric, dict(vars(metric))) for key, metric in results.items()}
+            if may_drop
+            else {}
+        )
 
         def restore() -> None:
             self._is_open = False
@@ -84,23 +93,25 @@ class SyncedLogs:
         return not self._have_parted
 
     def end_training_step(self) -> dict[str, Any]:
-        """Returns this rank's values, by name."""
+        """Settle the calls that were left over, and return this rank's values by name."""
         keys = [log.key for log in self._unsettled]  # one that is logged twice counts as two
-        own = {f'{keys[:at].count(key)} {key}': self._unsettled[at] for at, key in enumerate(keys)}
-        text = json.dumps(list(own))
+        local_logs = {
+            f'{keys[:at].count(key)} {key}': self._unsettled[at] for at, key in enumerate(keys)
+        }
+        text = json.dumps(list(local_logs))
         if self._have_parted or not self._agree(text):
             gathered = self._host.gather(_TOPIC, text, _GOAL)
             self._is_open = False
-            self._settle(own, [json.loads(gathered[rank]) for rank in sorted(gathered)])
+            self._settle(local_logs, [json.loads(gathered[rank]) for rank in sorted(gathered)])
         values, self._values, self._unsettled, self._is_open = self._values, {}, [], False
         return values
 
-    def _settle(self, own: dict[str, _Log], everyones: list[list[str]]) -> None:
+    def _settle(self, local_logs: dict[str, _Log], everyones: list[list[str]]) -> None:
         results = self._results
         for key in dict.fromkeys(key for theirs in everyones for key in theirs):
             hook, name, is_double, how = json.loads(key.partition(' ')[2])
-            if key in own:
-                own[key].run()
+            if key in local_logs:
+                local_logs[key].run()
             else:
                 self._join(hook, name, is_double, how)
             # At the end of the epoch, the ranks' all-reduces pair up in this dict's order.

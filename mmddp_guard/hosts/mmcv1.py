@@ -58,7 +58,7 @@ class MMCV1Checkpoints(RunnerCheckpoints):
                 state[name], state[averaged] = state[averaged], state[name]
         optimizer = runner.optimizer
         if isinstance(optimizer, dict):
-            optimizer_state = {name: own.state_dict() for name, own in optimizer.items()}
+            optimizer_state = {name: part.state_dict() for name, part in optimizer.items()}
         else:
             optimizer_state = optimizer.state_dict()
         meta = self._meta(model, step)
@@ -98,7 +98,10 @@ class MMCV1Checkpoints(RunnerCheckpoints):
         return self.command.for_mmcv1(path, [f'{key}={path}' for key in self._ema_keys()])
 
     def _ema_keys(self) -> list[str]:
-        """An EMA hook makes its buffers after the runner has resumed, so it loads them itself."""
+        """Return the config keys that tell each EMA hook where to resume from.
+
+        An EMA hook makes its buffers after the runner has resumed, so it loads them itself.
+        """
         text = (self.runner.meta or {}).get('config')
         if not (isinstance(text, str) and 'EMAHook' in text):
             return []
@@ -187,7 +190,10 @@ class MMCV1Host(RunnerHost):
 
 
 def _log_with_right_eta(log: Original, log_dict: object, runner: BaseRunner) -> None:
-    """A resume from mid-epoch repeats that epoch, so ``iter`` will pass ``max_iters``."""
+    """Log with a corrected ETA.
+
+    A resume from mid-epoch repeats that epoch, so ``iter`` will pass ``max_iters``.
+    """
     planned = runner._max_iters
     if runner.mode == 'train':
         left = (runner.max_epochs - runner.epoch) * len(runner.data_loader) - runner.inner_iter
@@ -199,7 +205,7 @@ def _log_with_right_eta(log: Original, log_dict: object, runner: BaseRunner) -> 
 
 
 def _take_back(log_buffer: LogBuffer, keys: Iterable[str]) -> None:
-    """The runner logs a step's losses before its backward."""
+    """Remove a dropped step's losses, which the runner logs before its backward."""
     for key in keys:
         for history in (log_buffer.val_history, log_buffer.n_history):
             del history.get(key, [])[-1:]
@@ -209,7 +215,9 @@ def _take_back(log_buffer: LogBuffer, keys: Iterable[str]) -> None:
 
 @MODULE_WRAPPERS.register_module(force=True)
 class GuardedDistributedDataParallel(MMDistributedDataParallel):  # type: ignore[misc]
-    """``MMDistributedDataParallel`` with the guard on, for scripts that wrap the model themselves.
+    """Wraps a model in ``MMDistributedDataParallel`` with the guard on.
+
+    It is for scripts that wrap the model themselves.
 
     Args:
         module: The model to wrap.
@@ -286,7 +294,10 @@ def _is_optimizer_hook(hook: Hook) -> bool:
 
 
 def _single(optimizer: object) -> Any:
-    """A runner may have a dict of optimizers, or none."""
+    """Return the optimizer if it is a single one, else None.
+
+    A runner may have a dict of optimizers, or none.
+    """
     return optimizer if hasattr(optimizer, 'step') else None
 
 

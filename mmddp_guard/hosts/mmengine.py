@@ -30,7 +30,7 @@ from mmddp_guard.step.reporting import WAIT_TIME
 
 
 class _Schedule(NamedTuple):
-    """The schedulers, and the settings that they write, as an iteration began."""
+    """Holds the schedulers, and the settings that they write, as an iteration began."""
 
     iteration: int
     schedulers: list[tuple[Any, object]]
@@ -40,7 +40,7 @@ class _Schedule(NamedTuple):
     def of(cls, runner: Runner) -> _Schedule:
         given = runner.param_schedulers or []
         lists = given.values() if isinstance(given, dict) else [given]
-        schedulers = [scheduler for own in lists for scheduler in own]
+        schedulers = [scheduler for listed in lists for scheduler in listed]
         groups = {id(g): g for scheduler in schedulers for g in scheduler.optimizer.param_groups}
         return cls(
             runner.iter,
@@ -65,7 +65,10 @@ class MMEngineCheckpoints(RunnerCheckpoints):
         return bool(getattr(self.runner.optim_wrapper, '_accumulative_counts', 1) > 1)
 
     def note_step(self, follows_update: bool, starts_epoch: bool, may_drop: bool) -> None:
-        """The schedulers run ahead of the last update through a window, or a dropped step."""
+        """Remember the schedulers' state as a step begins.
+
+        They run ahead of the last update through a window, or a dropped step.
+        """
         if (follows_update or starts_epoch) and (self._accumulates or may_drop):
             schedule = _Schedule.of(self.runner)
             self._after_update = schedule if follows_update else self._after_update
@@ -153,14 +156,14 @@ class GuardedLossParser(LossParser):
             self.in_train_step = self.stock_call_is_next = False
         if self.guard is None:
             return outputs
-        own = outputs if isinstance(outputs, Mapping) else {}
-        means = own if self._sent else self.average(self.guard, own)
+        local_logs = outputs if isinstance(outputs, Mapping) else {}
+        means = local_logs if self._sent else self.average(self.guard, local_logs)
         if not isinstance(outputs, Mapping):
             return outputs
         # Tensors with the total first, as in stock: mmdet's CheckInvalidLossHook needs that.
         log_vars: dict[str, object] = OrderedDict()
         for key in sorted(means, key=lambda key: key != TOTAL):
-            as_tensor = is_number(means[key]) and (self._sent or not is_number(own.get(key)))
+            as_tensor = is_number(means[key]) and (self._sent or not is_number(local_logs.get(key)))
             log_vars[key] = _logged_tensor(means[key]) if as_tensor else means[key]
         return log_vars
 
@@ -173,7 +176,10 @@ def _logged_tensor(value: float) -> Tensor:
 
 
 class _NoLogs(Dict[str, Tensor]):
-    """A dropped step's. Loggers find no key, and a hook that asks for the loss finds a zero."""
+    """Stands for a dropped step's logs.
+
+    Loggers find no key, and a hook that asks for the loss finds a zero.
+    """
 
     def __missing__(self, key: str) -> Tensor:
         return _logged_tensor(0)
@@ -249,7 +255,7 @@ class MMEngineHost(RunnerHost):
 
 @MODEL_WRAPPERS.register_module(force=True)
 class GuardedDistributedDataParallel(MMDistributedDataParallel):  # type: ignore[misc]
-    """``MMDistributedDataParallel`` with the guard on.
+    """Wraps a model in ``MMDistributedDataParallel`` with the guard on.
 
     Args:
         module: The model to wrap.
@@ -313,7 +319,10 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
         self._correct_eta(runner, batch_idx)
 
     def _correct_eta(self, runner: Runner, batch_idx: int) -> None:
-        """A resume from mid-epoch repeats that epoch, so ``iter`` will pass ``max_iters``."""
+        """Correct the logged ETA.
+
+        A resume from mid-epoch repeats that epoch, so ``iter`` will pass ``max_iters``.
+        """
         loop, hub = runner.train_loop, runner.message_hub
         if type(loop) is EpochBasedTrainLoop and 'train/time' in hub.log_scalars:
             size = len(loop.dataloader)
@@ -334,7 +343,7 @@ def _optimizer_of(optim_wrapper: OptimWrapper) -> Any:
 
 
 def _configured_wrapper_options(runner: Runner) -> dict[str, object] | None:
-    """The options in ``model_wrapper_cfg``, or None if it does not name our wrapper."""
+    """Return the options in ``model_wrapper_cfg``, or None if it does not name our wrapper."""
     config = dict(runner.cfg.get('model_wrapper_cfg') or {})
     kind = config.pop('type', None)
     name = getattr(kind, '__name__', str(kind)).rpartition('.')[2]

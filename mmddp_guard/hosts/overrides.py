@@ -23,14 +23,14 @@ _COMBINE: dict[str, Any] = {
     'max': torch.max,
     'min': torch.min,
     'product': torch.mul,
-    'avg': lambda own, theirs: (own + theirs) / 2,
+    'avg': lambda local, theirs: (local + theirs) / 2,
 }
 
 Parse = Callable[[Mapping[str, Any]], Any]
 
 
 class _KeysDiffer(BaseException):
-    """Cancels a parser's collective. Not an ``Exception``, which the parser might catch."""
+    """Cancels a parser's collective. It is no ``Exception``, which the parser might catch."""
 
 
 class OverrideRunner:
@@ -48,17 +48,17 @@ class OverrideRunner:
         self._sums_loss_keys = False  # rather than keys of its own choice, such as cls and box
 
     def run(self, parse: Parse, losses: Mapping[str, object]) -> Any:
-        """Every rank must call it."""
+        """Run the parser on this rank's losses. Every rank must call it."""
         if backend.default_group() is None:
             return parse(self.in_stock_form(losses))
-        own = tuple(key for key, value in losses.items() if present_parts(value))
-        keys = self._gather(own) if self._communicates or not self._has_run else {}
+        local_keys = tuple(key for key, value in losses.items() if present_parts(value))
+        keys = self._gather(local_keys) if self._communicates or not self._has_run else {}
         self._has_run = True
 
         def require_same_keys(*_: object) -> None:
             self._communicates = True
-            keys.update(keys or self._gather(own))
-            if any(theirs != own for theirs in keys.values()):
+            keys.update(keys or self._gather(local_keys))
+            if any(theirs != local_keys for theirs in keys.values()):
                 raise _KeysDiffer
 
         patches = Patches()
@@ -74,41 +74,43 @@ class OverrideRunner:
         return self._run_padded(parse, losses, keys)
 
     def in_stock_form(self, losses: Mapping[str, object]) -> Mapping[str, object]:
-        self._sums_loss_keys |= names_a_loss(losses)
+        if names_a_loss(losses):
+            self._sums_loss_keys = True
         return stock_form(losses, self._guard.device, self._sums_loss_keys)
 
-    def _gather(self, own: Sequence[str]) -> dict[int, tuple[str, ...]]:
-        keys = self._guard.gather_keys(own)
-        self._sums_loss_keys |= any(map(names_a_loss, keys.values()))
+    def _gather(self, local_keys: Sequence[str]) -> dict[int, tuple[str, ...]]:
+        keys = self._guard.gather_keys(local_keys)
+        if any(map(names_a_loss, keys.values())):
+            self._sums_loss_keys = True
         return keys
 
     def _rehearse(self, parse: Parse, losses: Mapping[str, object]) -> object:
-        """The total without the other ranks, or None. The model's state stays as it was."""
+        """Return the total without the other ranks, or None. The model's state stays as it was."""
         model, patches = self._guard.model, Patches()
         modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
         attributes = [dict(vars(module)) for module in modules]
-        buffers = [(own, dict(own._buffers)) for own in modules]
-        simulate_peers(patches, Order.HOST, lambda own, size: [own] * (size - 1))
+        buffers = [(module, dict(module._buffers)) for module in modules]
+        simulate_peers(patches, Order.HOST, lambda tensor, size: [tensor] * (size - 1))
         try:
             for module, earlier in buffers:
                 module._buffers.update({name: _copied(value) for name, value in earlier.items()})
-            result = parse(self.in_stock_form({key: _copied(it) for key, it in losses.items()}))
+            result = parse(self.in_stock_form({key: _copied(loss) for key, loss in losses.items()}))
         except Exception:  # it reads a key that this rank lacks, so it needs the zero
             return None
         finally:
             patches.undo()
-            for (module, earlier), own in zip(buffers, attributes):
+            for (module, earlier), saved in zip(buffers, attributes):
                 vars(module).clear()
-                vars(module).update(own)
+                vars(module).update(saved)
                 module._buffers.update(earlier)
         return result[0] if is_parsed(result) else None
 
     def _without_zeros(self, total: object, trials: Sequence[object]) -> object:
         if not trials or any(trial is None for trial in trials) or _are_close(*trials):
             return total
-        own, padded = trials
+        unpadded, padded = trials
         if _are_close(total, padded):  # the collectives serve only the logs
-            return own
+            return unpadded
         raise GuardError(
             f"rank {self._guard.rank} lacks some loss keys, and the total of this model's loss "
             "parser depends both on the number of keys and on the other ranks' values. Make the "
@@ -122,12 +124,14 @@ class OverrideRunner:
         for rank in sorted(keys):
             for key in keys[rank]:
                 holders[key] = holders.get(key, 0) + 1
-        own, zero = set(keys[self._guard.rank]), as_tensor(0, self._guard.device)
-        padded = {key: losses[key] if key in own else zero for key in holders}
+        local_keys, zero = set(keys[self._guard.rank]), as_tensor(0, self._guard.device)
+        padded = {key: losses[key] if key in local_keys else zero for key in holders}
         absent_everywhere = {key: value for key, value in losses.items() if key not in padded}
         padded.update(absent_everywhere)
         trials = [
-            self._rehearse(parse, it) for it in (losses, padded) if own and len(own) < len(holders)
+            self._rehearse(parse, variant)
+            for variant in (losses, padded)
+            if local_keys and len(local_keys) < len(holders)
         ]
         result = parse(self.in_stock_form(padded))
         if is_parsed(result):
@@ -141,7 +145,7 @@ class OverrideRunner:
 
 
 def _copied(value: object) -> Any:
-    """With its graph. A parser may change a loss in place."""
+    """Return a copy of a loss with its graph, since a parser may change it in place."""
     if isinstance(value, (list, tuple)):
         return list(map(_copied, value))
     return value.clone() if isinstance(value, Tensor) else value
@@ -153,7 +157,7 @@ def _are_close(a: Any, b: Any) -> bool:
 
 
 def is_parsed(result: object) -> bool:
-    """Whether a parser returned ``(loss, log_vars)``, as the stock ones do."""
+    """Return whether a parser returned ``(loss, log_vars)``, as the stock ones do."""
     return (
         isinstance(result, tuple)
         and len(result) == 2
@@ -165,7 +169,10 @@ def is_parsed(result: object) -> bool:
 def stock_form(
     losses: Mapping[str, object], device: torch.device, sums_loss_keys: bool
 ) -> Mapping[str, object]:
-    """Tensors are copied, so that a parser which scales them in place can be run twice."""
+    """Return the losses in the form that a stock parser expects.
+
+    Tensors are copied, so that a parser which scales them in place can be run twice.
+    """
     form = _StockForm()
     form.device = device
     form.absent = {key: value for key, value in losses.items() if not present_parts(value)}
@@ -179,7 +186,7 @@ def stock_form(
 
 
 class _StockForm(OrderedDict):  # type: ignore[type-arg]
-    """A loop over it sees tensors and lists of tensors, and no absent key.
+    """Holds losses so that a loop sees tensors and lists of tensors, and no absent key.
 
     A parser that asks for an absent key or a metric by name knows what to expect, and gets what
     the model returned.
@@ -210,7 +217,10 @@ def _map_parts(convert: Callable[[object], object], value: object) -> object:
 
 
 def _as_tensors(value: object, device: torch.device) -> object:
-    """Values of other types stay, as the parser may know them."""
+    """Turn numbers and one-element tensors into float tensors.
+
+    Values of other types stay, as the parser may know them.
+    """
 
     def convert(part: Any) -> object:
         if isinstance(part, Tensor):
@@ -243,7 +253,10 @@ class FinishedWork:
 def simulate_peers(
     patches: Patches, order: Order, others: Callable[[Tensor, int], list[Tensor]]
 ) -> None:
-    """Collectives send nothing. ``others(own, size)`` is what the other ranks would have given."""
+    """Answer collectives locally, so that they send nothing.
+
+    ``others(tensor, size)`` is what the other ranks would have given.
+    """
 
     def answer(_: Proceed, call: TorchCall) -> FinishedWork:
         operation, (group, *values) = operation_of(call.name), (*call.args, *call.kwargs.values())
@@ -251,8 +264,10 @@ def simulate_peers(
         with torch.no_grad():
             if operation in ('all_reduce', 'reduce'):
                 combine = _COMBINE.get(backend.reduce_operator(values[1:]), torch.add)
-                for own in first:
-                    own.data.copy_(functools.reduce(combine, others(own, group.size()), own))
+                for tensor in first:
+                    tensor.data.copy_(
+                        functools.reduce(combine, others(tensor, group.size()), tensor)
+                    )
             elif operation in ('all_gather', 'gather') and second:
                 parts = [second[0], *others(second[0], group.size())]
                 if len(first) == 1:
@@ -262,7 +277,7 @@ def simulate_peers(
                         output.data.copy_(part.reshape(output.shape))
             elif operation in ('reduce_scatter', 'scatter', 'all_to_all') and first and second:
                 flat = torch.cat([part.reshape(-1) for part in second])
-                for output in (own for own in first if own.numel() <= flat.numel()):
+                for output in (tensor for tensor in first if tensor.numel() <= flat.numel()):
                     output.data.copy_(flat[: output.numel()].reshape(output.shape))
         return FinishedWork(first)
 

@@ -65,7 +65,7 @@ class LossParser:
     def parse_locally(
         self, losses: Mapping[str, object] | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """This rank's total and means, as tensors that keep their graph."""
+        """Return this rank's total and means, as tensors that keep their graph."""
         guard = self.guard
         means = loss_values.means_by_key(losses, 0 if guard is None else guard.rank)
         total = loss_values.total_of(means)
@@ -81,7 +81,10 @@ class LossParser:
         return loss, log_vars
 
     def average(self, guard: Guard, log_vars: Mapping[str, Any]) -> dict[str, Any]:
-        """The means over ranks of what users' code chose to log. Only scalars can have one."""
+        """Return the means over ranks of what users' code chose to log.
+
+        Only scalars can have one.
+        """
         scalars = {
             key: loss_values.as_floating(value).reshape(()) if isinstance(value, Tensor) else value
             for key, value in log_vars.items()
@@ -93,7 +96,7 @@ class LossParser:
         return OrderedDict([*means.items(), *others])
 
     def _is_synchronising(self) -> bool:
-        """Whether all ranks are known to make the current call."""
+        """Return whether all ranks are known to make the current call."""
         return True
 
     def _logs_of_override(self, guard: Guard, log_vars: dict[str, object]) -> dict[str, object]:
@@ -144,17 +147,17 @@ def _is_scalar(value: object) -> bool:
 
 
 def parser_owners(model: nn.Module, name: str) -> list[object]:
-    """The classes and instances that define the method, for the model and models inside it."""
+    """Return the classes and instances that define the method, for the model and inner models."""
     owners: dict[int, object] = {}
     for module in model.modules():
-        own = [owner for owner in (module, *type(module).__mro__) if name in vars(owner)]
-        if module is model or any(owner.__module__ in STOCK_MODULES for owner in own):
-            owners.update((id(owner), owner) for owner in own)
+        definers = [owner for owner in (module, *type(module).__mro__) if name in vars(owner)]
+        if module is model or any(owner.__module__ in STOCK_MODULES for owner in definers):
+            owners.update((id(owner), owner) for owner in definers)
     return list(owners.values())
 
 
 def is_stock(owner: object, name: str) -> bool:
-    """Whether this definition may be replaced without losing anything.
+    """Return whether this definition may be replaced without losing anything.
 
     Users often edit the toolbox's own source, so the name of its module proves nothing. A parser
     that is not known by its text is run as an override, which is right too, only slower.
@@ -169,6 +172,6 @@ def is_stock(owner: object, name: str) -> bool:
 
 
 def fingerprint(source: str) -> str:
-    """A digest of a function's text, without its docstring, comments and layout."""
+    """Return a digest of a function's text, without its docstring, comments and layout."""
     code = re.sub(r'""".*?"""|#[^\n]*|\s', '', source, flags=re.DOTALL)
     return hashlib.sha256(code.encode()).hexdigest()[:12]

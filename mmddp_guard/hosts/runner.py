@@ -30,7 +30,7 @@ _hosts: list[RunnerHost] = []
 
 
 class RunnerHost(Host):
-    """A guard and its parser on one model, which the hook and the wrapper share.
+    """Holds a guard and its parser on one model, which the hook and the wrapper share.
 
     Args:
         runner: None if the wrapper is used without one.
@@ -69,7 +69,7 @@ class RunnerHost(Host):
 
     @property
     def has_failed(self) -> bool:
-        """Whether an error has ended its runner's training, of which no hook is told."""
+        """Return whether an error has ended its runner's training, of which no hook is told."""
         if self.runner is None:
             return False
         frames = traceback.walk_stack(sys._current_frames().get(self._thread) or sys._getframe())
@@ -91,7 +91,10 @@ class RunnerHost(Host):
         return None if self.guard.dropped else run(*args, **kwargs)
 
     def compare_before_saving(self, hooks: Iterable[object], stock: type) -> None:
-        """Only for hooks that every rank is known to run. Else a rank would wait in vain."""
+        """Compare the ranks' weights before a checkpoint hook saves.
+
+        This is only for hooks that every rank is known to run. Else a rank would wait in vain.
+        """
         calls = ('after_train_iter', 'after_train_epoch', 'after_val_epoch')
         usual = [
             hook
@@ -116,7 +119,7 @@ class RunnerHost(Host):
         return run(*args, **kwargs)
 
     def discard(self) -> None:
-        """Checks nothing: what is wrong with its model must not stop the next run."""
+        """Release the guard unchecked: what is wrong with its model must not stop the next run."""
         _hosts.remove(self)
         self.patches.undo()
         self.guard.release()
@@ -128,7 +131,10 @@ class RunnerHost(Host):
 
 
 class GuardHook:
-    """What the hooks of both generations share. Of several in one runner, only the first acts."""
+    """Holds what the hooks of both generations share.
+
+    Of several in one runner, only the first acts.
+    """
 
     host_type: type[RunnerHost]
 
@@ -158,7 +164,11 @@ class GuardHook:
     def begin_step(
         self, epoch: int | None, index: int, batch: object = None, loader: object = None
     ) -> None:
-        """``epoch`` is None in a run by iterations. Both count from 0, and the logs from 1."""
+        """Begin the guard's step.
+
+        ``epoch`` is None in a run by iterations. It and ``index`` count from 0, and the logs from
+        1.
+        """
         if self._host is not None:
             detail = '' if epoch is None else f'epoch {epoch + 1}, iteration {index + 1}'
             last = epoch is not None and index + 1 == _length(loader)
@@ -181,7 +191,7 @@ class GuardHook:
 def split_wrapper_arguments(
     arguments: Mapping[str, object], *extra_names: str
 ) -> tuple[dict[str, object], dict[str, object]]:
-    """A wrapper's keyword arguments as the guard's options, checked, and DDP's own."""
+    """Split a wrapper's keyword arguments into the guard's options, checked, and DDP's own."""
     ddp_names = list(inspect.signature(DistributedDataParallel.__init__).parameters)[1:]
     refuse_unknown(arguments, [*OPTION_NAMES, *ddp_names, *extra_names])
     options = {name: value for name, value in arguments.items() if name in OPTION_NAMES}
@@ -197,7 +207,10 @@ def _length(loader: Any) -> int | None:
 
 
 def _unwrapped(model: Any) -> nn.Module:
-    """The model that has the parser. DeepSpeed's wrapper keeps its engine under ``model``."""
+    """Return the model that has the parser.
+
+    DeepSpeed's wrapper keeps its engine under ``model``.
+    """
     if not isinstance(model, nn.Module):
         model = model.model
     while isinstance(model._modules.get('module'), nn.Module) and not any(
@@ -208,7 +221,11 @@ def _unwrapped(model: Any) -> nn.Module:
 
 
 def images_of(batch: Any) -> tuple[list[str], list[bool | None]]:
-    """Empty for a batch of a shape that is not known. Never raises, and never touches a GPU."""
+    """Return the paths of a batch's images, and whether each has ground truth.
+
+    Both are empty for a batch of a shape that is not known. This never raises, and never touches a
+    GPU.
+    """
     try:
         found = _of_samples(batch['data_samples']) if 'data_samples' in batch else _of_metas(batch)
     except Exception:
@@ -242,7 +259,10 @@ def _of_metas(batch: Mapping[str, object]) -> list[tuple[object, bool | None]]:
 
 
 def _unpacked(value: Any) -> Sequence[Any]:
-    """A ``DataContainer`` holds one part for each GPU of the process."""
+    """Return a batch's field as a list with an entry for each sample.
+
+    A ``DataContainer`` holds one part for each GPU of the process.
+    """
     if type(value).__name__ == 'DataContainer':
         return [item for part in value.data for item in part]
     return list(value)

@@ -16,7 +16,10 @@ from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
 
 class UltralyticsCheckpoints(CheckpointFormat, CountsSteps):
-    """Its loop has no function for one step, so the steps are found as in any script."""
+    """Numbers Ultralytics' steps, and writes a checkpoint in the form of its ``last.pt``.
+
+    Its loop has no function for one step, so the steps are found as in any script.
+    """
 
     extension = '.pt'
 
@@ -63,5 +66,5 @@ class UltralyticsCheckpoints(CheckpointFormat, CountsSteps):
 def _without_criterion(model: Any) -> object:
     model = copy.copy(model)
     vars(model)['criterion'] = None
-    model._modules = {name: own for name, own in model._modules.items() if name != 'criterion'}
+    model._modules = {name: child for name, child in model._modules.items() if name != 'criterion'}
     return model

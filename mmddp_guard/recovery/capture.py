@@ -39,7 +39,10 @@ Buffers = Callable[[], 'dict[nn.Module, dict[str, Tensor]]']
 
 
 class _Kept(NamedTuple):
-    """``keywords`` is None for a batch. Otherwise this holds the arguments of a forward."""
+    """Holds one step's input and random state.
+
+    ``keywords`` is None for a batch. Otherwise this holds the arguments of a forward.
+    """
 
     step: int
     batch: object
@@ -50,7 +53,9 @@ class _Kept(NamedTuple):
 
 
 class Capturer:
-    """A healthy step costs a reference to its batch, and a copy of the random state.
+    """Keeps the latest batches, and stores a bad step for a replay.
+
+    A healthy step costs a reference to its batch, and a copy of the random state.
 
     Args:
         folder: The run's records. None keeps nothing.
@@ -85,7 +90,7 @@ class Capturer:
             kept = self._kept
             kept.append(_Kept(self._progress.steps, _shallow_copy(batch), keywords, random, [], []))
             if len(kept) > _MOST_ON_DEVICE:
-                first = (own for _, own in samples.tensors_by_key([batch, keywords], depth=4))
+                first = (tensor for _, tensor in samples.tensors_by_key([batch, keywords], depth=4))
                 if len(kept) > _MOST_ON_HOST or backend.is_on_device(next(first, None)):
                     self._evicted_at = kept.popleft().step
 
@@ -97,7 +102,10 @@ class Capturer:
         self._error = type(error).__name__
 
     def end_step(self, is_checked: bool) -> None:
-        """``is_checked``: no verdict can come any more for the steps up to the latest update."""
+        """Drop the batches that no replay can need any more.
+
+        ``is_checked``: no verdict can come any more for the steps up to the latest update.
+        """
         kept, progress = self._kept, self._progress
         if kept and kept[-1].step == progress.steps:
             kept[-1].names[:] = [name for name, _ in progress.batch.images]
@@ -113,13 +121,13 @@ class Capturer:
         self._error, self._evicted_at = '', 0
 
     def request(self, what: str, has_raised: bool, with_weights: bool = True) -> OfferRequest:
-        """For the open step, where no monitor asks for it."""
+        """Make a request to store the open step, where no monitor asks for it."""
         summary = f'rank {self._rank} {what} at {self._progress.label}'
         kind = 'crash' if has_raised else 'nonfinite'
         return OfferRequest(kind, self._progress.steps, summary, True, with_weights)
 
     def write_drop(self, causes: Mapping[int, Cause], error: BaseException, count: int) -> None:
-        """After the rollback of a run's drop number ``count``."""
+        """Store the step for a replay, after the rollback of a run's drop number ``count``."""
         guilty = sorted(causes)[:MOST_CAPTURED_RANKS]
         if self._rank in guilty and count <= _MOST_DROPS:
             cause, is_first = causes[self._rank], self._rank == guilty[0]
@@ -134,7 +142,11 @@ class Capturer:
     def write(self, request: OfferRequest, buffers: Buffers = dict) -> str:
         """Stores the batches since the last update, if any, and returns how to replay them."""
         progress = self._progress
-        kept = [own for own in list(self._kept) if progress.updated_at < own.step <= request.step]
+        kept = [
+            record
+            for record in list(self._kept)
+            if progress.updated_at < record.step <= request.step
+        ]
         has_room = len(self._written) < _MOST_STEPS or request.step in self._written
         if self._folder is None or not (has_room and (kept or request.wants_weights)):
             return ''
@@ -167,7 +179,7 @@ class Capturer:
         header = header._replace(
             kind=request.kind,
             summary=request.summary,
-            error=self._error * (request.kind == 'crash'),
+            error=self._error if request.kind == 'crash' else '',
             was_on_device=self._weights.is_on_device,
             lacks_batches=self._evicted_at > self._progress.updated_at,
             recipe=self._recipe(),
@@ -175,7 +187,7 @@ class Capturer:
         self._has_recipe = header.recipe is not None
         with contextlib.suppress(Exception):  # a batch of a shape that is not known
             header = header._replace(previews=_previews(kept[0], header.recipe is not None))
-        content = [own._asdict() for own in kept]
+        content = [record._asdict() for record in kept]
         self._store(
             captures.batch_name(request.step, self._rank), header, content, _MOST_BATCH_BYTES
         )
@@ -190,7 +202,9 @@ class Capturer:
             name: {k: v for k, v in vars(part).items() if is_setting(v)}
             for name, part in module.named_modules()
         }
-        frozen = [name for name, own in module.named_parameters() if not own.requires_grad]
+        frozen = [
+            name for name, parameter in module.named_parameters() if not parameter.requires_grad
+        ]
         content = {'state': state, 'settings': settings, 'frozen': frozen}
         self._store(name, header, content, _MOST_WEIGHT_BYTES)
 
@@ -238,7 +252,10 @@ def _previews(kept: _Kept, is_bgr: bool) -> tuple[Preview, ...]:
 
 
 def _png(picture: Tensor, is_bgr: bool) -> str:
-    """OpenMMLab's images are BGR until they are normalised."""
+    """Return a small PNG of the picture, in base64.
+
+    OpenMMLab's images are BGR until they are normalised.
+    """
     stride = math.ceil(max(picture.shape[1:]) / _PREVIEW_SIDE)
     small = picture[:3, ::stride, ::stride].expand(3, -1, -1)
     if small.is_floating_point():
@@ -253,7 +270,7 @@ def _png(picture: Tensor, is_bgr: bool) -> str:
         b'IEND': b'',
     }
     data = b''.join(
-        struct.pack('!I', len(own)) + tag + own + struct.pack('!I', zlib.crc32(tag + own))
-        for tag, own in chunks.items()
+        struct.pack('!I', len(body)) + tag + body + struct.pack('!I', zlib.crc32(tag + body))
+        for tag, body in chunks.items()
     )
     return base64.b64encode(b'\x89PNG\r\n\x1a\n' + data).decode()

@@ -21,7 +21,7 @@ _SECONDS = 30
 
 
 class MissingShard(Exception):
-    """The text says why there is no checkpoint."""
+    """Signals that a rank's shard is missing. The text says why there is no checkpoint."""
 
 
 def serve(optimizers: Sequence[object], address: str, saver: int) -> Endpoint:
@@ -46,7 +46,10 @@ def serve(optimizers: Sequence[object], address: str, saver: int) -> Endpoint:
 def gather(
     optimizers: Sequence[Any], owners: Mapping[int, Endpoint], rank: int, patches: Patches
 ) -> None:
-    """Until ``patches`` are undone, these optimizers' ``state_dict()`` is the whole state."""
+    """Fetch the shards, so that these optimizers' ``state_dict()`` is the whole state.
+
+    That lasts until ``patches`` are undone.
+    """
     fetched: dict[int, list[object]] = {rank: list(map(backend.zero_shard, optimizers))}
     for place, optimizer in enumerate(optimizers):
         ranks = backend.ranks_in_order(optimizer.process_group)
@@ -56,4 +59,4 @@ def gather(
             with connect(owners[owner], rank, _SECONDS) as link:
                 data = io.BytesIO(link.makefile('rb').read())
             fetched[owner] = archive.load(zipfile.ZipFile(data))
-        backend.use_zero_shards(optimizer, [fetched[own][place] for own in ranks], patches)
+        backend.use_zero_shards(optimizer, [fetched[member][place] for member in ranks], patches)

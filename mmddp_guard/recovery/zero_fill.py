@@ -34,7 +34,7 @@ _OF_DDP = (GRADIENTS, REBUILD, BUFFERS)
 
 
 class PeerLaunch(NamedTuple):
-    """Enough for another rank to join a collective."""
+    """Describes a collective well enough for another rank to join it."""
 
     lane: str
     ranks: Tuple[int, ...]
@@ -58,7 +58,7 @@ class _Launches(NamedTuple):
 
 
 class FailureReport(NamedTuple):
-    """A rank's last message of a failed step.
+    """Holds a rank's last message of a failed step.
 
     Attributes:
         accumulates: The step ran without a reduction. None if no step ever has.
@@ -75,7 +75,10 @@ class FailureReport(NamedTuple):
 
 
 class CatchUp:
-    """``alarms`` is a channel of its own, so that the thread sleeps through healthy steps."""
+    """Tells the peers of a failed step, and joins the collectives that they have launched.
+
+    ``alarms`` is a channel of its own, so that the thread sleeps through healthy steps.
+    """
 
     def __init__(self, channel: Channel, alarms: Channel, filler: ZeroFiller) -> None:
         self._channel, self._alarms, self._filler = channel, alarms, filler
@@ -89,7 +92,7 @@ class CatchUp:
             self._untold.clear()
 
     def note(self, launch: Launch) -> None:
-        """Called before each launch, by whichever thread makes it."""
+        """Note a collective before its launch, on whichever thread makes it."""
         with self._lock:
             self._untold.append(launch)
             if self._alarmed_for > self._rounds:
@@ -109,7 +112,7 @@ class CatchUp:
             self._channel.post(_LAUNCHES, codec.dumps(_Launches(launches)), is_urgent=True)
 
     def give_up(self, report: FailureReport) -> None:
-        """This rank launches nothing more of its own."""
+        """Tell the peers that this rank launches nothing more of its own."""
         with self._lock:
             self._tell()
             self._rounds += 1
@@ -144,7 +147,10 @@ class CatchUp:
 
 
 class CannotZeroFill(Exception):
-    """The text ends the sentence "Dropping the step is not safe: ..."."""
+    """Signals that zeros cannot stand in for this rank in a collective.
+
+    The text ends the sentence "Dropping the step is not safe: ...".
+    """
 
 
 class ZeroFiller:
@@ -160,7 +166,7 @@ class ZeroFiller:
         self._works: list[Any] = []
 
     def would_block(self, launch: PeerLaunch) -> bool:
-        """Whether joining it waits for all ranks."""
+        """Return whether joining this collective waits for all ranks."""
         state = (
             self._state_of(launch.lane, launch.ranks) if launch.call.operation in _OF_DDP else None
         )
@@ -230,7 +236,7 @@ class ZeroFiller:
         if on_device and len(ranks) < len(backend.group_ranks(self._group)):
             return 'in a sub-group, where NCCL needs an order that this rank cannot know'
         is_plain = operation in ('all_reduce', 'all_gather', 'broadcast', 'reduce')
-        is_plain |= operation == 'reduce_scatter' and bool(call.unit)
+        is_plain = is_plain or (operation == 'reduce_scatter' and bool(call.unit))
         is_plain = is_plain and len(call.shapes) == 1 and 'coalesced' not in method
         is_even = is_plain and call.size == calls.shared_size(operation, call.shapes)
         if operation == 'barrier' or (is_even and call.operator != 'premul_sum'):
@@ -261,5 +267,5 @@ class ZeroFiller:
 
 
 def _group_of(lane: str) -> dist.ProcessGroup | None:
-    """None for a lane of sends and receives."""
+    """Return the lane's process group, or None for a lane of sends and receives."""
     return backend.group_named(lane.partition(' ')[2])

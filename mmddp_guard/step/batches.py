@@ -32,7 +32,7 @@ class Loaded(NamedTuple):
 
 
 class Epoch:
-    """One pass through a loader, or through a sampler that the program iterates itself.
+    """Describes one pass through a loader, or through a sampler that the program iterates itself.
 
     Attributes:
         batches: -1 if that is not known.
@@ -90,7 +90,10 @@ class BatchTracker:
     def find(
         self, arguments: Callable[[], backend.Arguments | None]
     ) -> tuple[Epoch | None, Loaded]:
-        """At a step's first forward. What the host or the loop has said comes first."""
+        """Find the step's epoch and batch at its first forward.
+
+        What the host or the loop has said comes first.
+        """
         self.has_forward, batch = True, self._progress.batch
         epoch, loaded = self.loaders.take()
         if self._capturer.wants_batch or not batch.images:
@@ -106,7 +109,9 @@ class BatchTracker:
 
 
 class LoaderTracker:
-    """A prefetcher fetches a batch or two ahead of the step. How many shows at the first step.
+    """Follows the data loaders, to tell which batch each step has.
+
+    A prefetcher fetches a batch or two ahead of the step. How many shows at the first step.
 
     Attributes:
         wants_hashes: of the content of batches that have no names.
@@ -145,7 +150,7 @@ class LoaderTracker:
         if iterator not in self._epochs or backend.is_before_first_batch(iterator):
             epoch = self._epochs[iterator] = Epoch(*backend.loader_parts(iterator))
             codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            epoch.caller = next((own for own in codes if not is_ours(own.co_filename)), None)
+            epoch.caller = next((code for code in codes if not is_ours(code.co_filename)), None)
         self._latest = weakref.ref(iterator)
         return self._epochs[iterator]
 
@@ -157,7 +162,7 @@ class LoaderTracker:
         return Loaded([], [])
 
     def take(self) -> tuple[Epoch | None, Loaded]:
-        """Once in a step, at its first forward."""
+        """Return the step's epoch and batch. Call it once in a step, at its first forward."""
         self._thread = threading.get_ident()
         iterator = self._latest and self._latest()
         latest = None if iterator is None else self._epochs.get(iterator)

@@ -24,7 +24,7 @@ from mmddp_guard.wording import printable
 
 
 class HostSettings(NamedTuple):
-    """What the core needs to know of a framework. ``hosts.base.Host`` explains each.
+    """Holds what the core needs to know of a framework. ``hosts.base.Host`` explains each field.
 
     The defaults are those of a plain loop.
     """
@@ -36,7 +36,7 @@ class HostSettings(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """What a guard was given."""
+    """Holds what a guard was given."""
 
     options: Options
     host: HostSettings
@@ -45,7 +45,10 @@ class Setup(NamedTuple):
 
 
 class Peers(NamedTuple):
-    """``alarms`` is a second channel, on which a rank tells that its step has failed."""
+    """Holds a guard's links to its peers, and what they have agreed on.
+
+    ``alarms`` is a second channel, on which a rank tells that its step has failed.
+    """
 
     channel: Channel
     tracer: RankTracer | None
@@ -72,7 +75,10 @@ def connect(
     device: torch.device,
     repairs: bool,
 ) -> Peers:
-    """Every rank of the group calls this, from the main thread."""
+    """Connect a new guard to its peers and to a monitor.
+
+    Every rank of the group calls this, from the main thread.
+    """
     options, ranks = setup.options, () if group is None else backend.group_ranks(group)
     skips = options.on_bad_step == 'skip' and repairs
     if group is None or len(ranks) == 1:
@@ -104,7 +110,9 @@ def connect(
     tracer.note_earlier_collectives(group, torch.empty(0, device=device))
     if setup.host.works_after_backward:
         tracer.backward.next_phase = Phase.BETWEEN
-    lockstep, tracer.has_lockstep = lockstep > tracer.has_lockstep, lockstep or tracer.has_lockstep
+    lockstep = lockstep and not tracer.has_lockstep
+    if lockstep:
+        tracer.has_lockstep = True
     channel.tracer = MessageTracer(tracer, exchange.name, ranks, group)
     return Peers(channel, tracer, skips, lockstep, alarms, address)
 
@@ -120,13 +128,16 @@ def _meet(
 def _find_or_start_tracer(
     channel: Channel, address: str, job: Job, setup: Setup
 ) -> RankTracer | None:
-    """Whatever fails here, training goes on."""
+    """Return the process's tracer, starting one if need be.
+
+    Whatever fails here, training goes on.
+    """
     rank, in_use, first, link = channel.rank, RankTracer.in_use(), min(job.nodes), None
     if rank == first and in_use is None:
         with _warning_of_failure(rank):
             link = rendezvous.listen_for_monitors(rank, address, len(job.nodes))
-    own = _Tracing(in_use is not None, None if link is None else link.coordinator)
-    everyones = channel.all_gather('tracing', own, START_GOAL)
+    tracing = _Tracing(in_use is not None, None if link is None else link.coordinator)
+    everyones = channel.all_gather('tracing', tracing, START_GOAL)
     coordinator = everyones[first].coordinator
     if coordinator is None or any(theirs.has_tracer for theirs in everyones.values()):
         if link is not None:
@@ -152,7 +163,10 @@ def _warning_of_failure(rank: int) -> Iterator[None]:
 
 
 def _log_files(logger: logging.Logger | None) -> list[str]:
-    """The monitor appends to these, since the rank may be dead by the time of the verdict."""
+    """Return the paths of the logger's files.
+
+    The monitor appends to these, since the rank may be dead by the time of the verdict.
+    """
     import fcntl
 
     paths = []

@@ -21,18 +21,18 @@ def is_number(value: object) -> bool:
 
 
 def as_floating(tensor: Tensor) -> Tensor:
-    """Counts and flags have no ``mean()`` of their own."""
+    """Return the tensor as floats, since counts and flags have no ``mean()`` of their own."""
     return tensor if tensor.is_floating_point() else tensor.float()
 
 
 def present_parts(value: object) -> list[object]:
-    """A value as a list without ``None``. An empty one means "absent on this rank"."""
+    """Return a value as a list without ``None``. An empty one means "absent on this rank"."""
     parts = value if isinstance(value, (list, tuple)) else [value]
     return [part for part in parts if part is not None]
 
 
 def means_by_key(losses: object, rank: int) -> dict[str, Value]:
-    """The mean under each key that is present. A list gives the sum of its parts' means."""
+    """Return the mean under each key that is present. A list gives the sum of its parts' means."""
     if losses is None:
         return {}
     if not isinstance(losses, Mapping):
@@ -70,7 +70,7 @@ def _mean(part: object, key: str, rank: int) -> Value:
 
 
 def total_of(means: Mapping[str, Value]) -> Value:
-    """Summed in OpenMMLab's order, so that a healthy run rounds the same way."""
+    """Sum the losses in OpenMMLab's order, so that a healthy run rounds the same way."""
     return sum(mean for key, mean in means.items() if TOTAL in key)
 
 
@@ -80,7 +80,7 @@ def as_tensor(value: Value, device: torch.device) -> Tensor:
 
 
 def differentiable(total: Value, device: torch.device) -> Tensor:
-    """The total as a tensor that has a ``grad_fn``, so that ``backward()`` works on it."""
+    """Return the total as a tensor that has a ``grad_fn``, so that ``backward()`` works on it."""
     tensor = as_tensor(total, device)
     if tensor.device.type == 'cpu':
         tensor = tensor.to(device)
@@ -91,7 +91,9 @@ def differentiable(total: Value, device: torch.device) -> Tensor:
 
 @functools.lru_cache(maxsize=None)
 def _zero_leaf(device: torch.device) -> Tensor:
-    """A Parameter, so that the guard of another model does not take it for a bare constant.
+    """Return a zero that requires a gradient.
+
+    It is a Parameter, so that the guard of another model does not take it for a bare constant.
 
     It is kept alive because old torch forgets the type of a tensor that only a graph holds.
     """

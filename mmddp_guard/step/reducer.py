@@ -23,7 +23,7 @@ Votes = Dict[Mask, Vote]  # by the ranks that have cast it
 
 
 class ReducerDriver:
-    """One model's gradient reductions.
+    """Drives one model's gradient reductions.
 
     When DDP's forward would call ``prepare_for_backward``, a reduction becomes *is_owed*. If the
     reducer is prepared before backward, the buckets overlap with it. Otherwise they are held.
@@ -80,13 +80,16 @@ class ReducerDriver:
             self.is_preparing = False
 
     def release(self) -> None:
-        """In the middle of a backward: launch the complete buckets, and let the others overlap."""
+        """Launch the complete buckets in the middle of a backward, and let the others overlap."""
         self.prepare()
         self.parameters.mark_ready_again()
 
     @property
     def can_release(self) -> bool:
-        """A prepared reducer refuses a parameter that is ready twice."""
+        """Return whether the held buckets can be released.
+
+        A prepared reducer refuses a parameter that is ready twice.
+        """
         ready = self.parameters.ready
         is_held = self.is_owed and not (self.is_prepared or self.holds)
         return is_held and len(set(ready)) == len(ready) < len(self._everything)
@@ -101,7 +104,7 @@ class ReducerDriver:
 
     @property
     def ranks_differ(self) -> bool:
-        """In the parameters that they reached before the last reduction."""
+        """Return whether the ranks reached different parameters before the last reduction."""
         return len({vote.idle for vote in self._votes.values()}) > 1
 
     def missing(self) -> frozenset[int]:
@@ -121,11 +124,11 @@ class ReducerDriver:
 
     @property
     def has_local_gradients(self) -> bool:
-        """Whether a backward has come since the last reduction."""
+        """Return whether a backward has come since the last reduction."""
         return bool(self._accumulated)
 
     def hold_from_now_on(self) -> None:
-        """The next vote tells the other ranks."""
+        """Hold the buckets from now on. The next vote tells the other ranks."""
         self._wants_hold = True
 
     def note_sync_layers(self, count: int, parameters: Sequence[int]) -> None:
@@ -135,25 +138,25 @@ class ReducerDriver:
     def reopen(self) -> None:
         """Owe another reduction without a forward. Gradients that are means already stay so."""
         backend.rebuild_buckets(self._ddp)
-        own = (vote.idle for ranks, vote in self._votes.items() if ranks >> self._rank & 1)
-        self._still_idle = next(own, self._idle)
+        idle_here = (vote.idle for ranks, vote in self._votes.items() if ranks >> self._rank & 1)
+        self._still_idle = next(idle_here, self._idle)
         self.is_owed = True
 
     @failsafe('repairs are not logged', lambda _: [])
     def take_repairs(self) -> list[Repair]:
-        """Those of the last reduction, now that no further backward can add to it."""
+        """Return the last reduction's repairs, now that no further backward can add to it."""
         votes, self._votes, self._outputs = self._votes, {}, []
         self._still_idle, self._idle = self._everything, frozenset()
         return list(self._repairs(votes)) if any(map(any, votes.values())) else []
 
     def note_votes(self, votes: Votes) -> None:
-        """Before buckets that all ranks have held are launched."""
+        """Note the votes, before buckets that all ranks have held are launched."""
 
     def end_step(self) -> None:
-        """A reduction that is owed may still come in a later step."""
+        """End the step. A reduction that is owed may still come in a later step."""
 
     def launch_remaining_buckets(self) -> None:
-        """Returns once DDP has averaged them."""
+        """Launch the buckets that have not left, and return once DDP has averaged them."""
         # DDP lays out its buckets for good by rank 0's first order. Keeping backward's own makes
         # a healthy run round as it would unguarded; reverse order for the rest keeps the overlap.
         ready = list(dict.fromkeys(self.parameters.ready))
@@ -170,7 +173,10 @@ class ReducerDriver:
 
     @property
     def has_begun(self) -> bool:
-        """There is no way back: prepare_for_backward cannot be undone, and a vote is on record."""
+        """Return whether the reduction has begun.
+
+        There is no way back: prepare_for_backward cannot be undone, and a vote is on record.
+        """
         return self.is_prepared or self.has_voted
 
     @property
@@ -235,7 +241,10 @@ class ReducerDriver:
         self._votes, self._idle = votes, frozenset()
 
     def commit_without_votes(self, saved: SavedGradients) -> None:
-        """The peers may have had all votes. A parameter that none used has an average of zero."""
+        """Restore the unused parameters' gradients without the votes, which the peers may have had.
+
+        A parameter that none used has an average of zero.
+        """
         for index, old in saved.items():
             if not self.parameters.tensors[index].grad.abs().sum():  # type: ignore[union-attr]
                 self.parameters.restore_gradients({index: old})
@@ -315,7 +324,7 @@ class ReducedParameters:
         return record
 
     def reached(self) -> set[int]:
-        """The parameters that got a gradient since ``forget``."""
+        """Return the parameters that got a gradient since ``forget``."""
         if not self.undefined:
             return set(self.ready)
         undefined = collections.Counter(index for index, _ in self.undefined)
@@ -329,7 +338,7 @@ class ReducedParameters:
         return tuple(self.names[index] for index in sorted(indices))
 
     def as_output(self) -> Tensor:
-        """A tensor in which ``find_unused_parameters`` finds every parameter used."""
+        """Return a tensor in which ``find_unused_parameters`` finds every parameter used."""
         with torch.enable_grad(), backend.requiring_grad(self.tensors):
             return _MarkReady.apply(*self.tensors)  # type: ignore[no-any-return]
 
@@ -351,7 +360,10 @@ class ReducedParameters:
                 backend.run_backward(root)
 
     def mark_ready_again(self) -> None:
-        """Those that were ready before the reducer was prepared. The record stays as it is."""
+        """Mark again the parameters that were ready before the reducer was prepared.
+
+        The record stays as it is.
+        """
         ready, undefined = list(self.ready), list(self.undefined)
         on_ready, self._on_ready = self._on_ready, lambda _: None
         try:

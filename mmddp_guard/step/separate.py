@@ -44,14 +44,20 @@ class SeparateReducers(ReducerDriver):
         return any(reducer is part.reducer for part in self._parts)
 
     def postpone(self, reducer: object, outputs: list[Tensor]) -> bool:
-        """From here to the step's end, every backward has a vote, even with nothing to reduce."""
+        """Take over a part's ``prepare_for_backward(outputs)``.
+
+        From here to the step's end, every backward has a vote, even with nothing to reduce.
+        """
         self.keep_local()
         self._owed[[part.reducer is reducer for part in self._parts].index(True)] = outputs
         self.is_owed = True
         return True
 
     def _parts_with_gradients(self) -> frozenset[int]:
-        """A frozen part may hold an accumulation of its own, as a GAN's discriminator does."""
+        """Return the parts that owe a reduction and have gradients.
+
+        A frozen part may hold an accumulation of its own, as a GAN's discriminator does.
+        """
         tensors = self.parameters.tensors
         used = {*self.parameters.ready, *(i for i in self._accumulated if tensors[i].requires_grad)}
         return frozenset(part for part in self._owed if not self._indices[part].isdisjoint(used))
@@ -82,9 +88,11 @@ class SeparateReducers(ReducerDriver):
         ready = list(dict.fromkeys(parameters.ready))
         self._accumulated = (self._local | parameters.reached()) - self._scope()
         for part in sorted(self._due):
-            own, ddp = self._indices[part], self._parts[part]
+            indices, ddp = self._indices[part], self._parts[part]
             self._prepare(ddp)
-            order = [i for i in ready if i in own] + sorted(own.difference(ready), reverse=True)
+            order = [i for i in ready if i in indices] + sorted(
+                indices.difference(ready), reverse=True
+            )
             parameters.mark_ready(order, in_order=part not in self._reduced_before)
             self._reduced_before.add(part)
             backend.rebuild_buckets(ddp)  # a collective, and some rank may skip the next forward
@@ -111,7 +119,7 @@ class SeparateReducers(ReducerDriver):
             self._owed.update({} if is_complete else {part: []})
 
     def flush(self) -> None:
-        """No bucket leaves before all ranks have voted."""
+        """Withdraw the vote and launch nothing: no bucket leaves before all ranks have voted."""
         self.has_voted = False
 
     def reset(self, must_hold: bool) -> None:

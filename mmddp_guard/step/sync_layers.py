@@ -33,7 +33,10 @@ _UNMATCHED = "a SyncBN layer that feeds only some ranks' losses stops the job"
 
 
 class _SyncedCall(NamedTuple):
-    """An autograd function that communicated in forward. Under ``no_grad`` both are None."""
+    """Describes an autograd function that communicated in forward.
+
+    Under ``no_grad`` both fields are None.
+    """
 
     node: Node | None
     root: Tensor | None  # empty, so it costs no memory, and its backward gives zeros
@@ -73,7 +76,7 @@ class SyncLayers:
         self._calls.clear()
 
     def restart(self) -> None:
-        """After a failed step, in which the ranks counted different calls."""
+        """Reset the counts after a failed step, in which the ranks counted different calls."""
         self._counts.clear()
 
     @failsafe(_UNMATCHED)
@@ -87,7 +90,7 @@ class SyncLayers:
             running.setdefault(members, number)
 
     def unused_by(self, reached: set[Node]) -> dict[object, Tensor]:
-        """By its place among the collectives, a root for each layer that is not ``reached``."""
+        """Return a root for each layer not ``reached``, by its place among the collectives."""
         return {
             (members, number): call.root
             for members, calls in self._calls.items()
@@ -96,16 +99,16 @@ class SyncLayers:
         }
 
     def roots_for(self, reached: set[Node], retain_graph: bool) -> list[Tensor]:
-        """The extra roots for a backward that is about to run the nodes ``reached``."""
+        """Return the extra roots for a backward that is about to run the nodes ``reached``."""
         roots: dict[Node, Tensor] = {}
         for members, calls in list(self._calls.items()):
             unused = {number for number, call in calls.items() if call.node not in reached}
             left_out = self._unused_everywhere(members, unused)
             needed = [calls[number] for number in sorted(unused - left_out)]
-            own = {call.node: call.root for call in needed if call.root is not None}
-            if own and left_out:
-                self._refuse_other_wiring(own, [calls[number] for number in left_out])
-            roots.update(own)
+            needed_roots = {call.node: call.root for call in needed if call.root is not None}
+            if needed_roots and left_out:
+                self._refuse_other_wiring(needed_roots, [calls[number] for number in left_out])
+            roots.update(needed_roots)
             if not retain_graph:
                 self._calls[members] = {number: calls[number] for number in left_out}
                 if not left_out:
@@ -119,8 +122,8 @@ class SyncLayers:
         channel, now = self._channel, self._counts.get(members, 0)
         topic, peers = _topic(members), channel.peers & members
         channel.discard(topic, lambda data: _read(data).collectives_so_far < now)
-        own = codec.dumps(UnusedLayers(now, tuple(sorted(unused))))
-        channel.post(topic, own, peers, number=now)
+        payload = codec.dumps(UnusedLayers(now, tuple(sorted(unused))))
+        channel.post(topic, payload, peers, number=now)
         if all(self._calls[members][number].root is None for number in unused):
             return unused
         while peers:

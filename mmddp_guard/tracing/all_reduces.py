@@ -36,11 +36,12 @@ class _AllReduce(NamedTuple):
 
 
 class WeightAveraging:
-    """``was_seen``: one of the model's parameters, or a flat copy of all, has been all-reduced."""
+    """Notes in ``was_seen`` that a model's parameter, or a flat copy of all, was all-reduced."""
 
     def __init__(self, model: nn.Module) -> None:
-        own = [p for p in model.parameters() if p.requires_grad and backend.has_own_data(p)]
-        self.addresses, self.size = {p.data_ptr() for p in own}, sum(map(Tensor.numel, own))
+        trained = [p for p in model.parameters() if p.requires_grad and backend.has_own_data(p)]
+        self.addresses = {p.data_ptr() for p in trained}
+        self.size = sum(map(Tensor.numel, trained))
         self.was_seen = False
 
 
@@ -76,7 +77,8 @@ class AllReduceHistory:
     def note_after_update(self, tensor: Tensor) -> None:
         for model in self._models:
             is_parameter = backend.has_own_data(tensor) and tensor.data_ptr() in model.addresses
-            model.was_seen |= is_parameter or tensor.numel() == model.size
+            if is_parameter or tensor.numel() == model.size:
+                model.was_seen = True
 
     def follow(self, model: nn.Module) -> WeightAveraging:
         self._models = [*self._models[-7:], WeightAveraging(model)]
@@ -84,18 +86,21 @@ class AllReduceHistory:
 
     @failsafe('a verdict may not say where a NaN came from', lambda _, finding: finding)
     def explain_nan(self, finding: Finding) -> Finding:
-        for own in self._kept:
-            if own.step == finding.step and not bool(own.result.isfinite().all()):
+        for kept in self._kept:
+            if kept.step == finding.step and not bool(kept.result.isfinite().all()):
                 # A rank that reduces its own NaN loss, for a log, is rightly blamed.
-                is_source = not bool(own.given.isfinite().all())
+                is_source = not bool(kept.given.isfinite().all())
                 if is_source != (self._rank in finding.culprits):
-                    return nonfinite.through_collective(finding, own.call, own.site, own.ranks)
+                    return nonfinite.through_collective(finding, kept.call, kept.site, kept.ranks)
                 break
         return finding
 
 
 class DictKeyFinder:
-    """Reading a frame's variables is slow, so a line that has no such dict is asked only once."""
+    """Finds the keys of the dict whose values a collective carries.
+
+    Reading a frame's variables is slow, so a line that has no such dict is asked only once.
+    """
 
     def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal
@@ -106,7 +111,10 @@ class DictKeyFinder:
         self._loop: tuple[object, Stacked] = (None, Stacked('', 0, ()))
 
     def note(self, lane: str, number: int, length: int, site: KnownSite) -> None:
-        """Before the launch, since gloo aborts the process when sizes differ."""
+        """Record the keys of the dict that was stacked for this collective.
+
+        Call it before the launch, since gloo aborts the process when sizes differ.
+        """
         if length <= _MOST_KEYS:
             keys = _keys_nearby(length)
             _sort_once(site, bool(keys), self._with_dict, self.sites_without_dict)
@@ -115,7 +123,10 @@ class DictKeyFinder:
 
     @failsafe('a verdict may lack the keys of a dict')
     def note_key(self, lane: str, number: int, site: KnownSite) -> None:
-        """For a line that may run once for each key. The note has the first call's number."""
+        """Record the current key, for a line that may run once for each key.
+
+        The note has the first call's number.
+        """
         key = _key_nearby()
         _sort_once(site, bool(key), self._with_key, self.sites_without_key)
         place, note = self._loop

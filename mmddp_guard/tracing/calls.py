@@ -52,7 +52,10 @@ def known(call: Call) -> KnownCall:
 
 
 def reduction(steps_run: int) -> KnownCall:
-    """New on every step, so it would only push other calls out of the cache."""
+    """Return the call for a DDP reduction, without caching it.
+
+    It is new on every step, so it would only push other calls out of the cache.
+    """
     call = Call(GRADIENTS, size=(steps_run,))
     return KnownCall(call, _REDUCTION % steps_run, zlib.crc32(b'%d' % steps_run))
 
@@ -78,7 +81,10 @@ def tensors_in(value: object) -> list[Tensor]:
 def read_call(
     operation: str, args: Sequence[object], kwargs: Mapping[str, object], ranks: Sequence[int]
 ) -> tuple[KnownCall, Tensor | None]:
-    """The call, and one of its tensors. ``ranks`` gives the global rank for each in the group."""
+    """Return the call, and one of its tensors.
+
+    ``ranks`` gives the global rank for each in the group.
+    """
     if operation == 'all_reduce' and args and args[0].__class__ is list and len(args[0]) == 1:
         tensor = args[0][0]  # by far the most common call, so it has a short way
         if isinstance(tensor, Tensor) and not kwargs:
@@ -87,17 +93,17 @@ def read_call(
     values = [*args, *kwargs.values()] if kwargs else args
     count = 2 if operation in (*_OUTPUT_FIRST, 'scatter') else 1
     groups = [tensors_in(value) for value in values[:count]]
-    own = groups[-1 if operation in _OUTPUT_FIRST else 0] if groups else []
-    if not own:
+    inputs = groups[-1 if operation in _OUTPUT_FIRST else 0] if groups else []
+    if not inputs:
         return known(Call(operation)), None
     settings = values[count:]
     reducer = backend.reduce_operator(settings) if operation in _REDUCING else ''
     root = backend.root_of(settings) if operation in _ROOTED else None
-    shapes = tuple([tensor.shape for tensor in own])
+    shapes = tuple([tensor.shape for tensor in inputs])
     outputs = tuple([tensor.shape for tensor in groups[0]]) if operation == 'all_gather' else ()
     if root is not None and 0 <= root < len(ranks):
         root = ranks[root]
-    return _known_call(operation, own[0].dtype, shapes, outputs, reducer, root), own[0]
+    return _known_call(operation, inputs[0].dtype, shapes, outputs, reducer, root), inputs[0]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -134,7 +140,7 @@ _digest_of, _site_of = operator.attrgetter('digest'), operator.attrgetter('site'
 
 
 class LaneState:
-    """This rank's side of a lane.
+    """Holds this rank's side of a lane.
 
     Attributes:
         sites: those since the last ``Recorder.digests``.
@@ -155,11 +161,14 @@ class LaneState:
 
     @property
     def digest_name(self) -> str:
-        """Ranks whose unseen collectives stand in other places cannot be compared."""
+        """Return the lane's name in a digest.
+
+        Ranks whose unseen collectives stand in other places cannot be compared.
+        """
         return f'{self.name} {self.unseen:x}' if self.unseen else self.name
 
     def new_launches(self) -> int:
-        """By torch's count, since the last call of this."""
+        """Return how many collectives torch has counted since the last call of this."""
         group, earlier = self.group(), self.launches
         if group is not None:
             self.launches = backend.launch_count(group) or earlier

@@ -48,7 +48,9 @@ _exit_at_once = os._exit
 
 
 class MonitorClient:
-    """The thread needs the GIL. If it cannot get it, the monitor signals it, or kills the rank.
+    """Starts the rank's monitor, and answers it from a thread.
+
+    The thread needs the GIL. If it cannot get it, the monitor signals it, or kills the rank.
 
     Attributes:
         stopping: a verdict is out.
@@ -94,7 +96,10 @@ class MonitorClient:
                 return self._answered.wait(max(deadline - time.monotonic(), 0))
 
     def finish(self, quit_now: bool = False) -> None:
-        """The monitor stays only while other ranks need it, and may still stop this one."""
+        """Wait for the monitor to end, if it may go or ``quit_now`` tells it to.
+
+        The monitor stays only while other ranks need it, and may still stop this one.
+        """
         if quit_now:
             self._ends_on_purpose = True
             self._connection.post(m.Quit())
@@ -102,7 +107,7 @@ class MonitorClient:
             self._thread.join(_GRACE_SECONDS * 5)
 
     def abandon_in_child(self) -> None:
-        """A forked worker must not keep the socket open: its end tells of the rank's death."""
+        """Close the monitor's socket in a forked worker: its end tells of the rank's death."""
         self._connection.close()
 
     def exit(self) -> None:
@@ -120,7 +125,7 @@ class MonitorClient:
             self._has_config.set()
         self._process.wait()  # it has only forked the monitor
         while not connection.ended:
-            wait_for([connection], None, [connection] * bool(connection.backlog))
+            wait_for([connection], None, [connection] if connection.backlog else [])
             for message in connection.messages():
                 self._handle(message)
         connection.close()
@@ -176,7 +181,7 @@ def _thread_id() -> int | None:
 
 
 class _StreamMarks(NamedTuple):
-    """Events that finish after everything that the training streams had queued at that time."""
+    """Holds events that finish after all that the training streams had queued at that time."""
 
     progress: int
     since: float
@@ -190,7 +195,10 @@ class _StreamMarks(NamedTuple):
 
 
 class Probe:
-    """Runs on the client's thread, and only when the rank has been quiet for a while."""
+    """Reports the rank's stack and its GPU's state to the monitor.
+
+    It runs on the client's thread, and only when the rank has been quiet for a while.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -201,7 +209,10 @@ class Probe:
         self._was_busy = False
 
     def forget(self) -> None:
-        """A frame keeps its tensors. An event that a forked worker frees aborts that worker."""
+        """Drop the kept frame and events.
+
+        A frame keeps its tensors. An event that a forked worker frees aborts that worker.
+        """
         self._marks, self._call = None, (None, 0)
 
     def answer(self, request: m.ProbeRequest, severed: Iterable[int]) -> m.ProbeReply:
@@ -228,7 +239,10 @@ class Probe:
         return reply
 
     def _device_state(self, device: Accelerator, request: m.ProbeRequest) -> m.DeviceState:
-        """For the collectives queued so far, and for any later work. See ``DEVICE_PROBE``."""
+        """Return the GPU's state for the collectives queued so far, and for any later work.
+
+        See ``DEVICE_PROBE``.
+        """
         recorder, marks = self._recorder, self._marks
         device.set_device()
         if marks is None or marks[0].progress != recorder.journal.progress:
@@ -275,7 +289,7 @@ def _activity(stack: Sequence[RawFrame]) -> str:
 
 
 def _lock_file(frame: FrameType | None) -> str:
-    """The lock of an extension's build, if the rank is polling one."""
+    """Return the lock of an extension's build, if the rank is polling one."""
     for _ in range(4):
         if frame is None:
             break

@@ -43,7 +43,10 @@ _HEADLINE_CHARACTERS = 300
 
 
 class ExceptionLog:
-    """Remembers only an exception's identity: the object would keep a failed step's tensors."""
+    """Writes the rank's exceptions to the journal.
+
+    It remembers only an exception's identity: the object would keep a failed step's tensors.
+    """
 
     def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal
@@ -69,7 +72,7 @@ class ExceptionLog:
         return None if id(error) == self._around_the_run else error
 
     def note_in_flight(self) -> bool:
-        """Whether an error is being handled. If so, the journal has it."""
+        """Return whether an error is being handled, and if so write it to the journal."""
         error = self.in_flight()
         if not isinstance(error, Exception) or isinstance(error, StopIteration):
             return False
@@ -121,7 +124,10 @@ def describe(error: BaseException, step: int) -> Failure:
 
 
 def _cause_line(message: str) -> str:
-    """The line with the cause. A loader's worker sends a traceback, and NCCL ends on its cause."""
+    """Return the line with the cause.
+
+    A loader's worker sends a traceback, and NCCL ends on its cause.
+    """
     lines = message.strip().splitlines() or ['']
     nccl_cause = message.partition('Last error:\n')[2].strip().partition('\n')[0]
     if nccl_cause:
@@ -130,7 +136,7 @@ def _cause_line(message: str) -> str:
 
 
 def _cut(text: str) -> str:
-    """Keeps the first line and the end, where the cause is."""
+    """Shorten a long traceback to its first line and its end, where the cause is."""
     if len(text) <= _TRACEBACK_CHARACTERS:
         return text
     end = text[-_TRACEBACK_CHARACTERS:]
@@ -149,7 +155,7 @@ def _message(error: BaseException) -> str:
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    """From the exception back to the first that led to it, through broken links only."""
+    """Yield the exception and those that led to it, through broken links only."""
     yield error
     cause = error.__cause__ or error.__context__
     if cause is not None and (error.__cause__ or _is_broken_link(error)):
@@ -189,7 +195,7 @@ class ExitHooks:
         self._leave(self._asked_for)
 
     def at_close(self) -> None:
-        """The guard is closed, perhaps in a ``finally`` block on the way out."""
+        """Declare that the guard is closed, perhaps in a ``finally`` block on the way out."""
         error = self._failures.in_flight()
         if isinstance(error, SystemExit) and error.code:
             is_known = self._asked_for.how == INTERRUPTED
@@ -220,14 +226,14 @@ class ExitHooks:
             original(kind, error, trace)
 
     def note_exit(self, status: object) -> None:
-        """Nothing is declared yet, since the program may catch it."""
+        """Remember an exit's status without declaring it, since the program may catch the exit."""
         self._asked_for = self._ending(status)
         if self._asked_for.how == EXITED:  # ahead of a handler that has a barrier
             atexit.unregister(self.at_exit)
             atexit.register(self.at_exit)
 
     def note_exit_from_step(self, error: SystemExit) -> None:
-        """A bare ``raise SystemExit`` is seen nowhere else."""
+        """Note an exit that ends a step, since a bare ``raise SystemExit`` is seen nowhere else."""
         if error.code and self._asked_for == Ending(FINISHED):
             self._failures.note(error, ends_step=True)
             self._asked_for = Ending(
@@ -261,7 +267,9 @@ class ExitHooks:
 
 
 def _is_handling_a_signal() -> bool:
-    """As a job does that saves when its scheduler pre-empts it."""
+    """Return whether a signal handler runs, as when a job saves because it is pre-empted."""
     names = ('SIGTERM', 'SIGINT', 'SIGHUP', 'SIGUSR1', 'SIGUSR2')
     numbers = {getattr(signal, name) for name in names}
-    return any(handled_signal(own) in numbers for own, _ in traceback.walk_stack(sys._getframe()))
+    return any(
+        handled_signal(frame) in numbers for frame, _ in traceback.walk_stack(sys._getframe())
+    )

@@ -31,7 +31,7 @@ from mmddp_guard.tracing.exits import ExceptionLog, is_follow_on
 _PAIRWISE = backend.POINT_TO_POINT
 _SUMS = ('all_reduce', 'reduce')
 _MOST_STREAMS = 64
-_OWN_FRAMES = 3  # a handler, its event and the patch; too few would only cost time
+_GUARD_FRAMES = 3  # a handler, its event and the patch; too few would only cost time
 _T = TypeVar('_T')
 _DIGESTS = 2**61
 _NO_ENTRY, _NO_CALL = -(2**40), calls.known(Call(''))
@@ -47,7 +47,7 @@ _exc_info, _get_ident, _clock = sys.exc_info, threading.get_ident, time.perf_cou
 
 
 class Launch(NamedTuple):
-    """A collective that is on record and about to be launched.
+    """Describes a collective that is on record and about to be launched.
 
     Attributes:
         digest: Of its arguments. None where its place among the others is not certain.
@@ -63,7 +63,10 @@ class Launch(NamedTuple):
 
 
 class OpenEntry:
-    """An entry whose state may still change. ``done`` is its state once the host has waited."""
+    """Stands for a journal entry whose state may still change.
+
+    ``done`` is its state once the host has waited.
+    """
 
     __slots__ = ('background', 'call', 'done', 'index', 'lane', 'number', 'site')
     index: int
@@ -76,7 +79,9 @@ class OpenEntry:
 
 
 class Recorder:
-    """A lane is a sequence of calls that pair up by order, such as those of one process group.
+    """Writes each collective to its lane in the journal.
+
+    A lane is a sequence of calls that pair up by order, such as those of one process group.
 
     Attributes:
         training_thread: the thread that trains. ``in_backward`` adds the autograd engine's threads.
@@ -126,7 +131,10 @@ class Recorder:
         group: ProcessGroup | None = None,
         is_group: bool = False,
     ) -> LaneState | None:
-        """A wait in it has the timeout of ``group``."""
+        """Return the named lane, adding it if it is new.
+
+        A wait in it has the timeout of ``group``.
+        """
         if name not in self._lanes:
             index = self.journal.add_lane(name, tuple(sorted(ranks)), *self._timeout(group))
             self._lanes[name] = None if index is None else LaneState(name, index, ranks, is_group)
@@ -142,7 +150,9 @@ class Recorder:
         is_extended = self.extends_timeouts and backend.extend_timeout(group)
         if timeout.aborts and not is_extended and self.ends is None:
             self.ends = {}
-        return timeout.seconds, EXTENDED if is_extended else ABORTS * timeout.aborts
+        if is_extended:
+            return timeout.seconds, EXTENDED
+        return timeout.seconds, ABORTS if timeout.aborts else ''
 
     def restore_timeouts(self) -> None:
         if self.extends_timeouts:
@@ -150,7 +160,7 @@ class Recorder:
             backend.restore_timeouts()
 
     def lane_of(self, group: ProcessGroup) -> LaneState | None:
-        """None for a group of one, and for one made behind torch's back."""
+        """Return the group's lane, or None for a group of one or one made behind torch's back."""
         if group not in self._groups:
             ranks, name = backend.ranks_in_order(group), backend.group_name(group)
             known = len(ranks) > 1
@@ -166,7 +176,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def in_unit(self, name: str) -> Iterator[None]:
-        """The collectives in here are those of this FSDP unit."""
+        """Attribute the collectives in this block to the named FSDP unit."""
         outer, self._unit = self._unit, name[-100:]
         try:
             yield
@@ -189,7 +199,7 @@ class Recorder:
         return [lane for lane in lanes if lane.is_group and self.ordered and not lane.is_unordered]
 
     def calls(self) -> dict[str, int]:
-        """By the lane's name in a digest."""
+        """Return each compared lane's number of calls, by the lane's name in a digest."""
         return {lane.digest_name: lane.calls for lane in self._compared()}
 
     def members(self, name: str) -> Mask:
@@ -208,7 +218,10 @@ class Recorder:
             lane.add_unseen(count)
 
     def skip_unseen(self, only: LaneState | None = None) -> None:
-        """Those since the last look belong to a call on record, or to DDP's reducers."""
+        """Leave the launches since the last look uncounted.
+
+        They belong to a call on record, or to DDP's reducers.
+        """
         for lane in self._compared() if only is None else (only,):
             lane.new_launches()
 
@@ -233,7 +246,8 @@ class Recorder:
         background = not (self.in_backward or _get_ident() == self.training_thread)
         if background or lane.launching:
             self.mark_unordered(lane)  # two threads may record in one order and launch in the other
-            flags |= BACKGROUND * background
+            if background:
+                flags |= BACKGROUND
         if site.site.via == 'join()':  # ranks that have joined pair Python's calls with C++'s
             self.give_up_order()
         entry.done = _FINISHED
@@ -280,7 +294,7 @@ class Recorder:
             self.all_reduces.note_after_update(tensor)
 
     def finish(self, entry: OpenEntry) -> None:
-        """The host has waited for it."""
+        """Record that the host has waited for the entry's collective."""
         if entry.done is _QUEUED and self.ends is not None:
             self._mark_end(self.ends)
         self.journal.set_state(entry.index, entry.done, entry.background)
@@ -300,7 +314,7 @@ class Recorder:
         self.journal.set_state(entry.index, state, entry.background)
 
     def take_back(self, entry: OpenEntry) -> None:
-        """The latest entry was not launched after all."""
+        """Void the latest entry, which was not launched after all."""
         lane = entry.lane
         self.set_state(entry, State.VOID)
         self.journal.count(lane.index, -1)
@@ -309,7 +323,7 @@ class Recorder:
             lane.sites.pop()
 
     def announce(self, entry: OpenEntry, blocks: bool | None, method: str = '') -> None:
-        """Between the entry and the launch."""
+        """Tell the subscribers of a collective, between its entry and its launch."""
         if not self.launches.has_subscribers:
             return
         lane = entry.lane
@@ -347,7 +361,7 @@ class Recorder:
         return result
 
     def digests(self, keep: bool = False) -> dict[str, CollectiveDigest]:
-        """What each group has carried so far, with the sites that no earlier call has taken."""
+        """Return what each group has carried, with the sites that no earlier call has taken."""
         digests = {lane.digest_name: lane.summary() for lane in self._compared()}
         for lane in [] if keep else filter(None, list(self._lanes.values())):
             lane.sites.clear()
@@ -373,7 +387,7 @@ class Recorder:
             if lane is None:
                 return proceed(torch_call)
         in_autograd_thread = in_backward and _get_ident() != self.training_thread
-        site = self.sites.here(self.backward_site if in_autograd_thread else None, _OWN_FRAMES)
+        site = self.sites.here(self.backward_site if in_autograd_thread else None, _GUARD_FRAMES)
         if lane is whole and not (in_backward or site.digest in self._keys.sites_without_key):
             self._keys.note_key(lane.name, lane.calls, site)
         if operation in _SUMS:
@@ -407,7 +421,7 @@ class Recorder:
         return work
 
     def release_work(self) -> None:
-        """Of a collective that nobody has waited for, and with it of its tensors."""
+        """Let go of the latest collective that nobody has waited for, and so of its tensors."""
         (work, entry), self._latest_work = self._latest_work, (None, None)
         if entry is not None:
             self._works[work] = entry
@@ -453,7 +467,7 @@ class Recorder:
         return result
 
     def _on_get_future(self, proceed: Proceed, call: TorchCall) -> object:
-        """A wait for the future is a wait for the collective."""
+        """Follow a collective's future, since a wait for it is a wait for the collective."""
         work, future = call.args[0], proceed(call)
         self.release_work()
         entry = self._works.get(work)

@@ -15,7 +15,9 @@ from mmddp_guard.records.ring import nameless_file
 
 
 class StackDumps:
-    """Nameless ``files``, by what is written to them, which the rank shares with its monitor.
+    """Has signals write stacks to nameless ``files``, which the rank shares with its monitor.
+
+    The files are keyed by what is written to them.
 
     Attributes:
         signal: asks for the stacks of all threads. None if no signal is free for that.
@@ -54,7 +56,7 @@ class StackDumps:
         self._patches.on_undo(functools.partial(_unregister, number, signal.SIG_IGN))
 
     def _watch_exits(self) -> None:
-        """Each of these signals goes on to do what it would have done."""
+        """Dump the stack on fatal and terminating signals, which then act as they would have."""
         if not faulthandler.is_enabled():  # the user's file could not be found again
             faulthandler.enable(self.files[FATAL])
             self._patches.on_undo(faulthandler.disable)
@@ -63,12 +65,13 @@ class StackDumps:
             handler = signal.getsignal(number)
             if handler in (signal.SIG_DFL, signal.default_int_handler):
                 defers = name == 'SIGTERM' and self._may_defer
-                self.defers_sigterm |= defers
+                if defers:
+                    self.defers_sigterm = True
                 faulthandler.register(number, self.files[name], all_threads=False, chain=not defers)
                 self._patches.on_undo(functools.partial(_unregister, number, None))
 
     def allow_sigterm(self) -> None:
-        """From now on, and for one that has come already. Any thread may call this."""
+        """Let SIGTERM take effect, also one that has come already. Any thread may call this."""
         if os.getpid() != self._pid:
             return
         with self._lock:

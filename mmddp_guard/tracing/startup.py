@@ -26,7 +26,10 @@ _tracers: list[RankTracer] = []
 
 
 def begin() -> None:
-    """Starts no process before there is a group, so a loader's worker that imports us has none."""
+    """Begin tracing the job's start-up.
+
+    No process starts before there is a group, so a loader's worker that imports us has none.
+    """
     if _patches.are_applied:
         return
     TorchEvents.new_group.subscribe(_patches, Order.TRACER, _on_new_group)

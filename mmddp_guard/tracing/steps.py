@@ -29,7 +29,7 @@ _UNTRACED = 'a hang or a crash may get no verdict'
 
 
 class StepTracer:
-    """One guard's part of the journal. Without a ``tracer`` it records nothing.
+    """Writes one guard's part of the journal. Without a ``tracer`` it records nothing.
 
     DDP launches its buckets from C++, where no patch sees them. So a whole reduction is one entry,
     and the controller says when the first bucket may leave and when the last one has.
@@ -47,7 +47,7 @@ class StepTracer:
         self._rebuild_is_due = False
 
     def follow(self, ddp: DistributedDataParallel) -> None:
-        """The controller drives this model's reducer."""
+        """Trace the reductions of this model, whose reducer the controller drives."""
         if self.recorder is not None:
             self._parts = backend.ddp_parts(ddp)
             self.ddp, self._lane = ddp, self.recorder.lane_of(self._parts[0].process_group)
@@ -66,7 +66,7 @@ class StepTracer:
             self.recorder.journal.write_batch(batch._replace(step=self.recorder.journal.step))
 
     def keep_batch(self, batch: Batch) -> None:
-        """For a verdict that may come some steps later."""
+        """Keep the batch on record for a verdict that may come some steps later."""
         if self.recorder is not None:
             self.recorder.journal.write_batch(batch, keep=True)
 
@@ -85,12 +85,14 @@ class StepTracer:
 
     @property
     def has_ended_backward(self) -> bool:
-        """In the training thread, and not inside an outer backward."""
+        """Return whether this is the training thread, and not inside an outer backward."""
         recorder = self.recorder
         return recorder is not None and recorder.on_training_thread() and not recorder.in_backward
 
     def begin_reduction(self, steps_run: int) -> tuple[dict[str, CollectiveDigest], str]:
-        """Returns what all groups had carried by then, which is the same on every rank.
+        """Record a reduction, and return what all groups had carried by then.
+
+        That is the same on every rank.
 
         Also returns the name of DDP's group. ``steps_run`` is part of the entry, so that ranks in
         different steps do not fit.
@@ -132,7 +134,10 @@ class StepTracer:
         self._entry = self._waits_since = None
 
     def rebuild_buckets(self, run: Callable[[], bool]) -> bool:
-        """DDP asks in every forward, and broadcasts its new layout once."""
+        """Run DDP's rebuild of its buckets, and record it when it is due.
+
+        DDP asks in every forward, and broadcasts its new layout once.
+        """
         recorder, lane = self.recorder, self._lane
         if not self._rebuild_is_due or lane is None or recorder is None or not recorder.active:
             return run()
@@ -146,7 +151,7 @@ class StepTracer:
 
     @failsafe(_UNTRACED)
     def stop_following(self) -> None:
-        """DDP's reductions are left to DDP from now on."""
+        """Leave DDP's reductions to DDP from now on."""
         entry, self._entry, self.ddp, self._lane = self._entry, None, None, None
         if self.recorder is not None:
             self.recorder.give_up_order()
@@ -155,7 +160,7 @@ class StepTracer:
 
     @contextlib.contextmanager
     def leaving_failed_step(self, step: int) -> Iterator[None]:
-        """The calls that bring a failed step to its end are on record, but not compared."""
+        """Record the calls that bring a failed step to its end, without comparing them."""
         recorder = self.recorder
         if recorder is None:
             raise RuntimeError('a rank without a monitor cannot drop a step')

@@ -50,7 +50,7 @@ _SETTINGS = ('NCCL_', 'TORCH_NCCL_', 'GLOO_', 'CUDA_VISIBLE_DEVICES', 'OMP_NUM_T
 
 
 class RankTracer:
-    """A process has one, which its guards share.
+    """Traces one rank. A process has one tracer, which its guards share.
 
     Raises ``OSError`` if there is no memory for the journal, or no process for the monitor.
 
@@ -127,7 +127,10 @@ class RankTracer:
         self._savers.append(saver)
 
     def detach(self, guard: StepTracer, saver: Saver, at_exit: bool) -> None:
-        """The last guard takes the tracer with it. Until then it may be the one that saves."""
+        """Remove a guard from the tracer.
+
+        The last guard takes the tracer with it. Until then it may be the one that saves.
+        """
         self._guards.remove(guard)
         del self._channels[guard]
         try:
@@ -139,7 +142,10 @@ class RankTracer:
             self._savers.remove(saver)
 
     def note_earlier_collectives(self, group: dist.ProcessGroup, tensor: torch.Tensor) -> None:
-        """Those from before this tracer may still be on the GPU, and hang the first step."""
+        """Record a wait for the collectives from before this tracer.
+
+        They may still be on the GPU, and hang the first step.
+        """
         self.recorder.lane_of(group)
         lane = self.recorder.lane('before the guard', sorted(self.job.nodes), group)
         if lane is not None:
@@ -149,7 +155,10 @@ class RankTracer:
             self.recorder.finish(entry)
 
     def begin_step(self, batch: Batch) -> None:
-        """The steps of several guards may nest. The outermost counts."""
+        """Record the start of a step.
+
+        The steps of several guards may nest. The outermost counts.
+        """
         self._open_steps += 1
         if self._open_steps == 1:
             self.recorder.training_thread = threading.get_ident()
@@ -173,7 +182,7 @@ class RankTracer:
             self.journal.enter(Phase.BETWEEN)
 
     def report(self, error: GuardError) -> None:
-        """The ranks cannot go on together. Returns once the verdict is out."""
+        """Report that the ranks cannot go on together, and return once the verdict is out."""
         if isinstance(error, DisagreementError):
             self.journal.write(Note.OBJECTION, Objection(error.reason, error.fix))
         else:
@@ -200,10 +209,15 @@ class RankTracer:
 
     def probe(self, request: m.ProbeRequest) -> m.ProbeReply:
         channels = list(self._channels.values())
-        return self._probe.answer(request, {peer for own in channels for peer in own.severed()})
+        return self._probe.answer(
+            request, {peer for channel in channels for peer in channel.severed()}
+        )
 
     def save(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved:
-        """Of several guards' models, one alone would not resume the run."""
+        """Pass a checkpoint request to the guard, if there is only one.
+
+        Of several guards' models, one alone would not resume the run.
+        """
         return self._savers[0](request) if len(self._savers) == 1 else m.Offered(None)
 
     def allow_sigterm(self) -> None:
@@ -215,7 +229,10 @@ class RankTracer:
 
     @failsafe('a crash may get no verdict', lambda self, _: self._uninstall())
     def leave(self, ending: Ending) -> None:
-        """Stays until it is known that no rank misses this one. A verdict ends the process."""
+        """Declare how this rank ends, and wait until it is known that no rank misses it.
+
+        A verdict ends the process.
+        """
         if os.getpid() != self._pid:
             return
         if not self._has_left and ending.how in (CLOSED, FINISHED) and not self._failures.has_noted:
@@ -231,7 +248,7 @@ class RankTracer:
             self._uninstall()
 
     def _await_the_gpu(self) -> None:
-        """A collective keeps the extended timeout that it was launched with, so we wait for it."""
+        """Wait for the queued collectives, which keep the extended timeout of their launch."""
         recorder, client = self.recorder, self._client
         with contextlib.suppress(RuntimeError):  # a broken context
             streams = list(recorder.streams.values()) if recorder.extends_timeouts else []
@@ -245,7 +262,10 @@ class RankTracer:
                 time.sleep(0.002)
 
     def exit_during_start_up(self, error: BaseException) -> None:
-        """The monitor stays, in case that another rank waits for this one."""
+        """Record that this rank has raised during start-up.
+
+        The monitor stays, in case that another rank waits for this one.
+        """
         self._failures.note(error)
         self._declare(Ending(RAISED))
 

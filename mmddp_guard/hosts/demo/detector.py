@@ -15,7 +15,10 @@ SIZE, STRIDE = 32, 8
 
 @DATASETS.register_module(force=True)
 class DemoSquares:
-    """Noise with one bright square. Every seventh image is background and has none."""
+    """Generates images of noise with one bright square.
+
+    Every seventh image is background and has none.
+    """
 
     def __len__(self) -> int:
         return 40

@@ -19,7 +19,10 @@ _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), 'site')
 
 
 def environment(work_dir: str | None, options: Mapping[str, object]) -> dict[str, str]:
-    """Paths are absolute, since a rank may change its folder."""
+    """Return the environment variables that put a command under the guard.
+
+    Paths are absolute, since a rank may change its folder.
+    """
     paths = os.environ['PYTHONPATH'].split(os.pathsep) if os.environ.get('PYTHONPATH') else []
     folder = os.path.abspath(work_dir or WORK_DIR)
     settings = {'work_dir': folder, 'options': options, 'overrules_work_dir': bool(work_dir)}
@@ -30,19 +33,24 @@ def environment(work_dir: str | None, options: Mapping[str, object]) -> dict[str
 
 
 def prefix() -> list[str]:
-    """The words that put a command under the guard again, if this process is."""
+    """Return the words that put a command under the guard again, if this process is."""
     if _SETTINGS not in os.environ:
         return []
     settings = json.loads(os.environ[_SETTINGS])
     given = {'work_dir': settings['work_dir']} if settings['overrules_work_dir'] else {}
     words = [sys.executable, '-m', 'mmddp_guard', 'run']
     for name, value in {**given, **settings['options']}.items():
-        words += [f'--{name.replace("_", "-")}', *[str(value)] * (value is not True)]
+        words.append(f'--{name.replace("_", "-")}')
+        if value is not True:
+            words.append(str(value))
     return [*words, '--']
 
 
 def activate() -> None:
-    """Leaves importing torch to the script, which may set variables for it first."""
+    """Install the guard once torch is imported.
+
+    That import is left to the script, which may set variables for it first.
+    """
     if _SETTINGS in os.environ:
         settings = json.loads(os.environ[_SETTINGS])
         when_imported('torch', lambda torch: _install(torch, settings))

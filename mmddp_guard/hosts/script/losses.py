@@ -19,7 +19,10 @@ _CALLERS, _MOST_TRIES, _MOST_KEYS = 3, 5, 500
 
 
 class LossFinder:
-    """A guess, so it only adds names to messages. Reading a frame's variables is slow."""
+    """Finds a script's dict of losses among its variables.
+
+    That is a guess, so it only adds names to messages. Reading a frame's variables is slow.
+    """
 
     def __init__(self) -> None:
         self._misses: collections.Counter[CodeType] = collections.Counter()
@@ -48,4 +51,4 @@ def _losses_in(value: Any) -> dict[str, Tensor]:
     items = [(key, part) for key, part in dict.items(value) if issubclass(type(part), Tensor)]
     scalars = {key: part for key, part in items if type(key) is str and part.numel() == 1}
     is_mostly = 2 * len(scalars) > dict.__len__(value)  # which the variables of a module are not
-    return scalars if is_mostly and any(own.grad_fn for own in scalars.values()) else {}
+    return scalars if is_mostly and any(scalar.grad_fn for scalar in scalars.values()) else {}

@@ -32,7 +32,9 @@ _LIGHTNING = ('lightning.pytorch', 'pytorch_lightning')
 
 
 class Models:
-    """Lasts as long as the process, and serves those forked from it.
+    """Finds the distributed models of a process, and guards each.
+
+    It lasts as long as the process, and serves those forked from it.
 
     Args:
         overrules_work_dir: It is not just the default, so a framework's own gives way to it.
@@ -78,7 +80,9 @@ class Models:
             from mmddp_guard.hosts.huggingface import DDPGuardCallback
 
             callbacks = trainer.callback_handler.callbacks
-            if _size() > 1 and not any(isinstance(own, DDPGuardCallback) for own in callbacks):
+            if _size() > 1 and not any(
+                isinstance(callback, DDPGuardCallback) for callback in callbacks
+            ):
                 callback = DDPGuardCallback()
                 callback.logger = self._logger
                 trainer.add_callback(callback)
@@ -112,14 +116,14 @@ class Models:
     def _make_guard(
         self, original: Original, guard: Guard, *args: object, **kwargs: object
     ) -> None:
-        """A guard that the script, a hook or an adapter makes takes over, with our flags."""
+        """Let a guard that the script, a hook or an adapter makes take over, with our flags."""
         given = {**dict(zip(('model', 'optimizer', 'work_dir'), args)), **kwargs, **self._options}
         if self._overrules_work_dir:
             given['work_dir'] = self._work_dir
         model = given.get('model')
         if not self._is_attaching and isinstance(model, nn.Module):
             self._has_seen_a_model, parts = True, list(model.modules())
-            self._steps.close(lambda own: any(own.wraps(part) for part in parts))
+            self._steps.close(lambda host: any(host.wraps(part) for part in parts))
             self._fsdp_roots.update(parts)
             self._copies.difference_update(parts)
         original(guard, *args[3:], **given)
@@ -139,7 +143,7 @@ class Models:
 
     def _attach(self, model: nn.Module, checkpoints: CheckpointFormat | None = None) -> None:
         self._has_seen_a_model = True
-        self._own_this_process()
+        self._claim_this_process()
         self._steps.end()
         self._is_attaching = True
         try:
@@ -155,7 +159,10 @@ class Models:
         atexit.register(self._at_exit)
 
     def _on_copy(self, proceed: Proceed, call: TorchCall) -> None:
-        """One rank alone may make a copy, as for an EMA. So a guard comes only if it is trained."""
+        """Note a copy of a DDP model.
+
+        One rank alone may make a copy, as for an EMA. So a guard comes only if it is trained.
+        """
         proceed(call)
         if not self._has_seen_a_copy:
             self._has_seen_a_copy = True
@@ -163,7 +170,7 @@ class Models:
         self._copies.add(call.args[0])
 
     def _on_forward(self, proceed: Proceed, call: TorchCall) -> object:
-        copy = next((own for own in self._copies if own.reducer is call.args[0]), None)
+        copy = next((ddp for ddp in self._copies if ddp.reducer is call.args[0]), None)
         if copy is None or not (copy.training and self._is_trained(copy)):
             return proceed(call)
         self._copies.remove(copy)
@@ -171,15 +178,20 @@ class Models:
         return getattr(call.args[0], call.name)()  # anew, for the new subscribers
 
     def _is_trained(self, model: nn.Module) -> bool:
-        own = {id(p) for p in model.parameters() if p.requires_grad}
+        trained = {id(p) for p in model.parameters() if p.requires_grad}
         optimizers = filter(None, (reference() for reference in self._steps.optimizers))
-        return torch.is_grad_enabled() and any(parameters_of(each) & own for each in optimizers)
+        return torch.is_grad_enabled() and any(
+            parameters_of(optimizer) & trained for optimizer in optimizers
+        )
 
     def _follow_fsdp(self, _: object) -> None:
         TorchEvents.fsdp_forward.subscribe(self._patches, Order.HOST, self._on_fsdp_forward)
 
     def _on_fsdp_forward(self, proceed: Proceed, call: TorchCall) -> object:
-        """Only its first forward shows which sharded module is the whole model."""
+        """Guard a sharded model at its first forward.
+
+        Only that shows which sharded module is the whole model.
+        """
         root = backend.starting_fsdp_root(call.args[0])
         if root is None or root in self._fsdp_roots or not self._is_trained(root):
             return proceed(call)
@@ -188,16 +200,16 @@ class Models:
             return proceed(call)
         # A guard keeps its model in memory. One that trains again after its guard has been closed
         # gets a new one, for good.
-        earlier = [own for own in self._steps.models if own.is_sharded and own.has_trained]
-        earlier = [own for own in earlier if not any(map(own.wraps, self._replaced_roots))]
-        replaced = [one for one in self._fsdp_roots if any(own.wraps(one) for own in earlier)]
+        earlier = [host for host in self._steps.models if host.is_sharded and host.has_trained]
+        earlier = [host for host in earlier if not any(map(host.wraps, self._replaced_roots))]
+        replaced = [one for one in self._fsdp_roots if any(host.wraps(one) for host in earlier)]
         self._attach(root)
         self._steps.close(earlier.__contains__)
         self._fsdp_roots.difference_update(replaced)
         self._replaced_roots.update(replaced)
         return getattr(call.args[0], call.name)(*call.args[1:], **call.kwargs)
 
-    def _own_this_process(self) -> None:
+    def _claim_this_process(self) -> None:
         if self._owner != os.getpid():
             self._owner, self._steps.models = os.getpid(), []
             if multiprocessing.current_process().name != 'MainProcess':
@@ -248,7 +260,7 @@ def _why_not() -> str:
 
 
 def _checkpoint_format(callers: list[Any]) -> CheckpointFormat | None:
-    """That of the framework which has called DDP's constructor."""
+    """Return the checkpoint format of the framework that has called DDP's constructor."""
     formats: dict[str, Callable[[object], CheckpointFormat]] = {
         'accelerate.accelerator': accelerate.AccelerateCheckpoints,
         'ultralytics.engine.trainer': ultralytics.UltralyticsCheckpoints,
