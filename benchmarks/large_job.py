@@ -11,6 +11,7 @@ import time
 from unittest import mock
 
 import torch.distributed as dist
+from mmddp_guard.step.consistency import ConsistencyCheck
 
 from benchmarks.cost import teams, workloads
 from mmddp_guard import backend
@@ -19,7 +20,6 @@ from mmddp_guard.comm.channel import VOTES, Channel
 from mmddp_guard.diagnosis.digests import CollectiveDigest
 from mmddp_guard.records.schema import Batch
 from mmddp_guard.state import Step
-from mmddp_guard.step.consistency import ConsistencyCheck
 from mmddp_guard.step.losses import Exchange, HostCopier, LogVars, LossExchange
 from mmddp_guard.step.messages import Vote
 from tests.support import channels

@@ -7,16 +7,16 @@ import functools
 import time
 
 import torch
+from mmddp_guard.step.sampling import SamplingCheck
+from mmddp_guard.step.settings import SettingsCheck
+from mmddp_guard.step.unaveraged import UnaveragedCheck
 from torch import nn
 from torch.utils import data
 
 from mmddp_guard import Guard
-from mmddp_guard.recovery.capture import Capturer
+from mmddp_guard.checkpoint.capture import Capturer
 from mmddp_guard.step.batches import LoaderTracker
 from mmddp_guard.step.controller import StepController
-from mmddp_guard.step.sampling import SamplingCheck
-from mmddp_guard.step.settings import SettingsCheck
-from mmddp_guard.step.unaveraged import UnaveragedCheck
 from tests.support import launch, loop
 
 WARM_UP, STEPS, BATCH = 5, 40, 4

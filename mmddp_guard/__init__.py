@@ -13,16 +13,16 @@ from mmddp_guard import hosts as _hosts
 from mmddp_guard.errors import GuardError
 
 if TYPE_CHECKING:
+    from mmddp_guard.dict_reduction import reduce_dict
     from mmddp_guard.guard import Guard
     from mmddp_guard.hosts.data_parallel import SampleDataParallel, split_by_sample
     from mmddp_guard.replaying.answer import replay
-    from mmddp_guard.step.losses import reduce_dict
 
 # The hook, the wrapper and the callback are left out: `import *` must work without their hosts.
 __all__ = ['Guard', 'GuardError', 'SampleDataParallel', 'reduce_dict', 'replay', 'split_by_sample']
 _HOMES = {
     'Guard': 'guard',
-    'reduce_dict': 'step.losses',
+    'reduce_dict': 'dict_reduction',
     'replay': 'replaying.answer',
     'SampleDataParallel': 'hosts.data_parallel',
     'split_by_sample': 'hosts.data_parallel',

@@ -8,12 +8,15 @@ import logging
 import re
 import traceback
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Callable, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Callable, Mapping, TypeVar, cast
 
 from mmddp_guard.wording import printable
 
 # The job's own failures, which can surface in any call.
 _OF_THE_JOB = re.compile(r'(CUDA|HIP|NCCL) error|(Accelerator|DistBackend)Error|DataLoader worker')
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|MemoryError|can't allocate memory|_STATUS_ALLOC_FAILED", re.I
+)
 
 
 class GuardError(RuntimeError):
@@ -38,7 +41,14 @@ class LostPeerError(GuardError):
 
 
 class StepDropped(BaseException):
-    """Carries a rank to the end of ``guard.step()``, past any ``except Exception`` on the way."""
+    """Carries a rank to the end of ``guard.step()``, past any ``except Exception`` on the way.
+
+    ``causes`` has by rank what was not finite. It is empty if a peer has failed.
+    """
+
+    def __init__(self, causes: Mapping[int, Any] | None = None) -> None:
+        super().__init__()
+        self.causes = causes or {}
 
 
 class PeerDisabled(BaseException):
@@ -97,7 +107,7 @@ def runs_the_jobs_code(function: _Function) -> _Function:
 
 
 def handled_signal(frame: FrameType) -> int:
-    """If this frame is a signal handler's, its signal. A handler is given the frame below it."""
+    """Return the signal that this frame handles, or 0. A handler is given the frame below it."""
     names, rest, _, values = inspect.getargvalues(frame)
     spare = values.get(rest or '')
     given = [*map(values.get, names), *(spare if type(spare) is tuple else ())]
@@ -107,8 +117,11 @@ def handled_signal(frame: FrameType) -> int:
 
 
 def is_the_jobs(error: BaseException) -> bool:
-    """Whether this error is the job's own. A signal handler raises in whichever code runs."""
+    """Return whether this error is the job's. A signal handler raises in whichever code runs."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_foreign = any(own.f_code in _calls_into_the_job or handled_signal(own) for own in frames)
+    is_foreign = any(
+        frame.f_code in _calls_into_the_job or handled_signal(frame) for frame in frames
+    )
     text = f'{type(error).__name__}: {error}'
-    return isinstance(error, GuardError) or is_foreign or bool(_OF_THE_JOB.search(text))
+    is_known = bool(_OF_THE_JOB.search(text) or OUT_OF_MEMORY.search(text))
+    return isinstance(error, (GuardError, MemoryError)) or is_foreign or is_known

@@ -8,20 +8,31 @@ import logging
 import os
 import sys
 import weakref
-from typing import Iterable, Iterator, Mapping, Sequence
+from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mmddp_guard import loss_values
+from mmddp_guard.assembly import Assembly
+from mmddp_guard.checkpoint.format import CheckpointFormat
 from mmddp_guard.errors import GuardError
+from mmddp_guard.loss_values import TOTAL, Value
 from mmddp_guard.options import Options
-from mmddp_guard.step import loss_values
 from mmddp_guard.step.connect import HostSettings, Setup
-from mmddp_guard.step.controller import StepController
-from mmddp_guard.step.loss_values import TOTAL, Value
+from mmddp_guard.step.listener import Listener
+from mmddp_guard.step.log_vars import LogVars
 
 _guarded_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+class Hosting(NamedTuple):
+    """What a ``Host`` tells its guard."""
+
+    settings: HostSettings = HostSettings()
+    checkpoint_format: CheckpointFormat | None = None
+    listeners: Sequence[Listener] = ()
 
 
 class Guard:
@@ -40,11 +51,11 @@ class Guard:
 
     Args:
         model: A ``DistributedDataParallel``, or any module in a single process.
-        optimizer: The optimizer that updates it.
+        optimizer: The optimizer that updates it. Any other that its gradients feed is found too.
         work_dir: The job's output folder. An emergency checkpoint goes there, and journals and
             verdicts in its ``mmddp_guard``.
         logger: Where repairs are reported. Its files get the verdict too.
-        host: For the adapters in ``mmddp_guard.hosts``.
+        host: For ``Host``, the base class of the framework adapters.
         **options: See :class:`mmddp_guard.options.Options`.
     """
 
@@ -55,7 +66,7 @@ class Guard:
         work_dir: str | os.PathLike[str] | None = None,
         *,
         logger: logging.Logger | None = None,
-        host: HostSettings | None = None,
+        host: Hosting | None = None,
         **options: object,
     ) -> None:
         self.options = Options.checked(options)
@@ -63,43 +74,45 @@ class Guard:
         self.model, self.optimizer, self.work_dir = model, optimizer, work_dir
         folder = None if work_dir is None else os.path.abspath(work_dir)
         logger = logger or logging.getLogger('mmddp_guard')
-        setup = Setup(self.options, host or HostSettings(), folder, logger)
-        self.controller = StepController(model, optimizer, setup)
-        self.rank, self._progress = self.controller.rank, self.controller.progress
+        host = host or Hosting()
+        setup = Setup(self.options, host.settings, folder, logger)
+        self._parts = Assembly(model, optimizer, setup, host.checkpoint_format, host.listeners)
+        self._controller, self._context = self._parts.controller, self._parts.context
+        self.rank = self._context.channel.rank
         self._is_closed = False
         _guarded_models.add(model)
         atexit.register(self.release, at_exit=True)
 
     @property
     def device(self) -> torch.device:
-        """Where placeholder losses are made."""
+        """The device on which placeholder losses are made."""
         parameter = next(iter(getattr(self.model, 'parameters', tuple)()), None)
         return torch.device('cpu') if parameter is None else parameter.device
 
     @property
     def steps(self) -> int:
         """The number of the latest step, counted from 1. Set it after resuming."""
-        return self._progress.steps
+        return self._controller.record.number
 
     @steps.setter
     def steps(self, number: int) -> None:
-        self._progress.steps = number
+        self._controller.amend(number=number)
 
     def scalars(self) -> dict[str, float]:
-        """For a logger: the steps repaired and dropped so far, and the wait since the last call.
+        """Return for a logger the steps repaired and dropped so far, and the wait since last time.
 
         The wait is this rank's, in seconds a step.
         """
-        return self.controller.report.scalars(self.controller.trace.recorder)
+        return self._context.reporter.scalars(self._context.trace.recorder)
 
     @property
     def in_step(self) -> bool:
-        return self._progress.in_step
+        return self._controller.record.is_open
 
     @property
     def dropped(self) -> bool:
         """Whether the latest step was dropped, by itself or with its accumulation window."""
-        return self.controller.skipper.is_void
+        return self._controller.record.is_dropped
 
     @contextlib.contextmanager
     def step(self, detail: str = '', batch: object = None) -> Iterator[None]:
@@ -114,11 +127,17 @@ class Guard:
         self._require_open()
         if self.in_step:
             raise GuardError('guard.step() was entered inside another step. Use one per batch.')
-        with self.controller.step(detail):
+        with self._controller.step(detail):
             if batch is not None:
-                self.controller.batches.keep_given(batch)
+                self._take_batch(batch)
                 del batch
             yield
+
+    def _take_batch(self, batch: object) -> None:
+        step = self._controller.record
+        self._parts.listeners.emit(Listener.on_batch, step, batch)
+        if not self._controller.sync.sees_forward:
+            self._controller.amend(batch=self._parts.batches.name_from(step.batch, batch))
 
     def check_weights(self) -> None:
         """Stop the job unless the weights are finite, and equal on all ranks.
@@ -126,7 +145,7 @@ class Guard:
         Every rank must call it, best before a checkpoint is saved. The hooks do this for you.
         """
         self._require_open()
-        self.controller.check_weights()
+        self._context.bugs.run(self._parts.comparisons.compare)
 
     def note_images(
         self,
@@ -152,7 +171,8 @@ class Guard:
                 f'mmddp_guard: {len(names)} paths, but {len(truths)} of has_ground_truth.'
             )
         images = [(n, None if t is None else bool(t)) for n, t in zip(names, truths)]
-        self.controller.batches.name(images, last)
+        batch = self._parts.batches.name(self._controller.record.batch, images, last)
+        self._controller.amend(batch=batch)
 
     def parse_losses(self, losses: Mapping[str, object] | None) -> tuple[Tensor, dict[str, float]]:
         """Return this rank's total loss, and the values to log. Every rank must call it.
@@ -176,21 +196,28 @@ class Guard:
     def take_total(
         self, total: Value, means: Mapping[str, Value]
     ) -> tuple[Tensor, dict[str, float]]:
-        """As ``parse_losses``, for a total that has been summed already."""
+        """Do as ``parse_losses``, for a total that has been summed already."""
         lacks_graph = torch.is_grad_enabled() and not getattr(total, 'requires_grad', False)
         log_vars = self.average({**means, TOTAL: total}, lacks_graph)
-        self.controller.finite.drop_own()
+        self._controller.note_loss(total, means, False)
         return self._adopt(total), log_vars
 
     def average(self, values: Mapping[str, Value], lacks_graph: bool = False) -> dict[str, float]:
-        """The mean of each scalar over the ranks that have it. Every rank must call it."""
+        """Return the mean of each scalar over the ranks that have it. Every rank must call it."""
         self._require_open()
-        return self.controller.on_losses(values, lacks_graph)
+        context, run = self._context, self._controller.record.run
+        log_vars = LogVars.pending(values, lambda: context.bugs.run(context.losses.collect, run))
+        self._controller.on_losses(log_vars, lacks_graph, True)
+        return log_vars
 
     def gather_keys(self, keys: Sequence[str]) -> dict[int, tuple[str, ...]]:
-        """Every rank's keys. Every rank must call it."""
+        """Return every rank's keys. Every rank must call it."""
         self._require_open()
-        return self.controller.gather_keys(tuple(keys))
+        exchange = self._controller.on_losses(LogVars.pending(dict.fromkeys(keys, 0)), False, False)
+        self._context.bugs.run(self._context.losses.collect)
+        return (
+            {self.rank: tuple(keys)} if self._context.bugs.is_disabled else exchange.keys_by_rank()
+        )
 
     def adopt_total(self, total: Value, parts: Mapping[str, Value] | None = None) -> Tensor:
         """Make this the step's loss: its ``backward()`` works and completes the reduction.
@@ -198,50 +225,35 @@ class Guard:
         Args:
             parts: By key, for a verdict to name the one that is not finite.
         """
-        if self.in_step:
-            self.controller.finite.note_own({**(parts or {}), TOTAL: total})
+        self._controller.note_loss(total, parts or {}, True)
         return self._adopt(total)
 
     def _adopt(self, total: Value) -> Tensor:
         tensor = loss_values.differentiable(total, self.device)
-        repair = self.controller.repair
-        if self.controller.obstacle is None and self.controller.fsdp is None:
-            if repair is not None:
-                repair.note_total(tensor)
-        elif tensor.requires_grad and not getattr(total, 'requires_grad', False):
-            tensor.register_hook(self._refuse_empty_backward)
+        self._controller.sync.note_total(tensor, getattr(total, 'requires_grad', False))
         return tensor
-
-    def _refuse_empty_backward(self, _: Tensor) -> None:
-        obstacle = self.controller.obstacle
-        reason = f'gradient repair is off with {obstacle}' if obstacle else 'FSDP2 needs one'
-        raise GuardError(
-            f'rank {self.rank} has no loss with a graph, and {reason}. The other ranks would wait '
-            'for its gradients. Return a loss that depends on the outputs on every batch, such as '
-            'output.sum() * 0.'
-        )
 
     def close(self) -> None:
         """Log the count of repairs and undo every patch. A new ``Guard`` may follow."""
         try:
             # While an exception unwinds, the peers may be blocked for good: do not wait for them.
             if not self._is_closed and sys.exc_info()[0] is None:
-                self.controller.finish_run()
+                self._parts.finish()
         finally:
             self.release()
 
     def release(self, at_exit: bool = False) -> None:
-        """``close()`` without its checks. It waits for no peer without a limit."""
+        """Close the guard without the last checks. It waits for no peer without a limit."""
         if not self._is_closed:
             self._is_closed = True
             atexit.unregister(self.release)
             _guarded_models.discard(self.model)
-            self.controller.close(at_exit)
+            self._parts.close(at_exit)
 
     def _require_open(self) -> None:
         if self._is_closed:
             raise GuardError('this Guard is closed. Create a new one.')
-        self.controller.catch_up()
+        self._parts.catch_up()
 
 
 def _check_arguments(model: object, optimizer: object, work_dir: object) -> None:

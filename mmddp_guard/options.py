@@ -28,9 +28,9 @@ class Options:
         for name in ('warn_after', 'stall_timeout'):
             self._require_positive(name, numbers.Real, 'a number of seconds above 0')
         self._require_positive('drift_interval', numbers.Integral, 'a whole number above 0')
-        if self.on_bad_step not in ('stop', 'skip'):
+        if self.on_bad_step not in ('stop', 'skip', 'warn'):
             error = ValueError if isinstance(self.on_bad_step, str) else TypeError
-            raise self._error(error, 'on_bad_step', "'stop' or 'skip'")
+            raise self._error(error, 'on_bad_step', "'stop', 'skip' or 'warn'")
         if not isinstance(self.lockstep, bool):
             raise self._error(TypeError, 'lockstep', 'True or False')
 
@@ -52,7 +52,7 @@ def _error(kind: type[Exception], reason: str) -> Exception:
 
 
 def reason_of(error: Exception) -> str:
-    """The text of an error from this module, without the package's name."""
+    """Return the text of an error from this module, without the package's name."""
     return str(getattr(error, 'reason', error))
 
 

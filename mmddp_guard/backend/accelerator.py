@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import itertools
 import os
 import platform
-import threading
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Iterator
 
 import torch
 import torch.distributed as dist
@@ -58,8 +56,8 @@ class Accelerator:
         """Switch to an idle stream, so that copies do not queue up behind a stuck collective."""
         yield
 
-    def copy_to_host(self, values: Tensor) -> tuple[Tensor, Callable[[], None] | None]:
-        """Return a tensor that will hold the values, and the call that waits until it does."""
+    def copy_to_host(self, values: Tensor) -> tuple[Tensor, StreamEvent | None]:
+        """Return a tensor that will hold the values, and the event that finishes when it does."""
         return values, None
 
     def random_state(self) -> Tensor | None:
@@ -68,10 +66,6 @@ class Accelerator:
 
     def set_random_state(self, state: Tensor) -> None:
         pass
-
-    def cached_bytes(self) -> int:
-        """Return how much memory torch holds that no tensor uses."""
-        return 0
 
     def has_broken_context(self) -> bool:
         """Return whether a kernel has failed, after which every call does.
@@ -118,34 +112,19 @@ class Cuda(Accelerator):
             with torch.cuda.stream(stream):
                 yield
 
-    def copy_to_host(self, values: Tensor) -> tuple[Tensor, Callable[[], None]]:
-        caller = threading.get_ident()
+    def copy_to_host(self, values: Tensor) -> tuple[Tensor, StreamEvent]:
         with torch.cuda.device(self.device):  # a script need not have set the current device
             on_host = torch.empty(values.shape, dtype=values.dtype, device='cpu', pin_memory=True)
         on_host.copy_(values, non_blocking=True)
         done = StreamEvent(blocking=True)
         done.record(self.stream())
-
-        def wait() -> None:
-            if threading.get_ident() != caller:
-                self.set_device()
-            done.synchronize()
-
-        return on_host, wait
+        return on_host, done
 
     def random_state(self) -> Tensor | None:
         return None if is_capturing() else torch.cuda.get_rng_state(self.device)
 
     def set_random_state(self, state: Tensor) -> None:
         torch.cuda.set_rng_state(state, self.device)
-
-    def cached_bytes(self) -> int:
-        try:
-            counts = torch.cuda.memory_stats_as_nested_dict(self.device)
-        except RuntimeError:  # an allocator of the user's, which keeps no count
-            return 0
-        reserved, active = (counts[f'{kind}_bytes']['all'] for kind in ('reserved', 'active'))
-        return int(reserved['current'] - active['current'])
 
     def has_broken_context(self) -> bool:
         try:
@@ -163,11 +142,6 @@ def accelerator_of(device: torch.device) -> Accelerator:
 def is_on_device(value: object) -> bool:
     """Return whether this is a tensor for which the host runs ahead of the computation."""
     return getattr(value, 'is_cuda', False)
-
-
-def which_are_on_device(values: Iterable[object]) -> list[bool]:
-    """Return ``is_on_device`` of each value, without running Python for each."""
-    return list(map(getattr, values, itertools.repeat('is_cuda'), itertools.repeat(False)))
 
 
 def first_gpu() -> torch.device | None:
@@ -192,10 +166,6 @@ def autocast(device: torch.device, dtype: str) -> Any:
     if TORCH_VERSION < (1, 10):
         return torch.cuda.amp.autocast()
     return torch.autocast(device.type, vars(torch)[dtype])
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or 'out of memory' in str(error)
 
 
 def is_capturing() -> bool:

@@ -10,7 +10,6 @@ from typing import Any, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from mmddp_guard.backend.accelerator import is_on_device
 from mmddp_guard.errors import runs_the_jobs_code
@@ -163,15 +162,11 @@ def first_scale(scaler: Any) -> float | None:
     return float(scaler._scale if is_at_hand else scaler._init_scale)
 
 
-def overflow_of(scaler: GradScaler, optimizers: Sequence[Optimizer]) -> Tensor | None:
-    """Return 1 if the scaler found these optimizers' gradients not finite, else 0.
+def unscales_by_itself(optimizer: object) -> bool:
+    """Return whether ``GradScaler`` calls this optimizer even after an overflow, as a fused one."""
+    return bool(getattr(optimizer, '_step_supports_amp_scaling', False))
 
-    Call it before ``update()``.
-    """
-    states = getattr(scaler, '_per_optimizer_states', {})
-    found = [
-        flag
-        for optimizer in optimizers
-        for flag in states.get(id(optimizer), {}).get('found_inf_per_device', {}).values()
-    ]
-    return (sum(flag.to(found[0].device).sum() for flag in found) > 0).float() if found else None  # type: ignore[union-attr]
+
+def reset_scaler(scaler: Any) -> None:
+    """Make the scaler forget that it has unscaled, as its ``update()`` does. The scale stays."""
+    getattr(scaler, '_per_optimizer_states', {}).clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import sys
 import weakref
 from typing import Any, Callable, Dict, Tuple, TypeVar
@@ -15,12 +16,31 @@ from mmddp_guard.backend.fsdp import fsdp_units
 from mmddp_guard.errors import runs_the_jobs_code
 from mmddp_guard.patching import Patches, when_imported
 
+
+class RepairOff(enum.Enum):
+    """Why gradient repair is off. Each value can follow "gradient repair is off with"."""
+
+    JOIN = 'join()'
+    STATIC_GRAPH = 'static_graph'
+    PYTHON_REDUCER = "DDP's Python reducer"
+    DELAYED_ALL_REDUCE = 'delay_all_reduce_named_params'
+    MIXED_PRECISION = "DDP's own mixed_precision"
+    OPTIMIZER_IN_BACKWARD = 'an optimizer that steps inside backward'
+    FSDP = 'FSDP'
+    DEEPSPEED = 'DeepSpeed'
+    NOT_WRAPPED = '{}, which is not a DistributedDataParallel'
+    UNKNOWN_TORCH = 'this version of torch'
+
+    def of(self, model: object) -> str:
+        return self.value.format(type(model).__name__)
+
+
 # Found by name, since none of them need be installed.
 _WRAPPERS = {
-    'FullyShardedDataParallel': 'FSDP',
-    'FSDPModule': 'FSDP',
-    'DeepSpeedEngine': 'DeepSpeed',
-    'MMDeepSpeedEngineWrapper': 'DeepSpeed',
+    'FullyShardedDataParallel': RepairOff.FSDP,
+    'FSDPModule': RepairOff.FSDP,
+    'DeepSpeedEngine': RepairOff.DEEPSPEED,
+    'MMDeepSpeedEngineWrapper': RepairOff.DEEPSPEED,
 }
 
 Arguments = Tuple[Tuple[Any, ...], Dict[str, Any]]
@@ -131,16 +151,16 @@ def is_joining(model: nn.Module) -> bool:
     return bool(attributes.get('ddp_join_enabled'))
 
 
-def reducer_mode(ddp: DistributedDataParallel) -> str | None:
-    """Return the name of a DDP feature in use under which the reducer plays by other rules."""
+def reducer_mode(ddp: DistributedDataParallel) -> RepairOff | None:
+    """Return a DDP feature in use under which the reducer plays by other rules."""
     attributes = vars(ddp if 'reducer' in vars(ddp) else (*ddp_parts(ddp), ddp)[0])
     if is_joining(ddp):
-        return 'join()'
+        return RepairOff.JOIN
     for attribute, feature in (
-        ('static_graph', 'static_graph'),
-        ('_use_python_reducer', "DDP's Python reducer"),
-        ('_delay_all_reduce_params', 'delay_all_reduce_named_params'),
-        ('mixed_precision', "DDP's own mixed_precision"),
+        ('static_graph', RepairOff.STATIC_GRAPH),
+        ('_use_python_reducer', RepairOff.PYTHON_REDUCER),
+        ('_delay_all_reduce_params', RepairOff.DELAYED_ALL_REDUCE),
+        ('mixed_precision', RepairOff.MIXED_PRECISION),
     ):
         if attributes.get(attribute):
             return feature
@@ -229,25 +249,24 @@ def _parts(model: nn.Module) -> list[nn.Module]:
     return list(model.modules()) if isinstance(model, nn.Module) else [model]
 
 
-def _other_wrapper(model: nn.Module) -> str | None:
+def _other_wrapper(model: nn.Module) -> RepairOff | None:
     bases = (base for kind in dict.fromkeys(map(type, _parts(model))) for base in kind.__mro__)
     return next((_WRAPPERS[base.__name__] for base in bases if base.__name__ in _WRAPPERS), None)
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return _other_wrapper(model) in ('FSDP', 'DeepSpeed')
+    return _other_wrapper(model) is not None
 
 
-def obstacle_to_repair(model: nn.Module) -> str | None:
+def obstacle_to_repair(model: nn.Module) -> RepairOff | None:
     """Return what keeps gradient repair from working on this distributed model, if anything."""
-    model = uncompiled(model)
     if fsdp_units(model):
         return None
     wrapper = _other_wrapper(model)
     if wrapper is not None:
         return wrapper
     if not (isinstance(model, DistributedDataParallel) and ddp_parts(model)):
-        return f'{type(model).__name__}, which is not a DistributedDataParallel'
+        return RepairOff.NOT_WRAPPED
     if steps_in_backward(model):
-        return 'an optimizer that steps inside backward'
+        return RepairOff.OPTIMIZER_IN_BACKWARD
     return reducer_mode(model)

@@ -1,7 +1,7 @@
 """The one place where the guard patches torch to see what it does.
 
 Each seam is patched when it gets its first subscriber, and restored when the last one leaves. Only
-``optimizer.step`` is wrapped elsewhere, in ``step/optimizer.py``, since it belongs to one object.
+``optimizer.step`` is wrapped elsewhere, in ``optimizers.py``, since each class has its own.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ from mmddp_guard.patching import Original, Patches
 
 _Call = TypeVar('_Call')
 _Result = TypeVar('_Result')
+_NO_REPAIR = 'gradients are not repaired'
+_BASIC_COLLECTIVES = ('allreduce', 'allgather', 'broadcast', 'barrier')
 
 
 class Order(enum.IntEnum):
@@ -135,23 +137,33 @@ def _emitter(event: Event[TorchCall, object], name: str) -> Callable[..., object
     return emit
 
 
-def _seam(
-    targets: Callable[[], Iterable[tuple[object, str]]], is_called_by_compiled_code: bool = False
-) -> Event[TorchCall, object]:
-    """Return an event for the calls of some of torch's functions.
+class Seam(Event[TorchCall, object]):
+    """The event for the calls of some of torch's functions.
 
-    ``targets`` gives owners and names. Those that this version of torch lacks are left out.
+    Args:
+        targets: Gives owners and names. Those that this version of torch lacks are left out.
+        lost: What the user loses if torch lacks one. It is empty if only some versions have them.
     """
 
-    def patch(patches: Patches, event: Event[TorchCall, object]) -> None:
-        for owner, name in targets():
-            if hasattr(owner, name):
-                emit = _emitter(event, name)
-                patches.wrap(
-                    owner, name, never_compiled(emit) if is_called_by_compiled_code else emit
-                )
+    def __init__(
+        self,
+        targets: Callable[[], Iterable[tuple[object, str]]],
+        lost: str = '',
+        is_called_by_compiled_code: bool = False,
+    ) -> None:
+        def patch(patches: Patches, event: Event[TorchCall, object]) -> None:
+            for owner, name in targets():
+                if hasattr(owner, name):
+                    emit = _emitter(event, name)
+                    patches.wrap(
+                        owner, name, never_compiled(emit) if is_called_by_compiled_code else emit
+                    )
 
-    return Event(patch)
+        super().__init__(patch)
+        self._targets, self.lost = targets, lost
+
+    def missing_names(self) -> list[str]:
+        return [name for owner, name in self._targets() if not hasattr(owner, name)]
 
 
 class _EngineProxy:
@@ -255,46 +267,77 @@ class TorchEvents:
 
     # Setting up.
     new_group: Event[NewGroup, object] = Event(_patch_group_creation)  # before any first barrier
-    ddp_init = _seam(lambda: [(DistributedDataParallel, '__init__')])
-    ddp_copy = _seam(lambda: [(DistributedDataParallel, '__setstate__')])
-    ddp_verify = _seam(
+    ddp_init = Seam(lambda: [(DistributedDataParallel, '__init__')])
+    ddp_copy = Seam(lambda: [(DistributedDataParallel, '__setstate__')])
+    ddp_verify = Seam(
         lambda: [(dist, '_verify_params_across_processes'), (dist, '_verify_model_across_ranks')]
     )
-    optimizer_init = _seam(lambda: [(torch.optim.Optimizer, '__init__')])
-    module_train = _seam(lambda: [(nn.Module, 'train')])
+    optimizer_init = Seam(lambda: [(torch.optim.Optimizer, '__init__')])
+    module_train = Seam(lambda: [(nn.Module, 'train')])
 
     # Loading data.
-    next_batch = _seam(lambda: [(torch.utils.data.dataloader._BaseDataLoaderIter, '__next__')])
-    sampler_iter = _seam(lambda: [(torch.utils.data.DistributedSampler, '__iter__')])
+    next_batch = Seam(
+        lambda: [(torch.utils.data.dataloader._BaseDataLoaderIter, '__next__')],
+        'batches are not named',
+    )
+    sampler_iter = Seam(lambda: [(torch.utils.data.DistributedSampler, '__iter__')])
 
     # Forward. MMCV 1.x drives the reducer itself, so DDP's own forward is no seam.
-    no_sync = _seam(lambda: [(DistributedDataParallel, 'no_sync')])
+    no_sync = Seam(lambda: [(DistributedDataParallel, 'no_sync')], 'accumulation is not seen')
     # DDP asks for this at the start of each forward that may have a backward.
-    rebuild_buckets = _seam(lambda: [(vars(dist)['Reducer'], '_rebuild_buckets')], True)
-    ddp_broadcast = _seam(lambda: [(dist, '_broadcast_coalesced')], True)
-    function_apply = _seam(lambda: [(torch.autograd.Function, 'apply')])
+    rebuild_buckets = Seam(
+        lambda: [(vars(dist)['Reducer'], '_rebuild_buckets')], 'forwards are not seen', True
+    )
+    ddp_broadcast = Seam(
+        lambda: [(dist, '_broadcast_coalesced')], "DDP's broadcasts are not traced", True
+    )
+    function_apply = Seam(lambda: [(torch.autograd.Function, 'apply')], 'SyncBN is not repaired')
     # ProcessGroup's methods, so that names imported earlier are seen. DDP's buckets are not.
-    collective = _seam(lambda: [(dist.ProcessGroup, n) for n in groups.communication_methods()])
-    wait = _seam(lambda: [(groups.work_type(), 'wait'), (torch._C.Future, 'wait')])
-    get_future = _seam(lambda: [(groups.work_type(), 'get_future')])
-    prepare_for_backward = _seam(lambda: [(vars(dist)['Reducer'], 'prepare_for_backward')], True)
+    collective = Seam(
+        lambda: [
+            (dist.ProcessGroup, n) for n in {*groups.communication_methods(), *_BASIC_COLLECTIVES}
+        ],
+        'those collectives are not traced',
+    )
+    wait = Seam(
+        lambda: [(groups.work_type(), 'wait'), (torch._C.Future, 'wait')], 'waits are not traced'
+    )
+    get_future = Seam(lambda: [(groups.work_type(), 'get_future')])
+    prepare_for_backward = Seam(
+        lambda: [(vars(dist)['Reducer'], 'prepare_for_backward')], _NO_REPAIR, True
+    )
 
-    fsdp_forward = _seam(lambda: [(_fsdp_state(), '_root_pre_forward')])
-    fsdp_unshard = _seam(lambda: [(_fsdp_unit(), 'unshard')])
+    fsdp_forward = Seam(lambda: [(_fsdp_state(), '_root_pre_forward')], _NO_REPAIR)
+    fsdp_unshard = Seam(lambda: [(_fsdp_unit(), 'unshard')], _NO_REPAIR)
 
     # Backward. torch.autograd.grad fills no .grad, and goes past.
     backward: Event[Backward, None] = Event(_patch_engine)
     grad_access: Event[Tensor, object] = Event(_patch_grad)  # Python reads or sets a .grad
-    fsdp_reduce = _seam(lambda: [(_fsdp_unit(), 'post_backward')])
+    fsdp_reduce = Seam(lambda: [(_fsdp_unit(), 'post_backward')], _NO_REPAIR)
 
     # The update.
-    scaler = _seam(_scaler_methods)
-    unscale_gradients = _seam(lambda: [(autograd.scaler_types()[0], '_unscale_grads_')])
-    save = _seam(lambda: [(torch, 'save')])
+    scaler = Seam(_scaler_methods)
+    unscale_gradients = Seam(
+        lambda: [(autograd.scaler_types()[0], '_unscale_grads_')],
+        'a scaled step without any loss fails',
+    )
+    save = Seam(lambda: [(torch, 'save')])
 
     # The end. At the shutdown of all groups NCCL waits for the peers, though not in old torch.
-    join_exit = _seam(lambda: [(_join_class(), '__exit__')])
-    destroy_group = _seam(
+    join_exit = Seam(lambda: [(_join_class(), '__exit__')])
+    destroy_group = Seam(
         lambda: [(module, 'destroy_process_group') for module in (dist, dist.distributed_c10d)]
     )
     shutdown: Event[None, object] = Event(_patch_shutdown)
+
+    @classmethod
+    def describe_missing(cls, model: nn.Module) -> str:
+        """Return a sentence for each seam that this torch lacks and this model needs."""
+        seams = {name: seam for name, seam in vars(cls).items() if isinstance(seam, Seam)}
+        if not fsdp.fsdp_units(model):
+            seams = {name: seam for name, seam in seams.items() if not name.startswith('fsdp')}
+        return ' '.join(
+            f'It has no {", ".join(sorted(seam.missing_names()))}, so {seam.lost}.'
+            for seam in seams.values()
+            if seam.lost and seam.missing_names()
+        )

@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import ctypes
-import functools
 import itertools
 import math
 import operator
-import sys
 import zlib
-from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -37,27 +35,24 @@ def has_own_data(tensor: Any) -> bool:
     )
 
 
-def finite_flag(batch: Sequence[Tensor]) -> Tensor:
-    """Return a flag that says whether tensors of one device and dtype are all finite.
-
-    This does not wait for the device.
-    """
+def _finite_witness(batch: Sequence[Tensor]) -> Tensor:
+    """Return a scalar that is finite only if all these tensors of one device and dtype are."""
     on_device, is_wide = is_on_device(batch[0]), batch[0].element_size() >= 4
     if on_device and TORCH_VERSION >= (2, 3):  # one kernel
-        return torch.stack(torch._foreach_norm(list(batch), math.inf)).max() < math.inf
+        return torch.stack(torch._foreach_norm(list(batch), math.inf)).max()
     if not on_device and is_wide and hasattr(torch, '_foreach_norm'):
-        flag = torch.stack(torch._foreach_norm(list(batch))).max() < math.inf
-        if flag:  # the quickest way on the CPU, but a norm can overflow
-            return flag
-    wide = (
-        tensor if on_device or is_wide else tensor.float() for tensor in batch
-    )  # old torch needs that
-    return is_finite(torch.stack([end for tensor in wide for end in (tensor.min(), tensor.max())]))
+        largest = torch.stack(torch._foreach_norm(list(batch))).max()
+        if largest < math.inf:  # the quickest way on the CPU, but a norm can overflow
+            return largest
+    if not (on_device or is_wide):  # old torch has no such reduction for 16 bits on the CPU
+        batch = [tensor.float() for tensor in batch]
+    return (torch.stack([end for part in batch for end in (part.min(), part.max())]) * 0).sum()
 
 
-def is_finite(values: Tensor) -> Tensor:
-    """Return whether a few values are all finite, with fewer kernels than ``isfinite``."""
-    return ((values * 0).sum() if values.dim() else values * 0) == 0
+def wide_sum(tensor: Tensor) -> Tensor:
+    """Return the sum of all values, in a dtype in which 16-bit values cannot overflow."""
+    values = _floats([tensor]) or [tensor.new_zeros((), dtype=torch.float32)]
+    return values[0].sum(dtype=torch.promote_types(values[0].dtype, torch.float32))
 
 
 _version_of, _gradient_of, _requires_grad = map(
@@ -98,80 +93,26 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def edit_state_dict(module: nn.Module, hook: Callable[..., None]) -> Callable[[], None]:
-    """Run ``hook`` on the module's state dict until the result is called.
+@contextlib.contextmanager
+def buffers_in_state_dict(buffers: Mapping[nn.Module, Mapping[str, Tensor]]) -> Iterator[None]:
+    """Make ``state_dict()`` give these buffers. The model keeps its own, which a forward may use.
 
-    OpenMMLab's own ``get_state_dict`` runs such hooks too.
+    OpenMMLab's ``get_state_dict`` runs such hooks too.
     """
-    return module._register_state_dict_hook(hook).remove  # type: ignore[no-any-return]
+
+    def replace(module: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:
+        for name, value in buffers[module].items():
+            if prefix + name in state:
+                state[prefix + name] = value
+
+    with contextlib.ExitStack() as stack:
+        for module in buffers:
+            stack.enter_context(module._register_state_dict_hook(replace))
+        yield
 
 
 def has_step_pre_hooks(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, '__dict__', {}).get('_optimizer_step_pre_hooks'))
-
-
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Return whether hooks run before or after ``step``, of this or of all optimizers."""
-    module = vars(sys.modules[Optimizer.__module__])
-    tables = [vars(optimizer).get(f'_optimizer_step_{when}_hooks') for when in ('pre', 'post')]
-    return any([*tables, *(module.get(f'_global_optimizer_{w}_hooks') for w in ('pre', 'post'))])
-
-
-def copies_of(originals: list[Tensor]) -> list[Tensor]:
-    """Return copies of tensors of one device and dtype, with a few kernels for all."""
-    with torch.no_grad():
-        return list(torch._foreach_mul(originals, 1))
-
-
-def norms(originals: Sequence[Tensor]) -> list[Tensor]:
-    """Return the tensors' norms with one kernel for all, or none where torch cannot do that."""
-    is_one_device = len(set(map(operator.attrgetter('device'), originals))) == 1
-    if TORCH_VERSION < (2, 3) or not (
-        is_one_device and all(map(Tensor.is_floating_point, originals))
-    ):
-        return []
-    with torch.no_grad():
-        return list(torch._foreach_norm(list(originals)))
-
-
-def copy_unless(flag: Tensor, targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copy ``sources`` to ``targets`` unless ``flag`` is set, which the GPU reads.
-
-    This may overwrite ``sources``.
-
-    Fused SGD is torch's only such kernel for many tensors: its first step copies the gradients
-    into the momentum buffers, and it obeys ``GradScaler``'s ``found_inf``.
-    """
-    settings: Any = dict(weight_decay=0.0, momentum=1.0, lr=0.0, dampening=0.0, is_first_step=True)
-    with torch.no_grad():
-        torch._fused_sgd_(
-            sources,
-            sources,
-            targets,
-            nesterov=False,
-            maximize=False,
-            found_inf=flag.float(),
-            **settings,
-        )
-
-
-def can_copy_unless(targets: list[Tensor], sources: list[Tensor]) -> bool:
-    is_dense = list(map(Tensor.stride, targets)) == list(map(Tensor.stride, sources))
-    return is_dense and _copy_unless_works(targets[0].device, targets[0].dtype)
-
-
-@functools.lru_cache(maxsize=None)
-def _copy_unless_works(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether ``copy_unless`` works for this device and dtype.
-
-    It is tried once, since a kernel that ignored the flag would undo every update.
-    """
-    if TORCH_VERSION < (2, 3) or dtype is not torch.float32:
-        return False
-    kept, replaced = (torch.full((5,), n, device=device, dtype=dtype) for n in (2.0, float('nan')))
-    for target, flag in ((kept, True), (replaced, False)):
-        copy_unless(torch.full((), flag, device=device), [target], [torch.full_like(target, 3)])
-    return (kept.tolist(), replaced.tolist()) == ([2] * 5, [3] * 5)
 
 
 def list_replicated_parameters(replica: nn.Module) -> None:
@@ -189,10 +130,21 @@ Named = Iterable['tuple[str, Tensor]']
 
 
 def _floats(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    """Return the values that can be NaN as dense, real tensors without a graph."""
     dense = (t.coalesce().values() if t.is_sparse else t for t in tensors if t is not None)
-    return [
-        t.detach() if t.requires_grad else t for t in dense if t.is_floating_point() and t.numel()
-    ]
+    detached = (t.detach() if t.requires_grad else t for t in dense if t.numel())
+    real = (_as_real(t) if t.is_complex() else t for t in detached)
+    return [t for t in real if t.is_floating_point()]
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    is_lazy_conjugate = hasattr(tensor, 'is_conj') and tensor.is_conj()
+    return torch.view_as_real(tensor.conj() if is_lazy_conjugate else tensor)
+
+
+def is_only_masked(tensor: Tensor) -> bool:
+    """Return whether ``-inf`` is the only value in this tensor that is not finite."""
+    return not tensor.is_complex() and bool((tensor < math.inf).all())
 
 
 def _are_alike(tensors: list[Tensor]) -> bool:
@@ -207,22 +159,19 @@ def _are_alike(tensors: list[Tensor]) -> bool:
 _kind_of = operator.attrgetter('device', 'dtype', 'layout', 'requires_grad')
 
 
-def start_finite_check(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    """Start a check for NaN and infinity, and return flags for ``all(map(bool, ...))``.
-
-    Only reading them waits for the device.
-    """
+def finite_witnesses(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    """Return a few scalars that are finite only if all tensors are. It does not wait for a GPU."""
     given: list[Any] = list(tensors)
     if _are_alike(given):  # as gradients usually are, on every step
-        return [finite_flag(given)]
+        return [_finite_witness(given)]
     batches: dict[object, list[Tensor]] = {}
     for tensor in _floats(given):
         batches.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    return [finite_flag(batch) for batch in batches.values()]
+    return [_finite_witness(batch) for batch in batches.values()]
 
 
 def are_finite(tensors: Iterable[Tensor | None]) -> bool:
-    return all(map(bool, start_finite_check(tensors)))
+    return all(map(math.isfinite, finite_witnesses(tensors)))
 
 
 def nonfinite_names(named: Named, on_host: bool = False) -> list[str]:

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mmddp_guard import hosts
+from mmddp_guard import hosts, loss_values
 from mmddp_guard.check import data, samples
 from mmddp_guard.check.data import Targets
 from mmddp_guard.hosts import configs
@@ -27,7 +27,6 @@ from mmddp_guard.hosts.configs import WRAPPER, Config
 from mmddp_guard.hosts.overrides import names_a_loss, stock_form
 from mmddp_guard.hosts.parser import STOCK_MODULES, is_stock
 from mmddp_guard.records.schema import TOTAL
-from mmddp_guard.step import loss_values
 
 _OTHER_GENERATION = (
     '{} is a config for {}, and this environment has {}. Run check where you would train it.'

@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from mmddp_guard import backend
+from mmddp_guard import backend, loss_values
 from mmddp_guard.backend import tensors
 from mmddp_guard.backend.autograd import nodes_behind
 from mmddp_guard.backend.events import Order
@@ -21,8 +21,7 @@ from mmddp_guard.patching import Patches
 from mmddp_guard.records.ring import JournalWriter
 from mmddp_guard.records.schema import TOTAL, Entry, Frame, Phase, Site
 from mmddp_guard.records.stacks import outwards, site_of
-from mmddp_guard.step import loss_values
-from mmddp_guard.step.sync_layers import SyncLayers
+from mmddp_guard.step.sync.sync_layers import SyncLayers
 from mmddp_guard.tracing import exits
 from mmddp_guard.tracing.recorder import Launch, Recorder
 
@@ -39,7 +38,8 @@ class BatchRun:
         os.close(journal.descriptor)
         self._recorder = Recorder(journal, exits.ExceptionLog(journal), 0)
         self._recorder.launches.listen(self._patches, Order.STEP, self._on_launch)
-        self._layers = SyncLayers(model, Channel({}, WaitPolicy(0, 1, None)), self._patches)
+        self._in_forward, channel = True, Channel({}, WaitPolicy(0, 1, None))
+        self._layers = SyncLayers(model, channel, self._patches, lambda: self._in_forward)
         self._recorder.install(self._patches)
 
     def run(
@@ -47,9 +47,8 @@ class BatchRun:
     ) -> Outcome:
         self._outside = site_of(outwards(sys._getframe()), depth=64).frames
         try:
-            self._layers.recording = True
             losses = forward()
-            self._layers.recording = False
+            self._in_forward = False
             return self._after_forward(losses, parse, ordinary)._replace(entries=self._entries)
         except (Exception, SystemExit) as error:
             failure = exits.describe(error, 1)

@@ -9,7 +9,7 @@ import sys
 from typing import Any, Sequence
 
 from mmddp_guard.cli import stored
-from mmddp_guard.hosts import script
+from mmddp_guard.hosts.script import settings
 from mmddp_guard.options import OPTION_NAMES, Options, reason_of
 
 SUMMARY = 'guard every rank that a command starts, with no edit to its code or its config'
@@ -24,8 +24,12 @@ def parser_with_flags(**how: Any) -> argparse.ArgumentParser:
             parser.add_argument(f'--{name}', dest=name, help=argparse.SUPPRESS, **how)
 
     seconds, usual = {'type': float, 'metavar': 'SECONDS'}, Options()
-    add('work_dir', f'for records and an emergency checkpoint ({script.WORK_DIR})', metavar='DIR')
-    add('on_bad_step', 'skip: all ranks drop a bad step together (stop)', metavar='stop|skip')
+    add('work_dir', f'for records and an emergency checkpoint ({settings.WORK_DIR})', metavar='DIR')
+    add(
+        'on_bad_step',
+        'after a NaN: stop the job, skip the step on all ranks, or only warn (stop)',
+        metavar='stop|skip|warn',
+    )
     add('warn_after', f'waiting for a rank before a warning ({usual.warn_after})', **seconds)
     add(
         'stall_timeout',
@@ -57,7 +61,7 @@ def set_environment(parser: argparse.ArgumentParser, flags: Sequence[str]) -> No
         Options.checked(options)
     except (TypeError, ValueError) as error:
         parser.error(reason_of(error))
-    os.environ.update(script.environment(given.get('work_dir'), options))
+    os.environ.update(settings.environment(given.get('work_dir'), options))
 
 
 def become(command: Sequence[str]) -> None:

@@ -16,7 +16,7 @@ import threading
 import time
 from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, NoReturn, Sequence, TypeVar
 
-from mmddp_guard.bitmask import Counts, Mask, mask_of, numbers_in
+from mmddp_guard.bitmask import Counts, Mask, mask_of, numbers_in, size_of
 from mmddp_guard.comm import relay
 from mmddp_guard.comm.connection import MAX_PAYLOAD, wait_for
 from mmddp_guard.comm.link import DISABLED, ENDED, FLUSH_SECONDS, NO_VOTES, Link, Message
@@ -93,6 +93,14 @@ class Channel:
         self._given_up = self._forgotten = 0  # failed steps
         self._receive_lock = threading.Lock()
         self._is_closed = self._is_disabled = False
+
+    @property
+    def everyone(self) -> Mask:
+        return self.peers | 1 << self.rank
+
+    @property
+    def size(self) -> int:
+        return size_of(self.everyone)
 
     @property
     def is_suspended(self) -> bool:
@@ -189,25 +197,38 @@ class Channel:
             return self._take(topic, wanted)
 
     def collect_within(
-        self,
-        seconds: float,
-        topic: str,
-        is_stale: Callable[[bytes], bool],
-        peers: Mask | None = None,
+        self, seconds: float, topic: str, peers: Mask | None = None
     ) -> list[Message]:
-        """Return the next message that is not stale, from each peer that sends one in time."""
-        wanted, deadline = self.peers if peers is None else peers, time.monotonic() + seconds
+        """Return the next message of each peer that sends one in time."""
+        wanted = self.peers if peers is None else peers
         with self._receive_lock:
-            self._read_absent(topic, wanted)
+            self._await_within(seconds, topic, wanted, 0)
+            return self._take(topic, wanted)
+
+    def collect_round(self, seconds: float, topic: str, number: int, peers: Mask) -> list[Message]:
+        """Return the messages of this round that come in time, and drop those of earlier rounds."""
+        number += self._given_up * _ROUNDS
+        with self._receive_lock:
+            self._await_within(seconds, topic, peers, number)
+            inbox = self._inbox[topic]
+            self._inbox[topic] = [message for message in inbox if message.round > number]
+        return [message for message in inbox if message.round == number]
+
+    def _await_within(self, seconds: float, topic: str, wanted: Mask, first_round: int) -> None:
+        """Wait until each wanted rank has sent this round or a later one, or will send nothing."""
+        started, has_read = time.monotonic(), False
         while True:
-            self.discard(topic, is_stale)
-            with self._receive_lock:
-                absent = wanted & ~self._unreachable
-                for news in (topic, GAVE_UP, DISABLED):
-                    absent &= ~self._senders_of(news)
-                if not absent or time.monotonic() >= deadline:
-                    return self._take(topic, wanted)
-                self._receive(absent, deadline - time.monotonic())
+            self._inbox[topic] = [m for m in self._inbox[topic] if m.round >= first_round]
+            absent = wanted & ~self._unreachable
+            for news in (topic, GAVE_UP, DISABLED):
+                absent &= ~self._senders_of(news)
+            left = started + seconds - time.monotonic()
+            if not absent or (has_read and left <= 0):
+                break
+            has_read = True
+            self._receive(absent, left)
+        if self.tracer is not None and seconds and has_read:
+            self.tracer.spent(time.monotonic() - started)
 
     def has_arrived(self, topic: str, senders: Mask) -> bool:
         """Return whether ``collect`` would return at once."""

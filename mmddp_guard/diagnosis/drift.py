@@ -121,17 +121,17 @@ def _likely_cause(
 
 
 class Settings(NamedTuple):
-    """Holds what decides the update after reduction ``number``, besides the gradients.
+    """Holds what decides an update, besides the gradients.
 
     Attributes:
         rates: the learning rate of each group that has reduced parameters, by a name for it.
-        start, has_state: the steps before this run, and whether the optimizer remembers any.
+        start, has_state: the steps before this run, and whether the optimizer remembers any. They
+            are given only for a rank's first update.
     """
 
-    number: int
     rates: Mapping[str, float]
     scale: Optional[float] = None
-    start: int = 0
+    start: Optional[int] = None
     has_state: bool = False
 
 
@@ -146,12 +146,12 @@ def compare_settings(ranks: Mapping[int, Settings], step: int, when: str) -> Fin
     group = next(
         (n for n in shared if _differ([settings.rates[n] for settings in everyones])), None
     )
-    if _differ([settings.start for settings in everyones]):
+    starts = {rank: given.start for rank, given in ranks.items() if given.start is not None}
+    is_first_update = len(starts) == len(ranks)
+    if is_first_update and len(set(starts.values())) > 1:
         what, fix = 'start from different iterations', _RESUME_FIX
-        lines = {
-            rank: f'had done {counted(settings.start, "step")}' for rank, settings in ranks.items()
-        }
-    elif len({settings.has_state for settings in everyones}) > 1:
+        lines = {rank: f'had done {counted(start, "step")}' for rank, start in starts.items()}
+    elif is_first_update and len({settings.has_state for settings in everyones}) > 1:
         what, fix = 'start from different iterations', _RESUME_FIX
         lines = {
             rank: 'has an optimizer with a state' if settings.has_state else 'has a fresh optimizer'

@@ -7,6 +7,7 @@ import re
 from typing import Mapping, NamedTuple, Optional
 
 from mmddp_guard.diagnosis import places
+from mmddp_guard.errors import OUT_OF_MEMORY
 from mmddp_guard.records import codec
 from mmddp_guard.records.codec import Json
 from mmddp_guard.records.schema import Batch, Failure, Finding, Record
@@ -17,9 +18,6 @@ MOST_IN_A_ROW = 10
 MOST_RECENT, RECENT_STEPS = 20, 200
 
 LOSS, GRADIENT, MEMORY, EXCEPTION = 'nonfinite loss', 'nonfinite gradient', 'memory', 'exception'
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|MemoryError|can't allocate memory|_STATUS_ALLOC_FAILED", re.I
-)
 # A refused launch and a failed allocation are CUDA errors too, but leave the context intact.
 _BROKEN_DEVICE = re.compile(
     r'device-side assert|illegal (memory access|instruction)|misaligned address'
@@ -51,7 +49,7 @@ def with_skip_advice(finding: Finding, can_skip: bool) -> Finding:
 
 
 def cause_of(failure: Failure) -> Cause:
-    kind = MEMORY if _OUT_OF_MEMORY.search(failure.headline) else EXCEPTION
+    kind = MEMORY if OUT_OF_MEMORY.search(failure.headline) else EXCEPTION
     return Cause(kind, f'raised {failure.headline}', failure)
 
 

@@ -16,19 +16,29 @@ MAYBE_AVERAGED = Cause(
     GRADIENT,
     'had gradients that are not finite. With gradient_as_bucket_view, any may be the source',
 )
+FROM_A_FINITE_LOSS = Cause(GRADIENT, 'had gradients that are not finite, from a finite loss')
+AFTER_BACKWARD = Cause(GRADIENT, 'had gradients that became NaN or infinite after backward')
+AT_THE_UPDATE = Cause(GRADIENT, 'had gradients that are not finite just before the update')
 IN_A_SHARD = Cause(GRADIENT, 'had a shard of the gradients that is not finite, from any rank')
 
 _LOWER_LR = 'lower the learning rate, lengthen the warm-up, or clip the gradients'
 
 
-def loss_cause(values: Mapping[str, float], missing: Sequence[str] = ()) -> Cause | None:
+def loss_cause(values: Mapping[str, float]) -> Cause | None:
     """Return what is wrong with one rank's losses. Only the total reaches the gradients."""
     if math.isfinite(values.get(TOTAL, 0)):
         return None
     parts = [k for k in values if TOTAL in k and k != TOTAL and not math.isfinite(values[k])]
     what = ', '.join(at_most([f'{key} = {values[key]}' for key in parts or [TOTAL]], 6, 'keys'))
-    lacks = f', and no value for {", ".join(at_most(missing, 6, "keys"))}' if missing else ''
-    return Cause(LOSS, f'had {what}{lacks}')
+    return Cause(LOSS, f'had {what}')
+
+
+def with_missing_keys(cause: Cause, missing: Sequence[str]) -> Cause:
+    """Add the loss keys that the rank lacked, since a missing key can be the symptom of a NaN."""
+    keys = ', '.join(at_most(missing, 6, 'keys'))
+    if cause.kind == LOSS:
+        return cause._replace(what=f'{cause.what}, and no value for {keys}')
+    return cause._replace(what=f'had no value for {keys}, and the gradients are not finite')
 
 
 def in_step(step: int, label: str, causes: Mapping[int, Cause], size: int) -> Finding:

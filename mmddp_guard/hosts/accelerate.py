@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import Callable
 
 import torch
 
-from mmddp_guard.hosts.checkpoints import snapshot_of
-from mmddp_guard.recovery.checkpoint import CheckpointFormat
+from mmddp_guard.host import CheckpointFormat
 
 
 class AccelerateCheckpoints(CheckpointFormat):
@@ -22,9 +20,6 @@ class AccelerateCheckpoints(CheckpointFormat):
 
     def __init__(self, accelerator: object) -> None:
         self._accelerator = weakref.proxy(accelerator)
-
-    def snapshot(self) -> Callable[[], None]:
-        return snapshot_of(self._accelerator._schedulers)
 
     def write(self, path: str, step: int, scaler: object) -> None:
         accelerator = self._accelerator

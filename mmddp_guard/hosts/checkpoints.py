@@ -11,10 +11,10 @@ import time
 from typing import Any, Callable, Sequence
 
 from mmddp_guard import backend
-from mmddp_guard.hosts import script
+from mmddp_guard.host import CheckpointFormat
+from mmddp_guard.hosts.script.settings import prefix
 from mmddp_guard.monitor import proc
 from mmddp_guard.patching import Original, Patches
-from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
 Runner = Any  # of either generation; neither is typed
 _HOOKS_SECONDS = 1.0
@@ -44,7 +44,6 @@ class RunnerCheckpoints(CheckpointFormat):
         self.runner, self.command = runner, JobCommand()
         self.import_path = tuple(map(os.path.abspath, ['', *sys.path]))  # for a replay
         self.epoch_end = (-1, 0)
-        self._earlier_epoch: int | None = None
         self.swapped: list[Any] = []
         self.is_compared = self.has_nonfinite_buffers = False
 
@@ -71,14 +70,6 @@ class RunnerCheckpoints(CheckpointFormat):
     def note_step(self, follows_update: bool, starts_epoch: bool, may_drop: bool) -> None:
         """Note that a step begins. A host whose schedules have a state remembers it here."""
 
-    def snapshot(self) -> Callable[[], None]:
-        earlier = self.runner.epoch, self.epoch_end
-
-        def restore() -> None:
-            self._earlier_epoch, self.epoch_end = earlier
-
-        return restore
-
     def position(self, step: int, loader: Any, may_overrun: bool) -> dict[str, int]:
         """Return the epoch and the iteration to store in a checkpoint.
 
@@ -86,7 +77,7 @@ class RunnerCheckpoints(CheckpointFormat):
 
         Where that would break a schedule, the count of iterations goes back as well.
         """
-        epoch = self.runner.epoch if self._earlier_epoch is None else self._earlier_epoch
+        epoch = self.runner.epoch
         if loader is None:
             return {'epoch': epoch, 'iter': step}
         if step == self.epoch_end[0]:
@@ -103,17 +94,6 @@ def await_hooks(have_run: Callable[[], bool]) -> bool:
     while not have_run() and time.monotonic() < deadline:
         time.sleep(0.01)
     return have_run()
-
-
-def snapshot_of(schedulers: Sequence[Any]) -> Callable[[], None]:
-    """Save the schedulers' state, and return a function that puts it back."""
-    states = [(scheduler, scheduler.state_dict()) for scheduler in schedulers]
-
-    def restore() -> None:
-        for scheduler, state in states:
-            scheduler.load_state_dict(state)
-
-    return restore
 
 
 def lenient(config: str) -> str:
@@ -168,7 +148,7 @@ class JobCommand:
         return self._line([*words[:at], '--resume', *words[at:]])
 
     def _line(self, words: Sequence[str]) -> str:
-        command = ' '.join([*self._variables, *map(shlex.quote, [*script.prefix(), *words])])
+        command = ' '.join([*self._variables, *map(shlex.quote, [*prefix(), *words])])
         return f'cd {shlex.quote(self._folder)} && {command}'
 
 

@@ -5,17 +5,16 @@ from __future__ import annotations
 import logging
 import math
 import os
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor
 
-from mmddp_guard.hosts.base import Host
-from mmddp_guard.hosts.checkpoints import JobCommand, await_hooks, snapshot_of
+from mmddp_guard.host import CheckpointFormat, Host
+from mmddp_guard.hosts.checkpoints import JobCommand, await_hooks
 from mmddp_guard.patching import Original
 from mmddp_guard.records import store
 from mmddp_guard.records.schema import TOTAL
-from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
 _MODEL_LOSS_KEY = "the model's 'loss'"  # which here is one part of the total
 
@@ -104,11 +103,6 @@ class Detectron2Checkpoints(CheckpointFormat):
         self._checkpointer = next(
             filter(None, (attributes.get('checkpointer') for attributes in holders)), None
         )
-        named = (type(hook).__name__ == 'LRScheduler' and hook for hook in trainer._hooks)
-        self._schedulers = [hook.scheduler for hook in named if hook]
-
-    def snapshot(self) -> Callable[[], None]:
-        return snapshot_of(self._schedulers)
 
     def write(self, path: str, step: int, scaler: object) -> None:
         trainer = self._trainer

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import importlib
 import logging
 import os
 import sys
 import traceback
 import weakref
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 import torch
 
 from mmddp_guard import backend
 from mmddp_guard.errors import GuardError, failsafe
-from mmddp_guard.hosts.base import Host
+from mmddp_guard.host import CheckpointFormat, Host
 from mmddp_guard.hosts.checkpoints import await_hooks
 from mmddp_guard.hosts.data_parallel import split_by_sample
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Original, Patches
 from mmddp_guard.records.schema import TOTAL
-from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -156,7 +154,6 @@ class TrainerHost(Host):
             self._is_in_batch = False
         if not self.guard.dropped:
             return loss
-        self.skip_update()
         # The Trainer logs its running mean in place of a NaN.
         filler = float('nan') if trainer.args.logging_nan_inf_filter else 0.0
         return torch.full((), filler, device=trainer.args.device)
@@ -210,17 +207,6 @@ class TrainerCheckpoints(CheckpointFormat):
 
     def __init__(self, host: TrainerHost, optimizer: object) -> None:
         self._host, self._trainer, self._optimizer = host, host.trainer, optimizer
-        self._earlier_state: Any = None
-
-    def snapshot(self) -> Callable[[], None]:
-        trainer = self._trainer
-        state, schedule = copy.copy(trainer.state), trainer.lr_scheduler.state_dict()
-
-        def restore() -> None:
-            self._earlier_state = state
-            trainer.lr_scheduler.load_state_dict(schedule)
-
-        return restore
 
     def write(self, path: str, step: int, scaler: object) -> None:
         trainer, guard = self._trainer, self._host.guard
@@ -236,9 +222,7 @@ class TrainerCheckpoints(CheckpointFormat):
         for name, part in {**parts, 'scaler': scaler}.items():
             if part is not None:
                 torch.save(part.state_dict(), os.path.join(path, f'{name}.pt'))
-        (self._earlier_state or trainer.state).save_to_json(
-            os.path.join(path, 'trainer_state.json')
-        )
+        trainer.state.save_to_json(os.path.join(path, 'trainer_state.json'))
 
     def resume_command(self, path: str) -> str:
         return f'trainer.train(resume_from_checkpoint={path!r})'

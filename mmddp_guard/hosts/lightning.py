@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import logging
 import os
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor
 
 from mmddp_guard import backend
 from mmddp_guard.backend.events import Backward, Order, TorchEvents
-from mmddp_guard.hosts.base import Host
-from mmddp_guard.hosts.checkpoints import await_hooks, snapshot_of
+from mmddp_guard.host import CheckpointFormat, Host
+from mmddp_guard.hosts.checkpoints import await_hooks
 from mmddp_guard.hosts.lightning_logs import SyncedLogs
 from mmddp_guard.hosts.script.losses import LossFinder
 from mmddp_guard.patching import Original
 from mmddp_guard.records.schema import TOTAL
-from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
 
 class LightningHost(Host):
@@ -130,16 +128,6 @@ class LightningCheckpoints(CheckpointFormat):
         """
         if follows_update and (self._trainer.accumulate_grad_batches > 1 or self._host.can_drop):
             self._position = self._position_now()
-
-    def snapshot(self) -> Callable[[], None]:
-        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
-        restore_schedulers = snapshot_of(schedulers)
-        position = self._position or self._position_now()
-        return functools.partial(self._restore, restore_schedulers, position)
-
-    def _restore(self, schedulers: Callable[[], None], position: dict[str, object]) -> None:
-        schedulers()
-        self._position = position
 
     def write(self, path: str, step: int, scaler: object) -> None:
         progress = self._trainer.fit_loop.epoch_loop.batch_progress

@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
-from mmddp_guard.hosts.base import Host
+from mmddp_guard.host import Host
 from mmddp_guard.patching import Original
 
 _TOPIC, _GOAL = 'logged keys', 'to log the same key'

@@ -29,13 +29,13 @@ from torch import Tensor, nn
 
 from mmddp_guard.errors import failsafe
 from mmddp_guard.guard import Guard
+from mmddp_guard.host import WAIT_TIME
 from mmddp_guard.hosts import configs
 from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, await_hooks, lenient
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
 from mmddp_guard.patching import Original, Patches
 from mmddp_guard.records.captures import Recipe
-from mmddp_guard.step.reporting import WAIT_TIME
 
 
 class MMCV1Checkpoints(RunnerCheckpoints):

@@ -18,15 +18,15 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 from torch import Tensor, nn
 
 from mmddp_guard.errors import failsafe
+from mmddp_guard.host import WAIT_TIME
 from mmddp_guard.hosts import configs
 from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, await_hooks
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
+from mmddp_guard.loss_values import TOTAL, is_number
 from mmddp_guard.patching import Original, Patches, unpatched
 from mmddp_guard.records import store
 from mmddp_guard.records.captures import Recipe
-from mmddp_guard.step.loss_values import TOTAL, is_number
-from mmddp_guard.step.reporting import WAIT_TIME
 
 
 class _Schedule(NamedTuple):
@@ -73,18 +73,6 @@ class MMEngineCheckpoints(RunnerCheckpoints):
             schedule = _Schedule.of(self.runner)
             self._after_update = schedule if follows_update else self._after_update
             self._at_epoch_start = schedule if starts_epoch else self._at_epoch_start
-
-    def snapshot(self) -> Callable[[], None]:
-        restore_position, is_kept = super().snapshot(), self._after_update.iteration >= 0
-        # Without accumulation or drops, the schedulers are where the last update left them.
-        latest = self._after_update if is_kept else _Schedule.of(self.runner)
-        earlier = latest, self._at_epoch_start
-
-        def restore() -> None:
-            restore_position()
-            self._after_update, self._at_epoch_start = earlier
-
-        return restore
 
     @property
     def _pointer(self) -> str:
@@ -239,7 +227,7 @@ class MMEngineHost(RunnerHost):
     def _run_forward_of_class(
         self, original: Original, model: nn.Module, *args: object, **kwargs: object
     ) -> object:
-        self._controller.capturer.note_autocast()
+        self.note_autocast()
         # A model may parse some losses inside its forward, and go on computing with them.
         losses = original(model, *args, **kwargs)
         self.parser.stock_call_is_next = model is self.model and self.parser.in_train_step
@@ -332,7 +320,7 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
 
     def before_val_iter(self, runner: Runner, batch_idx: int, *_: object, **__: object) -> None:
         if self._host is not None and not batch_idx:  # by now, other hooks have synced or swapped
-            self._host.compare_norm_statistics()
+            self._host.begin_validation()
 
     def after_train(self, runner: Runner) -> None:
         self.detach()

@@ -14,8 +14,8 @@ from mmddp_guard import backend
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.errors import GuardError
 from mmddp_guard.guard import Guard
+from mmddp_guard.loss_values import TOTAL, as_floating, as_tensor, is_number, present_parts
 from mmddp_guard.patching import Patches
-from mmddp_guard.step.loss_values import TOTAL, as_floating, as_tensor, is_number, present_parts
 from mmddp_guard.tracing.calls import operation_of, tensors_in
 
 _NO_DEFAULT = object()

@@ -11,12 +11,11 @@ from typing import Any, Mapping
 import torch
 from torch import Tensor, nn
 
-from mmddp_guard import backend
+from mmddp_guard import backend, loss_values
 from mmddp_guard.guard import Guard
 from mmddp_guard.hosts.overrides import OverrideRunner, is_parsed
+from mmddp_guard.loss_values import TOTAL
 from mmddp_guard.patching import Original, Patches, unpatched
-from mmddp_guard.step import loss_values
-from mmddp_guard.step.loss_values import TOTAL
 
 STOCK_MODULES = (
     'mmengine.model.base_model.base_model',

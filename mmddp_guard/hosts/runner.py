@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from mmddp_guard import backend
 from mmddp_guard.errors import failsafe
-from mmddp_guard.hosts.base import Host
+from mmddp_guard.host import Host
 from mmddp_guard.hosts.checkpoints import Runner, RunnerCheckpoints
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.options import OPTION_NAMES, Options, merge_options, refuse_unknown

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from mmddp_guard.host import CheckpointFormat
 from mmddp_guard.hosts.script.steps import CountsSteps
-from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
 
 class UltralyticsCheckpoints(CheckpointFormat, CountsSteps):

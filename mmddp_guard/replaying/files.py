@@ -12,9 +12,9 @@ from torch import nn
 
 from mmddp_guard import backend
 from mmddp_guard.backend import archive
+from mmddp_guard.checkpoint.capture import is_setting
 from mmddp_guard.records import captures
 from mmddp_guard.records.captures import CannotReplay
-from mmddp_guard.recovery.capture import is_setting
 
 _WRAPPER_NAMES = re.compile(r'(^|(?<=\.))(_orig_mod|module)(\.|$)')
 

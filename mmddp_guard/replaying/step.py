@@ -12,11 +12,10 @@ from typing import Any, Callable, Mapping, NamedTuple, Optional, Sequence
 import torch
 from torch import Tensor, nn
 
-from mmddp_guard import backend, samples
+from mmddp_guard import backend, loss_values, samples
 from mmddp_guard.records.schema import TOTAL, Site
 from mmddp_guard.replaying import files
 from mmddp_guard.replaying.origin import Tracer
-from mmddp_guard.step import loss_values
 
 LossesOf = Callable[[Any, Any], object]
 INPUT, FORWARD, BACKWARD, EXCEPTION = 'input', 'forward', 'backward', 'exception'

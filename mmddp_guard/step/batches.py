@@ -15,10 +15,9 @@ from mmddp_guard import backend, samples
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.errors import failsafe
 from mmddp_guard.patching import Patches
+from mmddp_guard.records.schema import Batch
 from mmddp_guard.records.stacks import is_ours
-from mmddp_guard.recovery.capture import Capturer
 from mmddp_guard.samples import Image
-from mmddp_guard.state import Progress
 from mmddp_guard.tracing.steps import StepTracer
 
 _MOST_AHEAD = 2
@@ -53,59 +52,44 @@ class Epoch:
         self.caller: object = None
 
 
+class Forward(NamedTuple):
+    """A step's first forward: the loader's batch that it is for, and the model's arguments."""
+
+    epoch: Epoch | None
+    loaded: Loaded
+    arguments: backend.Arguments
+
+
 class BatchTracker:
-    """Names the step's samples for a verdict, and keeps its batch for a replay.
+    """Names the step's samples, for a verdict."""
 
-    Args:
-        sees_forward: ``find`` will be called.
+    def __init__(self, trace: StepTracer, patches: Patches) -> None:
+        self._trace, self.loaders = trace, LoaderTracker(patches)
 
-    Attributes:
-        has_forward: The open step has had one.
-    """
+    def name(self, batch: Batch, images: Sequence[Image], ends_epoch: bool = False) -> Batch:
+        """Return the batch with these images, and write it to the journal."""
+        batch = batch._replace(images=tuple(images), ends_epoch=ends_epoch)
+        self._trace.describe_batch(batch)
+        return batch
 
-    def __init__(
-        self,
-        progress: Progress,
-        trace: StepTracer,
-        capturer: Capturer,
-        patches: Patches,
-        sees_forward: bool,
-    ) -> None:
-        self._progress, self._trace, self._capturer = progress, trace, capturer
-        self._sees_forward, self.has_forward = sees_forward, False
-        self.loaders = LoaderTracker(patches)
+    @failsafe(_UNNAMED, lambda _, batch, __: batch)
+    def name_from(self, batch: Batch, content: object) -> Batch:
+        return self.name(batch, samples.images_in(content))
 
-    def name(self, images: Sequence[Image], ends_epoch: bool = False) -> None:
-        progress = self._progress
-        progress.batch = progress.batch._replace(images=tuple(images), ends_epoch=ends_epoch)
-        self._trace.describe_batch(progress.batch)
-
-    @failsafe(_UNNAMED)
-    def keep_given(self, batch: object) -> None:
-        self._capturer.keep(batch)
-        if not self._sees_forward:
-            self.name(samples.images_in(batch))
-
-    @failsafe(_UNNAMED, lambda *_: (None, Loaded([], [])))
+    @failsafe(_UNNAMED, lambda _, batch, __: (None, batch))
     def find(
-        self, arguments: Callable[[], backend.Arguments | None]
-    ) -> tuple[Epoch | None, Loaded]:
-        """Find the step's epoch and batch at its first forward.
-
-        What the host or the loop has said comes first.
-        """
-        self.has_forward, batch = True, self._progress.batch
+        self, batch: Batch, find_arguments: Callable[[], backend.Arguments | None]
+    ) -> tuple[Forward | None, Batch]:
+        """Find the step's epoch and images at its first forward, unless the host has named them."""
         epoch, loaded = self.loaders.take()
-        if self._capturer.wants_batch or not batch.images:
-            args, kwargs = arguments() or ((), {})
-            self._capturer.keep(args, kwargs)
-            given = [] if batch.images else samples.images_in([*args, kwargs])
+        args, kwargs = find_arguments() or ((), {})
+        if not batch.images:
+            given = samples.images_in([*args, kwargs])
             # The loader's are the same, or else this step has a batch from elsewhere.
             is_same = not given or given[0][0] in (name for name, _ in loaded.images[:1])
-            if not batch.images and (given or loaded.images):
-                self.name(loaded.images if is_same else given, batch.ends_epoch)
-        self._capturer.note_autocast()
-        return epoch, loaded
+            if given or loaded.images:
+                batch = self.name(batch, loaded.images if is_same else given, batch.ends_epoch)
+        return Forward(epoch, loaded, (args, kwargs)), batch
 
 
 class LoaderTracker:

@@ -16,7 +16,6 @@ from mmddp_guard.comm.channel import Channel, WaitPolicy
 from mmddp_guard.comm.rendezvous import START_GOAL, CoordinatorAddress, StoreExchange
 from mmddp_guard.options import Options
 from mmddp_guard.records.schema import Job, Phase
-from mmddp_guard.recovery.checkpoint import CheckpointFormat
 from mmddp_guard.tracing import startup
 from mmddp_guard.tracing.steps import MessageTracer
 from mmddp_guard.tracing.tracer import RankTracer
@@ -24,7 +23,7 @@ from mmddp_guard.wording import printable
 
 
 class HostSettings(NamedTuple):
-    """Holds what the core needs to know of a framework. ``hosts.base.Host`` explains each field.
+    """Holds what the core needs to know of a framework. ``Host`` explains each field.
 
     The defaults are those of a plain loop.
     """
@@ -32,7 +31,6 @@ class HostSettings(NamedTuple):
     timeout_setting: str = Job({}).timeout_setting
     marks_steps: bool = True
     works_after_backward: bool = False
-    checkpoint_format: CheckpointFormat | None = None
 
 
 class Setup(NamedTuple):
@@ -101,6 +99,10 @@ def connect(
         # A rank without a tracer sees no collective, and the others would wait for it.
         wishes = _Wishes(options.lockstep and bool(tracer), skips and bool(tracer))
         lockstep, skips = map(all, zip(*channel.all_gather('wishes', wishes, START_GOAL).values()))
+        if options.lockstep and not lockstep:
+            setup.logger.warning(
+                'mmddp_guard: lockstep is off: not every rank has it and a monitor.'
+            )
         alarms = exchange.open_channel('alarms', address, nodes) if skips else None
         if skips:  # from here on, rank 0's store may go
             channel.all_gather('connected', True, START_GOAL)

@@ -9,7 +9,7 @@ import functools
 import json
 import math
 import struct
-from typing import Dict, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, NamedTuple, Sequence, Tuple
 
 from mmddp_guard.bitmask import Mask, lowest, mask_of, numbers_in, size_of
 from mmddp_guard.records.schema import Site
@@ -34,12 +34,15 @@ class Losses(NamedTuple):
     nonfinite: tuple[float, ...] = ()
 
     def encode(self) -> bytes:
-        """All but the ranks and the sums, so that it is equal on the ranks of a healthy step."""
+        """Return all but the ranks and the sums, which is equal on the ranks of a healthy step."""
         keys = _encoded_keys(self.keys)
         data = _LOSSES_HEADER.pack(self.place, self.lacks_graph, len(keys)) + keys
         if all(map(math.isfinite, self.sums)):
             return data
-        return data + json.dumps([0 if math.isfinite(own) else own for own in self.sums]).encode()
+        return (
+            data
+            + json.dumps([0 if math.isfinite(value) else value for value in self.sums]).encode()
+        )
 
     @classmethod
     def decode(cls, ranks: Mask, data: bytes, sums: tuple[float, ...]) -> Losses:
@@ -61,12 +64,12 @@ def _decoded_keys(data: bytes) -> tuple[str, ...]:
 
 
 def reduce_over_ranks(losses: Sequence[Losses], average: bool = True) -> dict[str, float]:
-    """Each key's mean or sum over the ranks that have it. Equal, bit for bit, on every rank."""
+    """Return each key's mean or sum over the ranks that have it, with equal bits on every rank."""
     sums: dict[str, float] = {}
     counts: dict[str, int] = {}
-    for own in sorted(losses, key=lambda own: lowest(own.ranks)):
-        size = size_of(own.ranks)
-        for key, value in zip(own.keys, own.sums):
+    for group in sorted(losses, key=lambda group: lowest(group.ranks)):
+        size = size_of(group.ranks)
+        for key, value in zip(group.keys, group.sums):
             sums[key], counts[key] = sums.get(key, 0) + value, counts.get(key, 0) + size
     return {key: total / counts[key] for key, total in sums.items()} if average else sums
 
@@ -129,53 +132,9 @@ class CallSites(NamedTuple):
 class LateCollectives(NamedTuple):
     """A ``CollectiveDigest`` of the calls between backward and the update, with their sites."""
 
-    calls: int
     digest: int
     windows: Tuple[int, ...]
     sites: Tuple[Site, ...]
-
-
-class BadGradients(NamedTuple):
-    """From a rank whose update of step ``run`` is in doubt.
-
-    Attributes:
-        first: The first backward since the last update that left this rank gradients that are not
-            finite, or else the number of them.
-        is_refused: This rank does not make the update, or undoes it.
-    """
-
-    run: int
-    first: int
-    is_refused: bool
-
-
-class FiniteWeights(NamedTuple):
-    check: int
-    are_finite: bool
-
-
-class Fingerprint(NamedTuple):
-    """``may_differ``: this rank's weights are averaged in some way of the program's own."""
-
-    checksum: Optional[int]
-    may_differ: bool
-
-
-class AfterUpdate(NamedTuple):
-    """Checksums of the parameters that DDP reduces, or 0, and of those that nothing does."""
-
-    number: int
-    hardware: str
-    reduced: int
-    unreduced_at_first: int
-    unreduced: int
-
-
-class NormStatistics(NamedTuple):
-    """The running mean and variance of some of BatchNorm's channels."""
-
-    steps_run: int
-    channels: Tuple[Tuple[float, float], ...]
 
 
 class StepCounts(NamedTuple):

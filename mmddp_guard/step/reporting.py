@@ -3,33 +3,31 @@
 from __future__ import annotations
 
 import collections
-import functools
 import logging
 import os
 from typing import Sequence
 
-from torch.distributed import ProcessGroup
+from torch import nn
 
 from mmddp_guard import backend
+from mmddp_guard.backend import RepairOff
+from mmddp_guard.backend.events import TorchEvents
 from mmddp_guard.diagnosis import repairs as wording
 from mmddp_guard.diagnosis.repairs import Kind, Repair
 from mmddp_guard.errors import failsafe
 from mmddp_guard.records.ring import Note
-from mmddp_guard.state import Progress, Step
 from mmddp_guard.step.connect import Setup
-from mmddp_guard.step.reducer import ReducerDriver
+from mmddp_guard.step.record import Progress, StepRecord
 from mmddp_guard.tracing.recorder import Recorder
 
 WAIT_TIME = 'guard/wait_time'
 _LOG_VARIABLE = 'MMDDP_GUARD_LOG'
-# A run can take days, so the warning about parameters that nobody uses does not wait for its end.
-_NAME_UNUSED_AFTER = 200
 _UNLOGGED = 'repairs are not logged'
 _decisions = logging.getLogger('mmddp_guard.step')
 
 
 def _configure_debug_log() -> None:
-    """Every rank prints, whatever the host has done to ``logging``."""
+    """Make every rank print its decisions if that is asked for, whatever the host's logging is."""
     value = os.environ.get(_LOG_VARIABLE, '')
     if value.strip().lower() not in ('', 'debug'):
         raise ValueError(f"mmddp_guard: {_LOG_VARIABLE} must be 'debug' or unset, not {value!r}.")
@@ -45,87 +43,116 @@ class Reporter:
     The first repair of each kind is told in full, and the others are counted.
     """
 
-    def __init__(self, setup: Setup, progress: Progress, group: ProcessGroup | None) -> None:
+    def __init__(self, setup: Setup, progress: Progress, wrapper: nn.Module) -> None:
         _configure_debug_log()
-        ranks, self._rank = backend.ranks_and_own_rank(group)
-        self.is_first = self._rank == ranks[0]
-        self._setup, self._progress, self._group = setup, progress, group
-        self.warn = functools.partial(self.say, logging.WARNING)
+        self._group = backend.group_of(wrapper)
+        self._ranks, self._rank = backend.ranks_and_own_rank(self._group)
+        self._setup, self._progress, self._wrapper = setup, progress, wrapper
+        self._topics: set[str] = set()
         self._unlogged: dict[tuple[int, str], list[Repair]] = {}  # by the step's count and label
         self._kinds: collections.Counter[Kind] = collections.Counter()
         self._told: list[str] = []
         self._repaired = self._dropped = self._stored = 0
-        self._stored_counts, self._named_unused = (0, 0), False
+        self._stored_counts = 0, 0
         self._read_at: tuple[int, float] = (0, 0.0)
 
+    @property
+    def is_first(self) -> bool:
+        return self._rank == self._ranks[0]
+
     def debug(self, text: str, *values: object) -> None:
-        """One of this rank's decisions."""
+        """Log one of this rank's decisions."""
         if _decisions.isEnabledFor(logging.DEBUG):
-            place = self._rank, self._progress.steps
+            place = self._rank, self._progress.step.number
             _decisions.debug(f'mmddp_guard: rank %d, step %d: {text}', *place, *values)
 
-    def say(self, level: int, text: str) -> None:
+    def _say(self, level: int, text: str) -> None:
         if self.is_first:
             self._setup.logger.log(level, text)
 
-    def announce(self, obstacle: str | None, skips: bool) -> None:
-        size = len(backend.ranks_and_own_rank(self._group)[0])
-        if obstacle is not None:
-            self.announce_obstacle(obstacle)
+    def _is_new(self, topic: str) -> bool:
+        is_new = topic not in self._topics
+        self._topics.add(topic)
+        return is_new
+
+    def warn(self, text: str, topic: str = '') -> None:
+        """Log a warning, unless an earlier one had this ``topic``."""
+        if not topic or self._is_new(topic):
+            self._say(logging.WARNING, text)
+
+    def announce(self, repair_off: RepairOff | None, on_bad_step: str) -> None:
+        """Say once what is guarded and what is not. ``on_bad_step`` is the policy in force."""
+        if not self._is_new('start'):
+            return
+        size, missing = len(self._ranks), TorchEvents.describe_missing(self._wrapper)
+        if missing:
+            self.warn(f'mmddp_guard: this version of torch is not fully guarded. {missing}')
+        if repair_off is not None:
+            self.announce_repair_off(repair_off)
             return
         what = f'guarding losses and gradients, {size} ranks'
-        what = 'one process, so nothing to synchronise' if size == 1 else what
-        if skips and not self._setup.host.marks_steps:
+        if size == 1:
+            what = 'one process, so nothing to synchronise'
+        if on_bad_step == 'skip' and not self._setup.host.marks_steps:
             what += '. A step with a NaN is dropped, and an exception stops the job'
-        self.say(logging.INFO, f'mmddp_guard: {what}.')
-        if self._setup.options.on_bad_step == 'skip' and not skips:
+        if on_bad_step == 'warn':
+            what += '. A NaN is only reported, and reaches the weights'
+        self._say(logging.INFO, f'mmddp_guard: {what}.')
+        if self._setup.options.on_bad_step == 'skip' and on_bad_step != 'skip':
             self.warn(
                 'mmddp_guard: a bad step will stop the job, since not every rank has a monitor '
                 "and on_bad_step='skip'."
             )
 
-    def announce_obstacle(self, obstacle: str) -> None:
-        logs = 'Loss keys are still synchronised'
-        logs = 'Each rank logs its own losses' if obstacle == 'join()' else logs
-        skip = ' A bad step cannot be dropped, and stops the job.'
-        self.warn(
-            f'mmddp_guard: gradient repair is OFF with {obstacle}: unused parameters fail or hang '
-            f'as they do unguarded. {logs}.' + skip * (self._setup.options.on_bad_step == 'skip')
+    def announce_repair_off(self, reason: RepairOff) -> None:
+        text = (
+            f'mmddp_guard: gradient repair is OFF with {reason.of(self._wrapper)}: unused '
+            'parameters fail or hang as they do unguarded.'
         )
+        if reason is RepairOff.JOIN:
+            text += ' Each rank logs its own losses.'
+        else:
+            text += ' Loss keys are still synchronised.'
+        if self._setup.options.on_bad_step == 'skip':
+            text += ' A bad step cannot be dropped, and stops the job.'
+        self.warn(text)
 
     def announce_timeout(self) -> None:
         timeout = backend.group_timeout(self._group)
-        if timeout and timeout.is_default and not backend.is_timeout_extended(self._group):
-            self.say(
+        is_fixed = timeout and timeout.is_default and not backend.is_timeout_extended(self._group)
+        if timeout and is_fixed and self._is_new('timeout'):
+            self._say(
                 logging.WARNING if timeout.aborts else logging.INFO,
                 f'mmddp_guard: this torch ends a wait after {timeout.seconds:.0f} s, even for a '
                 'rank that is still working. If one rank evaluates or saves for longer, raise '
                 f'{self._setup.host.timeout_setting}.',
             )
 
-    def note_repairs(self, repairs: Sequence[Repair], step: Step | None = None) -> None:
+    def note_repairs(self, repairs: Sequence[Repair], step: StepRecord | None = None) -> None:
         if repairs:
-            step = step or self._progress.now
-            self._unlogged.setdefault((step.run, step.label), []).extend(repairs)
+            step = step or self._progress.step
+            self._unlogged.setdefault((step.run, step.batch_label), []).extend(repairs)
 
-    def forget_step(self) -> None:
-        self._unlogged.pop((self._progress.steps_run, self._progress.label), None)
+    def forget_repairs(self, step: StepRecord) -> None:
+        self._unlogged.pop((step.run, step.label), None)
 
-    @failsafe(_UNLOGGED)
+    def count_drop(self) -> None:
+        self._dropped += 1
+
     def log_repairs(
-        self, awaited: Sequence[Step], obstacle: str | None, dropped: int, recorder: Recorder | None
+        self, awaited: Sequence[StepRecord], is_exact: bool, recorder: Recorder | None
     ) -> None:
-        """Between steps. Those whose losses are still ``awaited`` may yet get more repairs."""
-        incomplete = {(step.run, step.label) for step in awaited} if self._unlogged else ()
+        """Log the repairs of the steps that have ended, unless their losses are ``awaited``."""
+        incomplete = {(step.run, step.batch_label) for step in awaited} if self._unlogged else ()
         for key in sorted(key for key in self._unlogged if key not in incomplete):
             repairs = self._unlogged.pop(key)
             kinds = {repair.kind for repair in repairs}
             if not kinds.issubset(self._kinds):
-                self._told.append(wording.describe_step(key[1], repairs, obstacle is None))
+                self._told.append(wording.describe_step(key[1], repairs, is_exact))
                 self.warn(self._told[-1])
             self._kinds.update(kinds)
             self._repaired += 1
-        self._dropped, counts = dropped, (self._repaired, dropped)
+        counts = self._repaired, self._dropped
         if counts != self._stored_counts and recorder is not None:
             self._stored_counts = counts
             recorder.journal.set_counts(*counts)
@@ -135,7 +162,7 @@ class Reporter:
 
     def start_clock(self, recorder: Recorder | None) -> None:
         self._read_at = (
-            self._progress.steps_run,
+            self._progress.step.run,
             0.0 if recorder is None else recorder.journal.waited,
         )
 
@@ -149,24 +176,10 @@ class Reporter:
             WAIT_TIME: (self._read_at[1] - waited) / max(self._read_at[0] - steps, 1),
         }
 
-    @property
-    def is_time_to_name_unused(self) -> bool:
-        return self._progress.steps_run == _NAME_UNUSED_AFTER
-
-    @failsafe('parameters that nobody uses go unmentioned')
-    def name_unused(self, reducer: ReducerDriver) -> None:
-        parameters = reducer.parameters
-        unused = [i for i in reducer.never_reached if parameters.tensors[i].requires_grad]
-        if unused and reducer.count and not self._named_unused:
-            self._named_unused, steps = True, self._progress.steps_run or reducer.count
-            self.warn(wording.describe_never_used(parameters.named(unused), steps))
-
     @failsafe(_UNLOGGED)
-    def end_run(self, reducer: ReducerDriver | None) -> None:
-        if reducer is not None:
-            self.name_unused(reducer)
+    def end_run(self) -> None:
         # A warning, so that it shows in a script that has not set up logging.
         level = logging.WARNING if self._repaired else logging.INFO
-        steps = max(self._progress.steps_run, self._repaired)
+        steps = max(self._progress.step.run, self._repaired)
         if steps or self._setup.host.marks_steps:
-            self.say(level, wording.describe_run(steps, self._repaired, self._kinds))
+            self._say(level, wording.describe_run(steps, self._repaired, self._kinds))

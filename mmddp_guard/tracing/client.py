@@ -15,18 +15,15 @@ import threading
 import time
 import traceback
 from types import FrameType
-from typing import TYPE_CHECKING, Iterable, NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence
 
 from mmddp_guard import backend, children
 from mmddp_guard.backend.accelerator import Accelerator, StreamEvent
 from mmddp_guard.comm.connection import wait_for
-from mmddp_guard.errors import failsafe
+from mmddp_guard.errors import Protocol, failsafe
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.records.stacks import RawFrame, outwards, site_of, with_autograd_thread
 from mmddp_guard.tracing.recorder import Recorder
-
-if TYPE_CHECKING:
-    from mmddp_guard.tracing.tracer import RankTracer
 
 STOP_STATUS = 1
 _GRACE_SECONDS = 1.0
@@ -47,6 +44,18 @@ _RECEIVING = re.compile(r'\.recv(_into|from|from_into|msg)?\(|_sslobj\.read\(')
 _exit_at_once = os._exit
 
 
+class MonitorRequests(Protocol):
+    """What answers the monitor, on the client's threads."""
+
+    def probe(self, request: m.ProbeRequest) -> m.ProbeReply: ...
+
+    def save(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved: ...
+
+    def allow_sigterm(self) -> None: ...
+
+    def on_monitor_end(self) -> None: ...
+
+
 class MonitorClient:
     """Starts the rank's monitor, and answers it from a thread.
 
@@ -57,7 +66,7 @@ class MonitorClient:
         will_raise: the training thread is about to raise, so it gets a moment to end by itself.
     """
 
-    def __init__(self, config: m.Config, rank: RankTracer) -> None:
+    def __init__(self, config: m.Config, rank: MonitorRequests) -> None:
         self.stopping = self.will_raise = False
         self._number, self._rank = config.rank, rank
         self._save_requests: queue.SimpleQueue[m.OfferRequest | m.SaveRequest] = queue.SimpleQueue()

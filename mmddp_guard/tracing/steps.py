@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
+from typing import Callable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mmddp_guard import backend
 from mmddp_guard.backend.events import Backward, Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.diagnosis.digests import CollectiveDigest
-from mmddp_guard.errors import GuardError, failsafe
+from mmddp_guard.errors import GuardError, Protocol, failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.records.ring import Note
 from mmddp_guard.records.schema import GRADIENTS, REBUILD, Awaiting, Batch, Call, Phase, State
@@ -22,10 +22,19 @@ from mmddp_guard.tracing import calls
 from mmddp_guard.tracing.calls import LaneState
 from mmddp_guard.tracing.recorder import OpenEntry, Recorder
 
-if TYPE_CHECKING:
-    from mmddp_guard.tracing.tracer import RankTracer
-
 _UNTRACED = 'a hang or a crash may get no verdict'
+
+
+class ProcessTracer(Protocol):
+    """What a guard's tracers need of the one ``RankTracer`` of their process."""
+
+    recorder: Recorder
+
+    def begin_step(self, batch: Batch) -> None: ...
+
+    def end_step(self, error: BaseException | None) -> None: ...
+
+    def report(self, error: GuardError) -> None: ...
 
 
 class StepTracer:
@@ -35,7 +44,7 @@ class StepTracer:
     and the controller says when the first bucket may leave and when the last one has.
     """
 
-    def __init__(self, tracer: RankTracer | None) -> None:
+    def __init__(self, tracer: ProcessTracer | None) -> None:
         self.tracer, self.recorder = tracer, None if tracer is None else tracer.recorder
         self.ddp: DistributedDataParallel | None = None
         self._parts: list[DistributedDataParallel] = []
@@ -65,10 +74,10 @@ class StepTracer:
         if self.recorder is not None:
             self.recorder.journal.write_batch(batch._replace(step=self.recorder.journal.step))
 
-    def keep_batch(self, batch: Batch) -> None:
-        """Keep the batch on record for a verdict that may come some steps later."""
+    def keep_all_reduces(self, keeps: bool) -> None:
+        """Keep the all-reduces of earlier steps while a NaN may yet be found in those."""
         if self.recorder is not None:
-            self.recorder.journal.write_batch(batch, keep=True)
+            self.recorder.all_reduces.keeps_earlier = keeps
 
     def enter(self, phase: Phase) -> None:
         if self.recorder is not None and self.recorder.on_training_thread():
@@ -180,7 +189,7 @@ class MessageTracer:
     """
 
     def __init__(
-        self, tracer: RankTracer, name: str, ranks: Sequence[int], group: dist.ProcessGroup
+        self, tracer: ProcessTracer, name: str, ranks: Sequence[int], group: dist.ProcessGroup
     ) -> None:
         self._tracer, self._recorder = tracer, tracer.recorder
         self._name, self._ranks, self._group = name, ranks, group

@@ -1,6 +1,6 @@
 """A plain loop on CUDA in which a test plants one fault. Runs inside a rank.
 
-It never reads a value. With AMP and a fused optimizer, the host runs ahead through the updates too.
+It never reads a value, so the host runs ahead of the GPU up to each update.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""The emergency checkpoint from a stuck GPU, whose host has run ahead."""
+"""The emergency checkpoint from a stuck GPU."""
 
 import functools
 import threading
@@ -24,7 +24,7 @@ def hang_and_die():
     threading.Thread(target=die_soon).start()
 
 
-# Its host launches the reduction and votes, so the survivor gets as far as its update.
+# Its host launches the reduction and votes, so the survivor waits before its update.
 KILLED_IN_THE_REDUCTION = {'backward': hang_and_die}
 
 
@@ -34,7 +34,8 @@ KILLED_IN_THE_REDUCTION = {'backward': hang_and_die}
         dict(optimizer='SGD'),
         dict(optimizer='AdamW'),
         dict(optimizer='out of place'),
-        dict(optimizer='fused AdamW', amp=True, parses=False),  # the host runs far ahead
+        dict(optimizer='fused AdamW', amp=True, parses=False),
+        dict(optimizer='counting', amp=True),
         dict(optimizer='AdamW', side_stream=True),
         dict(optimizer='fused AdamW', amp=True),
     ],
@@ -69,10 +70,10 @@ def test_buffer_that_no_kernel_has_written_is_not_saved(tmp_path):
     assert_saved(stop, FAULT_STEP - 1)
 
 
-def test_queued_update_of_an_unknown_optimizer_is_not_taken_back(tmp_path):
-    arguments = dict(planted=KILLED_IN_THE_REDUCTION, optimizer='counting', amp=True)
+def test_with_warn_the_host_has_gone_past_the_stuck_update(tmp_path):
+    arguments = dict(planted=KILLED_IN_THE_REDUCTION, on_bad_step='warn')
     checkpoint = verdicts.stop(tmp_path, 2, train, **arguments).verdict['checkpoint']
-    assert 'has counted an update that the GPU has not made' in checkpoint['text']
+    assert 'the GPU has not finished the last update' in checkpoint['text']
     assert not list(tmp_path.glob('*.pth'))
 
 

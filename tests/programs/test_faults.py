@@ -88,24 +88,29 @@ def test_nan_that_nothing_skips(script, tmp_path):
 
 
 class Queue(nn.Module):
-    def __init__(self):
+    """Its buffer is too large to be copied before it is seen to change."""
+
+    def __init__(self, first_step):
         super().__init__()
         self.register_buffer('keys', torch.zeros(2**17))
+        self.steps_left = first_step
 
     def forward(self, x):
-        self.keys += 1
+        self.steps_left -= 1
+        if self.steps_left <= 0:
+            self.keys += 1
         return x
 
 
-def raise_beside_a_queue(fault_step):
-    job = Job(net=nn.Sequential(Queue(), mlp()), ddp=dict(broadcast_buffers=False))
-    job.train(lambda m, step: squares(m, step) * (1 // (step != fault_step)))
+def raise_beside_a_queue(first_step):
+    job = Job(net=nn.Sequential(Queue(first_step), mlp()), ddp=dict(broadcast_buffers=False))
+    job.train(lambda m, step: squares(m, step) * (1 // (step != 4)))
 
 
-@pytest.mark.parametrize('step', [2, 4])
-def test_large_buffer_is_that_of_the_saved_step(step, tmp_path):
-    checkpoint = verdicts.stop(tmp_path, 2, raise_beside_a_queue, step).verdict['checkpoint']
-    if step == 2:  # too early to know that it changes
+@pytest.mark.parametrize('first_step', [1, 4])
+def test_large_buffer_is_that_of_the_saved_step(first_step, tmp_path):
+    checkpoint = verdicts.stop(tmp_path, 2, raise_beside_a_queue, first_step).verdict['checkpoint']
+    if first_step == 4:
         assert 'has changed the buffer keys' in checkpoint['text']
     else:
         assert torch.load(checkpoint['path'])['model']['0.keys'].unique().tolist() == [3]

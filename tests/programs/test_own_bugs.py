@@ -25,39 +25,43 @@ PLACES = [
     'tracing.all_reduces:DictKeyFinder.note',
     'tracing.client:Probe.answer',
     'diagnosis.digests:calls_differ',
-    'backend.tensors:start_finite_check',
-    'recovery.snapshots:BufferCopier.snapshot',
-    'recovery.queued_updates:QueuedUpdates.after_update',
-    'state:Weights.fingerprint',
+    'backend:finite_witnesses',
+    'step.buffers:BufferCopier._find_places',
+    'backend:wide_sum',
+    'checkpoint.capture:Capturer._keep',
+    'checks.settings:SettingsCheck.digest',
+    'checks.sampling:SamplingCheck.end_step',
+    'step.reporting:Reporter.log_repairs',
+    'state:Weights.shared',
     'state:Weights.diverged_parameters',
 ]
 # Without the votes, a parameter that no rank uses gets a gradient of zero.
 VOTE_PLACES = [
-    'step.reducer:ReducerDriver.cast_vote',
+    'step.sync.reducer:ReducerDriver.cast_vote',
     'step.messages:Vote.encode',
     'comm.channel:Channel.post',
     'comm.channel:Channel.collect',
     'step.messages:Vote.decode',
-    'step.reducer:ReducerDriver.commit',
+    'step.sync.reducer:ReducerDriver.commit',
 ]
 # The peers wait for what these send, so all ranks stop guarding.
 SHARED_PLACES = [
-    'step.backward:GradientRepair.begin_step',
-    'step.backward:GradientRepair.note_collective',
+    'step.sync.ddp:DdpSync.begin_step',
+    'step.sync.ddp:DdpSync.before_losses',
     'step.messages:Losses.encode',
     'step.messages:Losses.decode',
-    'step.sync_layers:SyncLayers.roots_for',
-    'step.backward:GradientRepair.begin_backward',
+    'step.sync.sync_layers:SyncLayers.roots_for',
+    'step.sync.ddp:DdpSync.before_backward',
     'tracing.steps:StepTracer.begin_reduction',
-    'step.backward:GradientRepair.end_backward',
+    'step.sync.ddp:DdpSync.after_backward',
     *VOTE_PLACES,
     'tracing.steps:StepTracer.end_reduction',
-    'step.consistency:ConsistencyCheck.note_reduction',
-    'step.finite:FiniteChecker.find_causes',
-    'recovery.skip:StepSkipper.may_update',
-    'state:Progress.note_update',
-    'step.weights:WeightChecker.compare',
-    'step.reporting:Reporter.log_repairs',
+    'step.collectives:CollectiveCheck.note_reduction',
+    'step.controller:decide',
+    'step.collectives:CollectiveCheck.check_since_reduction',
+    'comm.channel:Channel.collect_round',
+    'step.record:LatestUpdate.following',
+    'checks.drift:DriftCheck.compare_weights',
 ]
 
 
@@ -172,32 +176,35 @@ def train_two_heads(how, place):
 @pytest.mark.parametrize(
     ('how', 'place'),
     [
-        ('two backwards', 'step.backward:GradientRepair.begin_step'),
+        ('two backwards', 'step.sync.ddp:DdpSync.begin_step'),
         ('two backwards', 'step.messages:Vote.encode'),
-        ('clipping', 'step.backward:GradientRepair.begin_step'),
+        ('clipping', 'step.sync.ddp:DdpSync.begin_step'),
         ('clipping', 'step.messages:Vote.encode'),
         ('unused everywhere', 'step.messages:Vote.encode'),
         ('unused everywhere', 'step.messages:Vote.decode'),
-        ('unused everywhere', 'step.reducer:ReducerDriver.commit'),
+        ('unused everywhere', 'step.sync.reducer:ReducerDriver.commit'),
     ],
 )
 def test_ranks_stay_equal_under_a_disabled_guard(how, place):
-    first, second = launch.run(2, train_two_heads, how, place)
-    assert first == second
+    first, second = outcomes = launch.attempt(2, train_two_heads, how, place)
+    assert first.value == second.value is not None, launch.report(outcomes)
+    assert 'IndexError: planted' in second.output
 
 
 def drop_and_then_meet_a_bug():
     job = Job(on_bad_step='skip')
     job.train(lambda m, step: squares(m, step) * (float('nan') if step == 2 else 1), 2)
-    job.guard.controller.optimizer_gate.is_skipping = True  # as under the Trainer
-    plant('step.backward:GradientRepair.begin_step')
+    assert job.guard.dropped
+    plant('step.sync.ddp:DdpSync.begin_step')
     before = job.net[0].bias.tolist()
     job.train(steps=1)
     return job.guard.dropped, before != job.net[0].bias.tolist()
 
 
 def test_updates_go_on_after_a_bug_that_follows_a_drop():
-    assert launch.run(2, drop_and_then_meet_a_bug) == [(False, True)] * 2
+    outcomes = launch.attempt(2, drop_and_then_meet_a_bug)
+    assert [outcome.value for outcome in outcomes] == [(False, True)] * 2, launch.report(outcomes)
+    assert all('IndexError: planted' in outcome.output for outcome in outcomes)
 
 
 def meet_a_nan_and_a_bug(place):

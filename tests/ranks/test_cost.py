@@ -28,7 +28,7 @@ def extra_operations(layers):
         guard = Guard(model, optimizer) if guarded else None
         for _ in range(4):
             if launch.on_gpu():
-                gpu.occupy(1)  # so that each update is queued ahead
+                gpu.occupy(1)  # so that the host is ahead at each update
             with torch.autograd.profiler.profile() as profile, (
                 guard.step() if guard else contextlib.nullcontext()
             ):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mmddp_guard.step.reducer import ReducerDriver
+from mmddp_guard.step.sync.reducer import ReducerDriver
 from tests.support import launch, loop, toy
 from tests.support.checks import assert_close
 from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with

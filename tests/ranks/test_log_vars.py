@@ -66,9 +66,9 @@ def count_messages(plan):
     return counts
 
 
-def test_three_messages_a_step_also_when_it_is_repaired():
-    once = dict.fromkeys(['tracing', 'wishes', 'settings', 'finite weights'], 1)
-    each_step = dict.fromkeys(['losses', 'votes', 'collectives'], 5)
+def test_four_messages_a_step_also_when_it_is_repaired():
+    once = dict.fromkeys(['tracing', 'wishes', 'finite weights'], 1)
+    each_step = dict.fromkeys(['losses', 'votes', 'collectives', 'report'], 5)
     first, second = launch.run(2, count_messages, plan_with(BACKGROUND, 2))
     assert first == {**once, **each_step}
     assert second == {**first, 'samples': 3}  # until it is clear that it knows of none

@@ -62,7 +62,12 @@ def record(options):
 def test_order_of_events(on_bad_step):
     first, healthy, repaired = launch.run(2, record, {'on_bad_step': on_bad_step})[0]
     start, votes = ['send losses', 'backward'], ['send collectives', 'send votes']
-    end = [*['send status'] * (on_bad_step == 'skip'), 'backward returns', 'update']
+    end = [
+        *['send backward report'] * (on_bad_step == 'skip'),
+        'backward returns',
+        'send report',
+        'update',
+    ]
     assert first == [*start, *votes, 'all-reduce', *end]  # its buckets are held
     assert healthy == [*start, 'all-reduce', *votes, *end]
     assert repaired == [*start, *votes, 'all-reduce', *end]

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import mmddp_guard
+from mmddp_guard.checkpoint import capture
 from mmddp_guard.cli.main import main
-from mmddp_guard.recovery import capture
 from tests.replay import job
 from tests.scripts.loops import unedited
 from tests.support import launch, toy, verdicts

@@ -172,7 +172,7 @@ def test_a_process_that_is_no_rank_imports_no_torch(tmp_path):
     ('words', 'status', 'complaint'),
     [
         ('--lockstep --', 2, 'name a command'),
-        ('--on-bad-step drop -- true', 2, "must be 'stop' or 'skip', not 'drop'"),
+        ('--on-bad-step drop -- true', 2, "must be 'stop', 'skip' or 'warn', not 'drop'"),
         ('--warn-aftr=1 -- true', 2, 'unrecognized arguments: --warn-aftr'),
         ('-- train.py', 127, 'Put python before a script'),
         ('-- PORT=1 true', 127, 'Put env before a variable'),

@@ -8,6 +8,11 @@ from mmddp_guard.backend.accelerator import Accelerator
 from tests.support import launch
 
 
+class _Finished:
+    def query(self):
+        return True
+
+
 class Reads:
     """The training thread's reads of a tensor's value, each of which waits for a GPU.
 
@@ -17,7 +22,7 @@ class Reads:
     def __init__(self):
         self.events, self._thread = [], threading.get_ident()
         if not launch.on_gpu():
-            Accelerator.copy_to_host = lambda _, values: (values.clone(), lambda: None)
+            Accelerator.copy_to_host = lambda _, values: (values.clone(), _Finished())
         for name in ('item', 'tolist', 'cpu', 'numpy', '__bool__', '__float__', '__int__'):
             self._count(torch.Tensor, name, 'read')
         self._count(torch.autograd, 'backward', 'backward')

@@ -12,7 +12,7 @@ from mmddp_guard.hosts import checkpoints
 from mmddp_guard.monitor.coordinator import SaveCoordinator
 from mmddp_guard.monitor.messages import Offered
 from mmddp_guard.records.schema import Batch, Failure, Finding, SaveOffer
-from mmddp_guard.recovery.skip import AccumulationWindow
+from mmddp_guard.step.drop.window import AccumulationWindow
 
 
 @given(st.integers(1, 5), st.sets(st.integers(0, 29)), st.booleans(), st.booleans())

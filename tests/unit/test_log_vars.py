@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 import pytest
 
-from mmddp_guard.step.losses import LogVars
+from mmddp_guard.step.log_vars import LogVars
 
 VALUES = {'loss_a': 1.5, 'acc': 80.0, 'loss': 1.5}
 

@@ -21,10 +21,10 @@ from torch.nn.parallel import DistributedDataParallel
 from mmddp_guard import backend
 from mmddp_guard.backend.events import Backward, Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.guard import Guard
+from mmddp_guard.host import CheckpointFormat
 from mmddp_guard.hosts import accelerate, configs, detectron2, lightning, ultralytics
 from mmddp_guard.hosts.script.steps import ScriptHost, Steps, parameters_of
 from mmddp_guard.patching import Original, Patches, when_imported
-from mmddp_guard.recovery.checkpoint import CheckpointFormat
 from mmddp_guard.tracing import startup
 
 _RUNNERS = re.compile(r'mmengine\.runner\.runner$|mm\w+\.apis\.train$')
@@ -200,7 +200,7 @@ class Models:
             return proceed(call)
         # A guard keeps its model in memory. One that trains again after its guard has been closed
         # gets a new one, for good.
-        earlier = [host for host in self._steps.models if host.is_sharded and host.has_trained]
+        earlier = [host for host in self._steps.models if host.is_sharded and host.has_updated]
         earlier = [host for host in earlier if not any(map(host.wraps, self._replaced_roots))]
         replaced = [one for one in self._fsdp_roots if any(host.wraps(one) for host in earlier)]
         self._attach(root)

@@ -8,7 +8,6 @@ So only a step with a reduction or an update counts, and ranks wait for each oth
 from __future__ import annotations
 
 import contextlib
-import gc
 import json
 import logging
 import sys
@@ -23,17 +22,16 @@ from torch.optim import Optimizer
 from mmddp_guard import backend
 from mmddp_guard.backend.events import Backward, Order, TorchCall, TorchEvents
 from mmddp_guard.diagnosis.repairs import Kind, key_repairs
-from mmddp_guard.hosts.base import Host
+from mmddp_guard.host import CheckpointFormat, InferringHost
 from mmddp_guard.hosts.script.losses import LossFinder
 from mmddp_guard.records.schema import Phase
-from mmddp_guard.recovery.checkpoint import CheckpointFormat
 
 
 class CountsSteps:
-    """For the checkpoint format of a framework that has numbers of its own."""
+    """A checkpoint format whose framework has step numbers of its own."""
 
     def next_step(self) -> tuple[int, str] | None:
-        """Its number and its detail. None outside the framework's loop."""
+        """Return the next step's number and detail, or None outside the framework's loop."""
         raise NotImplementedError
 
 
@@ -57,9 +55,11 @@ class Steps:
         done = [
             model
             for model in self.models
-            if model.has_had_backward and (model is starting or not model.awaits_more_gradients)
+            if model.has_had_backward
+            and (model is starting or not model.reduction.awaits_more_gradients)
         ]
-        self.finished += bool(done)
+        if done:
+            self.finished += 1
         for model in done:
             model.finish_step()
 
@@ -69,20 +69,19 @@ class Steps:
             model.close()
 
     def end_at_exit(self, has_raised: bool) -> None:
-        """The guards close by themselves. After an error, the journal stays as it was."""
+        """End the open steps, unless an error ends the script. The guards close by themselves."""
         if not has_raised and sys.exc_info()[0] is None:
             self.end()
             for model in self.models:
-                model.check_at_exit()
+                model.check_without_peers()
 
 
-class ScriptHost(Host):
-    """Opens and ends one model's steps. It asks the controller what has happened so far.
+class ScriptHost(InferringHost):
+    """Opens and ends one model's steps.
 
     The guard gets a twin of the script's DDP wrapper, so that the script can free its own.
     """
 
-    marks_steps = False
     works_after_backward = True  # an evaluation may come before the next forward
 
     def __init__(
@@ -100,31 +99,19 @@ class ScriptHost(Host):
         super().__init__(self._model, None, work_dir, logger, options, checkpoints)
         self._keys: list[str] = []
         self._known: list[weakref.ref[Optimizer]] = []
-        self._earlier: list[weakref.ref[Optimizer]] = []  # a newer one may have replaced these
         self.has_had_backward = self._counts = self._has_updated = False
         TorchEvents.module_train.listen(self.patches, Order.HOST, self._on_mode_switch)
         forward = TorchEvents.fsdp_forward if self.is_sharded else TorchEvents.rebuild_buckets
         forward.listen(self.patches, Order.HOST, self._on_forward)
         TorchEvents.backward.subscribe(self.patches, Order.HOST, self._on_backward)
-        self._controller.reduced.listen(self.patches, Order.HOST, self._on_reduction)
-        self._controller.update_due.subscribe(self.patches, Order.HOST, self._on_update)
         self.follow_new_optimizers()
 
     @property
     def is_abandoned(self) -> bool:
         return self._wrapper() is None
 
-    @property
-    def has_trained(self) -> bool:
-        return bool(self._controller.progress.updates)
-
     def wraps(self, module: nn.Module) -> bool:
         return module is self._wrapper()
-
-    @property
-    def awaits_more_gradients(self) -> bool:
-        repair = self._controller.repair
-        return repair is not None and repair.has_unreduced_gradients and not repair.is_deferred
 
     def _on_forward(self, call: TorchCall) -> None:
         steps, model = self._steps, self._model
@@ -139,31 +126,29 @@ class ScriptHost(Host):
 
     def _ensure_step(self) -> None:
         if not self.guard.in_step:
-            self._let_go_of_replaced_optimizers()
-            own = (
-                self._checkpoints.next_step()
-                if isinstance(self._checkpoints, CountsSteps)
-                else None
-            )
-            number, detail = own or (self._steps.finished + 1, '')
+            checkpoints = self._checkpoints
+            counted = checkpoints.next_step() if isinstance(checkpoints, CountsSteps) else None
+            number, detail = counted or (self._steps.finished + 1, '')
             self.guard.steps = number - 1
             self.begin_step(detail)
         elif not self.has_had_backward:
-            self._controller.trace.enter(Phase.FORWARD)
+            self.enter(Phase.FORWARD)
 
     def _on_mode_switch(self, call: TorchCall) -> None:
-        """A forward whose backward never comes must not make an evaluation part of its step."""
+        """Keep an evaluation out of the step of a forward whose backward never comes."""
         module, trains = (*call.args, call.kwargs.get('mode', True))[:2]
         is_ours = module is (self._model if self.is_sharded else self._model.module)
         if is_ours and not trains and self.guard.in_step and not self._steps.in_backward:
-            self._controller.trace.enter(Phase.BETWEEN)
+            self.enter(Phase.BETWEEN)
 
     def finish_step(self) -> None:
-        self._controller.finish_deferred_reduction()
-        if self.guard.in_step and not self._counts:
-            self._controller.progress.steps_run -= 1
+        self.finish_backward()
+        counts = self._counts
         self.has_had_backward = self._counts = self._has_updated = False
-        self.end_step()
+        if counts:
+            self.end_step()
+        elif self.guard.in_step:
+            self.end_uncounted_step()
 
     def _on_backward(self, proceed: Callable[[Backward], None], call: Backward) -> None:
         steps = self._steps
@@ -183,8 +168,7 @@ class ScriptHost(Host):
             steps.end()
         parts = steps.losses.find()
         for model in steps.models:
-            repair = model._controller.repair
-            if repair is not None and repair.reducer.is_owed:  # also after a forward in eval mode
+            if model.reduction.awaits_backward:  # also after a forward in eval mode
                 model._ensure_step()
             model._keys = list(parts)
             model.note_backward(roots, lambda: parts)
@@ -193,62 +177,28 @@ class ScriptHost(Host):
         gathered = self.gather('loss keys', json.dumps(self._keys), 'to finish backward')
         keys = {rank: json.loads(text) for rank, text in gathered.items()}
         repairs = key_repairs(keys) if all(keys.values()) else []
-        self._controller.report.note_repairs([r for r in repairs if r.kind is Kind.MISSING_KEYS])
+        self.note_repairs([r for r in repairs if r.kind is Kind.MISSING_KEYS])
 
-    def _on_reduction(self, _: None) -> None:
-        repair = self._controller.repair
-        if repair is not None and repair.reducer.ranks_differ:
+    def after_reduction(self) -> None:
+        if self.reduction.ranks_differ:
             self._name_missing_keys()
         if self.guard.in_step:
             self._counts = True
-            # Better at the update: some loops, such as SAM's, move the weights until then.
-            if not self._controller.updates.optimizers:
-                self._controller.check_weights_if_due()
 
-    def _on_update(self, may_update: Callable[[None], bool], _: None) -> bool:
-        controller = self._controller
+    def before_update(self) -> None:
         # Without any reduction so far, the loop bypasses the wrapper. Later, one rank may be
         # training the module alone.
-        if not self.guard.in_step and not controller.reductions and controller.repair is not None:
+        if not self.guard.in_step and self.reduction.is_bypassed:
             self._ensure_step()
             self.has_had_backward = True
-        if not self.has_had_backward:
-            return self.guard.in_step or may_update(None)
-        self._has_updated = self._counts = True
-        allowed = (
-            self.attempt(lambda: may_update(None), bool) if self.can_drop else may_update(None)
-        )
-        if controller.updates.is_whole:
-            controller.check_weights_if_due()
-        return allowed
+        if self.has_had_backward:
+            self._has_updated = self._counts = True
 
     def follow_new_optimizers(self) -> None:
         known, self._known = self._known, self._steps.optimizers
-        updates, own = self._controller.updates, set(map(id, self._model.parameters()))
-        new = list(filter(None, (ref() for ref in self._known if ref not in known)))
-        new = [optimizer for optimizer in new if not parameters_of(optimizer).isdisjoint(own)]
-        if new:
-            self._earlier = list(map(weakref.ref, updates.optimizers))
-        self.follow(new)
-
-    def _let_go_of_replaced_optimizers(self) -> None:
-        """Else we would keep their state in memory. Those that the script still holds, stay."""
-        updates, earlier, self._earlier = self._controller.updates, self._earlier, []
-        for reference in earlier:
-            self._controller.optimizer_gate.unfollow(reference())
-        if any(reference() for reference in earlier):
-            gc.collect()
-        for reference in earlier:
-            self._controller.optimizer_gate.follow(reference())
-        if earlier:  # a checkpoint lists them in the order of their creation
-            order = [id(reference()) for reference in self._known]
-            updates.optimizers.sort(key=lambda optimizer: order.index(id(optimizer)))
-
-    def check_at_exit(self) -> None:
-        if self._controller.progress.updates:
-            with torch.no_grad():
-                self._controller.weight_checker.require_finite()
-                self._controller.weight_checker.unaveraged.stop_if_apart()
+        parameters = set(map(id, self._model.parameters()))
+        new = filter(None, (reference() for reference in self._known if reference not in known))
+        self.follow(each for each in new if not parameters_of(each).isdisjoint(parameters))
 
     def close(self) -> None:
         self.patches.undo()

@@ -1,0 +1,1 @@
+"""What is saved after a fault: the emergency checkpoint, and captures for a replay."""

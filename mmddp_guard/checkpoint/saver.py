@@ -1,0 +1,269 @@
+"""Saves the last completed step after a verdict, if this rank's state is known to be valid."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import threading
+import time
+from typing import Mapping
+
+import torch
+from torch.optim import Optimizer
+
+from mmddp_guard import backend
+from mmddp_guard.backend import tensors
+from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
+from mmddp_guard.checkpoint import shards
+from mmddp_guard.checkpoint.capture import Capturer
+from mmddp_guard.checkpoint.format import CheckpointFormat
+from mmddp_guard.comm.connection import Endpoint
+from mmddp_guard.comm.rendezvous import LOOPBACK
+from mmddp_guard.diagnosis import verdict
+from mmddp_guard.monitor import messages as m
+from mmddp_guard.patching import Patches
+from mmddp_guard.records.schema import SaveOffer, SaveResult
+from mmddp_guard.step.buffers import BufferCopier
+from mmddp_guard.step.connect import Setup
+from mmddp_guard.step.listener import Listener, Results
+from mmddp_guard.step.record import StepRecord
+from mmddp_guard.step.stop import LocalVerdict
+from mmddp_guard.step.sync.base import SyncContext
+
+_UPDATE_SECONDS = 2.0
+_GPU_SECONDS = 3.0  # for a GPU that is only slow
+_STUCK_SECONDS = 0.5
+_REPLACED = 'the weights have been replaced since the last update, as by an EMA'
+
+
+class EmergencySaver(Listener):
+    """Runs on a thread of its own, while the one that trains is blocked or still computing."""
+
+    lost = 'a verdict may not name the last good checkpoint'
+
+    def __init__(
+        self,
+        context: SyncContext,
+        setup: Setup,
+        buffers: BufferCopier,
+        checkpoint_format: CheckpointFormat,
+        capturer: Capturer,
+        address: str,
+    ) -> None:
+        self._context, self._weights, self._updates = context, context.weights, context.updates
+        self._progress, self._buffers = context.progress, buffers
+        self._format, self._capturer = checkpoint_format, capturer
+        self._work_dir, self._logger, self._address = setup.work_dir, setup.logger, address
+        self._first_rank = backend.ranks_and_own_rank(backend.group_of(self._weights.ddp))[0][0]
+        self._compared_at: int | None = None
+        self._frozen = contextlib.ExitStack()  # holds the lock of the updates
+        self._must_stay_pending: backend.StreamEvent | None = None
+        context.stopper.published.listen(context.patches, Order.STEP, self._on_local_verdict)
+
+    def close(self) -> None:
+        """Free all tensors and events. An event that a forked worker frees aborts that worker."""
+        self._buffers.snapshot = self._updates.end = self._must_stay_pending = None
+        self._capturer.forget()
+
+    # The program's own checkpoints, of which a verdict names the last good one.
+
+    def compare_weights(self, step: StepRecord) -> Results:
+        self._compared_at = step.number
+        self._format.note_equal()
+        return None
+
+    def after_save(self, step: StepRecord, path: str) -> Results:
+        if self._weights.nonfinite_buffers():
+            self._format.note_nonfinite(path)
+        else:
+            self._format.note_saved(path, was_compared=self._compared_at == step.number)
+        return None
+
+    # After a verdict.
+
+    def answer(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved:
+        """Answer the monitor, which asks all ranks what they could save, and then picks one."""
+        self._weights.accelerator.set_device()
+        if isinstance(request, m.SaveRequest):
+            owners = {rank: Endpoint(*fields) for rank, fields in request.shards.items()}
+            return m.Saved(self._save(owners))
+        offer = self._offer(request.kind)
+        replay = self._capturer.write_unless_updated(request)
+        return m.Offered(offer and offer._replace(replay=replay))
+
+    def _on_local_verdict(self, local: LocalVerdict) -> None:
+        """Save in a process without a monitor, which may catch the error and go on."""
+        finding = local.finding
+        with self._frozen:
+            offer = self._offer(finding.kind)
+            if offer is None:
+                return
+            outcome = SaveResult(obstacle=offer.obstacle) if offer.obstacle else self._save({})
+        if outcome.obstacle:
+            outcome = verdict.no_checkpoint({0: offer}, outcome.obstacle)
+        replay = ''
+        if finding.kind in verdict.REPLAYED_KINDS:
+            request = m.OfferRequest(finding.kind, finding.step, finding.summary, True, True)
+            replay = self._capturer.write_unless_updated(request)
+        outcome = outcome._replace(rank=self._context.channel.rank)
+        local.document['checkpoint'] = verdict.checkpoint_as_json(outcome, replay=replay)
+        self._logger.error('%s', local.document['checkpoint']['text'])
+
+    def _offer(self, kind: str) -> SaveOffer | None:
+        if self._work_dir is None:
+            return None
+        has_drifted = kind == 'drift' and not self._context.stopper.is_before_drift
+        try:
+            offer = SaveOffer(0, 0, '', *self._format.last_good(has_drifted))
+        except Exception:  # it must not cost the save
+            offer = SaveOffer()
+        if self._weights.accelerator.has_broken_context():
+            return offer._replace(obstacle='the CUDA context is broken')
+        if has_drifted:
+            return offer._replace(obstacle="the ranks' weights differ")
+        try:
+            obstacle = self._freeze()
+            with self._weights.accelerator.idle_stream():
+                obstacle = obstacle or self._doubt(kind) or self._damage()
+                trained = ((name, p) for name, p in self._weights.shared() if p.requires_grad)
+                fingerprint = 0 if obstacle else tensors.fingerprint(trained)
+                if self._zeros and not obstacle:
+                    served = shards.serve(self._zeros, self._address or LOOPBACK, self._first_rank)
+                    offer = offer._replace(shard=(served.address, served.port, served.token))
+        except Exception as error:
+            obstacle, fingerprint = f'reading the weights failed with {error!r}', 0
+        step = self._progress.update.step
+        return offer._replace(step=step, fingerprint=fingerprint, obstacle=obstacle)
+
+    @property
+    def _zeros(self) -> list[Optimizer]:
+        return list(filter(backend.is_zero, self._updates.optimizers))
+
+    def _freeze(self) -> str:
+        """Keep any further update from starting. Return why the state cannot be saved, if so."""
+        updates = self._updates
+        if self._context.bugs.is_disabled:
+            return 'the guard had failed to follow the updates'
+        if not updates.lock.acquire(timeout=_UPDATE_SECONDS):
+            return 'an update was under way'
+        self._frozen.callback(updates.lock.release)
+        step, update = self._progress.step, self._progress.update
+        if not updates.optimizers:
+            return 'the guard has seen no optimizer'
+        sharded = sum(hasattr(each, 'consolidate_state_dict') for each in updates.optimizers)
+        if self._weights.is_sharded or sharded > len(self._zeros):
+            return 'no rank has the whole model and optimizer'
+        more_may_follow = updates.has_master_weights or (
+            len(updates.optimizers) > 1 and step.is_open
+        )
+        if not updates.is_whole or (step.has_updated and more_may_follow):
+            return 'an update was under way'
+        if not update.total:
+            return 'no step had been completed'
+        if updates.marks.versions_differ():
+            return _REPLACED
+        if self._buffers.snapshot is None and step.run:
+            return 'there is no copy of the buffers'
+        if not update.is_averaged:
+            return 'the last update had gradients that were not averaged'
+        return self._await_the_update() or self._format.obstacle()
+
+    def _await_the_update(self) -> str:
+        """Return why the GPU's weights may not be those of the last update, if so."""
+        updates = self._updates
+        if updates.end is None:
+            return ''
+        while not updates.end.query():
+            if time.monotonic() > updates.ended_at + _GPU_SECONDS:
+                return 'the GPU has not finished the last update'
+            time.sleep(0.01)
+        if backend.may_have_aborted_collectives():
+            # An abort lets the GPU go on with wrong gradients. One that stays stuck has had none.
+            self._must_stay_pending = self._weights.accelerator.record_event(updates.stream)
+            time.sleep(_STUCK_SECONDS)
+            if self._has_gpu_moved_on:
+                return 'NCCL has failed, so the last update may have had wrong gradients'
+        return ''
+
+    @property
+    def _has_gpu_moved_on(self) -> bool:
+        return self._must_stay_pending is not None and bool(self._must_stay_pending.query())
+
+    def _doubt(self, kind: str) -> str:
+        if kind == 'mismatch' and not self._progress.update.is_verified:
+            return 'the last update may have used a collective that did not fit'
+        if not self._format.follows_swaps and self._updates.marks.values_differ():
+            return _REPLACED
+        return ''
+
+    def _damage(self) -> str:
+        optimizers = [*self._updates.optimizers, *(vars(zero)['optim'] for zero in self._zeros)]
+        states = [list(getattr(optimizer, 'state', {}).values()) for optimizer in optimizers]
+        snapshot = self._buffers.since(self._progress.update.total)
+        names = self._weights.nonfinite_parameters(on_host=True)
+        names += self._weights.nonfinite_buffers(True, snapshot and snapshot.by_module())
+        if tensors.nonfinite_names(tensors.tensors_in(states), on_host=True):
+            names.append("the optimizer's state")
+        if self._has_gpu_moved_on:  # asked after the reading, which it would have overtaken
+            return 'NCCL has failed, and the GPU went on with what may be wrong values'
+        if names:
+            return f'{names[0]} is not finite'
+        edited = [] if snapshot is None else snapshot.edited()
+        if edited:
+            name = edited[0].name
+            return f'the unfinished step has changed the buffer {name}, of which there is no copy'
+        return ''
+
+    def _save(self, owners: Mapping[int, Endpoint]) -> SaveResult:
+        step, folder = self._progress.update.step, self._work_dir or ''
+        unfinished = os.path.join(folder, f'.emergency-{os.urandom(4).hex()}.tmp')
+        snapshot, patches = self._buffers.since(self._progress.update.total), Patches()
+        _save_from_the_host(patches)
+        try:
+            os.makedirs(folder, exist_ok=True)
+            with self._weights.accelerator.idle_stream(), torch.no_grad():
+                shards.gather(self._zeros, owners, self._context.channel.rank, patches)
+                with backend.buffers_in_state_dict(snapshot.by_module() if snapshot else {}):
+                    self._format.write(unfinished, step, self._updates.scaler)
+                damage = self._damage()  # a forward may have run on meanwhile
+            if damage:
+                return SaveResult(obstacle=damage)
+            path = _put_in_place(unfinished, f'{self._format.unit}_{step}{self._format.extension}')
+            with contextlib.suppress(OSError):  # the command names the file anyway
+                self._format.make_latest(path)
+            return SaveResult(path, self._format.resume_command(path), step)
+        except shards.MissingShard as error:
+            return SaveResult(obstacle=str(error))
+        except Exception as error:
+            return SaveResult(obstacle=f'saving failed with {error!r}'[:300])
+        finally:
+            patches.undo()
+            with contextlib.suppress(OSError):
+                (shutil.rmtree if os.path.isdir(unfinished) else os.unlink)(unfinished)
+
+
+def _save_from_the_host(patches: Patches) -> None:
+    """Make this thread's ``torch.save`` copy on its current stream, and not on a stuck one."""
+    saving_thread = threading.get_ident()
+
+    def save(proceed: Proceed, call: TorchCall) -> object:
+        if threading.get_ident() == saving_thread and call.args:
+            call = call._replace(args=(tensors.moved_to_host(call.args[0]), *call.args[1:]))
+        return proceed(call)
+
+    TorchEvents.save.subscribe(patches, Order.STEP, save)
+
+
+def _put_in_place(unfinished: str, suffix: str) -> str:
+    """Give the file a name that none has. Its number comes last, where MMCV 1.x looks for it."""
+    inside = [os.path.join(at, name) for at, _, names in os.walk(unfinished) for name in names]
+    for written in inside or [unfinished]:
+        with open(written, 'rb') as file:
+            os.fsync(file.fileno())
+    names = (f'emergency{n if n > 1 else ""}_{suffix}' for n in itertools.count(1))
+    paths = (os.path.join(os.path.dirname(unfinished), name) for name in names)
+    path = next(path for path in paths if not os.path.lexists(path))
+    os.rename(unfinished, path)
+    return path

@@ -1,0 +1,1 @@
+"""Dropping a step on all ranks, for ``on_bad_step='skip'``."""

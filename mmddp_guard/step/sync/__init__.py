@@ -1,0 +1,1 @@
+"""Keeps the gradients in step between ranks: one ``GradientSync`` for each kind of wrapper."""
