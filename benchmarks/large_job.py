@@ -11,20 +11,23 @@ import time
 from unittest import mock
 
 import torch.distributed as dist
-from mmddp_guard.step.consistency import ConsistencyCheck
 
 from benchmarks.cost import teams, workloads
 from mmddp_guard import backend
 from mmddp_guard.bitmask import size_of
 from mmddp_guard.comm.channel import VOTES, Channel
+from mmddp_guard.comm.timed import TimedExchange
 from mmddp_guard.diagnosis.digests import CollectiveDigest
-from mmddp_guard.records.schema import Batch
-from mmddp_guard.state import Step
-from mmddp_guard.step.losses import Exchange, HostCopier, LogVars, LossExchange
+from mmddp_guard.step.collectives import CollectiveCheck
+from mmddp_guard.step.decide import Gradients, Report
+from mmddp_guard.step.log_vars import LogVars
+from mmddp_guard.step.losses import Exchange, LossExchange
 from mmddp_guard.step.messages import Vote
+from mmddp_guard.step.record import StepRecord
 from tests.support import channels
 
 STEPS = 40
+HEALTHY = Report(Gradients.FINITE)
 
 
 def _relay_seconds(channel):
@@ -33,29 +36,37 @@ def _relay_seconds(channel):
 
 
 class Simulated:
-    """One rank's three messages of a healthy step."""
+    """One rank's four messages of a healthy step."""
 
     def __init__(self, channel):
         self.channel, self.seconds = channel, -_relay_seconds(channel)
-        self.losses = LossExchange(channel, HostCopier(), print)
-        self.consistency = ConsistencyCheck(channel, None, False)
+        self.arrived = []
+        self.losses = LossExchange(channel, self.arrived.append)
+        self.collectives = CollectiveCheck(channel, None)
+        self.reports = TimedExchange(channel, 'report')
 
     def send_losses(self, step):
         values = {f'loss_{key}': self.channel.rank + step / (key + 1) for key in range(12)}
-        where = Step(step, step, '', Batch(step), True)
-        self.losses.start(Exchange(LogVars.pending(values), where, True), step)
+        record = StepRecord(step, step, is_open=True)
+        self.losses.send(Exchange(LogVars.pending(values), record, step, True))
 
     def vote(self, step):
-        self.consistency.post({'group 0': CollectiveDigest(step, step, (1, 2), (3, 4))}, 'group 0')
+        self.collectives.post({'group 0': CollectiveDigest(step, step, (1, 2), (3, 4))}, 'group 0')
         self.channel.post(VOTES, Vote().encode())
 
-    def decide(self, step):
+    def report(self, step):
         votes = self.channel.collect(VOTES, 'to vote')
-        self.consistency.check()
-        exchange = self.losses.finish(step)
-        assert sum(size_of(own.senders) for own in votes) == size_of(self.channel.peers)
+        self.collectives.check()
+        self.losses.collect()
+        exchange = self.arrived.pop()
+        assert sum(size_of(vote.senders) for vote in votes) == size_of(self.channel.peers)
         assert exchange.log_vars['loss_0'] == size_of(self.channel.peers) / 2 + step
         assert not (exchange.repairs() or exchange.batch_hashes())
+        self.reports.tell(step, HEALTHY)
+
+    def decide(self, step):
+        answers = self.reports.listen(step, HEALTHY, -1)
+        assert answers.are_complete and not answers.differ
 
 
 def _summary(values, unit, scale=1):
@@ -67,12 +78,13 @@ def simulated(size):
     store = channels.CountingStore()
     # Two cores run all ranks in turn, so a round or a greeting takes far longer than in a real job.
     holds = mock.patch('mmddp_guard.comm.relay.HOLD_SECONDS', 600)
-    with holds, mock.patch('mmddp_guard.comm.connection._HELLO_SECONDS', 600), channels.met(
-        size, store
-    ) as job:
+    patience = mock.patch('mmddp_guard.comm.timed.SECONDS', 600)
+    with holds, patience, mock.patch(
+        'mmddp_guard.comm.connection._HELLO_SECONDS', 600
+    ), channels.met(size, store) as job:
         ranks = list(map(Simulated, job))
         for step in range(1, STEPS + 1):
-            for part in (Simulated.send_losses, Simulated.vote, Simulated.decide):
+            for part in (Simulated.send_losses, Simulated.vote, Simulated.report, Simulated.decide):
                 for rank in ranks:
                     started = time.thread_time()
                     part(rank, step)
@@ -107,7 +119,8 @@ def _guarded_chain(variant, stack):
 
         return call
 
-    Channel.post, Channel.collect = timed(Channel.post), timed(Channel.collect)
+    for name in ('post', 'collect', 'collect_round'):
+        setattr(Channel, name, timed(getattr(Channel, name)))
     return workloads.chain(variant, stack, layers=2, reductions=0)
 
 

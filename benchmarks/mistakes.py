@@ -4,29 +4,29 @@ That is far below the noise of a ratio between two jobs, so their CPU time is su
 """
 
 import functools
+import inspect
 import time
 
 import torch
-from mmddp_guard.step.sampling import SamplingCheck
-from mmddp_guard.step.settings import SettingsCheck
-from mmddp_guard.step.unaveraged import UnaveragedCheck
 from torch import nn
 from torch.utils import data
 
 from mmddp_guard import Guard
 from mmddp_guard.checkpoint.capture import Capturer
-from mmddp_guard.step.batches import LoaderTracker
-from mmddp_guard.step.controller import StepController
+from mmddp_guard.checks.averaging import AveragingCheck
+from mmddp_guard.checks.sampling import SamplingCheck
+from mmddp_guard.checks.settings import SettingsCheck
+from mmddp_guard.step.batches import BatchTracker, LoaderTracker
 from tests.support import launch, loop
 
 WARM_UP, STEPS, BATCH = 5, 40, 4
 PARTS = {
-    StepController: ['_find_batch'],
-    Capturer: ['end_step'],
+    BatchTracker: ['find'],
+    Capturer: ['on_forward', 'after_update', 'end_step'],
     LoaderTracker: ['_epoch_of', '_read'],
-    SamplingCheck: ['end_step', 'note_losses'],
-    SettingsCheck: ['digest', 'note_digests', 'before_update'],
-    UnaveragedCheck: ['before_update', 'after_update'],
+    SamplingCheck: ['on_forward', 'on_logged_values', 'end_step'],
+    SettingsCheck: ['digest'],
+    AveragingCheck: ['on_forward', 'before_update', 'after_update'],
 }
 
 
@@ -35,7 +35,8 @@ def _timed(method, spent):
     def call(*args, **kwargs):
         started = time.thread_time()
         try:
-            return method(*args, **kwargs)
+            result = method(*args, **kwargs)
+            return list(result) if inspect.isgenerator(result) else result
         finally:
             spent.append(time.thread_time() - started)
 
@@ -69,5 +70,7 @@ def _seconds_a_step():
 
 
 if __name__ == '__main__':
-    for rank, (own, whole) in enumerate(launch.run(2, _seconds_a_step)):
-        print(f'rank {rank}: {1e6 * own:.0f} us of {1e3 * whole:.0f} ms a step, {own / whole:.2%}')
+    for rank, (part, whole) in enumerate(launch.run(2, _seconds_a_step)):
+        print(
+            f'rank {rank}: {1e6 * part:.0f} us of {1e3 * whole:.0f} ms a step, {part / whole:.2%}'
+        )

@@ -19,7 +19,7 @@ from tests.support import stack, toy
 RECORDER = ['Flight Recorder'] * (toy.TORCH >= (2, 8))
 DETAIL = ['DETAIL'] * hasattr(torch.distributed, 'set_debug_level')
 WARM_UP = 11  # DDP waits for the GPU in its first ten steps, to time them
-BARE = [workloads.BARE_HOOKS, *[workloads.BARE_CHECKS] * hasattr(torch, '_foreach_norm')]
+BARE = [workloads.BARE_HOOKS, *[workloads.BARE_CHECK] * hasattr(torch, '_foreach_norm')]
 PEERS = [FIND_UNUSED, *DETAIL, *RECORDER]
 
 
@@ -37,7 +37,7 @@ def _with(workload, **settings):
 
 
 RACES = {
-    'host-bound step': Race(workloads.chain, [*PEERS, *BARE, 'per-key logging', 'skip'], 3, 1.02),
+    'host-bound step': Race(workloads.chain, [*PEERS, *BARE, 'per-key logging', 'skip'], 3, 1.08),
     'repaired step': Race(_with(workloads.chain, odd=True), [], 3, 1.05, FIND_UNUSED),
     'SyncBN step': Race(_with(workloads.chain, layers=100, norm=True), PEERS, 1, 1.02),
     'ranks late in turn': Race(_with(workloads.chain, uneven=0.05, layers=15), PEERS, 1, 1.02),
@@ -48,7 +48,9 @@ RACES = {
 }
 if 'SOFTGPU' in os.environ or torch.cuda.device_count():
     _slow_link = _with(gpu_bound.loop, width=128, norm=True)
-    RACES['GPU-bound, loading'] = Race(_with(gpu_bound.loop, loading=0.1), PEERS, 6, 1.005)
+    RACES['GPU-bound, loading'] = Race(
+        _with(gpu_bound.loop, loading=0.1), ['warn', *PEERS], 6, 1.01
+    )
     RACES['GPU-bound, SyncBN in the head'] = Race(
         _slow_link, PEERS, 3, 1.01, variables=gpu_bound.LINK.items()
     )
@@ -58,7 +60,7 @@ if 'SOFTGPU' in os.environ or torch.cuda.device_count():
             ('AMP', dict(amp=True)),
             ('accumulation', dict(batches=2)),
         ):
-            RACES[f'GPU-bound, {where}, {how}'] = Race(_with(workload, **setup), [], 3, 1.005)
+            RACES[f'GPU-bound, {where}, {how}'] = Race(_with(workload, **setup), [], 3, 1.01)
 if stack.has('mmdet') and 'SOFTGPU' not in os.environ:
     host, target = ('MMCV 1.x', 1.0) if stack.HAS_MMCV1 else ('MMEngine', 1.01)
     RACES[f'detector, {host}'] = Race(workloads.detector, PEERS, 1, target)

@@ -13,21 +13,20 @@ from benchmarks.cost import teams, workloads
 from mmddp_guard.patching import Patches
 
 OF_A_STEP = {
-    'checking the gradients before the average': 'step.finite:FiniteChecker.check_local_gradients',
-    'checking them before the update': 'step.finite:FiniteChecker.check_update',
+    'checking the gradients before the update': 'step.update:UpdateGate._read_gradients',
     'sending the losses': 'guard:Guard.take_total',
-    'the vote, and deciding': 'step.controller:StepController.after_backward',
-    'keeping the batch and the random state': 'step.batches:BatchTracker.find',
-    'noting the update, for a checkpoint': 'recovery.checkpoint:EmergencySaver.after_update',
-    'beginning the step': 'step.controller:StepController.begin_step',
-    'ending it': 'step.controller:StepController.end_step',
+    'the vote, and finishing the reduction': 'step.sync.ddp:DdpSync.after_backward',
+    'the report, and deciding': 'step.controller:StepController.may_apply',
+    'keeping the batch and the random state': 'step.controller:StepController.on_forward',
+    'beginning the step': 'step.controller:StepController._begin_step',
+    'noting the update': 'state:Updates.finish',
 }
 OF_A_COLLECTIVE = {
     'the journal entry, with the digest': 'tracing.recorder:Recorder.enter',
     'the call site': 'records.stacks:SiteCache.here',
     'the arguments': 'tracing.recorder:Recorder._read_call',
     'notes for a verdict': 'tracing.recorder:Recorder._note_sum',
-    "SyncBN's count": 'step.backward:GradientRepair.note_collective',
+    "SyncBN's count": 'step.sync.sync_layers:SyncLayers.note_collective',
 }
 
 

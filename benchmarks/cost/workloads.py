@@ -16,10 +16,15 @@ from tests.support import stack as installed
 from tests.support.launch import device
 from tests.support.loop import per_key_parser
 
-GUARDED = {'guard': {}, 'lockstep': dict(lockstep=True), 'skip': dict(on_bad_step='skip')}
+GUARDED = {
+    'guard': {},
+    'lockstep': dict(lockstep=True),
+    'skip': dict(on_bad_step='skip'),
+    'warn': dict(on_bad_step='warn'),
+}
 FIND_UNUSED = 'find_unused_parameters'
 # Stock with nothing but the least that one part of the guard has to do.
-BARE_CHECKS, BARE_HOOKS = 'two bare checks', 'empty hooks'
+BARE_CHECK, BARE_HOOKS = 'a bare check', 'empty hooks'
 
 
 class Chain(nn.Module):
@@ -83,14 +88,14 @@ def chain(variant, stack, uneven=0, **shape):
     x = torch.ones(64, 128, device=device()).cumsum(0) / 64 + dist.get_rank()
     model.module.reductions *= not uneven
     parameters = list(model.parameters())
-    for parameter in parameters * (variant == BARE_HOOKS):
+    for parameter in parameters if variant == BARE_HOOKS else ():
         backend.accumulator(parameter).register_hook(lambda *_: None)
 
     def batch(updates=True):
         with frame():
             loss, log_vars = parse(model(x))
             loss.backward()
-            for _ in range(2 * (variant == BARE_CHECKS)):
+            if variant == BARE_CHECK:
                 torch.stack(torch._foreach_norm([p.grad for p in parameters])).max().item()
             if updates:
                 optimizer.step()
