@@ -2,100 +2,144 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import re
+import signal
 import sys
-import tempfile
-import time
-from pathlib import Path
-from typing import NamedTuple
 
-from mmddp_guard.children import Child, Start
-from mmddp_guard.comm.rendezvous import loopback_interface, reserve_port
+from mmddp_guard.cli import demo_machine, demo_ranks
+from mmddp_guard.cli.demo_ranks import RANKS, STOCK_ERROR, Run
+from mmddp_guard.doctor import report, trials
+from mmddp_guard.doctor.facts import Facts
+from mmddp_guard.wording import printable, show
 
-_RANKS = 2
-_DEADLINE_SECONDS = 300
-_STOCK_ERROR = 'Expected to have finished reduction in the prior iteration'
 _LOG_PREFIX = re.compile(r'^\d\d/\d\d [\d:]+ - mmengine - \S+ - ')
 
 
-class _Run(NamedTuple):
-    finished: bool
-    outputs: list[str]
-    weights: list[str]
+class _Failure(Exception):
+    """Says what went wrong. ``output`` has the ranks' last lines, if there are any."""
+
+    def __init__(self, what: str, result: Run | None = None) -> None:
+        super().__init__(what)
+        self.output = result.last_lines() if result else ''
 
 
 def run() -> int:
     missing = [name for name in ('torch', 'mmengine') if importlib.util.find_spec(name) is None]
     if missing:
-        print(
+        _complain(
             f"mmddp-guard demo needs {' and '.join(missing)}. In the project's folder, run: "
-            'pip install ".[demo]"',
-            file=sys.stderr,
+            'pip install ".[demo]"'
         )
         return 2
 
-    print('A small detector on MMEngine, two CPU ranks. Every seventh image is background.')
-    print('\n1. Stock\n', flush=True)
-    stock = _train('stock')
-    culprits = [rank for rank, output in enumerate(stock.outputs) if _STOCK_ERROR in output]
-    if stock.finished or not culprits:
-        return _report_failure('the stock run did not fail on the background image', stock)
-    print(f'   rank {culprits[0]}: RuntimeError: {_STOCK_ERROR} ...')
-    print('   The stock run failed.')
+    demo = _Demo()
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so its files go too
+    try:
+        status = demo.run()
+    except KeyboardInterrupt:
+        demo.fail('interrupted')
+        status = 130
+    except BrokenPipeError:  # nobody reads any more
+        raise
+    except OSError as error:  # such as a full disk
+        demo.fail(f'could not run: {error}')
+        status = 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    _say('', 'For a bug report:', '')
+    for label, text in [*demo_machine.describe(demo.facts), *demo.results.items()]:
+        _say(f'   {label:<14}{text}')
+    return status
 
-    print('\n2. With one more line in the config\n')
-    print("   custom_imports = dict(imports=['mmddp_guard.auto'], allow_failed_imports=False)")
-    print(flush=True)
-    guarded = _train('guarded')
-    if not guarded.finished:
-        return _report_failure('the guarded run did not finish', guarded)
+
+class _Demo:
+    """Tells the story, and keeps the result of each part for the bug report."""
+
+    def __init__(self) -> None:
+        self.facts = Facts()
+        self.results: dict[str, str] = {}
+        self._part = 'GPUs'
+
+    def run(self) -> int:
+        _say('A small detector on MMEngine, on two ranks. Every seventh image is background.')
+        _say('Looking for GPUs.')
+        self.facts = demo_machine.examine()
+        obstacle = demo_machine.why_not_gpus(self.facts)
+        if obstacle:
+            self.results['GPUs'] = f'not used: {obstacle}'
+            _say(f'Using two CPU ranks and gloo: {obstacle}.')
+            return 0 if self._passes(on_gpus=False) else 1
+
+        self.results['GPUs'] = f'GPUs 0 and 1 of the {self.facts.torch.gpus} that torch sees'
+        _say(f'Using NCCL, on {self.results["GPUs"]}.')
+        if self._passes(on_gpus=True):
+            return 0
+        _say('', 'The demo failed on the GPUs. Using two CPU ranks and gloo instead.')
+        self._passes(on_gpus=False)
+        return 1
+
+    def fail(self, what: str) -> None:
+        """Record and print that the current part has gone wrong."""
+        self.results[self._part] = f'FAILED: {what}'
+        _complain('', f'mmddp-guard demo: {self._part}: {what}.')
+
+    def _passes(self, on_gpus: bool) -> bool:
+        device = 'GPU' if on_gpus else 'CPU'
+        try:
+            if on_gpus:
+                self._part = 'NCCL'
+                self.results[self._part] = _probe()
+            self._part = f'{device} stock'
+            self.results[self._part] = _show_stock(on_gpus)
+            self._part = f'{device} guarded'
+            self.results[self._part] = _show_guarded(on_gpus)
+        except _Failure as failure:
+            if failure.output:
+                _complain(*failure.output.splitlines())
+            self.fail(str(failure))
+            if on_gpus:
+                _complain(*demo_machine.advice(self.facts, f'{failure}\n{failure.output}'))
+            return False
+        return True
+
+
+def _probe() -> str:
+    """Test NCCL by itself, so that a node's hang is not taken for the stock run's."""
+    _say(f'Testing NCCL first. A hang is given up after {trials.SECONDS["nccl"]:.0f} s.')
+    (trial,) = trials.run('nccl', [range(RANKS)], {})
+    if trial.outcome == trials.CRASHED:
+        raise _Failure(trial.detail.rstrip('.'))
+    if not trial.passed:
+        raise _Failure(report.describe(trial))
+    return report.describe(trial)
+
+
+def _show_stock(on_gpus: bool) -> str:
+    _say('', '1. Stock', '')
+    stock = demo_ranks.train('stock', on_gpus)
+    culprits = [rank for rank, output in enumerate(stock.outputs) if STOCK_ERROR in output]
+    if culprits:
+        _say(f'   rank {culprits[0]}: RuntimeError: {STOCK_ERROR} ...')
+    elif stock.hung_on_background:
+        _say(f'   After the background image the ranks {stock.problem}, with no error.')
+    else:
+        raise _Failure(stock.problem or 'did not fail on the background image', stock)
+    _say('   The stock run failed.')
+    return f'passed: it {"raised" if culprits else "hung"} after the background image, as expected'
+
+
+def _show_guarded(on_gpus: bool) -> str:
+    _say('', '2. With one more line in the config', '')
+    _say("   custom_imports = dict(imports=['mmddp_guard.auto'], allow_failed_imports=False)", '')
+    guarded = demo_ranks.train('guarded', on_gpus)
+    if guarded.problem:
+        raise _Failure(guarded.problem, guarded)
     if len(set(guarded.weights)) != 1:
-        return _report_failure("the ranks' weights differ", guarded)
-    for line in _highlights(guarded.outputs[0]):
-        print(f'   {line}')
-    print('\n   The guarded run finished, with identical weights on both ranks.')
-    return 0
-
-
-def _train(mode: str) -> _Run:
-    with tempfile.TemporaryDirectory(prefix='mmddp-demo-') as folder:
-        with contextlib.ExitStack() as stack:
-            port = stack.enter_context(reserve_port()).getsockname()[1]
-            ranks = []
-            for rank in range(_RANKS):
-                stem, variables = Path(folder, f'output{rank}'), _environment(rank, port)
-                target, arguments = 'hosts.demo.train:main', {'mode': mode, 'work_dir': folder}
-                ranks.append(Child(target, stem, variables, Start.FULL, **arguments))
-                stack.callback(ranks[-1].kill)
-            finished = _all_succeed(ranks)
-        outputs = [child.output() for child in ranks]
-        return _Run(finished, outputs, [p.read_text() for p in Path(folder).glob('weights*')])
-
-
-def _all_succeed(ranks: list[Child]) -> bool:
-    deadline = time.monotonic() + _DEADLINE_SECONDS
-    while time.monotonic() < deadline:
-        statuses = [child.wait(0.05) for child in ranks]
-        if None not in statuses:
-            return not any(statuses)
-        if any(statuses):  # give the others a moment to say why
-            deadline = min(deadline, time.monotonic() + 5)
-    return False
-
-
-def _environment(rank: int, port: int) -> dict[str, str]:
-    return {
-        **loopback_interface(),
-        'MMDDP_GUARD_CPU': '1',
-        'MASTER_ADDR': '127.0.0.1',
-        'MASTER_PORT': str(port),
-        'WORLD_SIZE': str(_RANKS),
-        'RANK': str(rank),
-        'LOCAL_RANK': str(rank),
-        'OMP_NUM_THREADS': '1',
-    }
+        raise _Failure("the ranks' weights differ", guarded)
+    _say(*(f'   {line}' for line in _highlights(guarded.outputs[0])))
+    _say('', '   The guarded run finished, with identical weights on both ranks.')
+    return 'passed: it finished, with identical weights'
 
 
 def _highlights(output: str) -> list[str]:
@@ -106,12 +150,14 @@ def _highlights(output: str) -> list[str]:
             line = _LOG_PREFIX.sub('', line)
             keep = line.startswith(('mmddp_guard:', 'Epoch(train)'))
         if keep:
-            lines.append(re.sub(r'\b(lr|eta|time|data_time): \S+ +', '', line))
+            lines.append(re.sub(r'\b(lr|eta|time|data_time|memory): \S+ +', '', line))
     return lines
 
 
-def _report_failure(what: str, result: _Run) -> int:
-    for rank, output in enumerate(result.outputs):
-        print(f'--- rank {rank}', *output.splitlines()[-30:], sep='\n', file=sys.stderr)
-    print(f"mmddp-guard demo: {what}. The ranks' last lines are above.", file=sys.stderr)
-    return 1
+def _say(*lines: str) -> None:
+    show('\n'.join(map(printable, lines)), sys.stdout)
+    sys.stdout.flush()  # a long wait may follow, or a line on stderr
+
+
+def _complain(*lines: str) -> None:
+    show('\n'.join(map(printable, lines)), sys.stderr)

@@ -1,6 +1,7 @@
 """The package as users get it: installed outside the checkout, into an empty environment."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,8 @@ pytestmark = pytest.mark.gloo_only('the demo runs on the CPU')
 
 def run(*command, cwd, status=0):
     environment = {name: value for name, value in os.environ.items() if name != 'PYTHONPATH'}
+    # The same run on every machine. tests/cuda/test_demo.py has the GPUs.
+    environment.update(CUDA_VISIBLE_DEVICES='', MMDDP_GUARD_CPU='0')
     result = subprocess.run(
         command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600
     )
@@ -60,6 +63,11 @@ def test_install_and_demo(source, repository, tmp_path):
     (site_packages / 'stack.pth').write_text(sysconfig.get_paths()['purelib'])
     stock, guarded = run(command, 'demo', cwd=elsewhere).split('The stock run failed.')
     assert 'Expected to have finished reduction' in stock
+    assert 'Using two CPU ranks and gloo: ' in stock
+    assert "(CUDA_VISIBLE_DEVICES='')" in stock
     assert 'conv_reg: weight, bias' in guarded
     assert 'The guarded run finished, with identical weights on both ranks.' in guarded
+    summary = guarded.split('For a bug report:')[1]
+    assert re.search(r'mmddp_guard \d\S+, Python \d\S+, torch \d\S+, MMEngine \d', summary)
+    assert re.findall(r'(\w+ \w+) +passed', summary) == ['CPU stock', 'CPU guarded']
     assert list(elsewhere.iterdir()) == []

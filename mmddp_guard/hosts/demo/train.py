@@ -3,14 +3,31 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 from mmengine.config import Config
+from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmddp_guard.hosts.demo import detector
+
+
+class _StageHook(Hook):  # type: ignore[misc]
+    """Notes each step, from its batch alone, so that it never waits for the GPU."""
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        note = '' if data_batch['objects'].any() else ' (a background image)'
+        _enter(f'step {runner.iter + 1}{note}', runner.work_dir)
+
+
+def _enter(stage: str, work_dir: str) -> None:
+    """Note how far this rank has come, so that the demo can tell a hang from a slow machine."""
+    with Path(work_dir, f'stages{os.environ["RANK"]}').open('a') as file:
+        file.write(f'{stage}\n')
 
 
 def config(guarded: bool, work_dir: str) -> dict[str, object]:
@@ -33,7 +50,13 @@ def config(guarded: bool, work_dir: str) -> dict[str, object]:
 
 
 def main(mode: str, work_dir: str) -> None:
-    model = Runner.from_cfg(Config(config(mode == 'guarded', work_dir))).train()
+    Path(work_dir).mkdir(parents=True, exist_ok=True)
+    _enter('start-up', work_dir)
+    runner = Runner.from_cfg(Config(config(mode == 'guarded', work_dir)))
+    runner.register_hook(_StageHook())
+    _enter('the preparation for training', work_dir)
+    model = runner.train()
+    _enter('the shutdown', work_dir)
     weights = repr([parameter.tolist() for parameter in model.parameters()])
     Path(work_dir, f'weights{dist.get_rank()}').write_text(
         hashlib.sha256(weights.encode()).hexdigest()
