@@ -8,7 +8,8 @@ from typing import NamedTuple
 import nox
 
 nox.options.reuse_existing_virtualenvs = True
-nox.options.sessions = 'lint latest oldest mmengine mmcv1 mmrotate1 frameworks cuda_quick'.split()
+nox.options.sessions = 'lint latest oldest mmengine mmcv1 mmrotate1 frameworks'.split()
+nox.options.sessions += ['cuda_quick', 'cuda_mmengine', 'cuda_mmcv1']
 
 INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
 CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
@@ -18,6 +19,8 @@ CORE = 'unit doctor ranks verdicts bad_steps mistakes replay programs scripts vi
 ON_CUDA = ['cuda', *CORE[2:], 'mmengine_host', 'huggingface', 'toolboxes']
 # These start no ranks on the CPU.
 ON_CUDA += ['frameworks/test_ultralytics.py', 'frameworks/test_accelerate_launch.py']
+ON_OLD_CUDA = [f'cuda/test_{name}.py' for name in ('costs', 'context_lock', 'graphs')]
+ON_OLD_CUDA.append('toolboxes/test_cuda.py')
 TRAINER = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
 # What some model families, and the slow tests, import. CI does without.
 EXTRAS = {
@@ -36,6 +39,7 @@ class Stack(NamedTuple):
     tests: list
     pip_without_dependencies: tuple = ()
     all_tests: tuple = ()  # where CI has time for only a part
+    on_cuda: bool = False
 
 
 TORCH_1_13 = ['pytorch=1.13.*=cpu*', 'torchvision=*=cpu*', 'numpy<1.24', 'setuptools<80']
@@ -82,6 +86,29 @@ STACKS = {
         'lightning==2.6.* accelerate==1.* nvidia-ml-py'.split(),
         'lightning, accelerate, detectron2.engine, torchvision.models.detection',
         ['frameworks'],
+    ),
+    # The stacks that users train on. pip's torch has the libraries that the software GPU replaces.
+    'cuda_mmengine': Stack(
+        '3.10',
+        ['setuptools<80'],
+        'torch==2.1.2 torchvision==0.16.2 nvidia-cuda-nvcc-cu12==12.1.105 nvidia-cuda-cccl-cu12 '
+        'nvidia-ml-py mmengine-lite==0.10.7 mmdet==3.3.0 numpy<2 '
+        'opencv-python-headless<4.12'.split(),
+        'mmdet.models',
+        ON_OLD_CUDA,
+        pip_without_dependencies=('mmcv-lite==2.1.0',),
+        on_cuda=True,
+    ),
+    'cuda_mmcv1': Stack(
+        '3.10',
+        ['setuptools<80'],
+        'torch==1.13.1 torchvision==0.14.1 nvidia-cuda-nvcc-cu11==11.7.99 nvidia-nccl-cu11==2.14.3 '
+        'nvidia-ml-py mmdet==2.28.2 e2cnn addict pyyaml yapf<0.40.2 numpy<1.24 '
+        'opencv-python-headless<4.12'.split(),
+        'mmdet.models, mmrotate.models',
+        ON_OLD_CUDA,
+        pip_without_dependencies=('--no-build-isolation', 'mmcv==1.7.1', 'mmrotate==0.3.4'),
+        on_cuda=True,
     ),
 }
 
@@ -158,11 +185,15 @@ def _install_cuda(session):
     toolboxes = ['mmengine-lite==0.10.7', 'mmdet==3.3.0', 'mmsegmentation==1.2.2', 'ftfy', 'regex']
     others = ['opencv-python-headless', 'setuptools<80', *TRAINER, *TEST_TOOLS]
     session.install('-q', *torch, *headers, *toolboxes, *others, 'polars', 'cloudpickle')
-    # No mmcv is built for this torch, and its compiled kernels could not run without a GPU.
     session.install('-q', '--no-deps', 'mmcv-lite==2.1.0', 'ultralytics==8.4.190')
-    (mmcv,) = Path(session.virtualenv.location).glob('lib/python3*/site-packages/mmcv')
-    shutil.copy('tools/softgpu/mmcv_ops.py', mmcv / '_ext.py')
+    _replace_mmcv_ops(session)
     session.run('python', '-c', 'import mmdet.models, mmseg.models, transformers')
+
+
+def _replace_mmcv_ops(session):
+    """mmcv's compiled kernels could not run without a GPU, so they are written in torch."""
+    for mmcv in Path(session.virtualenv.location).glob('lib/python3*/site-packages/mmcv'):
+        shutil.copy('tools/softgpu/mmcv_ops.py', mmcv / '_ext.py')
 
 
 def _is_thorough(session):
@@ -181,7 +212,7 @@ def _build(session, name, stack):
     prefix = Path(session.virtualenv.location)
     stamp, recipe = (
         prefix / 'built-from',
-        repr((stack._replace(tests=[], all_tests=()), TEST_TOOLS)),
+        repr((stack.python, stack.conda, stack.pip, stack.pip_without_dependencies, TEST_TOOLS)),
     )
     if stamp.exists() and stamp.read_text() == recipe:
         return
@@ -200,14 +231,18 @@ def _build(session, name, stack):
 def _add_session(name, stack):
     def test(session):
         _build(session, name, stack)
+        if stack.on_cuda:
+            _replace_mmcv_ops(session)
         session.run('python', '-c', f'import {stack.imports}')
         is_benchmark = ''.join(session.posargs).startswith('benchmarks.')
         if name in EXTRAS and (is_benchmark or _is_thorough(session)):
             session.install('-q', *stack.pip, *EXTRAS[name].split(), 'setuptools<80')
         if is_benchmark:
-            session.run('python', '-m', *session.posargs)
+            softgpu = ['python', 'tools/softgpu/run.py'] if stack.on_cuda else []
+            session.run(*softgpu, 'python', '-m', *session.posargs)
         else:
-            _pytest(session, (_is_thorough(session) and stack.all_tests) or stack.tests)
+            folders = (_is_thorough(session) and stack.all_tests) or stack.tests
+            _pytest(session, folders, *(['--nccl'] if stack.on_cuda else []))
 
     def leave_out(session):
         reason = f'left out the {name} stack: it needs micromamba, mamba or conda'

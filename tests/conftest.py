@@ -51,6 +51,8 @@ def _provide_gpus():
 
     # Ranks are forked, which CUDA forbids once it has started. NVML counts GPUs without it.
     os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'
+    # A forked rank makes its group before any guard exists, which would draw a warning.
+    os.environ['TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC'] = '86400'
     look = [sys.executable, '-c', 'import torch; exit(not torch.cuda.is_available())']
     if 'SOFTGPU' in os.environ or subprocess.run(look).returncode:
         if softgpu.missing():

@@ -103,7 +103,7 @@ def train(
         model = loop.wrap(net, broadcast_buffers=False)
         optimizer = OPTIMIZERS[optimizer](net.parameters())
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-        scaler = torch.amp.GradScaler(init_scale=8.0, growth_interval=1, enabled=amp)
+        scaler = gpu.scaler(init_scale=8.0, growth_interval=1, enabled=amp)
         guard = Guard(model, optimizer, '.', **options) if guarded else None
         batches = torch.randn(STEPS, 4, 8, generator=torch.Generator().manual_seed(rank)).to(device)
         for step in range(1, steps + 1):
@@ -169,6 +169,6 @@ def in_a_new_group(function, *args, variables=(), timeout=None, **kwargs):
     store = dist.PrefixStore('new', dist.distributed_c10d._get_default_store())
     dist.destroy_process_group()
     os.environ.update(variables)
-    limit = timeout and datetime.timedelta(seconds=timeout)
-    dist.init_process_group('nccl', store=store, rank=rank, world_size=size, timeout=limit)
+    limit = {'timeout': datetime.timedelta(seconds=timeout)} if timeout else {}
+    dist.init_process_group('nccl', store=store, rank=rank, world_size=size, **limit)
     return function(*args, **kwargs)

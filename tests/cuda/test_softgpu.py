@@ -44,7 +44,7 @@ def test_ddp_with_sync_batch_norm_equals_one_cpu_process():
 
 def launch_before_the_peer():
     dist.barrier()
-    value = torch.ones(1, device='cuda')
+    value = torch.ones(1, device='cuda') * 1  # a kernel's first launch would wait for the peer
     if dist.get_rank():
         processes.wait_until(Path('returned').exists, "the peer's call had returned")
     dist.all_reduce(value)

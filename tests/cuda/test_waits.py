@@ -24,7 +24,7 @@ class Loop:
         )
         self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=fused)
         self.guard = Guard(self.model, self.optimizer, '.', **options) if marked else None
-        self.scaler, self.x = torch.amp.GradScaler(enabled=amp, init_scale=4.0), batch(0)
+        self.scaler, self.x = gpu.scaler(enabled=amp, init_scale=4.0), batch(0)
         self.accumulates, self.clips = accumulates, clips
 
     def window(self, on=lambda _: None):
@@ -58,7 +58,7 @@ def record_waits():
             is_on_gpu = getattr(target, 'is_cuda', True)
             is_guards = is_ours(sys._getframe(1).f_code.co_filename)
             if is_on_gpu and is_guards and threading.get_ident() == thread:
-                waits.append(name)
+                waits.append(f'{name} in {sys._getframe(1).f_code.co_name}')
             return original(target, *args)
 
         setattr(owner, name, counted)
@@ -71,7 +71,7 @@ def record_waits():
 
 def where_the_gpu_is_behind(seconds, **setup):
     training, reached, seen = Loop(**setup), torch.cuda.Event(), {}
-    for _ in range(3):
+    for _ in range(11):  # DDP waits for the GPU in its first ten steps, to time them
         training.window()
     waits = record_waits()
     gpu.occupy(seconds)
@@ -79,7 +79,7 @@ def where_the_gpu_is_behind(seconds, **setup):
     training.window(lambda place: seen.update({place: not reached.query()}))
     if setup.get('on_bad_step') == 'warn':
         training.window()
-    return [*seen.values(), not reached.query()], len(waits)
+    return [*seen.values(), not reached.query()], list(waits)  # closing waits too
 
 
 SETUPS = [
@@ -97,11 +97,13 @@ def test_one_wait_just_before_the_update(setup):
     arguments = dict(setup, guarded=not setup['marked'])
     for is_behind, waits in launch.run(2, unedited, where_the_gpu_is_behind, 4, **arguments):
         assert is_behind == [True, False, False]
-        assert waits == (0 if is_left_to_the_scaler else 1)
+        assert waits == ([] if is_left_to_the_scaler else ['synchronize in read'])
 
 
 @pytest.mark.parametrize('setup', SETUPS, ids=str)
 def test_warn_never_waits(setup):
     warn = dict(on_bad_step='warn')
     arguments = dict(setup, **warn, guarded=not setup['marked'], options=warn)
-    assert launch.run(2, unedited, where_the_gpu_is_behind, 4, **arguments) == [([True] * 3, 0)] * 2
+    assert (
+        launch.run(2, unedited, where_the_gpu_is_behind, 4, **arguments) == [([True] * 3, [])] * 2
+    )

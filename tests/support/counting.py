@@ -12,6 +12,9 @@ class _Finished:
     def query(self):
         return True
 
+    def synchronize(self):
+        pass
+
 
 class Reads:
     """The training thread's reads of a tensor's value, each of which waits for a GPU.

@@ -11,6 +11,10 @@ def is_software():
     return 'SOFTGPU' in os.environ
 
 
+def scaler(**options):
+    return getattr(torch.amp, 'GradScaler', torch.cuda.amp.GradScaler)(**options)
+
+
 def occupy(seconds):
     """Queues a kernel that takes about this long."""
     if is_software():
@@ -25,6 +29,7 @@ def device_assert():
     """Behind a busy stream, an index out of range is found late on the software GPU too."""
     ones = torch.ones(2, device='cuda')
     index = torch.full((1,), 9, device='cuda')
+    ones.gather(0, index * 0)  # a kernel's first launch would wait for the stream
     occupy(0.2)
     ones.gather(0, index)
 

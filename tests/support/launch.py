@@ -29,11 +29,15 @@ _SLOW_IMPORTS = (  # those that a stack lacks are passed over
     'transformers.trainer transformers.models.rt_detr_v2.modeling_rt_detr_v2'
 ).split()
 _TOOLBOXES = ['mmdet.models', 'mmseg.models'] if 'mmdet2' in stack.TOOLBOXES else []
+if os.environ.get('TEST_BACKEND') == 'nccl' and stack.major('torch') < 2:
+    # These ask whether there is a GPU, after which that torch cannot use one in a forked process.
+    _SLOW_IMPORTS, _TOOLBOXES = ['torch', 'hypothesis', 'pytest', 'mmddp_guard.guard'], []
 _context.set_forkserver_preload([*_SLOW_IMPORTS, *_TOOLBOXES, 'tests.support.fork_server'])
 _reservations = collections.deque()
 # gloo says the first in the call that times out, and the second in every other pending call.
 # Which of DDP's buckets is which is a matter of chance.
 TIMED_OUT = 'Timed out|Application timeout caused pair closure|collective operation timeout'
+TIMED_OUT += '|watchdog got stuck'
 
 
 class Outcome(NamedTuple):
@@ -163,6 +167,8 @@ def join(rank, size, port, group_timeout):
     os.environ.setdefault('TORCH_FR_BUFFER_SIZE', '4000')
     if group_timeout:  # else NCCL's watchdog lingers for a minute
         os.environ['TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC'] = '1'
+        # The watchdog sees no timeout while the rank holds the driver's lock.
+        os.environ['TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC'] = str(group_timeout)
     timeout = {'timeout': datetime.timedelta(seconds=group_timeout)} if group_timeout else {}
     dist.init_process_group(backend(), **timeout)
 

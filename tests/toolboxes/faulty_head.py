@@ -1,4 +1,4 @@
-"""An ATSS head, for either generation, that goes wrong on an image without ground truth."""
+"""Heads, for either generation, that go wrong on an image without ground truth."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from mmdet.models import ATSSHead
 
-from tests.support import gpu
+from tests.support import gpu, stack
 
 try:
     from mmdet.registry import MODELS
@@ -19,8 +19,12 @@ except ImportError:
     from mmdet.models import HEADS as MODELS
 
 
-@MODELS.register_module()
-class FaultyHead(ATSSHead):
+def die(*_):
+    Path('mended').touch()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Faulty:
     def __init__(self, *args, fault, **kwargs):
         super().__init__(*args, **kwargs)
         self.fault, self.steps = '' if Path('mended').exists() else fault, 0
@@ -40,7 +44,7 @@ class FaultyHead(ATSSHead):
 
         dist.ProcessGroup.allreduce = allreduce
 
-    def get_targets(self, anchors, flags, truths, *args, **kwargs):
+    def go_wrong(self, truths):
         self.steps += 1
         boxes = next(self.parameters()).new_full((), sum(map(len, truths)))
         if boxes or self.fault != 'mismatch':
@@ -50,6 +54,23 @@ class FaultyHead(ATSSHead):
         if not sum(map(len, truths)) and self.fault == 'stall':
             time.sleep(10**6)
         if not sum(map(len, truths)) and self.fault == 'killed':
-            Path('mended').touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
+        if not sum(map(len, truths)) and self.fault == 'killed in backward':
+            next(self.parameters()).register_hook(die)
+
+
+@MODELS.register_module()
+class FaultyHead(Faulty, ATSSHead):
+    def get_targets(self, anchors, flags, truths, *args, **kwargs):
+        self.go_wrong(truths)
         return super().get_targets(anchors, flags, truths, *args, **kwargs)
+
+
+if 'mmrotate0' in stack.TOOLBOXES:
+    from mmrotate.models import RotatedFCOSHead
+
+    @MODELS.register_module()
+    class FaultyRotatedHead(Faulty, RotatedFCOSHead):
+        def get_targets(self, points, truths, labels):
+            self.go_wrong(truths)
+            return super().get_targets(points, truths, labels)

@@ -181,6 +181,14 @@ CENTERNET = Model(
     dict(recipes.mmdet3(), model=_one_stage(num_classes=2)),
 )
 
+# Unlike Grid R-CNN, it needs no compiled op that the software GPU lacks.
+FOVEABOX_2 = Model(
+    'mmdet2',
+    'foveabox/fovea_r50_fpn_4x4_1x_coco.py',
+    dict(recipes.mmdet2(), model=_one_stage(num_classes=2)),
+    UNFINISHED,
+)
+
 # mmrotate 1.x brings an older mmdet along, whose models the main MMEngine stack covers.
 TOOLBOXES = ['mmrotate1'] if 'mmrotate1' in stack.TOOLBOXES else stack.TOOLBOXES
 MODELS = {name: model for name, model in _ALL.items() if model.toolbox in TOOLBOXES}

@@ -49,6 +49,16 @@ class RecordingHook(Hook):
         torch.save(record, f'record{runner.rank}.pth')
 
 
+@HOOKS.register_module()
+class Float32LossesHook(Hook):
+    """Lets stock mmdet 2 finish with fp16, where it would all-reduce a float16 zero and hang."""
+
+    def before_run(self, runner):
+        model = runner.model.module
+        parse = model._parse_losses
+        model._parse_losses = lambda losses: parse({k: v.float() for k, v in losses.items()})
+
+
 def _build(config):
     if stack.HAS_MMCV1:
         model = build_detector(config.model)

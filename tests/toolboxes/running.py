@@ -49,6 +49,7 @@ def log_file(folder):
 
 def with_faulty_head(recipe, fault):
     parts = recipe.overrides['model']
-    parts = {**parts, 'bbox_head': dict(parts['bbox_head'], type='FaultyHead', fault=fault)}
+    head = 'FaultyRotatedHead' if recipe.toolbox == 'mmrotate0' else 'FaultyHead'
+    parts = {**parts, 'bbox_head': dict(parts['bbox_head'], type=head, fault=fault)}
     overrides = {**recipe.overrides, 'model': parts}
     return recipe._replace(overrides=overrides, imports=('tests.toolboxes.faulty_head',))

@@ -6,68 +6,123 @@ import re
 import pytest
 import torch
 
-from tests.support import verdicts
+from tests.support import stack, toy, verdicts
+from tests.support.marks import slow
 from tests.toolboxes import running
-from tests.toolboxes.models import MODELS
+from tests.toolboxes.models import FOVEABOX_2, MODELS
 from tests.toolboxes.running import LAST, MIDDLE, dist_train, log_file, with_faulty_head
 
 pytestmark = pytest.mark.nccl_only
 
+RECIPES = {**MODELS, **({'mmdet2 FoveaBox': FOVEABOX_2} if stack.HAS_MMCV1 else {})}
+REPAIRED = ['mmdet3 FoveaBox', 'mmseg1 FCN, acc sometimes', 'mmdet2 FoveaBox', 'mmrotate0 FCOS']
+FAULTY = [name for name in ('mmdet3 ATSS', 'mmdet2 ATSS', 'mmrotate0 FCOS') if name in RECIPES]
+MAIN = FAULTY[-1]
+LOCKED = 'the driver lets no other thread read from it'
 
-def train(folder, name, flags, **more):
-    """The first weights, and each rank's last."""
-    recipe = MODELS[name]
+
+def settings(name, fp16=False):
+    """Return the flags and config keys. Rotated NMS has no stand-in, so mmrotate only trains."""
+    flags = ['--no-validate'] if name.startswith('mmrotate') else []
+    if fp16 and stack.HAS_MMCV1:
+        return dict(flags=flags, fp16=dict(loss_scale=dict(init_scale=4.0)))
+    return dict(flags=[*flags, '--amp'] if fp16 else flags)
+
+
+def train(folder, name, backgrounds, fp16, hooks=(), **more):
+    """Return the first weights, and each rank's last."""
+    recipe = RECIPES[name]
     imports = (*recipe.imports, 'tests.toolboxes.reference')
-    recipe = recipe._replace(imports=imports, hooks=(*recipe.hooks, dict(type='RecordingHook')))
+    recipe = recipe._replace(
+        imports=imports, hooks=(*recipe.hooks, *hooks, dict(type='RecordingHook'))
+    )
     folder.mkdir()
-    status, output = dist_train(folder, recipe, [MIDDLE, LAST], flags=flags, **more)
+    status, output = dist_train(folder, recipe, backgrounds, **settings(name, fp16), **more)
     assert status == 0, output[-6000:]
-    assert 'Distributed launcher: pytorch' in output and 'CUDA available: True' in output
+    assert re.search('Distributed training: True', output) and 'CUDA available: True' in output
+    assert bool(re.search('Fp16OptimizerHook|AmpOptimWrapper', output)) == fp16
     records = [torch.load(folder / f'record{rank}.pth', weights_only=False) for rank in range(2)]
     return records[0][0], [last for *_, last in records]
 
 
-@pytest.mark.parametrize('flags', [[], ['--amp']], ids=['fp32', 'amp'])
-@pytest.mark.parametrize('name', ['mmdet3 FoveaBox', 'mmseg1 FCN, acc sometimes'])
-def test_weights_equal_the_reference(name, flags, tmp_path):
+def reference_cases():
+    """CI has fp16 on background batches, which passes through the most of the guard."""
+    for name in filter(RECIPES.get, REPAIRED):
+        for fp16 in (True, False):
+            for backgrounds in ([MIDDLE, LAST], []):
+                marks = () if fp16 and backgrounds else pytest.mark.slow
+                label = f'{name}, {"fp16" if fp16 else "fp32"}, {len(backgrounds)} backgrounds'
+                yield pytest.param(name, fp16, backgrounds, marks=marks, id=label)
+
+
+@pytest.mark.parametrize(('name', 'fp16', 'backgrounds'), list(reference_cases()))
+def test_weights_equal_the_reference(name, fp16, backgrounds, tmp_path):
     """It is stock, with ``find_unused_parameters`` where stock needs that to finish."""
-    first, guarded = train(tmp_path / 'guarded', name, flags)
-    assert 'mmddp_guard: repaired 2 of 4 steps' in log_file(tmp_path / 'guarded')
-    unused = dict(find_unused_parameters=bool(MODELS[name].stock_fails_with))
-    _, stock = train(tmp_path / 'stock', name, flags, guarded=False, **unused)
+    first, guarded = train(tmp_path / 'guarded', name, backgrounds, fp16)
+    assert f'mmddp_guard: repaired {len(backgrounds)} of 4 steps' in log_file(tmp_path / 'guarded')
+    unused = dict(find_unused_parameters=bool(backgrounds and RECIPES[name].stock_fails_with))
+    hooks = [dict(type='Float32LossesHook')] if name == 'mmdet2 FoveaBox' and backgrounds else []
+    _, stock = train(tmp_path / 'stock', name, backgrounds, fp16, hooks, guarded=False, **unused)
     torch.testing.assert_close(guarded, stock, rtol=0, atol=0)
     heads = [key for key in first if re.search('conv_(reg|seg).weight', key)]
     assert heads and not any(torch.equal(first[key], guarded[0][key]) for key in heads)
 
 
-def with_a_stuck_loader(recipe):
-    overrides = copy.deepcopy(recipe.overrides)
-    overrides['train_dataloader']['dataset']['pipeline'].insert(0, dict(type='ReadsADeadMount'))
-    overrides['train_dataloader']['num_workers'] = 1
-    return recipe._replace(overrides=overrides, imports=('tests.toolboxes.stuck_loader',))
+def stop(folder, name, recipe, fp16=False, **options):
+    hooks = [dict(type='DDPGuardHook', **options)]
+    more = settings(name, fp16)
+    status, output = dist_train(folder, recipe, [MIDDLE], custom_hooks=hooks, **more)
+    (verdict,) = verdicts.stored_verdicts(folder)
+    assert (bool(status), verdict['culprits']) == (True, [1]), output[-6000:]
+    return verdict
 
 
+def assert_resumes(folder, checkpoint):
+    assert (checkpoint['saved'], checkpoint['step']) == (True, 1), checkpoint['text']
+    (folder / 'mended').touch()
+    status, output = running.run(folder, ['bash', '-c', checkpoint['resume']])
+    assert status == 0, output[-6000:]
+    assert re.search('resumed epoch:? 0, iter:? 1', output)
+    assert 'mmddp_guard: repaired' in output
+
+
+@pytest.mark.parametrize('fp16', [False, slow(True)], ids=['fp32', 'fp16'])
+@pytest.mark.parametrize('name', [name if name == MAIN else slow(name) for name in FAULTY])
 @pytest.mark.parametrize(
     ('fault', 'kind', 'words'),
     [
         ('mismatch', 'mismatch', 'boxes = reduce_mean(boxes)'),
-        ('loader', 'stall', 'the data loader gave no batch'),
-        ('killed', 'crash', 'rank 1 was killed by SIGKILL'),
+        ('killed in backward', 'crash', 'rank 1 was killed by SIGKILL'),
     ],
 )
-def test_verdict_and_a_checkpoint_that_resumes(fault, kind, words, tmp_path):
-    recipe = MODELS['mmdet3 ATSS']
-    recipe = with_a_stuck_loader(recipe) if fault == 'loader' else with_faulty_head(recipe, fault)
-    hooks = [dict(type='DDPGuardHook', **(dict(stall_timeout=8) if fault == 'loader' else {}))]
-    status, output = dist_train(tmp_path, recipe, [MIDDLE], custom_hooks=hooks)
-    (verdict,) = verdicts.stored_verdicts(tmp_path)
-    assert (bool(status), verdict['kind'], verdict['culprits']) == (True, kind, [1]), output[-6000:]
-    assert words in verdict['text']
-    checkpoint = verdict['checkpoint']
-    assert (checkpoint['saved'], checkpoint['step']) == (True, 1), checkpoint['text']
+def test_verdict_and_a_checkpoint_that_resumes(fault, kind, words, name, fp16, tmp_path):
+    verdict = stop(tmp_path, name, with_faulty_head(RECIPES[name], fault), fp16)
+    assert verdict['kind'] == kind and words in verdict['text'], verdict['text']
+    assert_resumes(tmp_path, verdict['checkpoint'])
 
-    (tmp_path / 'mended').touch()
-    status, output = running.run(tmp_path, ['bash', '-c', checkpoint['resume']])
-    assert status == 0, output[-6000:]
-    assert 'resumed epoch: 0, iter: 1' in output
-    assert 'bbox_mAP' in output
+
+@pytest.mark.slow
+@pytest.mark.softgpu_only
+@pytest.mark.parametrize('lockstep', [False, True])
+def test_peer_is_killed_in_forward(lockstep, tmp_path):
+    """ATSS reads the result of ``reduce_mean``, which in old torch holds the driver's lock."""
+    name = FAULTY[0]
+    verdict = stop(tmp_path, name, with_faulty_head(RECIPES[name], 'killed'), lockstep=lockstep)
+    assert verdict['kind'] == 'crash'
+    if lockstep or toy.TORCH >= (2, 7):
+        assert_resumes(tmp_path, verdict['checkpoint'])
+    else:
+        assert LOCKED in verdict['checkpoint']['text']
+        assert not list(tmp_path.glob('work/*.pth'))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('name', sorted({'mmdet3 ATSS'}.intersection(RECIPES)))
+def test_stuck_loader(name, tmp_path):
+    overrides = copy.deepcopy(RECIPES[name].overrides)
+    overrides['train_dataloader']['dataset']['pipeline'].insert(0, dict(type='ReadsADeadMount'))
+    overrides['train_dataloader']['num_workers'] = 1
+    recipe = RECIPES[name]._replace(overrides=overrides, imports=('tests.toolboxes.stuck_loader',))
+    verdict = stop(tmp_path, name, recipe, stall_timeout=8)
+    assert verdict['kind'] == 'stall' and 'the data loader gave no batch' in verdict['text']
+    assert_resumes(tmp_path, verdict['checkpoint'])

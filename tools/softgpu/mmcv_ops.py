@@ -1,4 +1,4 @@
-"""NMS and the focal loss in plain torch. The ``cuda`` stack has this as ``mmcv/_ext.py``."""
+"""NMS and the focal loss in plain torch. The CUDA stacks have this as ``mmcv/_ext.py``."""
 
 import torch
 import torchvision
@@ -21,6 +21,13 @@ def sigmoid_focal_loss_backward(logits, target, weight, grad, gamma, alpha):
     with torch.enable_grad():
         logits = logits.detach().requires_grad_()
         grad.copy_(torch.autograd.grad(_focal(logits, target, gamma, alpha).sum(), logits)[0])
+
+
+def get_compiler_version():
+    return 'none'
+
+
+get_compiling_cuda_version = get_compiler_version
 
 
 def __getattr__(name):

@@ -103,6 +103,7 @@ Fill from(const void* source) {
 
 ncclResult_t launch(ncclComm* comm, cudaStream_t stream, std::function<void()> run) {
   if (comm->aborted) return ncclInvalidUsage;
+  if (capture.includes(resolve(stream))) return capture.push(run), ncclSuccess;
   Device* device = &devices[comm->device];
   uint64_t turn = device->collectives_launched++;
   bool is_cut = comm->size > 1 && (link_is_cut || uses_broken_p2p());

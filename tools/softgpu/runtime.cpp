@@ -1,6 +1,7 @@
 // The CUDA runtime and NCCL in software, preloaded under an unmodified CUDA build of torch.
 // Device memory is host memory. A stream is a thread that runs its queue in order.
 #include <cuda_runtime_api.h>
+#include <execinfo.h>
 #include <fcntl.h>
 #include <nccl.h>
 #include <pthread.h>
@@ -18,6 +19,7 @@
 #include <map>
 #include <mutex>
 #include <random>
+#include <set>
 #include <string>
 #include <thread>
 #include <utility>
@@ -49,14 +51,40 @@ void timed(std::atomic<long>& nanoseconds, const std::function<void()>& job) {
   nanoseconds += (std::chrono::steady_clock::now() - start) / std::chrono::nanoseconds(1);
 }
 
+thread_local cudaError_t last_error = cudaSuccess;
+using Jobs = std::vector<std::function<void()>>;
+
+// The one CUDA graph that is being captured. Its jobs are replayed in launch order, on one stream.
+struct Capture {
+  std::mutex mutex;
+  std::set<const void*> streams;
+  Jobs jobs;
+  std::atomic<unsigned long long> id{0};
+  std::atomic<bool> is_on{false}, is_spoilt{false};
+
+  bool includes(const void* stream) {
+    if (!is_on) return false;
+    Lock lock(mutex);
+    return streams.count(stream);
+  }
+  void add(const void* stream) { Lock lock(mutex); streams.insert(stream); }
+  void push(std::function<void()> job) { Lock lock(mutex); jobs.push_back(std::move(job)); }
+  cudaError_t refuse() { return is_spoilt = true, last_error = cudaErrorStreamCaptureUnsupported; }
+};
+Capture& capture = *new Capture;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+
 struct Stream {
+  const int device;
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<std::function<void()>> queue;
   std::atomic<uint64_t> submitted{0}, finished{0};
   std::atomic<long> busy{0}, computing{0}, occupied{0};  // nanoseconds
 
+  explicit Stream(int device_) : device(device_) {}
   void push(std::function<void()> job) {
+    if (capture.includes(this)) return capture.push(std::move(job));
     Lock lock(mutex);
     if (submitted++ == 0) std::thread([this] { work(); }).detach();
     queue.push_back(std::move(job));
@@ -87,12 +115,15 @@ struct Event {
   bool blocking;
   Stream* stream = nullptr;
   uint64_t ticket = 0;
+  bool is_captured = false;
   bool done() const { return !stream || stream->finished >= ticket; }
 };
 
 struct Device {
   std::mutex mutex;
-  std::vector<Stream*> streams{new Stream};  // the first is the default stream
+  // A driver holds this during a pageable copy, a kernel's first launch and cudaFree, however long they wait.
+  std::recursive_mutex context_lock;
+  std::vector<Stream*> streams;  // the first is the default stream
   std::atomic<uint64_t> collectives_launched{0}, collectives_finished{0};
 };
 
@@ -102,7 +133,11 @@ struct Block {
 };
 
 // Never destroyed: the streams' threads outlive static destructors.
-Device* const devices = new Device[kMostDevices];
+Device* const devices = [] {
+  auto all = new Device[kMostDevices];
+  for (int device = 0; device < kMostDevices; device++) all[device].streams.push_back(new Stream(device));
+  return all;
+}();
 auto& blocks = *new std::map<const char*, Block>;
 auto& blocks_mutex = *new std::mutex;
 std::atomic<long> allocated{0}, contexts{0}, host_waits{0}, only_device{-1};
@@ -110,21 +145,48 @@ thread_local int current = 0;
 
 long capacity() { return setting("SOFTGPU_MIB", 4096) << 20; }
 
+void await_context(int device) {
+  if (!sticky_error) std::lock_guard passed(devices[device].context_lock);
+}
+
 Device& use_current() {
   if (only_device >= 0 && current != only_device) {
     fprintf(stderr, "softgpu: a process that uses device %ld opened a context on device %d\n", only_device.load(), current);
+    void* frames[16];
+    backtrace_symbols_fd(frames, backtrace(frames, 16), STDERR_FILENO);
     abort();
   }
   contexts |= 1 << current;
   return devices[current];
 }
 
-Stream* resolve(cudaStream_t stream) {
+Device& await_current() { return await_context(current), use_current(); }
+
+Stream* find_stream(cudaStream_t stream) {
   if (reinterpret_cast<uintptr_t>(stream) > 2) return reinterpret_cast<Stream*>(stream);
   Device& device = use_current();
   Lock lock(device.mutex);
   return device.streams[0];
 }
+
+Stream* resolve(cudaStream_t handle) {
+  Stream* stream = find_stream(handle);
+  return await_context(stream->device), stream;
+}
+
+Event& resolve(cudaEvent_t handle) {
+  Event& event = *reinterpret_cast<Event*>(handle);
+  return await_context(event.stream ? event.stream->device : current), event;
+}
+
+void drain_device() {
+  Lock lock(await_current().mutex);
+  auto streams = devices[current].streams;
+  lock.unlock();
+  for (Stream* stream : streams) stream->drain();
+}
+
+bool forbids_unsafe_calls() { return capture.is_on && capture_mode != cudaStreamCaptureModeRelaxed; }
 
 bool find_block(const void* pointer, Block* found) {
   Lock lock(blocks_mutex);
@@ -163,6 +225,27 @@ void softgpu_stream_times(cudaStream_t stream, long* times) {
   times[0] = own->busy, times[1] = own->computing, times[2] = own->occupied;
 }
 
+// Returns whether it could wait, which it cannot in a capture.
+bool softgpu_drain_with_lock(cudaStream_t handle, bool is_counted) {
+  Stream* stream = resolve(handle);
+  if (capture.includes(stream)) return capture.refuse(), false;
+  std::lock_guard lock(devices[stream->device].context_lock);
+  return host_waits += is_counted, stream->drain(), true;
+}
+void softgpu_load_kernel() {
+  std::lock_guard lock(use_current().context_lock);
+  drain_device();
+}
+
+// Overwrites the start of a function with a jump, for a runtime that is linked in and cannot be preloaded over.
+void softgpu_redirect(char* function, void* target) {
+  unsigned char jump[14] = {0xff, 0x25};  // x86-64: jump to the address that follows
+  memcpy(jump + 6, &target, 8);
+  char* page = function - reinterpret_cast<uintptr_t>(function) % 4096;
+  if (mprotect(page, 2 * 4096, PROT_READ | PROT_WRITE | PROT_EXEC)) abort();
+  memcpy(function, jump, sizeof jump);
+}
+
 void softgpu_use_only(long device) { only_device = device; }
 void softgpu_break_context() { sticky_error = cudaErrorAssert; }
 void softgpu_device_assert(cudaStream_t stream) { resolve(stream)->push(softgpu_break_context); }
@@ -178,11 +261,13 @@ int cuCtxGetCurrent(void** context) {
 }
 
 // torch asks for these when it runs out of memory. Each one that it gets says "not supported".
+#if CUDART_VERSION >= 12050
 cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult* status) {
   *function = reinterpret_cast<void*>(+[] { return 801; }), *status = cudaDriverEntryPointSuccess;
   return cudaSuccess;
 }
+#endif
 
 cudaError_t cudaGetDeviceCount(int* count) {
   const char* visible = getenv("CUDA_VISIBLE_DEVICES");
@@ -195,7 +280,8 @@ cudaError_t cudaSetDevice(int device) {
   int count;
   cudaGetDeviceCount(&count);
   if (device < 0 || device >= count) return cudaErrorInvalidDevice;
-  current = device, use_current();
+  current = device;
+  if (CUDART_VERSION >= 12000) use_current();  // earlier versions open the context at its first use
   return sticky_error == cudaErrorAssert ? cudaSuccess : sticky_error.load();
 }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
@@ -210,46 +296,38 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) { *value = 0
 cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { *can = 0; OK; }
 cudaError_t cudaDriverGetVersion(int* version) { *version = CUDART_VERSION; OK; }
 cudaError_t cudaRuntimeGetVersion(int* version) { *version = CUDART_VERSION; OK; }
-cudaError_t cudaGetLastError() { OK; }
+cudaError_t cudaGetLastError() { return sticky_error ? sticky_error.load() : std::exchange(last_error, cudaSuccess); }
 cudaError_t cudaPeekAtLastError() { OK; }
 cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
   fputs("softgpu: a compiled CUDA kernel was launched, and cannot run\n", stderr);
   abort();
 }
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { OK; }
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
-  OK;
-}
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long*,
-                                     cudaGraph_t*, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
-  return cudaStreamIsCapturing(stream, status);
-}
 
 cudaError_t cudaMalloc(void** pointer, size_t size) {
   UNLESS_BROKEN;
-  use_current();
+  await_current();
   if (allocated + static_cast<long>(size) > capacity()) return cudaErrorMemoryAllocation;
   allocated += size + 1;
   return allocate(pointer, size, current);
 }
 cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) {
   UNLESS_BROKEN;
-  use_current();
+  if (forbids_unsafe_calls()) return capture.refuse();
+  await_current();
   return allocate(pointer, size, -1);
 }
 cudaError_t cudaDeviceSynchronize() {
   UNLESS_BROKEN;
-  host_waits++;
-  Lock lock(use_current().mutex);
-  auto streams = devices[current].streams;
-  lock.unlock();
-  for (Stream* stream : streams) stream->drain();
+  if (capture.is_on) return capture.refuse();
+  host_waits++, drain_device();
   OK;
 }
 cudaError_t cudaFree(void* pointer) {
   if (!pointer) { use_current(); OK; }
-  cudaDeviceSynchronize();  // as the real one does
+  if (!sticky_error) {
+    std::lock_guard held(use_current().context_lock);
+    cudaDeviceSynchronize();  // as the real one does
+  }
   Lock lock(blocks_mutex);
   auto block = blocks.extract(static_cast<char*>(pointer)).mapped();
   if (block.device >= 0) allocated -= block.size;
@@ -274,7 +352,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
   Block block;
   bool is_pageable = !find_block(to, &block) || !find_block(from, &block);
   resolve(stream)->push([=] { memmove(to, from, size); });
-  if (is_pageable) resolve(stream)->drain();
+  if (is_pageable && !softgpu_drain_with_lock(stream, false)) return cudaErrorStreamCaptureUnsupported;
   OK;
 }
 cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind kind) {
@@ -289,8 +367,8 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t strea
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { *least = 0, *greatest = -3; OK; }
 cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { *priority = 0; OK; }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
-  Lock lock(use_current().mutex);
-  *stream = reinterpret_cast<cudaStream_t>(devices[current].streams.emplace_back(new Stream));
+  Lock lock(await_current().mutex);
+  *stream = reinterpret_cast<cudaStream_t>(devices[current].streams.emplace_back(new Stream(current)));
   OK;
 }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
@@ -299,11 +377,13 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
 cudaError_t cudaStreamDestroy(cudaStream_t) { OK; }
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   UNLESS_BROKEN;
+  if (capture.includes(resolve(stream))) return capture.refuse();
   if (resolve(stream)->finished != resolve(stream)->submitted) return cudaErrorNotReady;
   OK;
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   UNLESS_BROKEN;
+  if (capture.includes(resolve(stream))) return capture.refuse();
   host_waits++, resolve(stream)->drain();
   OK;
 }
@@ -314,15 +394,16 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t run, void* data
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
-  use_current();
+  await_current();
   *event = reinterpret_cast<cudaEvent_t>(new Event{(flags & cudaEventBlockingSync) != 0});
   OK;
 }
 cudaError_t cudaEventCreate(cudaEvent_t* event) { return cudaEventCreateWithFlags(event, 0); }
-cudaError_t cudaEventDestroy(cudaEvent_t event) { delete reinterpret_cast<Event*>(event); OK; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { delete &resolve(event); OK; }
 cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream) {
   auto event = reinterpret_cast<Event*>(handle);
   event->stream = resolve(stream), event->ticket = event->stream->submitted;
+  event->is_captured = capture.includes(event->stream);
   OK;
 }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
@@ -330,12 +411,14 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   UNLESS_BROKEN;
-  if (!reinterpret_cast<Event*>(event)->done()) return cudaErrorNotReady;
+  if (resolve(event).is_captured) return capture.refuse();
+  if (!resolve(event).done()) return cudaErrorNotReady;
   OK;
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
   UNLESS_BROKEN;
-  Event event = *reinterpret_cast<Event*>(handle);
+  Event event = resolve(handle);
+  if (event.is_captured) return capture.refuse();
   host_waits++;
   if (event.blocking && event.stream) event.stream->sleep_until(event.ticket);
   spin([&] { return event.done(); });
@@ -343,10 +426,13 @@ cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
 }
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) { *milliseconds = 0; OK; }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t handle, unsigned) {
-  Event event = *reinterpret_cast<Event*>(handle);
-  if (!event.done()) resolve(stream)->push([=] { event.stream->sleep_until(event.ticket); });
+  Event event = resolve(handle);
+  if (event.is_captured && capture.is_on) capture.add(resolve(stream));
+  if (!event.is_captured && !event.done()) resolve(stream)->push([=] { event.stream->sleep_until(event.ticket); });
   OK;
 }
+
+#include "graphs.inc"
 
 }  // extern "C"
 #undef OK
