@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from mmddp_guard import backend
 from mmddp_guard.backend import RepairOff
 from mmddp_guard.backend.events import Order, TorchEvents
+from mmddp_guard.checkpoint.abort import CollectiveAborter
 from mmddp_guard.checkpoint.capture import Capturer
 from mmddp_guard.checkpoint.format import CheckpointFormat, PlainCheckpoints
 from mmddp_guard.checkpoint.saver import EmergencySaver
@@ -45,6 +46,10 @@ from mmddp_guard.step.update import UpdateGate
 from mmddp_guard.tracing.steps import StepTracer
 
 _LAST_STEP_SECONDS = 10
+_IN_A_GRAPH = (
+    'mmddp_guard: a backward or an update was captured in a CUDA graph. It is left as it is, so '
+    'its replays are not guarded: nothing in them is repaired or checked for NaN.'
+)
 
 
 class Assembly:
@@ -74,6 +79,7 @@ class Assembly:
             getattr(backend.group_timeout(group), 'seconds', None),
             functools.partial(backend.is_timeout_extended, group),
         )
+        weights.accelerator.prepare_for_questions()
         peers = self._peers = connect(group, policy, setup, weights.device, repair_off is None)
         channel, trace = peers.channel, StepTracer(peers.tracer)
         stopper = Stopper(rank, peers.tracer, setup, progress, can_skip=repair_off is None)
@@ -94,16 +100,19 @@ class Assembly:
             bugs,
             Patches(),
         )
-        self._buffers = BufferCopier(weights.module, copies_all=peers.skips)
+        self._buffers = BufferCopier(weights.module, may_drop=peers.skips)
         saving = checkpoint_format or PlainCheckpoints(weights.module, context.updates)
         capturer = Capturer(context, setup.work_dir, self._buffers, saving.recipe)
-        self._saver = EmergencySaver(context, setup, self._buffers, saving, capturer, peers.address)
+        aborter = CollectiveAborter(context, setup.options.on_bad_step)
+        self._saver = EmergencySaver(
+            context, setup, self._buffers, saving, capturer, aborter, peers.address
+        )
         if peers.tracer is not None:
             peers.tracer.attach(trace, channel, self._saver.answer)
         try:
             self.listeners.add(host_listeners)
             self._build_step(setup, repair_off)
-            self.listeners.add([capturer, self._saver])
+            self.listeners.add([capturer, aborter, self._saver])
             self._subscribe()
             context.updates.follow(optimizer)
             reporter.start_clock(trace.recorder)
@@ -123,7 +132,9 @@ class Assembly:
             updates.given_optimizer, '_amp_stash'
         )
         self.batches = BatchTracker(context.trace, context.patches)
-        self._dropper = StepDropper(context, self._peers, buffers) if skips else Dropper()
+        self._dropper = (
+            StepDropper(context, self._peers, buffers, marks_steps) if skips else Dropper()
+        )
         self._reports = ReportExchange(
             weights, updates, channel, context.losses, context.stopper, options.on_bad_step
         )
@@ -161,11 +172,15 @@ class Assembly:
         TorchEvents.backward.subscribe(patches, Order.STEP, controller.on_backward)
         UpdateGate(*context[:3], context.reporter, controller, patches)
         SaveWatcher(context, self.listeners)
+        TorchEvents.training_captured.listen(patches, Order.STEP, self._mention_cuda_graph)
         for event in (TorchEvents.collective, TorchEvents.ddp_broadcast):
             event.listen(patches, Order.STEP, context.bugs.contain(self._before_collective))
         if self._peers.lockstep and context.trace.recorder is not None:
             compare = context.bugs.contain(context.collectives.compare_launch)
             context.trace.recorder.launches.listen(patches, Order.STEP, compare)
+
+    def _mention_cuda_graph(self, _: None) -> None:
+        self.context.reporter.warn(_IN_A_GRAPH, topic=_IN_A_GRAPH)
 
     def _before_collective(self, _: object) -> None:
         """Finish exchanging the losses of earlier steps, ahead of this collective.
@@ -200,6 +215,7 @@ class Assembly:
         has_failed = sys.exc_info()[0] is not None or hasattr(sys, 'last_value')
         context.patches.undo()
         self._reports.forget()
+        self.controller.sync.local_gradient = None  # a forked worker must never free its event
         try:
             self.listeners.emit(Listener.before_close, context.progress.step)
             context.reporter.end_run()

@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 import weakref
-from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from mmddp_guard import loss_values
 from mmddp_guard.assembly import Assembly
+from mmddp_guard.backend.events import GraphCapture
 from mmddp_guard.checkpoint.format import CheckpointFormat
 from mmddp_guard.errors import GuardError
 from mmddp_guard.loss_values import TOTAL, Value
@@ -124,6 +125,9 @@ class Guard:
             detail: Added to the step's number in messages, such as "epoch 3, iteration 412".
             batch: What a replay of this step is given. By default, the arguments of its forward.
         """
+        if GraphCapture.is_on:
+            yield
+            return
         self._require_open()
         if self.in_step:
             raise GuardError('guard.step() was entered inside another step. Use one per batch.')
@@ -160,6 +164,8 @@ class Guard:
             has_ground_truth: For each image, whether it has any.
             last: This is the last batch of this rank's epoch.
         """
+        if GraphCapture.is_on:
+            return
         if not self.in_step:
             raise GuardError('call note_images() inside `with guard.step()`.')
         names = [
@@ -197,6 +203,9 @@ class Guard:
         self, total: Value, means: Mapping[str, Value]
     ) -> tuple[Tensor, dict[str, float]]:
         """Do as ``parse_losses``, for a total that has been summed already."""
+        if GraphCapture.is_on:  # each replay refills this rank's tensors
+            local: dict[str, Any] = {**means, TOTAL: total}
+            return loss_values.differentiable(total, self.device), local
         lacks_graph = torch.is_grad_enabled() and not getattr(total, 'requires_grad', False)
         log_vars = self.average({**means, TOTAL: total}, lacks_graph)
         self._controller.note_loss(total, means, False)

@@ -194,6 +194,8 @@ class Updates:
     """The optimizers that the guard follows, and whether the weights are between two updates.
 
     Attributes:
+        auxiliary: Those that train something beside the model, such as a loss's centres or an
+            adversarial input. Their steps are checked, but are no updates, and are not saved.
         given_optimizer: The one that the ``Guard`` was made with, if any.
         scaler: The latest ``GradScaler`` that has scaled a loss.
         given_scale: The latest scale that the program has passed to its ``update``, or 0.
@@ -206,6 +208,8 @@ class Updates:
 
     def __init__(self, weights: Weights, optimizers: list[Optimizer], given: object) -> None:
         self.optimizers, self.given_optimizer, self._weights = optimizers, given, weights
+        self.auxiliary: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stepped: set[int] = set()  # the optimizers that have stepped since the step began
         self.scaler: GradScaler | None = None
         self.given_scale = self.ended_at = 0.0
         self.has_other_scaler = self.has_master_weights = self._has_scaled_loss = False
@@ -233,6 +237,18 @@ class Updates:
         followed = itertools.chain(self.optimizers, *map(inner_optimizers, self.optimizers))
         return any(optimizer is other for other in followed)
 
+    def adopt(self, optimizer: Any) -> None:
+        """Note an optimizer that the step's gradients feed, and that nobody has handed over."""
+        is_trained_by = self._weights.is_trained_by
+        if not is_trained_by(optimizer) and any(map(is_trained_by, self.optimizers)):
+            self.auxiliary.add(optimizer)
+        else:
+            self.follow(optimizer)
+
+    @property
+    def have_all_stepped(self) -> bool:
+        return len(self._stepped) >= len(self.optimizers)
+
     def follow(self, optimizer: Any) -> None:
         """Check this optimizer's updates from now on, and save its state with a checkpoint."""
         if not hasattr(optimizer, 'step') or any(optimizer is known for known in self.optimizers):
@@ -245,6 +261,7 @@ class Updates:
         self.has_master_weights = 2 * min(len(held - trained), len(trained - held)) > len(trained)
 
     def begin_step(self) -> None:
+        self._stepped.clear()
         if self.has_master_weights:  # the loop has copied them by now
             self.marks.note()
         if self._maybe_replaced:
@@ -263,8 +280,9 @@ class Updates:
                 each for each in (ref() for ref in references) if each is not None
             ]
 
-    def finish(self, was_whole: bool) -> None:
+    def finish(self, optimizer: object, was_whole: bool) -> None:
         """Note the end of an update. The caller holds the lock."""
+        self._stepped.add(id(optimizer))
         self.marks.note()
         accelerator = self._weights.accelerator
         self.stream = accelerator.stream()

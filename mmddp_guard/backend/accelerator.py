@@ -7,6 +7,8 @@ import functools
 import importlib
 import os
 import platform
+import threading
+import time
 from typing import Any, Iterator
 
 import torch
@@ -15,6 +17,7 @@ from torch import Tensor
 
 Stream = torch.cuda.Stream
 StreamEvent = torch.cuda.Event
+CudaGraph = getattr(torch.cuda, 'CUDAGraph', None)  # from torch 1.10
 TORCH_VERSION = tuple(map(int, torch.__version__.split('.')[:2]))
 _POOLED_STREAMS = 32
 
@@ -67,6 +70,17 @@ class Accelerator:
     def set_random_state(self, state: Tensor) -> None:
         pass
 
+    def prepare_for_questions(self) -> None:
+        """Prepare ``seconds_locked``, on the training thread."""
+
+    def seconds_locked(self, patience: float) -> float:
+        """Return how long the device has refused calls, or 0 if it takes one within ``patience``.
+
+        A driver holds a lock during a copy to pageable memory and during a kernel's first launch,
+        which both wait for the GPU. Another thread's query would then block, and keep the GIL.
+        """
+        return 0
+
     def has_broken_context(self) -> bool:
         """Return whether a kernel has failed, after which every call does.
 
@@ -76,6 +90,9 @@ class Accelerator:
 
 
 class Cuda(Accelerator):
+    _earlier_event: StreamEvent | None = None
+    _trial: tuple[threading.Thread, float] | None = None  # with its start
+
     def name(self) -> str:
         return torch.cuda.get_device_name(self.device)
 
@@ -121,10 +138,30 @@ class Cuda(Accelerator):
         return on_host, done
 
     def random_state(self) -> Tensor | None:
-        return None if is_capturing() else torch.cuda.get_rng_state(self.device)
+        return torch.cuda.get_rng_state(self.device)
 
     def set_random_state(self, state: Tensor) -> None:
         torch.cuda.set_rng_state(state, self.device)
+
+    def prepare_for_questions(self) -> None:
+        if self._earlier_event is None:
+            self._earlier_event = self.record_event()
+
+    def seconds_locked(self, patience: float) -> float:
+        trial = self._trial
+        if trial is None or not trial[0].is_alive():
+            thread = threading.Thread(target=self._try_a_call, name='mmddp_guard CUDA', daemon=True)
+            thread.start()
+            trial = self._trial = thread, time.monotonic()
+        thread, started = trial
+        thread.join(patience)
+        return time.monotonic() - started if thread.is_alive() else 0
+
+    def _try_a_call(self) -> None:
+        with contextlib.suppress(RuntimeError):  # a broken context answers too
+            self.set_device()
+            if self._earlier_event is not None:
+                self._earlier_event.synchronize()  # unlike a query, this releases the GIL
 
     def has_broken_context(self) -> bool:
         try:
@@ -166,15 +203,6 @@ def autocast(device: torch.device, dtype: str) -> Any:
     if TORCH_VERSION < (1, 10):
         return torch.cuda.amp.autocast()
     return torch.autocast(device.type, vars(torch)[dtype])
-
-
-def is_capturing() -> bool:
-    """Return whether a CUDA graph is being captured.
-
-    Meanwhile nothing may wait for the device, or ask about it.
-    """
-    ask = getattr(torch.cuda, 'is_current_stream_capturing', bool)
-    return torch.cuda.is_initialized() and ask()
 
 
 def device_facts() -> Iterator[tuple[str, str]]:
@@ -235,7 +263,18 @@ def may_have_aborted_collectives() -> bool:
     return bool(watchdog_error()) or (is_untold and outlives_abort)
 
 
-def _watched_backends() -> list[object]:
+def can_abort_collectives() -> bool:
+    """Return whether NCCL can be aborted without its watchdog ending the process."""
+    return TORCH_VERSION >= (2, 7) and not may_have_aborted_collectives()
+
+
+def abort_collectives() -> None:
+    """Begin to abort every NCCL group. The GPU then runs what was queued, on any data."""
+    for backend in _watched_backends():  # an abort may wait for another group's collective
+        threading.Thread(target=backend.abort, name='mmddp_guard abort', daemon=True).start()
+
+
+def _watched_backends() -> list[Any]:
     groups = list(dist.distributed_c10d._pg_map) if dist.is_available() else []
     return [backend for group in groups for backend in backends_of(group) if has_watchdog(backend)]
 

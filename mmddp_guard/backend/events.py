@@ -21,7 +21,7 @@ import torch.utils.data
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mmddp_guard.backend import autograd, fsdp, groups
+from mmddp_guard.backend import accelerator, autograd, fsdp, groups
 from mmddp_guard.backend.ddp import never_compiled
 from mmddp_guard.patching import Original, Patches
 
@@ -41,15 +41,31 @@ class Order(enum.IntEnum):
     SIMULATION = 4  # stands in for GPUs in CPU mode, or for the other ranks in `check`
 
 
+class GraphCapture:
+    """While a CUDA graph is being captured, every call goes straight to torch.
+
+    A copy to the host or a question to the device would spoil the capture, and no Python runs
+    when the graph is replayed.
+    """
+
+    is_on = has_training = False
+
+
 class Event(Generic[_Call, _Result]):
     """Stands for a call that subscribers can watch, change or replace.
 
     A handler gets ``(proceed, call)``. ``proceed(call)`` runs the later handlers, and then torch.
+
+    Args:
+        is_training: A CUDA graph that has such a call is reported as not guarded.
     """
 
     def __init__(
-        self, patch: Callable[[Patches, Event[_Call, _Result]], None] | None = None
+        self,
+        patch: Callable[[Patches, Event[_Call, _Result]], None] | None = None,
+        is_training: bool = False,
     ) -> None:
+        self.is_training = is_training
         self._patch, self._patches = patch, Patches()
         self._subscribers: list[tuple[Order, Callable[..., _Result]]] = []
         self._last_first: tuple[Callable[..., _Result], ...] = ()
@@ -79,6 +95,9 @@ class Event(Generic[_Call, _Result]):
         self.subscribe(patches, order, handler)
 
     def emit(self, call: _Call, proceed: Callable[[_Call], _Result]) -> _Result:
+        if GraphCapture.is_on:
+            GraphCapture.has_training = GraphCapture.has_training or self.is_training
+            return proceed(call)
         return self.chain(proceed)(call)
 
     def chain(self, proceed: Callable[[_Call], _Result]) -> Callable[[_Call], _Result]:
@@ -129,6 +148,8 @@ def _emitter(event: Event[TorchCall, object], name: str) -> Callable[..., object
 
     def emit(*given: Any, **kwargs: object) -> object:  # any keyword may be the caller's
         original = given[0]
+        if GraphCapture.is_on:
+            return original(*given[1:], **kwargs)
         run = chains.get(id(original))
         if run is None:
             run = chains[id(original)] = event.chain(lambda call: original(*call[1], **call[2]))
@@ -245,6 +266,24 @@ def _patch_shutdown(patches: Patches, event: Event[None, object]) -> None:
             patches.wrap(owner, name, shut_down)
 
 
+def _patch_graph_capture(patches: Patches, event: Event[None, object]) -> None:
+    def begin(original: Original, *args: object, **kwargs: object) -> None:
+        original(*args, **kwargs)
+        GraphCapture.is_on, GraphCapture.has_training = True, False
+
+    def end(original: Original, *args: object, **kwargs: object) -> None:
+        try:
+            original(*args, **kwargs)
+        finally:
+            GraphCapture.is_on = False
+        if GraphCapture.has_training:
+            event.emit(None, lambda _: None)
+
+    if accelerator.CudaGraph is not None:
+        patches.wrap(accelerator.CudaGraph, 'capture_begin', begin)
+        patches.wrap(accelerator.CudaGraph, 'capture_end', end)
+
+
 def _scaler_methods() -> Iterable[tuple[object, str]]:
     names = {'scale', 'unscale_', 'step', 'update'}
     return [(kind, n) for kind in autograd.scaler_types() for n in names.intersection(vars(kind))]
@@ -311,7 +350,7 @@ class TorchEvents:
     fsdp_unshard = Seam(lambda: [(_fsdp_unit(), 'unshard')], _NO_REPAIR)
 
     # Backward. torch.autograd.grad fills no .grad, and goes past.
-    backward: Event[Backward, None] = Event(_patch_engine)
+    backward: Event[Backward, None] = Event(_patch_engine, is_training=True)
     grad_access: Event[Tensor, object] = Event(_patch_grad)  # Python reads or sets a .grad
     fsdp_reduce = Seam(lambda: [(_fsdp_unit(), 'post_backward')], _NO_REPAIR)
 
@@ -321,6 +360,7 @@ class TorchEvents:
         lambda: [(autograd.scaler_types()[0], '_unscale_grads_')],
         'a scaled step without any loss fails',
     )
+    training_captured: Event[None, object] = Event(_patch_graph_capture)  # in a CUDA graph
     save = Seam(lambda: [(torch, 'save')])
 
     # The end. At the shutdown of all groups NCCL waits for the peers, though not in old torch.

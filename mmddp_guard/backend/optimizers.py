@@ -40,7 +40,7 @@ class OptimizerSteps(Event[TorchCall, object]):
     """The event of ``optimizer.step``. It keeps no optimizer alive."""
 
     def __init__(self) -> None:
-        super().__init__(lambda patches, _: self._install(patches))
+        super().__init__(lambda patches, _: self._install(patches), is_training=True)
         self._classes: set[type] = set()
         self._methods: weakref.WeakSet[object] = weakref.WeakSet()
 

@@ -35,11 +35,16 @@ def has_own_data(tensor: Any) -> bool:
     )
 
 
-def _finite_witness(batch: Sequence[Tensor]) -> Tensor:
+def _finite_witness(batch: Sequence[Tensor], may_rewrite: bool) -> Tensor:
     """Return a scalar that is finite only if all these tensors of one device and dtype are."""
     on_device, is_wide = is_on_device(batch[0]), batch[0].element_size() >= 4
     if on_device and TORCH_VERSION >= (2, 3):  # one kernel
         return torch.stack(torch._foreach_norm(list(batch), math.inf)).max()
+    if on_device and may_rewrite and batch[0].dtype != torch.bfloat16 and TORCH_VERSION >= (1, 8):
+        # Older torch has only GradScaler's check in one kernel. It multiplies each value by 1.
+        found = torch.zeros(1, dtype=torch.float32, device=batch[0].device)
+        torch._amp_foreach_non_finite_check_and_unscale_(list(batch), found, torch.ones_like(found))
+        return found[0].neg_().log1p_()  # 0, or -inf
     if not on_device and is_wide and hasattr(torch, '_foreach_norm'):
         largest = torch.stack(torch._foreach_norm(list(batch))).max()
         if largest < math.inf:  # the quickest way on the CPU, but a norm can overflow
@@ -130,7 +135,10 @@ Named = Iterable['tuple[str, Tensor]']
 
 
 def _floats(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    """Return the values that can be NaN as dense, real tensors without a graph."""
+    """Return the values that can be NaN as dense, real tensors without a graph.
+
+    None is empty, as torch 1.13's kernels for many tensors skip some if the last one is.
+    """
     dense = (t.coalesce().values() if t.is_sparse else t for t in tensors if t is not None)
     detached = (t.detach() if t.requires_grad else t for t in dense if t.numel())
     real = (_as_real(t) if t.is_complex() else t for t in detached)
@@ -159,15 +167,19 @@ def _are_alike(tensors: list[Tensor]) -> bool:
 _kind_of = operator.attrgetter('device', 'dtype', 'layout', 'requires_grad')
 
 
-def finite_witnesses(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    """Return a few scalars that are finite only if all tensors are. It does not wait for a GPU."""
+def finite_witnesses(tensors: Iterable[Tensor | None], may_rewrite: bool = False) -> list[Tensor]:
+    """Return a few scalars that are finite only if all tensors are. It does not wait for a GPU.
+
+    Args:
+        may_rewrite: Nothing else uses the tensors just now, so their values may be written back.
+    """
     given: list[Any] = list(tensors)
     if _are_alike(given):  # as gradients usually are, on every step
-        return [_finite_witness(given)]
+        return [_finite_witness(given, may_rewrite)]
     batches: dict[object, list[Tensor]] = {}
     for tensor in _floats(given):
         batches.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    return [_finite_witness(batch) for batch in batches.values()]
+    return [_finite_witness(batch, may_rewrite) for batch in batches.values()]
 
 
 def are_finite(tensors: Iterable[Tensor | None]) -> bool:

@@ -17,6 +17,7 @@ from mmddp_guard import backend
 from mmddp_guard.backend import tensors
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.checkpoint import shards
+from mmddp_guard.checkpoint.abort import CollectiveAborter
 from mmddp_guard.checkpoint.capture import Capturer
 from mmddp_guard.checkpoint.format import CheckpointFormat
 from mmddp_guard.comm.connection import Endpoint
@@ -35,6 +36,9 @@ from mmddp_guard.step.sync.base import SyncContext
 _UPDATE_SECONDS = 2.0
 _GPU_SECONDS = 3.0  # for a GPU that is only slow
 _STUCK_SECONDS = 0.5
+_LOCK_SECONDS = 1.0
+_NO_STEP = 'no step had been completed'
+_LOCKED = 'a CUDA call waits for the stuck GPU, and the driver lets no other thread read from it'
 _REPLACED = 'the weights have been replaced since the last update, as by an EMA'
 
 
@@ -50,11 +54,12 @@ class EmergencySaver(Listener):
         buffers: BufferCopier,
         checkpoint_format: CheckpointFormat,
         capturer: Capturer,
+        aborter: CollectiveAborter,
         address: str,
     ) -> None:
         self._context, self._weights, self._updates = context, context.weights, context.updates
         self._progress, self._buffers = context.progress, buffers
-        self._format, self._capturer = checkpoint_format, capturer
+        self._format, self._capturer, self._aborter = checkpoint_format, capturer, aborter
         self._work_dir, self._logger, self._address = setup.work_dir, setup.logger, address
         self._first_rank = backend.ranks_and_own_rank(backend.group_of(self._weights.ddp))[0][0]
         self._compared_at: int | None = None
@@ -85,6 +90,8 @@ class EmergencySaver(Listener):
 
     def answer(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved:
         """Answer the monitor, which asks all ranks what they could save, and then picks one."""
+        if not self._takes_calls():
+            return self._refuse(request)
         self._weights.accelerator.set_device()
         if isinstance(request, m.SaveRequest):
             owners = {rank: Endpoint(*fields) for rank, fields in request.shards.items()}
@@ -92,6 +99,29 @@ class EmergencySaver(Listener):
         offer = self._offer(request.kind)
         replay = self._capturer.write_unless_updated(request)
         return m.Offered(offer and offer._replace(replay=replay))
+
+    def _takes_calls(self) -> bool:
+        """Return whether the GPU can be read, after aborting a stuck collective if that is safe."""
+        if not self._weights.accelerator.seconds_locked(_LOCK_SECONDS):
+            return True
+        if self._work_dir is None or not self._updates.lock.acquire(timeout=_UPDATE_SECONDS):
+            return False
+        self._frozen.callback(self._updates.lock.release)
+        return self._updates.is_whole and self._aborter.abort()
+
+    def _refuse(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved:
+        if isinstance(request, m.SaveRequest):
+            return m.Saved(SaveResult(obstacle=_LOCKED))
+        if self._work_dir is None:
+            return m.Offered(None)
+        obstacle = _LOCKED if self._progress.update.total else _NO_STEP
+        return m.Offered(self._empty_offer(False)._replace(obstacle=obstacle))
+
+    def _empty_offer(self, has_drifted: bool) -> SaveOffer:
+        try:
+            return SaveOffer(0, 0, '', *self._format.last_good(has_drifted))
+        except Exception:  # it must not cost the save
+            return SaveOffer()
 
     def _on_local_verdict(self, local: LocalVerdict) -> None:
         """Save in a process without a monitor, which may catch the error and go on."""
@@ -115,10 +145,7 @@ class EmergencySaver(Listener):
         if self._work_dir is None:
             return None
         has_drifted = kind == 'drift' and not self._context.stopper.is_before_drift
-        try:
-            offer = SaveOffer(0, 0, '', *self._format.last_good(has_drifted))
-        except Exception:  # it must not cost the save
-            offer = SaveOffer()
+        offer = self._empty_offer(has_drifted)
         if self._weights.accelerator.has_broken_context():
             return offer._replace(obstacle='the CUDA context is broken')
         if has_drifted:
@@ -155,13 +182,14 @@ class EmergencySaver(Listener):
         sharded = sum(hasattr(each, 'consolidate_state_dict') for each in updates.optimizers)
         if self._weights.is_sharded or sharded > len(self._zeros):
             return 'no rank has the whole model and optimizer'
-        more_may_follow = updates.has_master_weights or (
-            len(updates.optimizers) > 1 and step.is_open
+        is_one_of_several = len(updates.optimizers) > 1 and (
+            step.is_open or not updates.have_all_stepped
         )
+        more_may_follow = updates.has_master_weights or is_one_of_several
         if not updates.is_whole or (step.has_updated and more_may_follow):
             return 'an update was under way'
         if not update.total:
-            return 'no step had been completed'
+            return _NO_STEP
         if updates.marks.versions_differ():
             return _REPLACED
         if self._buffers.snapshot is None and step.run:
@@ -179,7 +207,7 @@ class EmergencySaver(Listener):
             if time.monotonic() > updates.ended_at + _GPU_SECONDS:
                 return 'the GPU has not finished the last update'
             time.sleep(0.01)
-        if backend.may_have_aborted_collectives():
+        if not self._aborter.has_aborted and backend.may_have_aborted_collectives():
             # An abort lets the GPU go on with wrong gradients. One that stays stuck has had none.
             self._must_stay_pending = self._weights.accelerator.record_event(updates.stream)
             time.sleep(_STUCK_SECONDS)

@@ -21,7 +21,7 @@ def parser() -> argparse.ArgumentParser:
 
     commands.add_parser('run', help=guarded.SUMMARY)
 
-    summary = 'train a small detector on two CPU ranks, without the guard and with it'
+    summary = 'train a small detector on two GPUs or CPU ranks, without the guard and with it'
     command = commands.add_parser('demo', help=summary, description=summary)
     command.set_defaults(run=lambda _: demo.run())
 

@@ -6,6 +6,7 @@ It serves a rollback, the emergency checkpoint, and statistics that a NaN has sp
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Iterator, NamedTuple
 
 import torch
@@ -66,7 +67,9 @@ class Snapshot(NamedTuple):
         return found
 
     def restore(self) -> None:
-        """Put all buffers back."""
+        """Put all buffers back, except for any edit of one that is only held."""
+        for slot in self.held:
+            slot.table[slot.name] = slot.tensor
         for slot, earlier in self._copies(self.flat):
             _put_back(slot, earlier)
 
@@ -98,15 +101,15 @@ class BufferCopier:
     """While the buffers stay where they are, a snapshot takes one kernel for each dtype.
 
     Args:
-        copies_all: Large buffers are copied too, before they are seen to change.
+        may_drop: A buffer that changes is copied whatever its size, as a drop must put it back.
 
     Attributes:
         snapshot: The latest one. It is None before the first step, and after a bug in copying.
     """
 
-    def __init__(self, model: nn.Module, copies_all: bool) -> None:
+    def __init__(self, model: nn.Module, may_drop: bool) -> None:
         self.snapshot: Snapshot | None = None
-        self._model, self._copies_all = model, copies_all
+        self._model, self._largest = model, math.inf if may_drop else _LARGEST
         self._tables: list[tuple[nn.Module, dict[str, Tensor]]] = []
         self._further: list[tuple[nn.Module, dict[str, Tensor]]] = []
         self._layout = Snapshot([], [], [], [], None, 0)
@@ -118,7 +121,24 @@ class BufferCopier:
 
     def add(self, name: str, parameter: Tensor) -> None:
         """Treat this parameter as a buffer from now on."""
-        self._further.append((nn.Module(), {name: parameter}))
+        holder = nn.Module()
+        self._further.append((holder, {name: parameter}))
+        self._changing.add((holder, name))
+
+    def uncopied(self) -> dict[tuple[nn.Module, str], Tensor]:
+        """Return the large buffers that have not been seen to change."""
+        return {
+            (module, name): tensor
+            for module in self._model.modules()
+            for name, tensor in backend.buffer_table(module).items()
+            if backend.has_own_data(tensor) and tensor.numel() > _SMALL
+            if (module, name) not in self._changing
+        }
+
+    def note_changing(self, module: nn.Module, name: str) -> None:
+        """Copy this buffer from now on."""
+        self._changing.add((module, name))
+        self._places = []
 
     @failsafe('a step cannot be dropped, and there will be no emergency checkpoint')
     def take(self, updates: int) -> None:
@@ -159,8 +179,8 @@ class BufferCopier:
                 if not backend.has_own_data(tensor):
                     continue
                 slot = _Slot(module, table, name, tensor, tensor.shape)
-                largest = _LARGEST if (module, name) in self._changing else _SMALL
-                if self._copies_all or tensor.numel() <= largest:
+                largest = self._largest if (module, name) in self._changing else _SMALL
+                if tensor.numel() <= largest:
                     copied.setdefault((tensor.device, tensor.dtype), []).append(slot)
                 else:
                     held.append(slot)

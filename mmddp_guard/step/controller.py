@@ -15,8 +15,9 @@ A step is seven events. Torch's calls, ``Guard`` and ``UpdateGate`` trigger them
 7. ``step`` ends. A drop arrives here as ``StepDropped``, so all ranks skip the same lines.
 
 With ``on_bad_step='skip'`` the ranks also ``agree`` after backward, so that a bad step is dropped
-before its gradients are clipped or its losses logged. Checks and saving only listen. Nothing here
-uses a process group.
+before its gradients are clipped or its losses logged. They also exchange reports there if the guard
+may never see the update, as in a loop without an optimizer. Checks and saving only listen.
+Nothing here uses a process group.
 """
 
 from __future__ import annotations
@@ -233,7 +234,7 @@ class StepController:
                 self._carry_out(self._decide(self._reports.after_reduction()))
             self.amend(phase=StepPhase.AGREED)
             if step.in_dropped_window and step.ends_window:
-                self.before_update()  # ahead of the clipping, whose norm the hosts log
+                self.before_update()  # which refuses it now, before hosts clip and log the norm
         self._emit(Listener.after_reduction, self.record)
 
     # 5: commit, drop or stop.
@@ -265,6 +266,7 @@ class StepController:
         self._context.collectives.check_since_reduction()
         if self._dropper.close_window(self.record) and not self.record.was_rolled_back:
             self._debug('update')
+            self.amend(in_dropped_window=False)  # the step may have held a whole window
             self._emit(Listener.before_update, self.record)
         else:
             self._debug('no update: a step of this window was dropped')
@@ -278,10 +280,8 @@ class StepController:
 
     @_unless_disabled
     def _may_apply(self, gradients: Gradients, optimizer: object) -> None:
-        obstacle, digest = (
-            self._dropper.obstacle(self.record, self.sync),
-            self._parts.listeners.digest,
-        )
+        obstacle = self._dropper.obstacle(self.record, self.sync)
+        digest = self._parts.listeners.digest
         reports = self._reports.before_update(gradients, optimizer, obstacle, digest)
         decision = self._decide(reports)
         if decision.action is Action.DROP:
@@ -291,7 +291,8 @@ class StepController:
         self._carry_out(decision)
         if len({report.digest for report in reports.values()}) > 1:
             self._emit(Listener.on_unequal_digests, self.record, self._reports.round_number)
-        self.amend(phase=StepPhase.UPDATING)
+        if self._context.updates.includes(optimizer):  # an auxiliary one leaves the model as it is
+            self.amend(phase=StepPhase.UPDATING)
 
     def _decide(self, reports: Reports) -> Decision:
         weights, updates = self._context.weights, self._context.updates
@@ -359,7 +360,7 @@ class StepController:
         """Refuse every optimizer until the next step. Where the host can, leave the step too."""
         self._note_drop(StepPhase.UPDATE_SKIPPED, causes, None)
         if self.record.is_open and self._parts.marks_steps and not self.record.obstacle_to_drop:
-            raise StepDropped
+            raise StepDropped  # without causes, as the drop has been carried out
 
     def _note_drop(
         self, phase: StepPhase, causes: Mapping[int, Cause], error: BaseException | None
@@ -388,12 +389,12 @@ class StepController:
             self.amend(phase=phase)
 
     def _call_sync(self, event: Callable[[GradientSync], _T]) -> _T:
-        """Pass an event to the ``GradientSync``. After a bug, its disabled form finishes it."""
+        """Pass an event to the ``GradientSync``. After a bug, a disabled one takes its place."""
         try:
             return event(self.sync)
         except POSSIBLE_BUGS as error:
             self._bugs.handle(error)
-        return event(self.sync)
+        return event(self.sync)  # DDP's reduction must still finish
 
     def _disable(self) -> None:
         self.sync = self.sync.disabled()

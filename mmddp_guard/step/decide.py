@@ -1,6 +1,7 @@
 """The commit rule: from what the ranks report, whether a step is committed, dropped or stopped.
 
-It is a pure function, and all ranks call it with the same reports. So they all decide alike.
+It is a pure function. Ranks that have all reports decide alike. A rank has only its own if all are
+equal and healthy, or if the others send none in time, as when it alone steps an optimizer.
 """
 
 from __future__ import annotations
@@ -155,17 +156,20 @@ def _is_harmful(reports: Mapping[int, Report], policy: Policy) -> bool:
 
 
 def _has_harmful_backward(report: Report, policy: Policy) -> bool:
+    """Return whether a backward was bad, although the gradients look finite or are unchecked."""
     recent = report.recent_bad
     if policy.on_bad_step == 'skip':
-        # An earlier NaN that has left finite gradients was cleared by the loop itself.
-        is_cleared = recent is None and report.gradients is Gradients.FINITE
-        return report.first_bad is not None and not is_cleared
-    if recent is None or recent.cause.kind != drops.LOSS or report.is_scaled:
+        was_cleared_by_the_loop = recent is None and report.gradients is Gradients.FINITE
+        return report.first_bad is not None and not was_cleared_by_the_loop
+
+    has_nan_loss = recent is not None and recent.cause.kind == drops.LOSS
+    if recent is None or not has_nan_loss or report.is_scaled:
         return False
     if report.gradients is Gradients.UNCHECKED:
-        return not policy.sees_updates
-    # The gradients are finite now. If they were not after backward, the loop has mended them.
-    return not recent.is_in_gradients
+        return not policy.sees_updates  # otherwise the check before the update will decide
+    # A loop that has mended NaN gradients knows of the NaN. One that never had any does not.
+    was_mended_by_the_loop = recent.is_in_gradients
+    return not was_mended_by_the_loop
 
 
 def _blame(

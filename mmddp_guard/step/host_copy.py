@@ -14,16 +14,14 @@ from mmddp_guard import backend
 from mmddp_guard.loss_values import Value
 
 _T = TypeVar('_T')
+_CLOSE_SECONDS = 1.0
 
 
 class PendingValues:
     """A tensor on its way to the host. Reading it waits for no kernel that was queued later."""
 
     def __init__(self, values: Tensor) -> None:
-        self._accelerator, self._thread = (
-            backend.accelerator_of(values.device),
-            threading.get_ident(),
-        )
+        self._accelerator = backend.accelerator_of(values.device)
         self._on_host, self._done = self._accelerator.copy_to_host(values.detach())
 
     @property
@@ -35,11 +33,14 @@ class PendingValues:
         return self._done is None or bool(self._done.query())
 
     def read(self) -> Tensor:
+        if self._done is not None and not self._done.query():
+            self._done.synchronize()
+        return self._on_host
+
+    def read_on_other_thread(self) -> Tensor:
         if self._done is not None:
-            if threading.get_ident() != self._thread:
-                self._accelerator.set_device()
-            if not self._done.query():
-                self._done.synchronize()
+            self._accelerator.set_device()
+            self._done.synchronize()  # a query would keep the GIL while the driver is locked
         return self._on_host
 
     def __float__(self) -> float:
@@ -51,6 +52,7 @@ class HostCopier:
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
+        self._thread: threading.Thread | None = None
 
     def read(self, values: Sequence[Value], then: Callable[[list[float]], _T]) -> Future[_T]:
         """Call ``then`` with the values as floats, in the order of the calls of this."""
@@ -69,7 +71,7 @@ class HostCopier:
         def finish() -> None:
             try:
                 for indices, copy in zip(places, copies):
-                    for index, number in zip(indices, copy.read().tolist()):
+                    for index, number in zip(indices, copy.read_on_other_thread().tolist()):
                         floats[index] = number
                 result.set_result(then(floats))
             except Exception as error:
@@ -82,17 +84,20 @@ class HostCopier:
         return result
 
     def close(self) -> None:
-        if self._jobs is not None:
+        if self._jobs is not None and self._thread is not None:
             self._jobs.put(None)
-            self._jobs = None
+            # A thread that is still inside torch when Python shuts down aborts the process.
+            self._thread.join(_CLOSE_SECONDS)
+            self._jobs = self._thread = None
 
     def _submit(self, job: Callable[[], None]) -> None:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             # Not an executor: its threads are joined at exit, and a stuck GPU never lets go.
-            threading.Thread(
+            self._thread = threading.Thread(
                 target=_work, args=(self._jobs,), name='mmddp_guard losses', daemon=True
-            ).start()
+            )
+            self._thread.start()
         self._jobs.put(job)
 
 

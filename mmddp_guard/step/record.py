@@ -17,8 +17,9 @@ class StepPhase(enum.Enum):
     AGREED = enum.auto()  # all ranks have come this far, and none waits for another any more
     UPDATING = enum.auto()
     UPDATED = enum.auto()
-    DROPPED = enum.auto()  # rolled back; an optimizer that still steps is refused
-    UPDATE_SKIPPED = enum.auto()  # the update of a dropped accumulation window has been refused
+    # Both are rolled back, and any optimizer is refused until the next step.
+    DROPPED = enum.auto()  # before any update was asked for; the accumulation window may go on
+    UPDATE_SKIPPED = enum.auto()  # at the update, so the accumulation window has ended too
 
 
 class StepRecord(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Sequence
 from torch import nn
 
 from mmddp_guard import backend
-from mmddp_guard.backend import RepairOff
+from mmddp_guard.backend import RepairOff, heartbeat
 from mmddp_guard.backend.events import TorchEvents
 from mmddp_guard.diagnosis import repairs as wording
 from mmddp_guard.diagnosis.repairs import Kind, Repair
@@ -118,6 +118,14 @@ class Reporter:
         self.warn(text)
 
     def announce_timeout(self) -> None:
+        if heartbeat.may_end_a_wait(self._group):
+            self.warn(
+                "mmddp_guard: torch's heartbeat monitor may end a wait after 8 minutes, even for a "
+                'rank that is still working. If one rank evaluates or saves for longer, set '
+                f'{heartbeat.VARIABLE}={heartbeat.EXTENDED_SECONDS}, or start the job with '
+                '`mmddp-guard run`.',
+                topic='heartbeat',
+            )
         timeout = backend.group_timeout(self._group)
         is_fixed = timeout and timeout.is_default and not backend.is_timeout_extended(self._group)
         if timeout and is_fixed and self._is_new('timeout'):

@@ -9,7 +9,6 @@ from typing import Callable, Mapping, NamedTuple, SupportsFloat
 import torch
 from torch import Tensor
 
-from mmddp_guard import backend
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.comm.timed import TimedExchange
 from mmddp_guard.diagnosis import nonfinite
@@ -84,7 +83,9 @@ class ReportExchange:
         self.round_number = self._reported_round = 0  # of the latest reduction, on every rank
         self._recent_from = 0  # the round in which the backwards of that reduction ran
         self._after_backward = TimedExchange[Report](channel, 'backward report')
+        # Two objects for one topic, as one rank alone may have an auxiliary optimizer.
         self._before_update = TimedExchange[Report](channel, 'report')
+        self._before_auxiliary_update = TimedExchange[Report](channel, 'report')
         self._confirmation = TimedExchange[bool](channel, 'still before the update')
         self._at_end = TimedExchange[Report](channel, 'last report')
 
@@ -102,7 +103,7 @@ class ReportExchange:
         self._reported_round = self.round_number
 
     def note_loss(self, total: Value, parts: Mapping[str, Value], is_part: bool) -> None:
-        if torch.is_grad_enabled() and not backend.is_capturing():
+        if torch.is_grad_enabled():
             parts = {k: v.detach() if isinstance(v, Tensor) else v for k, v in parts.items()}
             pending = PendingValues(total) if isinstance(total, Tensor) else total
             totals = (loss for loss in self._unused_losses if not loss.is_part)
@@ -152,7 +153,10 @@ class ReportExchange:
         report = self._make_report(gradients, id(optimizer), obstacle_to_drop)
         if self._channel.peers:
             report = report._replace(digest=digest())
-        reports = self._exchange(self._before_update, report)
+        if self._updates.includes(optimizer):
+            reports = self._exchange(self._before_update, report)
+        else:
+            reports = self._exchange(self._before_auxiliary_update, report)
         may_drop = any(r.has_nan or r.gradients is not gradients for r in reports.values())
         if may_drop and self._on_bad_step == 'skip':
             # The wait for a report is limited, so a rank may have updated without this one's.

@@ -27,7 +27,6 @@ from mmddp_guard.step.reporting import Reporter
 _Tables = List[Tuple[Dict[str, object], Dict[str, object]]]  # each with a copy of its content
 _UNCHECKED = 'a NaN may reach the weights'
 _IN_BACKWARD = 'mmddp_guard: an optimizer steps inside backward, so a NaN may reach its weights.'
-_IN_A_GRAPH = 'mmddp_guard: an update is captured in a CUDA graph, so a NaN may reach its weights.'
 _gates: weakref.WeakSet[UpdateGate] = weakref.WeakSet()
 
 
@@ -54,14 +53,15 @@ class _Call:
     """One outermost call of ``optimizer.step`` or ``scaler.step``.
 
     Attributes:
+        is_auxiliary: It updates something beside the model, so it is checked but not counted.
         unchecked: The optimizers that may still step in it, and whose gradients are then checked.
         wrapper_state: What the wrappers around those held before the call, such as a count.
         scaled: Under a ``GradScaler``, the check of what has happened since it unscaled.
         writing: Open from the first write to the weights until the call ends.
     """
 
-    def __init__(self, optimizer: object) -> None:
-        self.unchecked = [optimizer]
+    def __init__(self, optimizer: object, is_auxiliary: bool) -> None:
+        self.unchecked, self.is_auxiliary = [optimizer], is_auxiliary
         self.wrapper_state: _Tables = []
         self.scaled: list[PendingValues] | None = None
         self.writing: contextlib.ExitStack | None = None
@@ -109,21 +109,20 @@ class UpdateGate:
         step, updates = self._progress.step, self._updates
         if not (updates.includes(optimizer) or self._is_newly_fed(optimizer)):
             return False
-        if step.phase is StepPhase.BACKWARD or backend.is_capturing():
-            text = _IN_A_GRAPH if backend.is_capturing() else _IN_BACKWARD
-            self._reporter.warn(text, topic=text)
+        if step.phase is StepPhase.BACKWARD:
+            self._reporter.warn(_IN_BACKWARD, topic=_IN_BACKWARD)
             return False
         if not updates.includes(optimizer):
-            updates.follow(optimizer)
+            updates.adopt(optimizer)
         return True
 
     def _is_newly_fed(self, optimizer: Any) -> bool:
         """Master weights are not the model's. They count if its backward was the latest."""
         step = self._progress.step
-        if not step.has_backward or inner_optimizers(optimizer):
+        if inner_optimizers(optimizer):
             return False
         if self._weights.is_trained_by(optimizer):
-            return True
+            return step.has_backward or step.is_open  # a closure's backward is yet to come
         is_anothers = any(
             gate._updates.includes(optimizer) or gate._weights.is_trained_by(optimizer)
             for gate in _gates
@@ -141,20 +140,23 @@ class UpdateGate:
             return proceed(torch_call)
         with self._outermost_call(optimizer):
             if not _has_closure(torch_call):
-                self._require(self._events.before_update())
+                self._require(self._may_begin(optimizer))
             return self._on_step(proceed, torch_call)
         return None
 
     @contextlib.contextmanager
     def _outermost_call(self, optimizer: object) -> Iterator[_Call]:
-        call = self._call = _Call(optimizer)
         updates, was_whole = self._updates, self._updates.is_whole
+        call = self._call = _Call(optimizer, not updates.includes(optimizer))
         try:
             yield call
+            if call.is_auxiliary:
+                return
             self._begin_writing(call)  # a step that wrote nothing, as after an overflow, counts too
-            updates.finish(was_whole)
+            updates.finish(optimizer, was_whole)
             self._count_update()
         except _Refused:
+            self._refuse_for_other_models(optimizer)
             return
         finally:
             self._call = None
@@ -162,8 +164,22 @@ class UpdateGate:
                 call.writing.close()
         self._after_update()
 
+    def _may_begin(self, optimizer: object) -> bool:
+        if self._updates.includes(optimizer):
+            return self._events.before_update()
+        step = self._progress.step
+        ends_dropped_window = step.in_dropped_window and step.phase is StepPhase.AGREED
+        return not (step.was_rolled_back or ends_dropped_window)
+
+    def _refuse_for_other_models(self, optimizer: object) -> None:
+        """Drop the step of each other model that this optimizer trains, whose gate is not asked."""
+        for gate in _gates:
+            is_waiting = gate._call is None and gate._updates.includes(optimizer)
+            if gate is not self and is_waiting and gate._events.before_update():
+                gate._events.may_apply(Gradients.NONFINITE, optimizer)
+
     def _begin_writing(self, call: _Call) -> None:
-        if call.writing is None:
+        if call.writing is None and not call.is_auxiliary:
             call.writing = contextlib.ExitStack()
             call.writing.enter_context(self._updates.lock)
             self._updates.is_whole = False
@@ -235,7 +251,7 @@ class UpdateGate:
         groups = () if is_stock(optimizer) else getattr(optimizer, 'param_groups', ())
         parameters = backend.parameters_in(groups)
         if parameters and step.has_backward and not (step.has_updated or step.was_rolled_back):
-            self._require(self._events.before_update())
+            self._require(self._may_begin(optimizer))
             self._ask(call, optimizer)
         marks, calls = backend.edit_marks(parameters), 0
 
@@ -250,7 +266,7 @@ class UpdateGate:
                 loss = closure(*its_args, **its_kwargs)
             finally:
                 self._call = call
-            self._require(self._events.before_update())
+            self._require(self._may_begin(optimizer))
             calls += 1
             if calls == 1:  # later calls may be a line search, which survives a NaN
                 self._ask(call, optimizer)
@@ -267,9 +283,9 @@ class UpdateGate:
         optimizers = [optimizer]
         if self._events.on_bad_step == 'skip' and not self._progress.step.has_updated:
             # Once the first optimizer has stepped, it is too late to drop the step for another's.
-            optimizers += [None, *self._updates.optimizers]
+            optimizers += [None, *self._updates.optimizers, *self._updates.auxiliary]
         gradients = self._weights.gradients(optimizers)
-        return list(map(PendingValues, backend.finite_witnesses(gradients)))
+        return list(map(PendingValues, backend.finite_witnesses(gradients, may_rewrite=True)))
 
     def _read_gradients(self, call: _Call, optimizer: object) -> Gradients:
         """Wait for the GPU, unless a ``GradScaler`` has just done so."""
@@ -302,7 +318,7 @@ class UpdateGate:
             if self._progress.step.was_rolled_back:
                 return None
         elif self._call is None and self._is_fed(optimizer):  # unscale_
-            if not self._events.before_update():
+            if not self._may_begin(optimizer):
                 return None
             self._unscaled.add(id(optimizer))
         return run()
@@ -314,7 +330,7 @@ class UpdateGate:
         if not self._is_fed(optimizer):
             return run()
         with self._outermost_call(optimizer) as call:
-            self._require(self._events.before_update())
+            self._require(self._may_begin(optimizer))
             return self._scaler_step(call, run, optimizer)
         return None
 

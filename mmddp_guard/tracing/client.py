@@ -19,6 +19,7 @@ from typing import Iterable, NamedTuple, Sequence
 
 from mmddp_guard import backend, children
 from mmddp_guard.backend.accelerator import Accelerator, StreamEvent
+from mmddp_guard.backend.events import GraphCapture
 from mmddp_guard.comm.connection import wait_for
 from mmddp_guard.errors import Protocol, failsafe
 from mmddp_guard.monitor import messages as m
@@ -225,6 +226,10 @@ class Probe:
         self._marks, self._call = None, (None, 0)
 
     def answer(self, request: m.ProbeRequest, severed: Iterable[int]) -> m.ProbeReply:
+        device = self._recorder.accelerator
+        if device is not None:  # first, as this thread may come to free a frame's tensors
+            with contextlib.suppress(RuntimeError):
+                device.set_device()
         frames = sys._current_frames()
         frame = frames.pop(self._recorder.training_thread, None)
         others = [list(outwards(other)) for other in frames.values()]
@@ -239,8 +244,7 @@ class Probe:
             self._seconds_in_one_call(frame),
             any(_RECEIVING.search(linecache.getline(*at[:2])) for at in stack[:1]),
         )
-        device = self._recorder.accelerator
-        if device is not None and self._recorder.active:
+        if device is not None and self._recorder.active and not GraphCapture.is_on:
             with contextlib.suppress(RuntimeError):  # a broken context fails in the rank itself
                 reply = reply._replace(nccl_error=backend.watchdog_error())
                 if request.device:
@@ -253,7 +257,12 @@ class Probe:
         See ``DEVICE_PROBE``.
         """
         recorder, marks = self._recorder, self._marks
-        device.set_device()
+        locked = device.seconds_locked(_SETTLE_SECONDS)
+        if locked:  # the training thread waits for the GPU, so that has work
+            had_ended = (
+                marks and marks[0].progress == recorder.journal.progress and not marks[0].events
+            )
+            return m.DeviceState(-1 if had_ended else locked, locked, worked=False)
         if marks is None or marks[0].progress != recorder.journal.progress:
             first = latest = self._record_marks(device, False)
         else:

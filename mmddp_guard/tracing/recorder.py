@@ -301,7 +301,7 @@ class Recorder:
 
     @failsafe('a busy GPU may be taken for a stuck one')
     def _mark_end(self, ends: dict[object, StreamEvent | None]) -> None:
-        if self.accelerator is not None and not backend.is_capturing():
+        if self.accelerator is not None:
             ends[self.accelerator.stream_id()] = self.accelerator.record_event()
 
     def _note_stream(self) -> None:

@@ -11,6 +11,7 @@ from typing import Callable, Sequence, TypeVar
 import torch.distributed as dist
 
 from mmddp_guard import backend
+from mmddp_guard.backend import heartbeat
 from mmddp_guard.backend.events import NewGroup, Order, TorchEvents
 from mmddp_guard.comm.rendezvous import Store, link_at_start_up
 from mmddp_guard.options import Options
@@ -33,6 +34,7 @@ def begin() -> None:
     if _patches.are_applied:
         return
     TorchEvents.new_group.subscribe(_patches, Order.TRACER, _on_new_group)
+    TorchEvents.new_group.subscribe(_patches, Order.TRACER, heartbeat.extend)
     # Either means that training has started unguarded.
     TorchEvents.prepare_for_backward.listen(_patches, Order.TRACER, lambda _: end())
     TorchEvents.backward.listen(_patches, Order.TRACER, lambda _: end())

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from mmddp_guard import backend
+from mmddp_guard.backend import heartbeat
 from mmddp_guard.backend.events import Order, TorchEvents
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.comm.rendezvous import MonitorLink
@@ -59,6 +60,7 @@ class RankTracer:
         log_files: The host's, to which warnings and the verdict are added.
 
     Attributes:
+        is_kept: It stays when its last guard leaves, for the next one.
         has_lockstep: One of the guards compares each collective. A second need not.
     """
 
@@ -71,6 +73,7 @@ class RankTracer:
         log_files: Sequence[str] = (),
     ) -> None:
         self.job, self.run, self.has_lockstep = job, link.coordinator.run, False
+        self.is_kept = False
         self._guards: list[StepTracer] = []
         self._channels: dict[StepTracer, Channel] = {}
         self._savers: list[Saver] = []
@@ -115,13 +118,29 @@ class RankTracer:
         if not job.starting:
             self.backward.install(self._patches)
             self._exits.install(self._patches)
+            TorchEvents.new_group.subscribe(self._patches, Order.TRACER, heartbeat.extend)
             TorchEvents.shutdown.listen(self._patches, Order.TRACER, lambda _: self.close())
 
     @staticmethod
     def in_use() -> RankTracer | None:
-        return next((tracer for tracer in _tracers if tracer._guards), None)
+        return next((tracer for tracer in _tracers if tracer._guards or tracer.is_kept), None)
+
+    @staticmethod
+    def end_if_unused(at_exit: bool) -> None:
+        """End a tracer that was kept for a guard that has not come."""
+        tracer = RankTracer.in_use()
+        if tracer is not None and not tracer._guards:
+            tracer.is_kept = False
+            tracer._end(at_exit)
+
+    def _end(self, at_exit: bool) -> None:
+        if at_exit:
+            self._exits.at_exit()
+        elif not (self._guards or self.is_kept):
+            self.close()
 
     def attach(self, guard: StepTracer, channel: Channel, saver: Saver) -> None:
+        self.is_kept = False
         self._guards.append(guard)
         self._channels[guard] = channel
         self._savers.append(saver)
@@ -134,10 +153,7 @@ class RankTracer:
         self._guards.remove(guard)
         del self._channels[guard]
         try:
-            if at_exit:
-                self._exits.at_exit()
-            elif not self._guards:
-                self.close()
+            self._end(at_exit)
         finally:
             self._savers.remove(saver)
 

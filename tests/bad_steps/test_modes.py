@@ -58,7 +58,7 @@ def test_stop_keeps_the_step_before(mode, tmp_path):
     assert {name: as_text(value) for name, value in saved['model'].items()} == {
         name: text for name, text in expected.items() if name != 'centre'
     }
-    assert isinstance(saved['optimizer'], list) == (mode.optimizer == 'centre first')
+    assert len(saved['optimizer']['state']) == len(saved['optimizer']['param_groups'][0]['params'])
 
 
 def check_that_the_scaler_skips(mode):

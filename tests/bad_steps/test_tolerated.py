@@ -189,13 +189,13 @@ def run_out_of_memory_in(owner, name):
         getattr(owner or backend, name),
     )
 
-    def allocate(*args):
+    def allocate(*args, **kwargs):
         if at(1, 3, job.guard.steps):
             setattr(owner or backend, name, original)
             torch.empty(
                 2**40 if launch.on_gpu() else 2**60, dtype=torch.uint8, device=launch.device()
             )
-        return original(*args)
+        return original(*args, **kwargs)
 
     setattr(owner or backend, name, allocate)
     job.train()

@@ -29,9 +29,9 @@ def reads_in_a_step(hooks):
 @pytest.mark.skipif('mmdet2' not in stack.TOOLBOXES, reason="needs mmdet's own parser")
 def test_fewer_synchronisations_than_stock():
     guarded, stock = (launch.run(2, reads_in_a_step, hooks)[0] for hooks in (job.HOOK, []))
-    # One is the check of the gradients, and two are shortcuts for the CPU alone. The guard also
-    # waits for the copy of all losses, which is no read on this thread.
-    assert (guarded, stock) == (3, len(toy.HEALTHY) + 2)
+    # The check of the gradients is the one wait. The loss and the sum of the last gradient have
+    # reached the host before it, and the fourth read is a shortcut for the CPU alone.
+    assert (guarded, stock) == (4, len(toy.HEALTHY) + 2)
 
 
 def logged_scalars():

@@ -233,19 +233,25 @@ class Raiser:
         raise Preempted
 
 
-@pytest.mark.parametrize('handler', [raise_once, Raiser()], ids=['uninstalls itself', 'object'])
-def test_error_of_a_signal_handler_is_no_bug_of_ours(handler):
+def interrupt_the_guard(handler):
+    """Run in a process of its own, as a test worker may run its tests off the main thread."""
+
     @failsafe('nothing')
     def interrupted():
         os.kill(os.getpid(), signal.SIGUSR1)
         time.sleep(launch.DEADLINE)
 
-    earlier = signal.signal(signal.SIGUSR1, handler)
+    signal.signal(signal.SIGUSR1, handler)
     try:
-        with pytest.raises(Preempted):
-            interrupted()
-    finally:
-        signal.signal(signal.SIGUSR1, earlier)
+        interrupted()
+    except Preempted:
+        return 'raised'
+    return 'swallowed'
+
+
+@pytest.mark.parametrize('handler', [raise_once, Raiser()], ids=['uninstalls itself', 'object'])
+def test_error_of_a_signal_handler_is_no_bug_of_ours(handler):
+    assert launch.run(0, interrupt_the_guard, handler) == ['raised']
 
 
 def train_with_a_broken_monitor(rank):

@@ -26,6 +26,7 @@ from mmddp_guard.hosts import accelerate, configs, detectron2, lightning, ultral
 from mmddp_guard.hosts.script.steps import ScriptHost, Steps, parameters_of
 from mmddp_guard.patching import Original, Patches, when_imported
 from mmddp_guard.tracing import startup
+from mmddp_guard.tracing.tracer import RankTracer
 
 _RUNNERS = re.compile(r'mmengine\.runner\.runner$|mm\w+\.apis\.train$')
 _LIGHTNING = ('lightning.pytorch', 'pytorch_lightning')
@@ -46,7 +47,6 @@ class Models:
         self._work_dir, self._options = work_dir, options
         self._overrules_work_dir = overrules_work_dir
         self._steps, self._patches = Steps(), Patches()
-        self._owner: int | None = None
         self._copies: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._fsdp_roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._replaced_roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -152,8 +152,7 @@ class Models:
         finally:
             self._is_attaching = False
         self._steps.models.append(host)
-        # Only now: the tracer ends with the last guard, and ranks free a model at different times.
-        self._steps.close(lambda model: model.is_abandoned)
+        self._steps.close_abandoned()
         # Exit handlers run newest first, and the open step must end before its guard does.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
@@ -210,8 +209,8 @@ class Models:
         return getattr(call.args[0], call.name)(*call.args[1:], **call.kwargs)
 
     def _claim_this_process(self) -> None:
-        if self._owner != os.getpid():
-            self._owner, self._steps.models = os.getpid(), []
+        if self._steps.owner != os.getpid():
+            self._steps.owner, self._steps.models = os.getpid(), []
             if multiprocessing.current_process().name != 'MainProcess':
                 # A forked rank runs no exit handler.
                 multiprocessing.util.Finalize(None, self._close, exitpriority=100)
@@ -226,11 +225,12 @@ class Models:
             self._close()
 
     def _close(self) -> None:
-        if self._owner == os.getpid():
+        if self._steps.owner == os.getpid():
             self._steps.close(lambda _: True)
+            RankTracer.end_if_unused(at_exit=False)
 
     def _at_exit(self) -> None:
-        if self._owner == os.getpid():
+        if self._steps.owner == os.getpid():
             self._steps.end_at_exit(has_raised=hasattr(sys, 'last_value'))
 
     def _on_backward(self, _: Backward) -> None:

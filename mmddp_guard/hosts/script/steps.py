@@ -8,9 +8,14 @@ So only a step with a reduction or an update counts, and ranks wait for each oth
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import logging
+import os
+import re
 import sys
+import threading
+import traceback
 import weakref
 from typing import Any, Callable, Mapping, Sequence
 
@@ -25,6 +30,10 @@ from mmddp_guard.diagnosis.repairs import Kind, key_repairs
 from mmddp_guard.host import CheckpointFormat, InferringHost
 from mmddp_guard.hosts.script.losses import LossFinder
 from mmddp_guard.records.schema import Phase
+from mmddp_guard.tracing.tracer import RankTracer
+
+# The others, such as the one behind `python -m mmddp_guard.run`, only call the script.
+_STEP_MODULES = re.compile(r'mmddp_guard\.(assembly|backend|guard|host$|step|tracing)')
 
 
 class CountsSteps:
@@ -41,6 +50,7 @@ class Steps:
     def __init__(self) -> None:
         self.models: list[ScriptHost] = []
         self.optimizers: list[weakref.ref[Optimizer]] = []  # replaced when it changes
+        self.owner: int | None = None  # the process whose models they are
         self.finished = 0
         self.in_backward = False
         self.losses = LossFinder()
@@ -68,12 +78,35 @@ class Steps:
             self.models.remove(model)
             model.close()
 
+    def close_abandoned(self) -> None:
+        """Close the guards of the models that the script has let go of, and free their memory."""
+        if not any(model.is_abandoned for model in self.models):
+            return
+        tracer = RankTracer.in_use()
+        if tracer is not None:  # ranks free a model at different times, but start a tracer together
+            tracer.is_kept = True
+        self.close(lambda model: model.is_abandoned)
+        if tracer is not None and self.models:
+            tracer.is_kept = False
+        gc.collect()
+
+    def on_model_freed(self, _: object) -> None:
+        """Close its guard now, unless the collector has interrupted other work of ours."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe().f_back))
+        modules = (str(frame.f_globals.get('__name__')) for frame in frames)
+        is_inside_guard = any(_STEP_MODULES.match(module) for module in modules)
+        is_main = threading.current_thread() is threading.main_thread()
+        is_ours = self.owner == os.getpid() and not sys.is_finalizing()
+        if is_ours and is_main and not is_inside_guard and sys.exc_info()[0] is None:
+            self.close_abandoned()
+
     def end_at_exit(self, has_raised: bool) -> None:
         """End the open steps, unless an error ends the script. The guards close by themselves."""
         if not has_raised and sys.exc_info()[0] is None:
             self.end()
             for model in self.models:
                 model.check_without_peers()
+        RankTracer.end_if_unused(at_exit=True)
 
 
 class ScriptHost(InferringHost):
@@ -93,7 +126,8 @@ class ScriptHost(InferringHost):
         options: Mapping[str, object],
         checkpoints: CheckpointFormat | None,
     ) -> None:
-        self._wrapper, self._steps, self._checkpoints = weakref.ref(model), steps, checkpoints
+        self._wrapper = weakref.ref(model, steps.on_model_freed)
+        self._steps, self._checkpoints = steps, checkpoints
         self.is_sharded = not isinstance(model, DistributedDataParallel)
         self._model: Any = model if self.is_sharded else backend.twin_of_new(model)  # type: ignore[arg-type]
         super().__init__(self._model, None, work_dir, logger, options, checkpoints)
@@ -121,7 +155,7 @@ class ScriptHost(InferringHost):
             is_ours = call.args[0] is model.reducer
         if is_ours and torch.is_grad_enabled() and model.training and not steps.in_backward:
             steps.end(starting=self)
-            steps.close(lambda model: model.is_abandoned)
+            steps.close_abandoned()
             self._ensure_step()
 
     def _ensure_step(self) -> None:

@@ -69,7 +69,10 @@ class StepDropper(Dropper):
 
     is_on = True
 
-    def __init__(self, context: SyncContext, peers: Peers, buffers: BufferCopier) -> None:
+    def __init__(
+        self, context: SyncContext, peers: Peers, buffers: BufferCopier, marks_steps: bool
+    ) -> None:
+        self._marks_steps = marks_steps
         self._context, self._buffers, reporter = context, buffers, context.reporter
         self._log = DropLog(reporter.warn, context.stopper.folder, writes=reporter.is_first)
         self._rollback = Rollback(context.weights, context.updates, buffers)
@@ -128,7 +131,8 @@ class StepDropper(Dropper):
             return "the optimizer's update had begun"
         if self._buffers.snapshot is None:
             return 'there is no copy of the buffers'
-        return sync.obstacle_to_drop
+        # Where steps are inferred, a second model has a guard too, which drops its own step.
+        return sync.obstacle_to_drop if self._marks_steps else ''
 
     def causes_for(self, error: BaseException, step: StepRecord, sync: GradientSync) -> Causes:
         if isinstance(error, (GuardError, StopIteration)) or exits.is_follow_on(error):
@@ -154,7 +158,7 @@ class StepDropper(Dropper):
         # A NaN may have come from an earlier step of the window.
         bad_batch = kept if kept and cause and not cause.failure else step.batch
         batch = step.batch._replace(images=bad_batch.images[:256])
-        edited = self._rollback.edited_parameter()
+        edited = self._rollback.edited_tensor()
         report = FailureReport(dict(causes), batch, self._accumulates, edited)
         failed = FailedStep(self._context.channel.rank, report, self._catch_up)
         try:

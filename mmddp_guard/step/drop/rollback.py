@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmddp_guard import backend
 from mmddp_guard.backend.optimizers import all_optimizers
@@ -16,7 +16,7 @@ _PROBATION = 8  # a warm-up may keep an average still for a few updates
 class Rollback:
     """A frozen parameter that moves early in the run, as a momentum encoder's, counts as a buffer.
 
-    Copying the other parameters would cost too much.
+    Copying the other parameters, or large buffers that stay as they are, would cost too much.
     """
 
     def __init__(self, weights: Weights, updates: Updates, buffers: BufferCopier) -> None:
@@ -28,6 +28,7 @@ class Rollback:
         self._windows = 0
         self._moving: set[str] = set()
         self._sums: dict[str, complex] = {}
+        self._checksums: dict[tuple[nn.Module, str], tuple[int, int]] = {}  # with the address
 
     def begin_step(self) -> bool:
         """Return whether most parameters have changed since the last step began."""
@@ -40,6 +41,7 @@ class Rollback:
             self._parameters = list(self._weights.trained())
         if self._windows < _PROBATION:
             self._find_moving()
+            self._find_changing_buffers()
         self._windows += 1
         self._had_gradient = set(map(id, backend.with_gradient(self._parameters)))
 
@@ -55,12 +57,28 @@ class Rollback:
                     self._moving.add(name)
                     self._buffers.add(name, tensor)
 
-    def edited_parameter(self) -> str:
-        """Return a parameter that the step has changed and ``restore`` cannot put back."""
+    def _find_changing_buffers(self) -> None:
+        """Compare the large buffers' values, as an edit through ``.data`` leaves no sign."""
+        for place, tensor in self._buffers.uncopied().items():
+            now = tensor.data_ptr(), backend.checksum(tensor)
+            if self._checksums.setdefault(place, now) != now:
+                self._buffers.note_changing(*place)
+
+    def _edited_buffer(self) -> str:
+        snapshot = self._buffers.snapshot
+        if snapshot is None:
+            return ''
+        for slot in snapshot.held:
+            address, checksum = self._checksums.get((slot.module, slot.name), (None, None))
+            if address == slot.tensor.data_ptr() and checksum != backend.checksum(slot.tensor):
+                return slot.name
+        return next((slot.name for slot in snapshot.edited()), '')
+
+    def edited_tensor(self) -> str:
+        """Return a parameter or a buffer that has changed and that ``restore`` cannot put back."""
         marks = zip(self._named, self._marks, backend.edit_marks(self._named.values()))
-        return next(
-            (name for name, old, new in marks if old != new and name not in self._moving), ''
-        )
+        edited = (name for name, old, new in marks if old != new and name not in self._moving)
+        return next(edited, '') or self._edited_buffer()
 
     def restore(self) -> None:
         """Put all back. Zeros and ``None`` differ to an optimizer, so each stays what it was."""
@@ -68,6 +86,8 @@ class Rollback:
             self._buffers.snapshot.restore()
         backend.reset_scaler(self._updates.scaler)
         with torch.no_grad():
+            for optimizer in self._updates.auxiliary:
+                optimizer.zero_grad()
             for parameter in self._weights.trained():
                 if id(parameter) not in self._had_gradient:
                     parameter.grad = None

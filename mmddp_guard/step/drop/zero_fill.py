@@ -143,6 +143,7 @@ class CatchUp:
                 return filler.finish(any(report.lost_its_wait for report in reports.values()))
 
     def close(self) -> None:
+        del self._filler  # or the thread could be the last to hold the model, and free it late
         self._alarms.stop_listening()
 
 

@@ -225,6 +225,6 @@ def place_of(
 @failsafe('a verdict may not name the rank that made a NaN')
 def sum_of(gradient: Tensor | None, cause: Cause) -> LocalGradient | None:
     """Start copying the gradient's sum to the host. It is finite only if the gradient is."""
-    if gradient is None or backend.is_capturing():
+    if gradient is None:
         return None
     return LocalGradient(PendingValues(backend.wide_sum(gradient)), cause)
