@@ -54,10 +54,16 @@ if 'SOFTGPU' in os.environ or torch.cuda.device_count():
     RACES['GPU-bound, SyncBN in the head'] = Race(
         _slow_link, PEERS, 3, 1.01, variables=gpu_bound.LINK.items()
     )
-    for where, workload in (('loop', gpu_bound.loop), ('MMEngine', gpu_bound.on_mmengine)):
+    _hosts = {'loop': gpu_bound.loop}
+    if stack.HAS_MMCV1:
+        _hosts['MMCV 1.x'] = gpu_bound.on_mmcv1
+    else:
+        _hosts['MMEngine'] = gpu_bound.on_mmengine
+    for where, workload in _hosts.items():
         for how, setup in (
             ('plain', {}),
             ('AMP', dict(amp=True)),
+            ('SyncBN', dict(norm=True)),
             ('accumulation', dict(batches=2)),
         ):
             RACES[f'GPU-bound, {where}, {how}'] = Race(_with(workload, **setup), [], 3, 1.01)

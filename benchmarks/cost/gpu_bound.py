@@ -4,6 +4,7 @@ A kernel that only takes time stands for the computation, so these also run on t
 """
 
 import contextlib
+import logging
 import time
 
 import torch
@@ -39,7 +40,7 @@ def loop(variant, stack, loading=0.0, amp=False, batches=1, **shape):
         Busy(0.24 / batches, **shape), variant, stack, bucket_cap_mb=0.06
     )
     scaler, x = (
-        torch.amp.GradScaler(enabled=amp),
+        gpu.scaler(enabled=amp),
         torch.randn(2, model.module.width, device=device()),
     )
 
@@ -59,7 +60,7 @@ def loop(variant, stack, loading=0.0, amp=False, batches=1, **shape):
     return step
 
 
-def on_mmengine(variant, stack, amp=False, batches=1):
+def on_mmengine(variant, stack, amp=False, batches=1, **shape):
     """It reads the logs after each batch, as the runner does."""
     from mmengine.model import BaseModel, MMDistributedDataParallel
     from mmengine.optim import AmpOptimWrapper, OptimWrapper
@@ -69,7 +70,7 @@ def on_mmengine(variant, stack, amp=False, batches=1):
     class Model(BaseModel):
         def __init__(self):
             super().__init__()
-            self.net = Busy(0.24 / batches)
+            self.net = Busy(0.24 / batches, **shape)
 
         def forward(self, x, mode):
             return self.net(x)
@@ -91,3 +92,46 @@ def on_mmengine(variant, stack, amp=False, batches=1):
     return lambda: [
         v.item() for _ in range(batches) for v in model.train_step(data, wrapper).values()
     ]
+
+
+def on_mmcv1(variant, stack, amp=False, batches=1, **shape):
+    """It has mmdet's loss parser and MMCV 1.x's optimizer hooks, as a runner would call them."""
+    from mmcv import runner as hooks
+    from mmcv.parallel import MMDistributedDataParallel
+    from mmdet.models import BaseDetector
+
+    import mmddp_guard
+
+    class Model(nn.Module):
+        _parse_losses = BaseDetector._parse_losses
+
+        def __init__(self):
+            super().__init__()
+            self.net = Busy(0.24 / batches, **shape)
+
+        def train_step(self, data, optimizer):
+            loss, log_vars = self._parse_losses(self.net(data['x']))
+            return dict(loss=loss, log_vars=log_vars, num_samples=2)
+
+    workloads.silence_logs()
+    is_guarded = variant == 'guard'
+    kind = mmddp_guard.GuardedDistributedDataParallel if is_guarded else MMDistributedDataParallel
+    model = kind(Model().to(device()), device_ids=[device().index], broadcast_buffers=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    hook = hooks.Fp16OptimizerHook(loss_scale='dynamic') if amp else hooks.OptimizerHook()
+    if batches > 1:
+        hook = hooks.GradientCumulativeOptimizerHook(cumulative_iters=batches)
+    runner = hooks.IterBasedRunner(
+        model, optimizer=optimizer, logger=logging.getLogger('cost'), meta={}, max_iters=10**6
+    )
+    hook.before_run(runner)
+    data = {'x': torch.randn(2, 16, device=device())}
+
+    def step():
+        for _ in range(batches):
+            runner.outputs = model.train_step(data, optimizer)
+            runner.log_buffer.update(runner.outputs['log_vars'], 2)
+            hook.after_train_iter(runner)
+            runner._iter += 1
+
+    return step
