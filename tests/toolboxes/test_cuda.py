@@ -17,7 +17,7 @@ pytestmark = pytest.mark.nccl_only
 RECIPES = {**MODELS, **({'mmdet2 FoveaBox': FOVEABOX_2} if stack.HAS_MMCV1 else {})}
 REPAIRED = ['mmdet3 FoveaBox', 'mmseg1 FCN, acc sometimes', 'mmdet2 FoveaBox', 'mmrotate0 FCOS']
 FAULTY = [name for name in ('mmdet3 ATSS', 'mmdet2 ATSS', 'mmrotate0 FCOS') if name in RECIPES]
-MAIN = FAULTY[-1]
+IN_CI = FAULTY[-1:]
 LOCKED = 'the driver lets no other thread read from it'
 
 
@@ -87,7 +87,7 @@ def assert_resumes(folder, checkpoint):
 
 
 @pytest.mark.parametrize('fp16', [False, slow(True)], ids=['fp32', 'fp16'])
-@pytest.mark.parametrize('name', [name if name == MAIN else slow(name) for name in FAULTY])
+@pytest.mark.parametrize('name', [name if name in IN_CI else slow(name) for name in FAULTY])
 @pytest.mark.parametrize(
     ('fault', 'kind', 'words'),
     [
