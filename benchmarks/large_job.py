@@ -18,6 +18,7 @@ from mmddp_guard.bitmask import size_of
 from mmddp_guard.comm.channel import VOTES, Channel
 from mmddp_guard.comm.timed import TimedExchange
 from mmddp_guard.diagnosis.digests import CollectiveDigest
+from mmddp_guard.records import codec
 from mmddp_guard.step.collectives import CollectiveCheck
 from mmddp_guard.step.decide import Gradients, Report
 from mmddp_guard.step.log_vars import LogVars
@@ -62,7 +63,7 @@ class Simulated:
         assert sum(size_of(vote.senders) for vote in votes) == size_of(self.channel.peers)
         assert exchange.log_vars['loss_0'] == size_of(self.channel.peers) / 2 + step
         assert not (exchange.repairs() or exchange.batch_hashes())
-        self.reports.tell(step, HEALTHY)
+        self.channel.post('report', codec.dumps(HEALTHY), self.channel.peers, number=step)
 
     def decide(self, step):
         answers = self.reports.listen(step, HEALTHY, -1)

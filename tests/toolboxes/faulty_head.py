@@ -54,6 +54,7 @@ class Faulty:
         if not sum(map(len, truths)) and self.fault == 'stall':
             time.sleep(10**6)
         if not sum(map(len, truths)) and self.fault == 'killed':
+            boxes.item()  # so that it dies between two collectives, and not inside one
             die()
         if not sum(map(len, truths)) and self.fault == 'killed in backward':
             next(self.parameters()).register_hook(die)
