@@ -162,8 +162,7 @@ def _has_harmful_backward(report: Report, policy: Policy) -> bool:
         was_cleared_by_the_loop = recent is None and report.gradients is Gradients.FINITE
         return report.first_bad is not None and not was_cleared_by_the_loop
 
-    has_nan_loss = recent is not None and recent.cause.kind == drops.LOSS
-    if recent is None or not has_nan_loss or report.is_scaled:
+    if recent is None or recent.cause.kind != drops.LOSS or report.is_scaled:
         return False
     if report.gradients is Gradients.UNCHECKED:
         return not policy.sees_updates  # otherwise the check before the update will decide
