@@ -111,13 +111,14 @@ def tensor_hooks_off(leaves: Sequence[Tensor]) -> Iterator[None]:
             table.update(hooks)
 
 
-def nodes_behind(roots: Iterable[Tensor]) -> set[Node]:
-    """Return the nodes that a backward from these tensors runs.
+def nodes_behind(roots: Iterable[Tensor], known: Iterable[Node] = ()) -> set[Node]:
+    """Return the nodes that a backward from these tensors runs, with the ``known`` ones.
 
-    A reentrant checkpoint is one node.
+    A reentrant checkpoint is one node. The walk ends at a known node.
     """
-    seen: set[Node] = {root_node(root) for root in roots} - {None}
-    stack = list(seen)
+    seen = set(known)
+    stack: list[Node] = list({root_node(root) for root in roots} - seen - {None})
+    seen.update(stack)
     while stack:
         for node, _ in stack.pop().next_functions:
             if node is not None and node not in seen:

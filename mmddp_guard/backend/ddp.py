@@ -26,10 +26,12 @@ class RepairOff(enum.Enum):
     DELAYED_ALL_REDUCE = 'delay_all_reduce_named_params'
     MIXED_PRECISION = "DDP's own mixed_precision"
     OPTIMIZER_IN_BACKWARD = 'an optimizer that steps inside backward'
+    RPC = 'torch.distributed.rpc, whose backward runs outside Python'
     FSDP = 'FSDP'
     DEEPSPEED = 'DeepSpeed'
     NOT_WRAPPED = '{}, which is not a DistributedDataParallel'
     UNKNOWN_TORCH = 'this version of torch'
+    WINDOWS = 'Windows'
 
     def of(self, model: object) -> str:
         return self.value.format(type(model).__name__)
@@ -156,6 +158,8 @@ def reducer_mode(ddp: DistributedDataParallel) -> RepairOff | None:
     attributes = vars(ddp if 'reducer' in vars(ddp) else (*ddp_parts(ddp), ddp)[0])
     if is_joining(ddp):
         return RepairOff.JOIN
+    if getattr(sys.modules.get('torch.distributed.rpc'), '_is_current_rpc_agent_set', bool)():
+        return RepairOff.RPC
     for attribute, feature in (
         ('static_graph', RepairOff.STATIC_GRAPH),
         ('_use_python_reducer', RepairOff.PYTHON_REDUCER),
@@ -165,6 +169,11 @@ def reducer_mode(ddp: DistributedDataParallel) -> RepairOff | None:
         if attributes.get(attribute):
             return feature
     return None
+
+
+def skips_unused_buckets(ddp: DistributedDataParallel) -> bool:
+    """Return whether a bucket stays on a rank that has used none of its parameters."""
+    return bool(vars(ddp).get('skip_all_reduce_unused_params'))
 
 
 def steps_in_backward(model: nn.Module) -> bool:

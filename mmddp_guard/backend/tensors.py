@@ -19,6 +19,8 @@ from mmddp_guard.backend.accelerator import TORCH_VERSION, is_on_device
 
 # Under find_unused_parameters, older DDP gives zeros to a parameter whose gradient is undefined.
 UNDEFINED_MEANS_UNUSED = TORCH_VERSION >= (1, 10)
+# These two versions take a parameter for unused that only a backward under no_sync has reached.
+SEARCH_COUNTS_ACCUMULATION = not (1, 9) <= TORCH_VERSION < (1, 11)
 
 
 def has_own_data(tensor: Any) -> bool:

@@ -20,6 +20,11 @@ _CHUNK = 2**16
 _NO_SIGPIPE = getattr(socket, 'MSG_NOSIGNAL', 0)
 
 
+def is_supported() -> bool:
+    """Return whether ranks can exchange messages on this system. On Windows they cannot."""
+    return hasattr(select, 'poll')
+
+
 def frame(topic: str, payload: bytes) -> bytes:
     name = topic.encode()
     return _HEADER.pack(len(name), len(payload)) + name + payload

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mmddp_guard import backend
 from mmddp_guard.backend import RepairOff
 from mmddp_guard.backend.events import TorchEvents
+from mmddp_guard.comm import connection
 from mmddp_guard.step.sync.base import GradientSync, SyncContext
 from mmddp_guard.step.sync.ddp import DdpSync
 from mmddp_guard.step.sync.fsdp import FsdpSync
@@ -20,6 +21,8 @@ def why_repair_is_off(wrapper: nn.Module, world_size: int) -> RepairOff | None:
     """Return what keeps gradient repair from working, if anything does and it is needed."""
     if not isinstance(wrapper, DistributedDataParallel) and world_size == 1:
         return None
+    if not connection.is_supported():
+        return RepairOff.WINDOWS
     seams = [TorchEvents.rebuild_buckets, TorchEvents.prepare_for_backward]
     if backend.fsdp_units(wrapper):
         seams = [TorchEvents.fsdp_forward, TorchEvents.fsdp_unshard, TorchEvents.fsdp_reduce]

@@ -154,7 +154,7 @@ class DdpSync(GradientSync):
     def before_backward(self, call: Backward) -> Backward:
         """Let the buckets overlap with backward if that is safe, and add SyncBN layers."""
         reducer, layers = self._reducer, self._layers
-        self._reductions.begin_backward()
+        self._reductions.begin_backward(call)
         self.local_gradient, self._launches_before, self._layers_left = None, self._launches, 0
         has_unknowns = layers.met_new_function or self._layers_had_collectives
         must_hold = reducer.holds or layers.any_recorded or has_unknowns
@@ -183,6 +183,7 @@ class DdpSync(GradientSync):
             return []
         roots = self._layers.roots_for(reached, call.retain_graph)
         if roots:
+            self._reducer.note_backward(roots)
             behind = nodes_behind(roots) - reached
             self._reducer.note_sync_layers(
                 len(roots), [index_of[n] for n in behind if n in index_of]
@@ -374,5 +375,7 @@ class DdpSync(GradientSync):
 
     def never_used_parameters(self) -> tuple[str, ...]:
         parameters = self._reducer.parameters
-        never_reached = self._reducer.never_reached if self._reducer.count else ()
+        if parameters.finds_unused or self._reducer.count < 2:  # stock finishes such a job too
+            return ()
+        never_reached = self._reducer.never_reached
         return parameters.named(i for i in never_reached if parameters.tensors[i].requires_grad)

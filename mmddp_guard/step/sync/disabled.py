@@ -34,7 +34,7 @@ class DisabledDdpSync(DisabledSync):
         return self._reductions.must_reduce_before(call)
 
     def before_backward(self, call: Backward) -> Backward:
-        self._reductions.begin_backward()
+        self._reductions.begin_backward(call)
         return call
 
     def after_backward(self, call: Backward) -> Outcome:

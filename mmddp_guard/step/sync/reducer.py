@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import collections
-from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Optional, Sequence
+from typing import Callable, Dict, Iterator, Sequence
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from mmddp_guard import backend
-from mmddp_guard.backend import Node
-from mmddp_guard.backend.autograd import nodes_behind
 from mmddp_guard.bitmask import Mask, lowest, numbers_in
 from mmddp_guard.diagnosis.repairs import Kind, Repair
 from mmddp_guard.errors import failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.step.messages import Vote
+from mmddp_guard.step.sync.parameters import ReducedParameters, SavedGradients
+from mmddp_guard.step.sync.search import NoSearch, UnusedSearch
 
-SavedGradients = Dict[int, Optional[Tensor]]
 Votes = Dict[Mask, Vote]  # by the ranks that have cast it
 
 
@@ -48,6 +45,9 @@ class ReducerDriver:
         self.never_reached = self._still_idle = self._everything
         self._ddp, self._rank = ddp, rank
         self._finds_unused = self.parameters.finds_unused
+        self._search = (UnusedSearch if self._finds_unused else NoSearch)(self.parameters)
+        self._awaited = self._everything  # by the prepared reducer
+        self._used_by_some_rank = self._everything
         self._accumulated: set[int] = set()
         self._behind_sync_layers: set[int] = set()
         self._sync_layers = 0
@@ -55,6 +55,8 @@ class ReducerDriver:
         self._outputs: list[Tensor] = []
         self._votes: Votes = {}
         self._idle: frozenset[int] = frozenset()
+        if backend.skips_unused_buckets(ddp):  # all ranks must skip the same, so they vote first
+            self.hold_from_now_on()
 
     def owns(self, reducer: object) -> bool:
         return reducer is self._ddp.reducer
@@ -66,13 +68,19 @@ class ReducerDriver:
         self.is_owed = backend.reducer_mode(self._ddp) is None
         return self.is_owed
 
-    def prepare(self) -> None:
-        self._prepare(self._ddp)
-        self.is_prepared = True
+    def note_backward(self, roots: Sequence[Tensor]) -> None:
+        self._search.note_backward(self._outputs, roots)
 
-    def _prepare(self, ddp: DistributedDataParallel) -> None:
-        # DDP's own search for unused parameters cannot see into reentrant checkpoints.
-        outputs = [self.parameters.as_output()] if self._finds_unused else []
+    def prepare(self) -> None:
+        """Let the buckets overlap with the backward that has been noted."""
+        self._prepare_for(self._search.before_backward())
+
+    def _prepare_for(self, awaited: frozenset[int]) -> None:
+        self._prepare(self._ddp, awaited)
+        self._awaited, self.parameters.awaited, self.is_prepared = awaited, len(awaited), True
+
+    def _prepare(self, ddp: DistributedDataParallel, awaited: frozenset[int]) -> None:
+        outputs = self._search.outputs_for(awaited)
         self.is_preparing = True
         try:
             backend.prepare_for_backward(ddp, outputs)
@@ -92,7 +100,7 @@ class ReducerDriver:
         """
         ready = self.parameters.ready
         is_held = self.is_owed and not (self.is_prepared or self.holds)
-        return is_held and len(set(ready)) == len(ready) < len(self._everything)
+        return is_held and len(set(ready)) == len(ready) < len(self._search.before_backward())
 
     @property
     def holds(self) -> bool:
@@ -111,11 +119,7 @@ class ReducerDriver:
         return self._everything.difference(self.parameters.ready)
 
     def would_finish_unguarded(self) -> bool:
-        expected = self._everything
-        if self._finds_unused:
-            index_of = self.parameters.index_of
-            expected = frozenset(index_of[n] for n in nodes_behind(self._outputs) if n in index_of)
-        return expected.issubset(self.parameters.ready)
+        return self._search.found.issubset(self.parameters.ready)
 
     def keep_local(self) -> None:
         """Add a backward under ``no_sync`` to the accumulation window."""
@@ -151,6 +155,14 @@ class ReducerDriver:
 
     def note_votes(self, votes: Votes) -> None:
         """Note the votes, before buckets that all ranks have held are launched."""
+        if votes and backend.skips_unused_buckets(self._ddp):
+            nobody = frozenset.intersection(*(vote.unreached for vote in votes.values()))
+            self._used_by_some_rank = self._everything - nobody
+
+    def _awaited_after_backward(self, scope: frozenset[int]) -> frozenset[int]:
+        is_shared = backend.skips_unused_buckets(self._ddp)
+        used = self._used_by_some_rank if is_shared else self.parameters.ready
+        return self._search.after_backward(used, scope)
 
     def end_step(self) -> None:
         """End the step. A reduction that is owed may still come in a later step."""
@@ -160,14 +172,17 @@ class ReducerDriver:
         # DDP lays out its buckets for good by rank 0's first order. Keeping backward's own makes
         # a healthy run round as it would unguarded; reverse order for the rest keeps the overlap.
         ready = list(dict.fromkeys(self.parameters.ready))
-        remaining = sorted(self._everything.difference(ready), reverse=True)
-        self._idle = frozenset(remaining)  # until the votes tell better, if they come
+        self._idle = self._everything.difference(ready)  # until the votes tell better, if they come
+        remaining = []
         if not self.is_prepared:
-            self.prepare()
-            remaining = ready + remaining
+            self._prepare_for(self._awaited_after_backward(self._everything))
+            remaining = [index for index in ready if index in self._awaited]
+        remaining += sorted(self._awaited & self._idle, reverse=True)
         if remaining:
             self.parameters.mark_ready(remaining, in_order=self.count == 0)
-        self.parameters.forget()
+        self.parameters.forget_reduced(self._everything)
+        self._search.end_reduction()
+        self._used_by_some_rank = self._everything
         self.is_owed = self.is_prepared = self.has_voted = False
         self.count += 1
 
@@ -181,7 +196,7 @@ class ReducerDriver:
 
     @property
     def has_launched_all(self) -> bool:
-        return self.is_prepared and self._everything.issubset(self.parameters.ready)
+        return self.is_prepared and self._awaited.issubset(self.parameters.ready)
 
     def flush(self) -> None:
         """Launch the buckets that have not left, for a step that will be thrown away."""
@@ -206,7 +221,7 @@ class ReducerDriver:
             index for index in idle if index not in self._accumulated or tensors[index].grad is None
         )
         idle &= self._still_idle
-        would_hang = bool(self._sync_layers or self.missing())
+        would_hang = bool(self._sync_layers) or not self._goes_as_in_stock()
         vote = Vote(
             idle,
             unreached,
@@ -218,10 +233,17 @@ class ReducerDriver:
         self._accumulated, self._behind_sync_layers, self._sync_layers = set(), set(), 0
         return vote
 
+    def _goes_as_in_stock(self) -> bool:
+        """Return whether stock would finish this reduction, and the guard adds nothing to it."""
+        if not self._finds_unused:
+            return not self.missing()
+        return self._search.found == self._search.before_backward() == set(self.parameters.ready)
+
     def save_gradients(self, vote: Vote) -> SavedGradients:
         """Copy what the reducer is about to overwrite, in case no other rank reached it either."""
         handed_over = dict(self.parameters.undefined) if self.is_prepared else {}
-        saved = self.parameters.save_gradients(vote.unreached.difference(handed_over))
+        unreached = vote.unreached & self._awaited if self.is_prepared else vote.unreached
+        saved = self.parameters.save_gradients(unreached.difference(handed_over))
         saved.update((index, None) for index, was_none in handed_over.items() if was_none)
         return saved
 
@@ -229,9 +251,10 @@ class ReducerDriver:
         """Give the parameters that no rank reached their old gradients back."""
         # A function may give a parameter None. Where stock gets through, its zeros stand.
         if not any(vote.would_hang for vote in votes.values()):
-            if self._finds_unused and backend.UNDEFINED_MEANS_UNUSED:
-                # It still averages any gradient that exists.
-                saved = {index: old for index, old in saved.items() if old is None}
+            if self._finds_unused:
+                # It still averages any gradient that exists. Older torch makes zeros of the others.
+                is_none_kept = backend.UNDEFINED_MEANS_UNUSED
+                saved = {i: old for i, old in saved.items() if old is None and is_none_kept}
             else:
                 votes = {ranks: Vote(hold=vote.hold) for ranks, vote in votes.items()}
         nobody = frozenset.intersection(*(vote.unreached for vote in votes.values()))
@@ -250,7 +273,10 @@ class ReducerDriver:
                 self.parameters.restore_gradients({index: old})
 
     def _repairs(self, votes: Votes) -> Iterator[Repair]:
-        # With find_unused_parameters, a part that all ranks skip is meant to be skipped.
+        # With find_unused_parameters, DDP deals with most by itself. And a part that all ranks skip
+        # is meant to be skipped.
+        if self._finds_unused and not any(vote.would_hang for vote in votes.values()):
+            return
         intended: frozenset[int] = frozenset()
         if self._finds_unused:
             intended = frozenset.intersection(*(vote.idle for vote in votes.values()))
@@ -262,137 +288,3 @@ class ReducerDriver:
                     yield Repair(Kind.UNUSED_PARAMETERS, rank, unused)
                 if vote.sync_layers:
                     yield Repair(Kind.SYNCED_BRANCH, rank, behind)
-
-
-class _MarkReady(torch.autograd.Function):
-    """Runs its inputs' accumulators with no gradient, which DDP takes as "ready"."""
-
-    @staticmethod
-    def forward(ctx: object, *inputs: Tensor) -> Tensor:
-        return inputs[0].new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, *_: object) -> tuple[None, ...]:
-        return (None,) * len(ctx.needs_input_grad)
-
-
-class ReducedParameters:
-    """Numbers the parameters alike on every rank, and records when each becomes ready.
-
-    ``on_ready(is_last)`` is called as the first parameter becomes ready, and as the last does.
-
-    Attributes:
-        ready: the parameters whose accumulators ran since ``forget``, in order.
-        undefined: those of them that got an undefined gradient, and whether ``.grad`` was None.
-    """
-
-    def __init__(
-        self, ddp: DistributedDataParallel, patches: Patches, on_ready: Callable[[bool], None]
-    ) -> None:
-        named = [
-            (name, parameter)
-            for name, parameter in ddp.module.named_parameters()
-            if backend.is_reduced(ddp, name, parameter)
-        ]
-        self.names = [name for name, _ in named]
-        self.tensors = [parameter for _, parameter in named]
-        self.index_of: dict[Node, int] = {}
-        self.ready: list[int] = []
-        self.undefined: list[tuple[int, bool]] = []
-        self._on_ready = on_ready
-        self.finds_unused = backend.ddp_parts(ddp)[0].find_unused_parameters
-        self._sparse = {
-            id(module.weight)
-            for module in ddp.module.modules()
-            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
-        }
-        for index, parameter in enumerate(self.tensors):
-            node = backend.accumulator(parameter)
-            self.index_of[node] = index
-            patches.on_undo(node.register_hook(self._recorder(index)).remove)
-
-    def _recorder(self, index: int) -> Callable[[object, Sequence[Tensor | None]], None]:
-        ready, parameter, ends = self.ready, self.tensors[index], {1, len(self.tensors)}
-
-        def record(_: object, gradients: Sequence[Tensor | None]) -> None:
-            ready.append(index)
-            if len(ready) in ends:
-                self._on_ready(len(ready) == len(self.tensors))
-            if gradients[0] is None:
-                self.undefined.append((index, parameter.grad is None))
-
-        return record
-
-    def reached(self) -> set[int]:
-        """Return the parameters that got a gradient since ``forget``."""
-        if not self.undefined:
-            return set(self.ready)
-        undefined = collections.Counter(index for index, _ in self.undefined)
-        return set(collections.Counter(self.ready) - undefined)
-
-    def last_gradient(self, indices: Sequence[int]) -> Tensor | None:
-        """Return the gradient of the last of these parameters that backward has given one."""
-        undefined = {index for index, _ in self.undefined}
-        gradients = (self.tensors[i].grad for i in reversed(indices) if i not in undefined)
-        return next((gradient for gradient in gradients if gradient is not None), None)
-
-    def forget(self) -> None:
-        self.ready.clear()
-        self.undefined.clear()
-
-    def named(self, indices: Iterable[int]) -> tuple[str, ...]:
-        return tuple(self.names[index] for index in sorted(indices))
-
-    def as_output(self) -> Tensor:
-        """Return a tensor in which ``find_unused_parameters`` finds every parameter used."""
-        with torch.enable_grad(), backend.requiring_grad(self.tensors):
-            return _MarkReady.apply(*self.tensors)  # type: ignore[no-any-return]
-
-    def mark_ready(self, indices: Sequence[int], in_order: bool) -> None:
-        """Tell the prepared reducer that these parameters' ``.grad`` is final."""
-        tensors = [self.tensors[index] for index in indices]
-        for tensor in tensors:
-            # Elsewhere the reducer fills in zeros itself.
-            if tensor.grad is None and (self.finds_unused or id(tensor) in self._sparse):
-                tensor.grad = self._zeros(tensor)
-        with torch.enable_grad(), backend.requiring_grad(tensors):
-            if in_order:
-                root = _MarkReady.apply(tensors[-1])
-                for tensor in reversed(tensors[:-1]):
-                    root = _MarkReady.apply(tensor, root)
-            else:
-                root = _MarkReady.apply(*tensors)
-            with backend.tensor_hooks_off(tensors):
-                backend.run_backward(root)
-
-    def mark_ready_again(self) -> None:
-        """Mark again the parameters that were ready before the reducer was prepared.
-
-        The record stays as it is.
-        """
-        ready, undefined = list(self.ready), list(self.undefined)
-        on_ready, self._on_ready = self._on_ready, lambda _: None
-        try:
-            if ready:
-                self.mark_ready(ready, in_order=False)
-        finally:
-            self._on_ready, self.ready[:], self.undefined[:] = on_ready, ready, undefined
-
-    def save_gradients(self, indices: Iterable[int]) -> SavedGradients:
-        gradients = {index: self.tensors[index].grad for index in indices}
-        return {i: None if old is None else old.detach().clone() for i, old in gradients.items()}
-
-    def restore_gradients(self, saved: Mapping[int, Tensor | None]) -> None:
-        with torch.no_grad():
-            for index, old in saved.items():
-                tensor = self.tensors[index]
-                if old is None or old.is_sparse or tensor.grad is None:
-                    tensor.grad = old
-                else:
-                    tensor.grad.copy_(old)  # it may be a view of DDP's bucket
-
-    def _zeros(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self._sparse:
-            return torch.zeros_like(tensor)
-        rows = tensor.new_empty((1, 0), dtype=torch.long)
-        return torch.sparse_coo_tensor(rows, tensor.new_empty((0, tensor.size(1))), tensor.size())

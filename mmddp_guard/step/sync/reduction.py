@@ -16,7 +16,8 @@ from mmddp_guard.comm.link import Message
 from mmddp_guard.patching import Patches
 from mmddp_guard.step.messages import Vote
 from mmddp_guard.step.sync.base import ReductionState
-from mmddp_guard.step.sync.reducer import ReducerDriver, SavedGradients, Votes
+from mmddp_guard.step.sync.parameters import SavedGradients
+from mmddp_guard.step.sync.reducer import ReducerDriver, Votes
 
 # For each model whose reduction is deferred, oldest first, the call that finishes it.
 _deferred: list[Callable[[], None]] = []
@@ -93,8 +94,10 @@ class Reductions:
         if total.grad_fn is not None:
             total.grad_fn.register_hook(lambda *_: setattr(self, 'total_ran', True))
 
-    def begin_backward(self) -> None:
+    def begin_backward(self, call: Backward) -> None:
         self.stop_deferring()
+        if self.reducer.is_owed:
+            self.reducer.note_backward(call.roots)
         self._ready_before, self.total_ran = len(self.reducer.parameters.ready), False
 
     @property

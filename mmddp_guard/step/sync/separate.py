@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Callable, Iterable, Sequence
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -11,7 +11,8 @@ from mmddp_guard import backend
 from mmddp_guard.backend.autograd import nodes_behind
 from mmddp_guard.patching import Patches
 from mmddp_guard.step.messages import Vote
-from mmddp_guard.step.sync.reducer import ReducerDriver, SavedGradients, Votes
+from mmddp_guard.step.sync.parameters import SavedGradients
+from mmddp_guard.step.sync.reducer import ReducerDriver, Votes
 
 
 class SeparateReducers(ReducerDriver):
@@ -53,6 +54,9 @@ class SeparateReducers(ReducerDriver):
         self.is_owed = True
         return True
 
+    def note_backward(self, roots: Sequence[Tensor]) -> None:
+        """Search nothing yet: the buckets are always held."""
+
     def _parts_with_gradients(self) -> frozenset[int]:
         """Return the parts that owe a reduction and have gradients.
 
@@ -65,8 +69,7 @@ class SeparateReducers(ReducerDriver):
     def _expected(self, part: int) -> frozenset[int]:
         if not self._finds_unused:
             return self._indices[part]
-        reached = map(self.parameters.index_of.get, nodes_behind(self._owed[part]))
-        return self._indices[part].intersection(reached)
+        return self._indices[part] & self.parameters.behind(nodes_behind(self._owed[part]))
 
     def would_finish_unguarded(self) -> bool:
         ready = set(self.parameters.ready)
@@ -74,7 +77,9 @@ class SeparateReducers(ReducerDriver):
 
     def cast_vote(self) -> Vote:
         self._due, self._local = self._parts_with_gradients(), set(self._accumulated)
-        would_hang = bool(self._sync_layers or self._scope() - set(self.parameters.ready))
+        ready = self._scope().intersection(self.parameters.ready)
+        expected = frozenset().union(*map(self._expected, self._due))
+        would_hang = bool(self._sync_layers) or not expected == self._awaited_in(self._due) == ready
         return super().cast_vote()._replace(would_hang=would_hang, parts=self._due)
 
     def note_votes(self, votes: Votes) -> None:
@@ -83,20 +88,29 @@ class SeparateReducers(ReducerDriver):
     def _scope(self) -> frozenset[int]:
         return frozenset().union(*(self._indices[part] for part in self._due))
 
+    def _awaited_in(self, parts: Iterable[int]) -> frozenset[int]:
+        ready = self.parameters.ready
+        if backend.skips_unused_buckets(self._parts[0]):  # ranks could skip different buckets
+            ready = list(self._everything)
+        return frozenset().union(
+            *(self._search.after_backward(ready, self._indices[p]) for p in parts)
+        )
+
     def launch_remaining_buckets(self) -> None:
         parameters = self.parameters
         ready = list(dict.fromkeys(parameters.ready))
         self._accumulated = (self._local | parameters.reached()) - self._scope()
+        awaited = {part: self._awaited_in([part]) for part in self._due}
         for part in sorted(self._due):
-            indices, ddp = self._indices[part], self._parts[part]
-            self._prepare(ddp)
+            indices, ddp = awaited[part], self._parts[part]
+            self._prepare(ddp, indices)
             order = [i for i in ready if i in indices] + sorted(
                 indices.difference(ready), reverse=True
             )
             parameters.mark_ready(order, in_order=part not in self._reduced_before)
             self._reduced_before.add(part)
             backend.rebuild_buckets(ddp)  # a collective, and some rank may skip the next forward
-        parameters.forget()
+        parameters.forget_reduced(self._scope())
         self.has_voted = False
         self.count += 1
 

@@ -13,7 +13,7 @@ from mmddp_guard.backend.events import Backward
 from mmddp_guard.diagnosis import places
 from mmddp_guard.records.schema import Finding
 from mmddp_guard.step.sync.base import GradientSync, Outcome, SyncContext
-from mmddp_guard.step.sync.reducer import ReducedParameters
+from mmddp_guard.step.sync.parameters import ReducedParameters
 from mmddp_guard.wording import by_module
 
 
