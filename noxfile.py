@@ -16,12 +16,13 @@ CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
 TEST_TOOLS = ['pytest', 'pytest-xdist', 'hypothesis']
 NEWEST_TORCH = 'torch==2.14.1'  # raise it once `nox -s newest` passes
 CORE = 'unit doctor ranks verdicts bad_steps mistakes replay programs scripts views'.split()
-ON_CUDA = ['cuda', *CORE[2:], 'mmengine_host', 'huggingface', 'toolboxes']
+ON_CUDA = ['cuda', *CORE[2:], 'mmengine_host', 'huggingface', 'toolboxes', 'upstream']
 # These start no ranks on the CPU.
 ON_CUDA += ['frameworks/test_ultralytics.py', 'frameworks/test_accelerate_launch.py']
 ON_OLD_CUDA = [f'cuda/test_{name}.py' for name in ('costs', 'context_lock', 'graphs')]
 ON_OLD_CUDA.append('toolboxes/test_cuda.py')
 TRAINER = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
+FOR_TORCHS_TESTS = ['expecttest']
 # What some model families, and the slow tests, import. CI does without.
 EXTRAS = {
     'mmengine': 'scikit-image scikit-learn lap motmetrics mmpretrain timm fairscale openmim '
@@ -74,7 +75,8 @@ STACKS = {
         '3.10',
         ['mmcv=2.0.0=cpu*', *TORCH_1_13],
         'mmengine==0.10.7 mmdet==3.0.0 mmrotate==1.0.0rc1 numpy<1.24 opencv-python<4.12 '
-        'prettytable xtcocotools json_tricks munkres'.split(),
+        'prettytable xtcocotools json_tricks munkres '
+        'transformers==4.28.1 pytorch-lightning==1.9.5'.split(),  # too old for their hosts
         'mmrotate.models, mmyolo.models, mmpose.models',
         ['toolboxes', 'frameworks'],
         # mmyolo needs this mmcv. What else they ask for is for data sets that no test reads.
@@ -128,7 +130,7 @@ def lint(session):
 def latest(session):
     """The whole core on the newest torch, with MMEngine, from pip alone."""
     _install_latest(session)
-    _pytest(session, [*CORE, 'mmengine_host', 'huggingface', 'package', 'docs'])
+    _pytest(session, [*CORE, 'mmengine_host', 'huggingface', 'package', 'docs', 'upstream'])
 
 
 @nox.session
@@ -163,6 +165,15 @@ def cuda_quick(session):
 
 
 @nox.session
+def upstream(session):
+    """The DDP tests that ship inside torch, under the guard: on gloo, and on the software GPU."""
+    _install_cuda(session)
+    suite = ['python', '-m', 'tests.upstream']
+    session.run(*suite, 'gloo', *session.posargs, env={'CUDA_VISIBLE_DEVICES': ''})
+    session.run('python', 'tools/softgpu/run.py', *suite, 'nccl', *session.posargs)
+
+
+@nox.session
 def benchmark(session):
     """Runs one module of ``benchmarks/``, as in ``nox -s benchmark -- time_to_stop``."""
     if not session.posargs:
@@ -173,7 +184,9 @@ def benchmark(session):
 
 def _install_latest(session, torch=NEWEST_TORCH, engine='mmengine-lite==0.10.7'):
     engine = [engine, 'matplotlib', 'opencv-python-headless']
-    session.install('-q', '--upgrade', torch, 'nvidia-ml-py', *engine, *TRAINER, *TEST_TOOLS)
+    session.install(
+        '-q', '--upgrade', torch, 'nvidia-ml-py', *engine, *TRAINER, *FOR_TORCHS_TESTS, *TEST_TOOLS
+    )
     session.run(
         'python', '-c', 'import mmengine.runner, torch, transformers; print(torch.__version__)'
     )
@@ -183,7 +196,7 @@ def _install_cuda(session):
     torch = [NEWEST_TORCH, 'torchvision==0.29.1', 'nvidia-ml-py']
     headers = ['nvidia-cuda-crt==13.0.*', 'nvidia-cuda-cccl==13.0.*']
     toolboxes = ['mmengine-lite==0.10.7', 'mmdet==3.3.0', 'mmsegmentation==1.2.2', 'ftfy', 'regex']
-    others = ['opencv-python-headless', 'setuptools<80', *TRAINER, *TEST_TOOLS]
+    others = ['opencv-python-headless', 'setuptools<80', *TRAINER, *FOR_TORCHS_TESTS, *TEST_TOOLS]
     session.install('-q', *torch, *headers, *toolboxes, *others, 'polars', 'cloudpickle')
     session.install('-q', '--no-deps', 'mmcv-lite==2.1.0', 'ultralytics==8.4.190')
     _replace_mmcv_ops(session)

@@ -62,7 +62,7 @@ class Simulated:
         exchange = self.arrived.pop()
         assert sum(size_of(vote.senders) for vote in votes) == size_of(self.channel.peers)
         assert exchange.log_vars['loss_0'] == size_of(self.channel.peers) / 2 + step
-        assert not (exchange.repairs() or exchange.batch_hashes())
+        assert not exchange.repairs()
         self.channel.post('report', codec.dumps(HEALTHY), self.channel.peers, number=step)
 
     def decide(self, step):

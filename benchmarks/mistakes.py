@@ -24,7 +24,7 @@ PARTS = {
     BatchTracker: ['find'],
     Capturer: ['on_forward', 'after_update', 'end_step'],
     LoaderTracker: ['_epoch_of', '_read'],
-    SamplingCheck: ['on_forward', 'on_logged_values', 'end_step'],
+    SamplingCheck: ['on_forward', 'end_step'],
     SettingsCheck: ['digest'],
     AveragingCheck: ['on_forward', 'before_update', 'after_update'],
 }

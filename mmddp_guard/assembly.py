@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mmddp_guard import backend
-from mmddp_guard.backend import RepairOff
+from mmddp_guard.backend import RepairOff, attribution
 from mmddp_guard.backend.events import Order, TorchEvents
 from mmddp_guard.checkpoint.abort import CollectiveAborter
 from mmddp_guard.checkpoint.capture import Capturer
@@ -158,7 +158,6 @@ class Assembly:
             weights,
             updates,
             progress,
-            self.batches.loaders,
             channel,
             context.trace.recorder,
             context.patches,
@@ -169,6 +168,7 @@ class Assembly:
     def _subscribe(self) -> None:
         context, controller, patches = self.context, self.controller, self.context.patches
         controller.sync.install(controller)
+        attribution.install(patches)
         TorchEvents.backward.subscribe(patches, Order.STEP, controller.on_backward)
         UpdateGate(*context[:3], context.reporter, controller, patches)
         SaveWatcher(context, self.listeners)

@@ -217,6 +217,9 @@ class InferringHost(Host):
     def before_update(self) -> None:
         """Run before an optimizer steps, or its gradients are unscaled."""
 
+    def after_drop(self) -> None:
+        """Run when an update has been left out."""
+
     # What an adapter calls.
 
     @property
@@ -262,4 +265,8 @@ class _Forwarder(Listener):
 
     def before_update(self, step: StepRecord) -> Results:
         self._host.before_update()
+        return None
+
+    def after_drop(self, step: StepRecord, causes: object, error: object) -> Results:
+        self._host.after_drop()
         return None

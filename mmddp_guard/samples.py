@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import copy
-import os
+import pathlib
 import re
+import sys
+import zlib
 from typing import Any, Iterator, Mapping, Optional, Sequence, Tuple
 
 from torch import Tensor, nn
 
 from mmddp_guard import backend
+from mmddp_guard.backend import archive
 
 Image = Tuple[str, Optional[bool]]  # a name, and whether it has ground truth
 
@@ -17,8 +22,49 @@ _NAME_KEYS = 'img_path file_name filename im_file image_path file_path path path
 _TRUTH_KEYS = ('instances', 'gt_instances', 'boxes', 'bboxes', 'class_labels', 'annotations')
 _FILE = re.compile(r'\.[A-Za-z][A-Za-z0-9]{1,4}$')
 _WRAPPER_KEYS = ('tensor', 'data', 'fields')
-_DEEPEST, _WIDEST, _HASHED_VALUES = 4, 16, 12
-_PRIME = 2**32 - 5  # before Python 3.8, the low bits alone are equal for most floats
+_DEEPEST, _WIDEST = 4, 16
+
+
+# The functions that read a healthy step's batch run no code of the user's: a lazy field may draw
+# random numbers, and even ``isinstance`` wakes a proxy.
+
+
+def is_a(value: object, *kinds: type) -> bool:
+    return issubclass(type(value), kinds)
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    try:
+        attributes = object.__getattribute__(value, '__dict__')
+    except AttributeError:
+        return {}
+    return attributes if type(attributes) is dict else {}
+
+
+def fields_of(value: Any) -> dict[Any, Any]:
+    """Return what a dict or a ``UserDict`` holds already, and nothing for any other object."""
+    if type(value) is dict:
+        return value
+    if is_a(value, collections.UserDict):
+        value = attributes_of(value).get('data')
+    return dict(dict.items(value)) if is_a(value, dict) else {}
+
+
+def items_of(value: Any) -> Sequence[Any]:
+    """Return what a list or a tuple holds already, and nothing for any other object."""
+    if type(value) in (list, tuple):
+        return value  # type: ignore[no-any-return]
+    if is_a(value, list):
+        return list.copy(value)
+    return list(tuple.__iter__(value)) if is_a(value, tuple) else ()
+
+
+def is_array(value: object) -> bool:
+    return type(value) is getattr(sys.modules.get('numpy'), 'ndarray', None)
+
+
+def is_name(value: object) -> bool:
+    return is_a(value, str, pathlib.PurePath)
 
 
 def images_in(batch: object, depth: int = _DEEPEST) -> list[Image]:
@@ -26,77 +72,97 @@ def images_in(batch: object, depth: int = _DEEPEST) -> list[Image]:
 
     The list is empty if nothing in the batch looks like a name. This does not wait for a GPU.
     """
-    if isinstance(batch, Mapping):
-        return _images_of_dict(batch) or _first_images(list(batch.values()), depth)
-    if not (isinstance(batch, (list, tuple)) and batch and depth):
+    fields, items = fields_of(batch), items_of(batch)
+    if fields:
+        return _images_of_dict(fields) or _first_images(list(fields.values()), depth)
+    if not (items and depth):
         return []
-    if all(map(_is_file, batch)):
-        return [(os.fspath(path), None) for path in batch]
-    if all(isinstance(sample, Mapping) for sample in batch):
-        return [image for sample in batch for image in images_in(sample, depth - 1)]
-    return _first_images(batch, depth)
+    if all(map(is_file, items)):
+        return [(str(path), None) for path in items]
+    if all(map(fields_of, items)):
+        return [image for sample in items for image in images_in(sample, depth - 1)]
+    return _first_images(items, depth)
 
 
 def _first_images(parts: Sequence[object], depth: int) -> list[Image]:
-    nested = (part for part in parts[:_WIDEST] if depth and not isinstance(part, Tensor))
+    nested = (part for part in parts[:_WIDEST] if depth and not is_a(part, Tensor))
     return next(filter(None, (images_in(part, depth - 1) for part in nested)), [])
 
 
-def _is_file(value: object) -> bool:
-    is_text = isinstance(value, str) and len(value) < 1024
-    return isinstance(value, os.PathLike) or (is_text and bool(_FILE.search(str(value)[-6:])))
+def is_file(value: object) -> bool:
+    if is_a(value, str):
+        return len(str(value)) < 1024 and bool(_FILE.search(str(value)[-6:]))
+    return is_name(value)
 
 
-def _images_of_dict(part: Mapping[str, Any]) -> list[Image]:
-    name = next((part[key] for key in _NAME_KEYS if key in part), None)
-    if isinstance(name, (list, tuple)):
-        owners = part.get('batch_idx')  # one row for each box of the batch, as in Ultralytics
-        known = isinstance(owners, Tensor) and not backend.is_on_device(owners)
-        with_boxes = set(owners.tolist()) if known else None  # type: ignore[union-attr]
-        return [
-            (str(path), None if with_boxes is None else at in with_boxes)
-            for at, path in enumerate(name)
-        ]
-    if name is None and 'image_id' in part and not backend.is_on_device(part['image_id']):
-        ids = part['image_id']
-        ids = ids.flatten().tolist() if isinstance(ids, Tensor) else ids
-        if isinstance(ids, (list, tuple)) and len(ids) > 1:
+def name_field(fields: Mapping[str, Any]) -> object:
+    return next((fields[key] for key in _NAME_KEYS if key in fields), None)
+
+
+def _host_values(value: Any) -> list[Any] | None:
+    """Return the values of a plain tensor on the host, or of an array."""
+    is_readable = type(value) is Tensor and not backend.is_on_device(value)
+    return value.flatten().tolist() if is_readable or is_array(value) else None
+
+
+def _images_of_dict(fields: Mapping[str, Any]) -> list[Image]:
+    name = name_field(fields)
+    paths = items_of(name)
+    if paths and all(map(is_name, paths)):
+        owners = _host_values(fields.get('batch_idx'))  # one for each box, as in Ultralytics
+        return [(str(p), None if owners is None else at in owners) for at, p in enumerate(paths)]
+    if name is None and 'image_id' in fields:
+        given = fields['image_id']
+        ids = [i for i in _host_values(given) or items_of(given) or [given] if is_a(i, int, str)]
+        if len(ids) != 1:
             return [(f'image_id {image_id}', None) for image_id in ids]
-        name = f'image_id {ids[0] if isinstance(ids, (list, tuple)) and ids else ids}'
-    if not isinstance(name, (str, os.PathLike)):
+        name = f'image_id {ids[0]}'
+    if not is_name(name):
         return []
-    truth = next((part[key] for key in _TRUTH_KEYS if hasattr(part.get(key), '__len__')), None)
-    return [(os.fspath(name), None if truth is None else len(truth) > 0)]
+    counts = (count_of(fields[key]) for key in _TRUTH_KEYS if key in fields)
+    count = next((count for count in counts if count is not None), None)
+    return [(str(name), None if count is None else count > 0)]
 
 
-def tensors_by_key(value: object, key: str = '', depth: int = 8) -> Iterator[tuple[str, Tensor]]:
+def count_of(value: Any) -> int | None:
+    """Return the number of rows or of boxes, if that can be asked without any effect."""
+    if is_a(value, list, tuple):
+        return len(items_of(value))
+    if is_a(value, Tensor) or is_array(value):
+        return len(value) if value.ndim else None
+    if archive.is_framework_data(type(value)):
+        with contextlib.suppress(NotImplementedError, TypeError):  # it has no fields
+            return len(value)
+    return None
+
+
+def tensors_by_key(value: Any, key: str = '', depth: int = 8) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor in ``value``, with the innermost key or attribute that says what it is."""
-    if isinstance(value, Tensor):
+    if is_a(value, Tensor):
         yield key, value
-    elif depth and isinstance(value, (list, tuple)):
-        is_numbers = len(value) > _WIDEST and isinstance(value[0], (int, float, str))
-        for part in () if is_numbers else value:
+    elif depth and is_a(value, list, tuple):
+        items = items_of(value)
+        is_numbers = len(items) > _WIDEST and is_a(items[0], int, float, str)
+        for part in () if is_numbers else items:
             yield from tensors_by_key(part, key, depth - 1)
-    elif depth and not (isinstance(value, nn.Module) or callable(value)):
-        parts = value if isinstance(value, Mapping) else getattr(value, '__dict__', {})
-        for name, part in list(parts.items()):
+    elif depth and not (is_a(value, nn.Module) or callable(value)):
+        for name, part in list((fields_of(value) or attributes_of(value)).items()):
             field = str(name).lstrip('_')
             yield from tensors_by_key(part, key if field in _WRAPPER_KEYS else field, depth - 1)
 
 
-def content_hashes(batch: object) -> list[int]:
-    """Return a hash of each sample, for samples without names.
+def checksum_of(batch: object, images: Sequence[Image]) -> int:
+    """Return a checksum of the names, or else of the first tensor, or 0 if neither tells."""
+    if images:
+        return zlib.crc32(ascii(images).encode())
+    first = next((tensor for _, tensor in tensors_by_key(batch, depth=3)), None)
+    if first is None or not backend.has_own_data(first) or backend.is_on_device(first):
+        return 0
+    has_distinct_rows = first.dim() > 1 and len(set(map(backend.checksum, first[:2]))) > 1
+    return backend.checksum(first) if has_distinct_rows else 0
 
-    It comes from a few values of each row of the first tensor.
-    """
-    first = next((tensor for _, tensor in tensors_by_key(batch, depth=2)), None)
-    if first is None or first.dim() < 2 or not (first.numel() and backend.has_own_data(first)):
-        return []
-    if backend.is_on_device(first) or not first.is_contiguous():
-        return []
-    rows = first.detach().view(len(first), -1)
-    picked = rows[:, :: max(rows.size(1) // _HASHED_VALUES, 1)].tolist()
-    return [hash(tuple(row)) % _PRIME for row in picked]
+
+# The rest is for a captured batch.
 
 
 def count_in(batch: object) -> int:

@@ -86,9 +86,14 @@ def _encoded(value: object, tensors: dict[int, tuple[int, Tensor]], depth: int) 
     return ['object', *name, encoded(vars(value))] if hasattr(value, '__dict__') else None
 
 
+def is_framework_data(kind: type) -> bool:
+    """Return whether this is a framework's class that only holds a sample's data."""
+    return any(_DATA_CLASSES.search(base.__module__) for base in kind.__mro__)
+
+
 def _holds_data(kind: type) -> bool:
-    is_known = any(_DATA_CLASSES.search(base.__module__) for base in kind.__mro__)
-    return (is_known or dataclasses.is_dataclass(kind)) and not hasattr(kind, '__del__')
+    is_data = is_framework_data(kind) or dataclasses.is_dataclass(kind)
+    return is_data and not hasattr(kind, '__del__')
 
 
 def load(archive: zipfile.ZipFile) -> Any:

@@ -7,7 +7,7 @@ import dis
 import math
 import random
 import sys
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple
 
 import torch
 
@@ -24,21 +24,36 @@ def is_before_first_batch(iterator: Any) -> bool:
     return not iterator._num_yielded
 
 
-def loader_parts(iterator: Any) -> tuple[object, int, object]:
-    """Return the sampler of single samples, the number of batches or -1, and the data set."""
+class LoaderParts(NamedTuple):
+    """What a data loader is made of.
+
+    Attributes:
+        sampler: The one that gives single indices.
+        batches: -1 if that is not known.
+        batch_size: 0 unless torch's own ``BatchSampler`` passes all those indices on.
+    """
+
+    sampler: Any
+    dataset: object = None
+    batches: int = -1
+    batch_size: int = 0
+
+
+def loader_parts(iterator: Any) -> LoaderParts:
     samplers = [iterator._index_sampler]
-    while hasattr(samplers[-1], 'sampler'):
+    while 'sampler' in getattr(samplers[-1], '__dict__', ()):
         samplers.append(samplers[-1].sampler)
     dataset, batches = iterator._dataset, -1
     with contextlib.suppress(Exception):  # an iterable data set need not know
         if isinstance(dataset, torch.utils.data.IterableDataset):
-            batches = _batches_in(iterator) if _has_plain_length(dataset) else -1
-        elif all(map(_has_plain_length, samplers)):
+            batches = _batches_in(iterator) if has_plain_length(dataset) else -1
+        elif all(map(has_plain_length, samplers)):
             batches = len(samplers[0])
-    return samplers[-1], batches, dataset
+    is_plain = len(samplers) == 2 and type(samplers[0]) is torch.utils.data.BatchSampler
+    return LoaderParts(samplers[-1], dataset, batches, samplers[0].batch_size if is_plain else 0)
 
 
-def _has_plain_length(sized: object) -> bool:
+def has_plain_length(sized: object) -> bool:
     """Return whether ``len()`` is safe to call on this object.
 
     A ``__len__`` that iterates, or calls a method, may draw random numbers or never end.

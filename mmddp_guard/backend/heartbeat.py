@@ -10,14 +10,17 @@ import os
 import weakref
 from typing import Any, Callable
 
+import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from mmddp_guard.backend.accelerator import TORCH_VERSION, backends_of, has_watchdog
-from mmddp_guard.backend.events import NewGroup
+from mmddp_guard.backend.events import NewGroup, Order, TorchEvents
+from mmddp_guard.patching import Patches
 
 VARIABLE = 'TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC'
 EXTENDED_SECONDS = 7 * 24 * 3600
 _extended: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+_patches = Patches()
 
 
 def _is_default() -> bool:
@@ -25,7 +28,13 @@ def _is_default() -> bool:
     return TORCH_VERSION >= (2, 2) and is_on and VARIABLE not in os.environ
 
 
-def extend(proceed: Callable[[NewGroup], Any], call: NewGroup) -> object:
+def extend_from_now_on() -> None:
+    """Give every group that is made from now on a long heartbeat timeout."""
+    if not _patches.are_applied and dist.is_available() and TORCH_VERSION >= (2, 2):
+        TorchEvents.new_group.subscribe(_patches, Order.TRACER, _extend)
+
+
+def _extend(proceed: Callable[[NewGroup], Any], call: NewGroup) -> object:
     """Make a group with a long heartbeat timeout. torch reads that only as it makes the group."""
     if not _is_default():
         return proceed(call)

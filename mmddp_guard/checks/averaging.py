@@ -51,23 +51,31 @@ class AveragingCheck(Check):
         context.patches.on_undo(self._watching.undo)
         self._has_seen_forward = self._has_warned = False
         self._number = self._doubts = self._optimizers = self._unreduced_at_first = 0
-        self._seconds = timed.SECONDS
+        self._seconds, self._unreduced_updates = timed.SECONDS, 0
         self._unreduced: dict[str, Tensor] = {}
         self._sent: dict[int, tuple[_AfterUpdate, Unaveraged | None]] = {}
+
+    def after_reduction(self, step: StepRecord) -> Results:
+        self._unreduced_updates = 0
+        return None
 
     def on_forward(self, step: StepRecord, first: Forward | None) -> Results:
         self._has_seen_forward = True
         return None
 
-    def before_update(self, step: StepRecord) -> Results:
+    def before_update(self, step: StepRecord) -> Iterator[Result]:
         context = self.context
         self._notice_averaging()
+        self._unreduced_updates += 1
+        # Inferred steps have their comparison at a reduction, which such a loop never reaches.
+        is_overdue = self._unreduced_updates > context.options.drift_interval
+        if is_overdue and not context.marks_steps and self._found is not None:
+            yield self._found.finding(step.number, step.when)
         is_ddp = context.channel.peers and context.weights.are_replicated
         if is_ddp and self._optimizers != len(context.updates.optimizers):
             self._optimizers = len(context.updates.optimizers)
             self._unreduced = self._unreduced_parameters()
             self._unreduced_at_first = backend.fingerprint(self._unreduced.items())
-        return None
 
     def after_update(self, step: StepRecord) -> Iterator[Result]:
         weights, channel = self.context.weights, self.context.channel

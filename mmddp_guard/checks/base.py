@@ -19,7 +19,6 @@ from mmddp_guard.comm.channel import Channel
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Patches
 from mmddp_guard.state import Updates, Weights
-from mmddp_guard.step.batches import LoaderTracker
 from mmddp_guard.step.listener import Listener
 from mmddp_guard.step.record import Progress
 from mmddp_guard.tracing.recorder import Recorder
@@ -38,7 +37,6 @@ class CheckContext(NamedTuple):
     weights: Weights
     updates: Updates
     progress: Progress
-    loaders: LoaderTracker
     channel: Channel
     recorder: Recorder | None
     patches: Patches

@@ -10,7 +10,7 @@ from mmddp_guard.wording import printable
 
 def tag(name: str, *children: object, kind: str = '', **attributes: object) -> Element:
     element = Element(
-        name, {key.replace('_', '-'): str(value) for key, value in attributes.items()}
+        name, {key.replace('_', '-'): printable(str(value)) for key, value in attributes.items()}
     )
     if kind:
         element.set('class', kind)

@@ -133,7 +133,6 @@ class Channel:
         *,
         number: int | None = None,
         sums: tuple[float, ...] | None = None,
-        notes: bytes = b'',
         is_urgent: bool = False,
         more_follows: bool = False,
     ) -> None:
@@ -141,7 +140,7 @@ class Channel:
 
         Args:
             number: Names the round, in a topic in which the ranks may not post equally often.
-            sums, notes, is_urgent: See ``Message``.
+            sums, is_urgent: See ``Message``.
             more_follows: It leaves with the next message to these peers.
         """
         size = len(payload) + 8 * len(sums or ())
@@ -155,9 +154,7 @@ class Channel:
             self._posted[topic] += 1
         number = self._given_up * _ROUNDS + (self._posted[topic] if number is None else number)
         receivers = peers | self._rank_mask
-        message = Message(
-            topic, number, self._rank_mask, receivers, payload, sums, notes, is_urgent
-        )
+        message = Message(topic, number, self._rank_mask, receivers, payload, sums, is_urgent)
         if sums is not None and not (self._is_relayed and peers):
             self._local_sums.append(message)
         data = message.encode() if peers else b''

@@ -18,7 +18,7 @@ from mmddp_guard.comm.connection import Connection, frame, wait_for
 DISABLED, NO_VOTES = 'disabled', 'no votes'  # a rank's last messages after a bug in its guard
 ENDED = 'ended'  # from a relay: the senders are cut off, and the payload is the rank that it lost
 FLUSH_SECONDS = 10  # for what is still to be sent when a link closes
-_HEADER = struct.Struct('!Q??HII')  # round, two flags, and the sizes of a mask, sums and notes
+_HEADER = struct.Struct('!Q??HI')  # round, two flags, and the sizes of a mask and of the sums
 
 
 class Message(NamedTuple):
@@ -28,7 +28,6 @@ class Message(NamedTuple):
         round: Equal for the messages that belong together. It grows within a topic.
         sums: Added up over the senders. Such a message also comes back to them, so that all ranks
             add in the same order.
-        notes: Joined over the senders. Only the first rank is sure to get them.
         is_urgent: The other ranks may send none of its round, so no relay waits for them.
     """
 
@@ -38,40 +37,35 @@ class Message(NamedTuple):
     receivers: Mask
     payload: bytes = b''
     sums: tuple[float, ...] | None = None
-    notes: bytes = b''
     is_urgent: bool = False
 
     def combined_with(self, other: Message) -> Message:
-        topic, number, senders, receivers, payload, sums, notes, _ = self
+        topic, number, senders, receivers, payload, sums, _ = self
         if sums and other.sums:
             sums = tuple(map(operator.add, sums, other.sums))
-        return Message(
-            topic, number, senders | other.senders, receivers, payload, sums, notes + other.notes
-        )
+        return Message(topic, number, senders | other.senders, receivers, payload, sums)
 
     def encode(self) -> bytes:
-        topic, number, senders, receivers, payload, sums, notes, is_urgent = self
+        topic, number, senders, receivers, payload, sums, is_urgent = self
         width, count = (senders | receivers).bit_length() // 8 + 1, len(sums or ())
         parts = (
-            _HEADER.pack(number, is_urgent, sums is not None, width, count, len(notes)),
+            _HEADER.pack(number, is_urgent, sums is not None, width, count),
             senders.to_bytes(width, 'little'),
             receivers.to_bytes(width, 'little'),
             struct.pack(f'!{count}d', *sums) if sums else b'',
-            notes,
             payload,
         )
         return frame(topic, b''.join(parts))
 
     @classmethod
     def decode(cls, topic: str, data: bytes) -> Message:
-        number, is_urgent, has_sums, width, count, size = _HEADER.unpack_from(data)
+        number, is_urgent, has_sums, width, count = _HEADER.unpack_from(data)
         at = _HEADER.size + width
         senders = int.from_bytes(data[_HEADER.size : at], 'little')
         receivers = int.from_bytes(data[at : at + width], 'little')
         sums = struct.unpack_from(f'!{count}d', data, at + width) if has_sums else None
-        at += width + 8 * count
-        notes, payload = data[at : at + size], data[at + size :]
-        return cls(topic, number, senders, receivers, payload, sums, notes, is_urgent)
+        payload = data[at + width + 8 * count :]
+        return cls(topic, number, senders, receivers, payload, sums, is_urgent)
 
 
 class Link(Connection):

@@ -156,17 +156,12 @@ class Relay:
     def _send_up(self, message: Message) -> None:
         if self._parent is not None:
             self._parent.send_later(message.encode())
-        elif message.notes:
-            if self._rank_link.reach & message.receivers:
-                self._rank_link.send_later(message.encode())
-            others = message._replace(notes=b'')
-            self._send_down(others, others.encode(), self._rank_link)
         else:
             self._send_down(message, message.encode())
 
-    def _send_down(self, message: Message, data: bytes, but: Link | None = None) -> None:
+    def _send_down(self, message: Message, data: bytes) -> None:
         for link in self._children:
-            if link.reach & message.receivers and link is not but:
+            if link.reach & message.receivers:
                 link.send_later(data)
 
     def _note_end(self, link: Link) -> None:

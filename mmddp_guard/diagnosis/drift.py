@@ -10,20 +10,35 @@ from mmddp_guard.records.schema import Finding
 from mmddp_guard.wording import by_module, counted, name_ranks
 
 REDUCED, UNREDUCED, FROZEN = 'reduced', 'unreduced', 'frozen'
-_RTOL = 1e-5
+_LARGEST_ROUNDING = 0.02  # as a share of a parameter's norm, which matters in 16 bits
+
+
+class ParameterSummary(NamedTuple):
+    """Describes one parameter on one rank.
+
+    Attributes:
+        sums: of its values, dealt out in turn. Two ranks' are about as far apart as their values.
+        precision: the ``eps`` of its dtype.
+    """
+
+    checksum: int
+    role: str
+    size: int = 0
+    norm: float = 0.0
+    sums: Tuple[float, ...] = ()
+    precision: float = 0.0
 
 
 class WeightSummary(NamedTuple):
     """Holds one rank's parameter checksums and optimizer state.
 
     Attributes:
-        parameters: by name, the checksum of its bytes, the sum of its magnitudes, and its role.
         hardware: ranks on which this differs may round an update differently.
         settings: the optimizer's, such as the learning rate.
         local_updates: optimizer steps without a gradient all-reduce before them.
     """
 
-    parameters: Mapping[str, Tuple[int, float, str]]
+    parameters: Mapping[str, ParameterSummary]
     hardware: str = ''
     settings: Sequence[str] = ()
     updates: int = 0
@@ -46,14 +61,31 @@ def harmless_reason(
     if is_local_sgd:
         return 'The job does its own averaging, as local SGD does, so this may be meant.'
     rows = [[summary.parameters.get(name) for summary in ranks.values()] for name in names]
-    trained = [row for row in rows if any(part and part[2] != FROZEN for part in row)]
+    trained = [row for row in rows if any(part and part.role != FROZEN for part in row)]
     if not trained:
         return 'They are frozen, so this may be meant.'
-    sums = [[part[1] if part else math.nan for part in row] for row in trained]
-    is_close = all(math.isclose(one, row[0], rel_tol=_RTOL) for row in sums for one in row)
-    if is_close and len({summary.hardware for summary in ranks.values()}) > 1:
-        return 'They differ only by rounding, and the ranks run on different hardware.'
+    first = ranks[min(ranks)]
+    squares = sum(part.norm**2 for part in first.parameters.values() if part.role != FROZEN)
+    size = sum(part.size for part in first.parameters.values() if part.role != FROZEN)
+    usual = math.sqrt(squares / max(size, 1))
+    if all(_is_rounding(row[0], other, usual, first.updates) for row in trained for other in row):
+        return 'They differ only by rounding, so training goes on. A larger gap will stop it.'
     return ''
+
+
+def _is_rounding(
+    one: ParameterSummary | None, other: ParameterSummary | None, usual: float, updates: int
+) -> bool:
+    """Return whether rounding, a little in each update, explains the gap between two ranks.
+
+    A parameter near zero is rounded together with larger values, so ``usual`` ones count for it.
+    """
+    if one is None or other is None or not one.size or one.size != other.size:
+        return False
+    gap = math.sqrt(sum((a - b) ** 2 for a, b in zip(one.sums, other.sums)))
+    scale = max(one.norm, usual * math.sqrt(one.size))
+    allowed = min(4 * one.precision * math.sqrt(updates + 1), _LARGEST_ROUNDING) * scale
+    return gap <= allowed and abs(one.norm - other.norm) <= allowed
 
 
 def describe(names: Sequence[str]) -> list[str]:
@@ -86,7 +118,7 @@ def _likely_cause(
     first = ranks[min(ranks)]
     if any(name not in summary.parameters for name in names for summary in ranks.values()):
         return ['Some ranks lack these parameters.'], 'build the same model on every rank.'
-    if any(first.parameters[name][2] == UNREDUCED for name in names):
+    if any(first.parameters[name].role == UNREDUCED for name in names):
         return ['DDP does not average their gradients: they were frozen or absent at the wrap.'], (
             'create or unfreeze them before the DDP wrap, or wrap the model again afterwards.'
         )

@@ -12,6 +12,7 @@ from mmddp_guard import cpu_mode
 from mmddp_guard.patching import when_imported
 
 REGISTERED_NAMES = ('DDPGuardHook', 'GuardedDistributedDataParallel', 'GuardedLossParser')
+unsupported: list[str] = []  # what the installed OpenMMLab lacks, so that it has no host
 
 
 def activate() -> None:
@@ -22,8 +23,8 @@ def activate() -> None:
         cpu_mode.enable()
     if is_launched():
         when_imported('torch', _watch_start_up)
-    when_imported('mmengine', lambda _: _load('mmengine'))
-    when_imported('mmcv', lambda _: _load('mmcv1') if has_mmcv1() else None)
+    when_imported('mmengine', lambda _: _register('mmengine'))
+    when_imported('mmcv', lambda _: _register('mmcv1') if has_mmcv1() else None)
 
 
 def is_launched() -> bool:
@@ -37,7 +38,7 @@ def is_launched() -> bool:
 
 
 def _watch_start_up(torch: Any) -> None:
-    if os.name == 'posix' and torch.distributed.is_available():
+    if torch.distributed.is_available():
         from mmddp_guard.tracing import startup
 
         startup.begin()
@@ -56,6 +57,13 @@ def registered_class(name: str) -> object:
         f'mmddp_guard: {name} needs mmengine or mmcv 1.x, and neither is installed. '
         'In plain PyTorch, use mmddp_guard.Guard.'
     )
+
+
+def _register(generation: str) -> None:
+    try:
+        _load(generation)
+    except (ImportError, AttributeError) as error:  # which must not fail the framework's import
+        unsupported.append(f'name that the guard needs ({str(error).partition(" (")[0]})')
 
 
 def _load(generation: str) -> object:

@@ -96,16 +96,6 @@ def await_hooks(have_run: Callable[[], bool]) -> bool:
     return have_run()
 
 
-def lenient(config: str) -> str:
-    """Return the config to store in a checkpoint, with failed imports allowed.
-
-    MMCV 1.x runs its imports when it resumes.
-    """
-    if 'mmddp_guard' not in config or 'custom_imports' not in config:
-        return config
-    return f'{config}\ncustom_imports = dict(custom_imports, allow_failed_imports=True)\n'
-
-
 class JobCommand:
     """Builds the command that resumes the job.
 

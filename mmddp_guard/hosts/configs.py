@@ -242,7 +242,7 @@ def wanted_options(config: Any) -> dict[str, object] | None:
     return dict(options or {}) if _guards_every_runner or options is not None else None
 
 
-def of_caller(kind: type) -> object:
+def of_caller(kind: type) -> Any:
     """Return the config in a calling frame.
 
     MMCV 1.x gives its runner no config. The toolbox's function that calls it has one.

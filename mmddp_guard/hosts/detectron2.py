@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mmddp_guard.host import CheckpointFormat, Host
 from mmddp_guard.hosts.checkpoints import JobCommand, await_hooks
+from mmddp_guard.hosts.script import fallback
 from mmddp_guard.patching import Original
 from mmddp_guard.records import store
 from mmddp_guard.records.schema import TOTAL
@@ -31,6 +32,11 @@ def has_stock_step(trainer: Any) -> bool:
     steps = (type(owner).run_step for owner in (trainer, _stepper(trainer)))
     is_stock = all(step.__module__.startswith('detectron2.engine') for step in steps)
     return is_stock and not getattr(_stepper(trainer), 'async_write_metrics', False)
+
+
+def missing_names(trainer: object) -> list[str]:
+    missing = fallback.missing_names(_stepper(trainer), 'model optimizer _write_metrics')
+    return missing + fallback.missing_names(trainer, 'iter _hooks')
 
 
 class Detectron2Host(Host):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import logging
 import os
 import sys
@@ -13,11 +12,12 @@ from typing import Any, Mapping
 
 import torch
 
-from mmddp_guard import backend
+from mmddp_guard import backend, samples
 from mmddp_guard.errors import GuardError, failsafe
 from mmddp_guard.host import CheckpointFormat, Host
 from mmddp_guard.hosts.checkpoints import await_hooks
-from mmddp_guard.hosts.data_parallel import split_by_sample
+from mmddp_guard.hosts.data_parallel import SampleDataParallel, split_by_sample
+from mmddp_guard.hosts.script import fallback
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Original, Patches
 from mmddp_guard.records.schema import TOTAL
@@ -30,7 +30,11 @@ except ModuleNotFoundError as error:
         'Run: pip install transformers accelerate'
     ) from error
 
-_unfinished: set[TrainerHost] = set()
+_NEEDED = (
+    'accelerator.sync_gradients training_step compute_loss log _save_checkpoint _total_loss_scalar '
+    'args.ddp_timeout args.save_strategy state.global_step state.max_steps'
+)
+_unfinished: dict[TrainerHost | fallback.PlainScript, Trainer] = {}
 
 
 class DDPGuardCallback(TrainerCallback):  # type: ignore[misc]
@@ -45,43 +49,59 @@ class DDPGuardCallback(TrainerCallback):  # type: ignore[misc]
         self.options = options
         # Below transformers' own logger, so that it has the Trainer's level and handlers.
         self.logger = logging.getLogger('transformers.mmddp_guard')
-        self._host: TrainerHost | None = None
+        self._host: TrainerHost | fallback.PlainScript | None = None
 
     def on_init_end(self, *_: object, **__: object) -> None:
-        split_by_sample(_calling_trainers()[0])
+        trainer = _calling_trainers()[0]
+        if hasattr(trainer, '_wrap_model'):
+            split_by_sample(trainer)
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         trainer, *outer = _calling_trainers()
-        for training in list(_unfinished):  # a train() that raised told no callback
-            if not any(training.trainer is caller for caller in outer):
-                training.close()
+        for host, earlier in list(_unfinished.items()):  # a train() that raised told no callback
+            if not any(earlier is caller for caller in outer):
+                _close(host)
         self._host = None
         callbacks = trainer.callback_handler.callbacks
-        if (
-            next(callback for callback in callbacks if isinstance(callback, DDPGuardCallback))
-            is self
-        ):
-            if type(trainer.model_wrapped) is torch.nn.DataParallel:  # added by add_callback()
-                split_by_sample(trainer)._wrap_model(trainer.model_wrapped)
-            self._host = TrainerHost(trainer, self.logger, self.options)
+        if next(each for each in callbacks if isinstance(each, DDPGuardCallback)) is self:
+            self._host = self._make_host(trainer)
+            _unfinished[self._host] = trainer
+
+    def _make_host(self, trainer: Trainer) -> TrainerHost | fallback.PlainScript:
+        model, missing = trainer.model_wrapped, fallback.missing_names(trainer, _NEEDED)
+        if type(model) is torch.nn.DataParallel:  # added by add_callback()
+            model.__class__ = SampleDataParallel
+        if not missing:
+            return TrainerHost(trainer, self.logger, self.options)
+        fallback.announce(self.logger, 'transformers', missing)
+        settings = trainer.args.output_dir, self.logger, self.options
+        return fallback.PlainScript(model, [_optimizer_of(trainer)], *settings)
 
     def on_substep_end(self, *_: object, **__: object) -> None:
-        if self._host is not None:
+        if isinstance(self._host, TrainerHost):
             self._host.end_step()
 
     def on_step_end(self, *_: object, **__: object) -> None:
         self.on_substep_end()
 
     def on_train_end(self, *_: object, **__: object) -> None:
-        if self._host is not None:
+        if isinstance(self._host, TrainerHost):
             self._host.end_step()
             self._host.guard.check_weights()  # the script is about to save them
-        self._close()
+        host, self._host = self._host, None
+        if host in _unfinished:
+            _close(host)
 
-    def _close(self) -> None:
-        training, self._host = self._host, None
-        if training is not None:
-            training.close()
+
+def _close(host: TrainerHost | fallback.PlainScript) -> None:
+    del _unfinished[host]
+    host.close()
+
+
+def _optimizer_of(trainer: Trainer) -> Any:
+    """Return the optimizer that the scaler is given, without accelerate's wrapper."""
+    optimizer = trainer.optimizer
+    return optimizer.optimizer if type(optimizer).__module__.startswith('accelerate') else optimizer
 
 
 def _calling_trainers() -> list[Any]:
@@ -109,9 +129,7 @@ class TrainerHost(Host):
     def __init__(
         self, trainer: Trainer, logger: logging.Logger, options: Mapping[str, object]
     ) -> None:
-        self.trainer, args, optimizer = trainer, trainer.args, trainer.optimizer
-        if type(optimizer).__module__.startswith('accelerate'):
-            optimizer = optimizer.optimizer  # the one that the scaler is given
+        self.trainer, args, optimizer = trainer, trainer.args, _optimizer_of(trainer)
         group, default = backend.default_group(), type(args).ddp_timeout
         if group is not None and args.ddp_timeout == default:
             backend.note_framework_default(group, default)
@@ -120,7 +138,7 @@ class TrainerHost(Host):
         super().__init__(model, optimizer, args.output_dir, logger, options, self._checkpoints)
         self.guard.steps = trainer.state.global_step * args.gradient_accumulation_steps
         self._is_in_batch = False
-        _unfinished.add(self)
+        self._means = LossMeans(trainer)
         self._images = Images(self.patches)
         self.patches.wrap(trainer, 'training_step', self._training_step)
         self.patches.wrap(trainer, 'compute_loss', self._compute_loss)
@@ -152,11 +170,11 @@ class TrainerHost(Host):
             loss = self.attempt(forward_and_backward, lambda: None)
         finally:
             self._is_in_batch = False
-        if not self.guard.dropped:
-            return loss
-        # The Trainer logs its running mean in place of a NaN.
-        filler = float('nan') if trainer.args.logging_nan_inf_filter else 0.0
-        return torch.full((), filler, device=trainer.args.device)
+        if self.guard.dropped:
+            loss = torch.zeros((), device=trainer.args.device)
+        if self.can_drop:
+            self._means.add(None if self.guard.dropped else loss)
+        return loss
 
     def _compute_loss(self, original: Any, *args: object, **kwargs: object) -> object:
         # A subclass may ask for the outputs too, and build the step's loss from several calls.
@@ -195,11 +213,36 @@ class TrainerHost(Host):
     ) -> object:
         if TOTAL in logs:
             logs.update(self.guard.scalars())
+            self._means.correct(logs)
         return original(logs, *args, **kwargs)
 
-    def close(self) -> None:
-        _unfinished.discard(self)
-        super().close()
+
+class LossMeans:
+    """Leaves dropped batches out of the Trainer's mean losses, in which it counts them as zeros."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._sum = self._added = 0.0
+        self._kept = self._dropped = self._logged_kept = self._logged_dropped = 0
+
+    def add(self, loss: Any) -> None:
+        """Count a batch with its loss, or with None if it was dropped."""
+        if loss is None:
+            self._dropped += 1
+        else:
+            self._kept, self._sum = self._kept + 1, self._sum + float(loss)
+        # In the sum for the whole run, each dropped batch counts as a mean one.
+        earlier, self._added = self._added, self._dropped * self._sum / max(self._kept, 1)
+        self._trainer._total_loss_scalar += self._added - earlier
+
+    def correct(self, logs: dict[str, Any]) -> None:
+        """Correct the mean since the last log. If all its batches were dropped, there is none."""
+        kept, dropped = self._kept - self._logged_kept, self._dropped - self._logged_dropped
+        self._logged_kept, self._logged_dropped = self._kept, self._dropped
+        if dropped and kept:
+            logs[TOTAL] *= (kept + dropped) / kept
+        elif dropped:
+            del logs[TOTAL]
 
 
 class TrainerCheckpoints(CheckpointFormat):
@@ -249,9 +292,9 @@ class Images:
 
     def __init__(self, patches: Patches) -> None:
         self._ids: dict[int, int] = {}  # by the identity of the moved tensor
-        patches.wrap(
-            importlib.import_module('accelerate.data_loader'), 'send_to_device', self._move
-        )
+        loaders = sys.modules.get('accelerate.data_loader')
+        if hasattr(loaders, 'send_to_device'):
+            patches.wrap(loaders, 'send_to_device', self._move)
 
     def _move(self, original: Original, batch: object, *args: object, **kwargs: object) -> object:
         moved = original(batch, *args, **kwargs)
@@ -266,9 +309,7 @@ class Images:
         """Return the images' names, and whether each has ground truth."""
         try:
             names = [self._name(place, its) for place, its in enumerate(_image_ids(batch), 1)]
-            return names, [
-                len(label['class_labels']) > 0 for label in batch['labels'][: len(names)]
-            ]
+            return names, [len(label['class_labels']) > 0 for label in _labels(batch)]
         except Exception:  # a batch of another kind
             return [], []
 
@@ -278,6 +319,9 @@ class Images:
         return f'number {place}' if image_id is None else f'image_id {int(image_id)}'
 
 
-def _image_ids(batch: Any) -> list[Any]:
-    labels = batch['labels']
-    return [label.get('image_id') for label in labels] if isinstance(labels, list) else []
+def _labels(batch: object) -> list[dict[str, Any]]:
+    return list(map(samples.fields_of, samples.items_of(samples.fields_of(batch).get('labels'))))
+
+
+def _image_ids(batch: object) -> list[Any]:
+    return [label.get('image_id') for label in _labels(batch)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
 import os
 from typing import Any, Mapping
@@ -15,9 +14,29 @@ from mmddp_guard.backend.events import Backward, Order, TorchEvents
 from mmddp_guard.host import CheckpointFormat, Host
 from mmddp_guard.hosts.checkpoints import await_hooks
 from mmddp_guard.hosts.lightning_logs import SyncedLogs
+from mmddp_guard.hosts.script import fallback
 from mmddp_guard.hosts.script.losses import LossFinder
 from mmddp_guard.patching import Original
 from mmddp_guard.records.schema import TOTAL
+
+_NEEDED = (
+    'strategy.training_step strategy.reduce is_last_batch fit_loop._should_accumulate '
+    'fit_loop.epoch_loop._results fit_loop.epoch_loop.batch_idx '
+    'fit_loop.epoch_loop.batch_progress.total.completed '
+    'fit_loop.epoch_loop.automatic_optimization.optim_progress '
+    'fit_loop.epoch_loop.manual_optimization'
+)
+
+
+def make_host(
+    loop: Any, work_dir: str, logger: logging.Logger, options: Mapping[str, object]
+) -> LightningHost | fallback.PlainScript:
+    trainer = loop.trainer
+    missing = fallback.missing_names(trainer, _NEEDED)
+    if not missing:
+        return LightningHost(loop, work_dir, logger, options)
+    fallback.announce(logger, 'Lightning', missing[:2])
+    return fallback.PlainScript(trainer.model, trainer.optimizers, work_dir, logger, options)
 
 
 class LightningHost(Host):
@@ -33,7 +52,6 @@ class LightningHost(Host):
     ) -> None:
         self._trainer = trainer = loop.trainer
         self._epochs, strategy = loop.epoch_loop, trainer.strategy
-        package = type(loop).__module__.rpartition('.loops')[0]
         if getattr(strategy, '_timeout', None) is torch.distributed.constants.default_pg_timeout:
             backend.note_framework_default(backend.default_group(), strategy._timeout.seconds)
         self._checkpoints = LightningCheckpoints(self, trainer)
@@ -41,11 +59,10 @@ class LightningHost(Host):
         super().__init__(strategy.model, first, work_dir, logger, options, self._checkpoints)
         self.follow(others)
         self.guard.steps = self._epochs.batch_progress.total.completed
-        results = importlib.import_module(f'{package}.trainer.connectors.logger_connector.result')
         self._logs = SyncedLogs(self, self._epochs._results, strategy.reduce)
         self._finder = LossFinder()
         log = backend.never_compiled(self._logs.log)
-        self.patches.wrap(results._ResultCollection, 'log', log)
+        self.patches.wrap(type(self._epochs._results), 'log', log)
         self.patches.wrap(type(strategy), 'training_step', self._training_step)
         for kind in (self._epochs.automatic_optimization, self._epochs.manual_optimization):
             self.patches.wrap(type(kind), 'run', self._run_batch)

@@ -30,10 +30,11 @@ from torch import Tensor, nn
 from mmddp_guard.errors import failsafe
 from mmddp_guard.guard import Guard
 from mmddp_guard.host import WAIT_TIME
-from mmddp_guard.hosts import configs
-from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, await_hooks, lenient
+from mmddp_guard.hosts import configs, portable
+from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, await_hooks
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
+from mmddp_guard.hosts.script import fallback
 from mmddp_guard.patching import Original, Patches
 from mmddp_guard.records.captures import Recipe
 
@@ -72,8 +73,6 @@ class MMCV1Checkpoints(RunnerCheckpoints):
                 meta.update(getattr(hook, 'args', {}).get('meta') or {})
         if getattr(model, 'CLASSES', None) is not None:
             meta['CLASSES'] = model.CLASSES
-        if isinstance(meta.get('config'), str):
-            meta['config'] = lenient(meta['config'])
         loader = (
             getattr(runner, 'data_loader', None) if isinstance(runner, EpochBasedRunner) else None
         )
@@ -105,7 +104,7 @@ class MMCV1Checkpoints(RunnerCheckpoints):
         text = (self.runner.meta or {}).get('config')
         if not (isinstance(text, str) and 'EMAHook' in text):
             return []
-        hooks = mmcv.Config.fromstring(text, '.py').get('custom_hooks') or ()
+        hooks = (self._config or mmcv.Config.fromstring(text, '.py')).get('custom_hooks') or ()
         found = (n for n, hook in enumerate(hooks) if str(hook.get('type')).endswith('EMAHook'))
         return [f'custom_hooks.{number}.resume_from' for number in found]
 
@@ -157,6 +156,12 @@ class MMCV1Host(RunnerHost):
             self.patches.wrap(type(self.model), 'train_step', self._forward)
             for hook in steppers:
                 self.patches.wrap(hook, 'after_train_iter', functools.partial(self._update, hook))
+
+    @classmethod
+    def missing_names(cls, runner: BaseRunner) -> list[str]:
+        missing = fallback.missing_names(runner, 'iter inner_iter max_iters log_buffer')
+        missing += fallback.missing_names(CheckpointHook(), '_save_checkpoint')
+        return missing + fallback.missing_names(TextLoggerHook(), '_log_info')
 
     def _forward(
         self, original: Original, model: nn.Module, *args: object, **kwargs: object
@@ -314,3 +319,4 @@ def _register_with_hook(
 
 Patches().wrap(BaseRunner, 'register_training_hooks', _register_with_hook)
 configs.follow_loading(Config)
+portable.follow_dumping(Config)

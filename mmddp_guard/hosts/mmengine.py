@@ -19,10 +19,11 @@ from torch import Tensor, nn
 
 from mmddp_guard.errors import failsafe
 from mmddp_guard.host import WAIT_TIME
-from mmddp_guard.hosts import configs
+from mmddp_guard.hosts import configs, portable
 from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, await_hooks
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
+from mmddp_guard.hosts.script import fallback
 from mmddp_guard.loss_values import TOTAL, is_number
 from mmddp_guard.patching import Original, Patches, unpatched
 from mmddp_guard.records import store
@@ -200,6 +201,16 @@ class MMEngineHost(RunnerHost):
             )
             self.compare_before_saving(self.runner.hooks, CheckpointHook)
 
+    @classmethod
+    def missing_names(cls, runner: Runner) -> list[str]:
+        missing = fallback.missing_names(runner, 'iter epoch optim_wrapper train_loop message_hub')
+        missing += fallback.missing_names(
+            CheckpointHook(), '_save_checkpoint _save_best_checkpoint'
+        )
+        if type(runner.model) is MMDistributedDataParallel:
+            missing += fallback.missing_names(runner.model, '_run_forward')
+        return missing
+
     def train_step(self, original: Original, *args: object, **kwargs: object) -> object:
         if self.parser.in_train_step:
             return original(*args, **kwargs)
@@ -358,3 +369,4 @@ def _train_with_hook(train: Original, runner: Runner, *args: object, **kwargs: o
 for _name in {'Runner', 'FlexibleRunner'}.intersection(vars(mmengine.runner)):
     Patches().wrap(getattr(mmengine.runner, _name), 'train', _train_with_hook)
 configs.follow_loading(mmengine.Config)
+portable.follow_dumping(mmengine.Config)

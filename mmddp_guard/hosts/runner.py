@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from mmddp_guard import backend
+from mmddp_guard import backend, samples
+from mmddp_guard.backend import archive
 from mmddp_guard.errors import failsafe
 from mmddp_guard.host import Host
 from mmddp_guard.hosts.checkpoints import Runner, RunnerCheckpoints
 from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.hosts.script import fallback
 from mmddp_guard.options import OPTION_NAMES, Options, merge_options, refuse_unknown
 from mmddp_guard.patching import Original
 
@@ -62,6 +64,11 @@ class RunnerHost(Host):
             for hook in runner.hooks if self.can_drop else ():
                 if any(word in type(hook).__name__ for word in ('EMA', 'MeanTeacher')):
                     self.patches.wrap(hook, 'after_train_iter', self._unless_dropped)
+
+    @classmethod
+    def missing_names(cls, runner: Runner) -> list[str]:
+        """Return the names that this host needs, and this version of the framework lacks."""
+        raise NotImplementedError
 
     @classmethod
     def of(cls: type[_Self], model: object) -> _Self | None:
@@ -142,6 +149,7 @@ class GuardHook:
         Options.checked(options)
         self.options = options
         self._host: RunnerHost | None = None
+        self._script: fallback.PlainScript | None = None
 
     def attach(
         self, runner: Runner, optimizer: Optimizer, configured: Mapping[str, object]
@@ -157,9 +165,13 @@ class GuardHook:
                 earlier.discard()
             elif earlier.model is runner.model:
                 earlier.close()
-        self._host = self.host_type(
-            runner.model, optimizer, runner.work_dir, runner.logger, options, runner
-        )
+        settings = runner.work_dir, runner.logger, options
+        missing = self.host_type.missing_names(runner)
+        if missing:
+            fallback.announce(runner.logger, 'OpenMMLab', missing)
+            self._script = fallback.PlainScript(runner.model, [optimizer], *settings)
+        else:
+            self._host = self.host_type(runner.model, optimizer, *settings, runner)
 
     def begin_step(
         self, epoch: int | None, index: int, batch: object = None, loader: object = None
@@ -183,7 +195,7 @@ class GuardHook:
         return {} if self._host is None else self._host.guard.scalars()
 
     def detach(self) -> None:
-        host, self._host = self._host, None
+        host, self._host, self._script = self._host or self._script, None, None
         if host is not None:
             host.close()
 
@@ -226,18 +238,22 @@ def images_of(batch: Any) -> tuple[list[str], list[bool | None]]:
     Both are empty for a batch of a shape that is not known. This never raises, and never touches a
     GPU.
     """
+    fields = samples.fields_of(batch)
     try:
-        found = _of_samples(batch['data_samples']) if 'data_samples' in batch else _of_metas(batch)
+        given = fields.get('data_samples')
+        found = _of_metas(fields) if given is None else _of_samples(given)
     except Exception:
         return [], []
     return [str(path) for path, _ in found], [truth for _, truth in found]
 
 
-def _of_samples(samples: Any) -> list[tuple[object, bool | None]]:
-    if isinstance(samples, Mapping):  # the branches of a semi-supervised batch
-        samples = [sample for branch in samples.values() for sample in branch if sample is not None]
-    found = []
-    for sample in samples:
+def _of_samples(given: object) -> list[tuple[object, bool | None]]:
+    branches = samples.fields_of(given).values() or [given]  # a semi-supervised batch has several
+    found: list[tuple[object, bool | None]] = []
+    for sample in (sample for branch in branches for sample in samples.items_of(branch)):
+        if not archive.is_framework_data(type(sample)):
+            found += samples.images_in(sample)
+            continue
         truth = None
         if 'gt_instances' in sample:
             truth = len(sample.gt_instances) > 0
@@ -249,7 +265,8 @@ def _of_samples(samples: Any) -> list[tuple[object, bool | None]]:
 
 
 def _of_metas(batch: Mapping[str, object]) -> list[tuple[object, bool | None]]:
-    paths = [meta.get('filename') or 'image ?' for meta in _unpacked(batch['img_metas'])]
+    metas = map(samples.fields_of, _unpacked(batch['img_metas']))
+    paths = [meta.get('filename') or 'image ?' for meta in metas]
     truths: Sequence[bool | None] = [None] * len(paths)
     if 'gt_bboxes' in batch:
         truths = [len(boxes) > 0 for boxes in _unpacked(batch['gt_bboxes'])]
@@ -265,7 +282,7 @@ def _unpacked(value: Any) -> Sequence[Any]:
     """
     if type(value).__name__ == 'DataContainer':
         return [item for part in value.data for item in part]
-    return list(value)
+    return list(value) if type(value) is Tensor else samples.items_of(value)
 
 
 def _has_labels(pixels: Tensor) -> bool | None:

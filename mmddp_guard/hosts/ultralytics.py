@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from mmddp_guard import backend
 from mmddp_guard.host import CheckpointFormat
 from mmddp_guard.hosts.script.steps import CountsSteps
 
@@ -26,17 +27,27 @@ class UltralyticsCheckpoints(CheckpointFormat, CountsSteps):
     def __init__(self, trainer: object) -> None:
         self._trainer = weakref.proxy(trainer)
         self._epoch, self._index = -1, 0
+        self._means: list[Any] = []  # the epoch's mean losses, before each of the latest batches
 
     def next_step(self) -> tuple[int, str] | None:
         trainer = self._trainer
         if not hasattr(trainer, 'epoch'):
             return None
         self._index = self._index + 1 if trainer.epoch == self._epoch else 1
+        self._means = [*(self._means if self._index > 1 else ()), getattr(trainer, 'tloss', None)]
+        del self._means[: -getattr(trainer, 'accumulate', 1) - 1]
         self._epoch, batches = trainer.epoch, len(trainer.train_loader)
         return (
             self._epoch * batches + self._index,
             f'epoch {self._epoch + 1}, iteration {self._index}',
         )
+
+    def after_drop(self) -> None:
+        """Go back to the latest finite means, if the epoch has had any."""
+        for means in [self._trainer.tloss, *reversed(self._means)]:
+            if means is not None and backend.are_finite(t for _, t in backend.tensors_in(means)):
+                self._trainer.tloss = means
+                return
 
     def write(self, path: str, step: int, scaler: object) -> None:
         trainer = self._trainer

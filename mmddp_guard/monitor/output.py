@@ -47,7 +47,7 @@ def _within_a_deadline(action: Callable[[], object]) -> bool:
 class VerdictWriter:
     """Writes a rank's journal, warnings and verdict.
 
-    Without a work folder, nothing is written until a message names the temporary one.
+    During start-up, or without a work folder, nothing is written until a message names a folder.
     """
 
     def __init__(self, config: Config, timings: Callable[[], tuple[Timing, ...]]) -> None:
@@ -57,14 +57,15 @@ class VerdictWriter:
         self.disk_error = ''
         self._rank, self._run = config.rank, config.run
         self._log_files = config.log_files
-        self._work_dir: str | None = config.work_dir
+        self._start_up_dir = config.work_dir if config.job.starting else None
+        self._work_dir = None if config.job.starting else config.work_dir
         self._writer: threading.Thread | None = None
         self._printed: Json | None = None
         self._root_cause, self._published_at = '', 0.0
 
     def _folder(self) -> str:
         if self._work_dir is None:
-            self._work_dir = store.temporary_work_dir(self._run)
+            self._work_dir = self._start_up_dir or store.temporary_work_dir(self._run)
         return store.folder_of(self._work_dir, self._run)
 
     def save(self, record: Record, wait: bool = False) -> bool:
@@ -165,7 +166,7 @@ class VerdictWriter:
             texts.append(text)
 
         if not _within_a_deadline(write):
-            self._work_dir = None
+            self._work_dir = self._start_up_dir = None
             _within_a_deadline(write)
         return texts[-1] if texts else f'{document["text"]}\n  No record could be written.'
 

@@ -26,7 +26,6 @@ _FATAL_SIGNALS = {
 _LONGEST_DUMP = 2**18
 _SHARED_MEMORY = ('torch', '__KMP_REGISTERED_LIB')  # OpenMP removes its file at a normal exit only
 _TGKILL = {'x86_64': 234, 'aarch64': 131}  # glibc has no name for it before 2.30
-_TICKS = os.sysconf('SC_CLK_TCK')
 # Threads of torch that chatter on their own while a rank does nothing.
 _HOUSEKEEPING = ('pt_tcpstore', 'pt_nccl_')
 
@@ -305,7 +304,7 @@ def _usage(folder: str, with_reaped: bool) -> Usage | None:
     # The second of each pair counts mapped files, such as an LMDB.
     read = int(io['rchar']) + int(io.get('read_bytes', 0))
     written = int(io['wchar']) + int(io.get('write_bytes', 0))
-    return Usage(ticks / _TICKS, read, written)
+    return Usage(ticks / os.sysconf('SC_CLK_TCK'), read, written)
 
 
 def arguments(pid: int) -> list[str]:

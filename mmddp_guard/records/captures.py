@@ -32,7 +32,7 @@ class Preview(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """Says how to build the model again. ``config`` is the text of an OpenMMLab config."""
+    """Says how to build the model again. ``config`` is an OpenMMLab config, as it is printed."""
 
     framework: str
     config: str

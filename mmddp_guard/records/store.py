@@ -69,7 +69,7 @@ def write_whole(path: str, text: str) -> None:
     os.makedirs(os.path.dirname(path) or '.', exist_ok=True)
     unfinished = os.path.join(os.path.dirname(path), f'.{os.urandom(6).hex()}.tmp')
     try:
-        with open(unfinished, 'w', encoding='utf-8') as file:
+        with open(unfinished, 'w', encoding='utf-8', errors='surrogateescape') as file:
             file.write(text)
         os.replace(unfinished, path)
     except OSError:

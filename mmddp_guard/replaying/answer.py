@@ -13,7 +13,7 @@ from typing import Iterator
 import torch
 from torch import nn
 
-from mmddp_guard import backend, cpu_mode
+from mmddp_guard import backend, cpu_mode, samples
 from mmddp_guard.cpu_mode import sync_batchnorm
 from mmddp_guard.diagnosis import places
 from mmddp_guard.patching import Patches
@@ -35,8 +35,12 @@ _NOT_AGAIN = (
 _NO_WEIGHTS = "The run's weights were lost with its CUDA context, so this model kept its own."
 _LACKS_BATCHES = 'But only the last batches of the accumulation window were kept.'
 _NO_LOSS = (
-    'But the model returns no loss. Pass losses_of, and in the run give guard.step(batch=...) all '
-    'that the loss needs.'
+    "But the loss could not be rebuilt, since the model returns no dict with a key 'loss'. Pass "
+    'losses_of, and in the run give guard.step(batch=...) all that the loss needs.'
+)
+_UNUSED_NAN = (
+    'But the loss could not be rebuilt: the batch has values that are not finite in {}, and this '
+    'loss does not use them. Pass losses_of, with the loss of the training loop.'
 )
 _DEVICE_ERROR = re.compile(r'Accelerator|OutOfMemory')
 
@@ -154,6 +158,9 @@ def _replay(
                 return {**document, 'capture': str(path)}, (captured, fault)
             if not doubt and not captured.gives_a_loss:
                 doubt = _NO_LOSS
+            unused = backend.nonfinite_names(samples.tensors_by_key(captured.batch))
+            if not doubt and unused and losses_of is None:
+                doubt = _UNUSED_NAN.format(unused[0] or 'a tensor')
     if doubt:
         raise CannotReplay(f'in the run, {header.summary}. Here all is finite. {doubt}')
     is_elsewhere = header.was_on_device and not any(map(backend.is_on_device, model.parameters()))
@@ -162,6 +169,10 @@ def _replay(
         'Here, with the same batch, weights and random state, all is finite and nothing raises.',
         _NOT_AGAIN,
     ]
+    if losses_of is None:
+        lines.append(
+            'If the loop adds a loss outside the model, pass losses_of to replay that too.'
+        )
     if is_elsewhere:
         lines.append('The run was on a GPU and this was on the CPU, so try on a GPU too.')
     return {**captures.no_answer(''), **_about(header, lines), 'reproduced': False}, None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import pdb
 import sys
 from types import FrameType
@@ -79,14 +80,18 @@ class CapturedStep:
         elif self._is_call and self._keywords:
             args = [batch.pop(key) for key in list(batch) if isinstance(key, int)]
             losses = self._model(*args, **batch)
+        elif self._is_call:
+            losses = self._model(*batch)
+        elif self._keywords is None:  # the loop or its framework has handed the batch over
+            losses = _call_with_batch(self._model, batch)
         else:
-            losses = self._model(*batch) if self._is_call else self._model(batch)
+            losses = self._model(batch)
         losses = losses[0] if isinstance(losses, tuple) and losses else losses
         named = losses if isinstance(losses, Mapping) else {TOTAL: losses}
         tensors = {key: loss for key, loss in named.items() if TOTAL in str(key)} or named
-        is_scalar = isinstance(losses, Tensor) and losses.numel() == 1
         has_key = named is losses and any(TOTAL in str(key) for key in named)
-        self.gives_a_loss = is_scalar or has_key or self._losses_of is not None
+        # A bare scalar may be an output, which the loop compares with a target of its own.
+        self.gives_a_loss = has_key or self._losses_of is not None
         total = sum(loss_values.means_by_key(tensors, 0).values())
         return total if isinstance(total, Tensor) else None
 
@@ -152,6 +157,17 @@ class CapturedStep:
             rest = [other for other in everyone if other != at]
             everyone = rest if len(rest) > 1 and causes_it(rest) else everyone
         return alone or everyone
+
+
+def _call_with_batch(model: Any, batch: Any) -> object:
+    """Call the model as Lightning or the Hugging Face Trainer would, or else with the batch."""
+    if any(kind.__name__ == 'LightningModule' for kind in type(model).__mro__):
+        count = len(inspect.signature(model.training_step).parameters)
+        return model.training_step(*(batch, 0)[:count])
+    names = list(inspect.signature(model.forward).parameters.values())
+    takes_any = any(name.kind is name.VAR_KEYWORD for name in names)
+    keys, known = set(samples.fields_of(batch)), {name.name for name in names}
+    return model(**batch) if keys & known and (takes_any or keys <= known) else model(batch)
 
 
 def _in_forward(tracer: Tracer) -> Fault:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-import re
 import sys
 import threading
 import traceback
 import weakref
-from typing import Any, Callable, NamedTuple, Sequence
+from types import CodeType
+from typing import Callable, NamedTuple, Sequence
 
 from mmddp_guard import backend, samples
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
@@ -21,42 +20,33 @@ from mmddp_guard.samples import Image
 from mmddp_guard.tracing.steps import StepTracer
 
 _MOST_AHEAD = 2
-_REPEATS = re.compile(r'Repeat|Balanced|Weighted|ClassAware|MultiSource|RASampler')
 _UNNAMED = "a verdict may lack the batch's images"
-
-
-class Loaded(NamedTuple):
-    images: list[Image]
-    hashes: list[int]
 
 
 class Epoch:
     """Describes one pass through a loader, or through a sampler that the program iterates itself.
 
     Attributes:
-        batches: -1 if that is not known.
-        repeats_samples: the sampler or the data set may do so on purpose.
+        state: the sampler's seed and epoch.
         steps: those that it has fed.
+        caller, line: the code that asked for the first batch, and its line.
+        first_batch: a checksum of that batch, or 0.
     """
 
-    def __init__(self, sampler: Any, batches: int = -1, dataset: object = None) -> None:
-        self.sampler, self.batches, self.steps = sampler, batches, 0
-        self.state = getattr(sampler, 'seed', 0), getattr(sampler, 'epoch', None)
-        parts = [sampler, dataset, getattr(dataset, '__dict__', {}).get('dataset')]
-        self.repeats_samples = getattr(sampler, 'replacement', False) is True or any(
-            _REPEATS.search(type(part).__name__) for part in parts
-        )
-        self.recent: collections.deque[Loaded] = collections.deque(maxlen=_MOST_AHEAD + 1)
+    def __init__(self, loader: backend.LoaderParts) -> None:
+        self.loader, self.steps, attributes = loader, 0, samples.attributes_of(loader.sampler)
+        self.state = attributes.get('seed', 0), attributes.get('epoch')
+        self.recent: collections.deque[list[Image]] = collections.deque(maxlen=_MOST_AHEAD + 1)
         self.fetched = self.used = self.ahead = 0
         self.is_over = False
-        self.caller: object = None
+        self.caller: CodeType | None = None
+        self.line = self.first_batch = 0
 
 
 class Forward(NamedTuple):
-    """A step's first forward: the loader's batch that it is for, and the model's arguments."""
+    """A step's first forward: the epoch that it belongs to, and the model's arguments."""
 
     epoch: Epoch | None
-    loaded: Loaded
     arguments: backend.Arguments
 
 
@@ -64,7 +54,7 @@ class BatchTracker:
     """Names the step's samples, for a verdict."""
 
     def __init__(self, trace: StepTracer, patches: Patches) -> None:
-        self._trace, self.loaders = trace, LoaderTracker(patches)
+        self._trace, self._loaders = trace, LoaderTracker(patches)
 
     def name(self, batch: Batch, images: Sequence[Image], ends_epoch: bool = False) -> Batch:
         """Return the batch with these images, and write it to the journal."""
@@ -81,28 +71,24 @@ class BatchTracker:
         self, batch: Batch, find_arguments: Callable[[], backend.Arguments | None]
     ) -> tuple[Forward | None, Batch]:
         """Find the step's epoch and images at its first forward, unless the host has named them."""
-        epoch, loaded = self.loaders.take()
+        epoch, loaded = self._loaders.take()
         args, kwargs = find_arguments() or ((), {})
         if not batch.images:
             given = samples.images_in([*args, kwargs])
             # The loader's are the same, or else this step has a batch from elsewhere.
-            is_same = not given or given[0][0] in (name for name, _ in loaded.images[:1])
-            if given or loaded.images:
-                batch = self.name(batch, loaded.images if is_same else given, batch.ends_epoch)
-        return Forward(epoch, loaded, (args, kwargs)), batch
+            is_same = not given or given[0][0] in (name for name, _ in loaded[:1])
+            if given or loaded:
+                batch = self.name(batch, loaded if is_same else given, batch.ends_epoch)
+        return Forward(epoch, (args, kwargs)), batch
 
 
 class LoaderTracker:
     """Follows the data loaders, to tell which batch each step has.
 
     A prefetcher fetches a batch or two ahead of the step. How many shows at the first step.
-
-    Attributes:
-        wants_hashes: of the content of batches that have no names.
     """
 
     def __init__(self, patches: Patches) -> None:
-        self.wants_hashes = True
         self._thread = threading.get_ident()
         self._epochs: weakref.WeakKeyDictionary[object, Epoch] = weakref.WeakKeyDictionary()
         self._latest: weakref.ref[object] | None = None
@@ -112,7 +98,7 @@ class LoaderTracker:
         TorchEvents.sampler_iter.listen(patches, Order.STEP, self._on_sampler)
 
     def _on_sampler(self, call: TorchCall) -> None:
-        self._sampled = Epoch(call.args[0])
+        self._sampled = Epoch(backend.LoaderParts(call.args[0]))
 
     def _on_next(self, proceed: Proceed, call: TorchCall) -> object:
         epoch = self._epoch_of(call.args[0]) if threading.get_ident() == self._thread else None
@@ -126,26 +112,27 @@ class LoaderTracker:
         finally:
             self._sampled = None  # it was the loader's
         epoch.fetched += 1
-        epoch.recent.append(self._read(batch))
+        epoch.recent.append(self._read(epoch, batch))
         return batch
 
     @failsafe(_UNNAMED)
     def _epoch_of(self, iterator: object) -> Epoch | None:
         if iterator not in self._epochs or backend.is_before_first_batch(iterator):
-            epoch = self._epochs[iterator] = Epoch(*backend.loader_parts(iterator))
-            codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            epoch.caller = next((code for code in codes if not is_ours(code.co_filename)), None)
+            epoch = self._epochs[iterator] = Epoch(backend.loader_parts(iterator))
+            stack = traceback.walk_stack(sys._getframe(1))
+            places = ((frame.f_code, line) for frame, line in stack)
+            epoch.caller, epoch.line = next(p for p in places if not is_ours(p[0].co_filename))
         self._latest = weakref.ref(iterator)
         return self._epochs[iterator]
 
-    def _read(self, batch: object) -> Loaded:
-        with contextlib.suppress(Exception):  # a container of the user's may raise anything
-            images = samples.images_in(batch)
-            is_hashed = self.wants_hashes and not images
-            return Loaded(images, samples.content_hashes(batch) if is_hashed else [])
-        return Loaded([], [])
+    @failsafe(_UNNAMED, lambda *_: [])
+    def _read(self, epoch: Epoch, batch: object) -> list[Image]:
+        images = samples.images_in(batch)
+        if epoch.fetched == 1:
+            epoch.first_batch = samples.checksum_of(batch, images)
+        return images
 
-    def take(self) -> tuple[Epoch | None, Loaded]:
+    def take(self) -> tuple[Epoch | None, list[Image]]:
         """Return the step's epoch and batch. Call it once in a step, at its first forward."""
         self._thread = threading.get_ident()
         iterator = self._latest and self._latest()
@@ -154,9 +141,9 @@ class LoaderTracker:
             self._training = latest
         elif self._sampled is not None:
             self._training, self._sampled = self._sampled, None
-        epoch, loaded = self._training, Loaded([], [])
+        epoch = self._training
         if epoch is None:
-            return None, loaded
+            return None, []
         if not epoch.steps and epoch.fetched <= _MOST_AHEAD + 1:
             codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
             is_direct = any(code is epoch.caller for code in codes)  # so it has skipped those
@@ -164,5 +151,5 @@ class LoaderTracker:
         epoch.steps += 1
         if epoch.used < epoch.fetched:
             epoch.used = max(epoch.used + 1, epoch.fetched - epoch.ahead)
-            loaded = epoch.recent[epoch.used - epoch.fetched - 1]
-        return epoch, loaded
+            return epoch, epoch.recent[epoch.used - epoch.fetched - 1]
+        return epoch, []

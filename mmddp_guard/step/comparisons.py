@@ -8,10 +8,11 @@ from mmddp_guard.step.sync.base import SyncContext
 
 
 class Comparisons(Listener):
-    """Starts a comparison every ``interval`` steps.
+    """Starts a comparison after every ``interval`` steps.
 
-    That is at the end of a step if steps are marked. An inferred step ends at the next forward,
-    which a rank may make alone, so there it is before the update.
+    It takes the weights as the next step begins. By then a loop that updates on one rank has
+    broadcast them, and one such as SAM's has not moved them yet. A rank may begin an inferred step
+    alone, so there the ranks exchange what they have noted only after the step's reduction.
     """
 
     def __init__(
@@ -19,31 +20,33 @@ class Comparisons(Listener):
     ) -> None:
         self._context, self._listeners = context, listeners
         self._interval, self._marks_steps = interval, marks_steps
-        self._latest_run = 0
+        self._latest = StepRecord()
+        self._noted_after: StepRecord | None = None
+        self._due_after = interval
 
-    def compare(self) -> None:
+    def compare(self, step: StepRecord | None = None) -> None:
         """Run the checks of the weights now. Every rank must call it."""
         self._context.losses.collect()
         self._context.reporter.debug("comparing the ranks' weights")
-        self._listeners.emit(Listener.compare_weights, self._context.progress.step)
+        self._listeners.emit(Listener.compare_weights, step or self._context.progress.step)
 
-    def _compare_if_due(self, step: StepRecord) -> None:
-        earlier, self._latest_run = self._latest_run, max(self._latest_run, step.run)
-        if self._latest_run // self._interval > earlier // self._interval:
-            self.compare()
+    def begin_step(self, step: StepRecord) -> Results:
+        if step.run <= self._due_after:
+            return None
+        self._due_after = ((step.run - 1) // self._interval + 1) * self._interval
+        if self._marks_steps:
+            self.compare(self._latest)
+        else:
+            self._noted_after = self._latest
+            self._listeners.emit(Listener.note_weights, self._latest)
+        return None
 
     def after_reduction(self, step: StepRecord) -> Results:
-        # The update is the better time, since loops such as SAM's move the weights until then.
-        if not self._marks_steps and step.is_open and not self._context.updates.optimizers:
-            self._compare_if_due(step)
+        if self._noted_after is not None and step.is_open:
+            noted_after, self._noted_after = self._noted_after, None
+            self.compare(noted_after)
         return None
 
-    def before_update(self, step: StepRecord) -> Results:
-        if not self._marks_steps and step.is_open and self._context.updates.is_whole:
-            self._compare_if_due(step)
-        return None
-
-    def finish_step(self, step: StepRecord) -> Results:
-        if self._marks_steps:
-            self._compare_if_due(step)
+    def end_step(self, step: StepRecord) -> Results:
+        self._latest = step
         return None

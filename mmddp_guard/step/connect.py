@@ -11,7 +11,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from mmddp_guard import backend
-from mmddp_guard.comm import rendezvous
+from mmddp_guard.comm import connection, rendezvous
 from mmddp_guard.comm.channel import Channel, WaitPolicy
 from mmddp_guard.comm.rendezvous import START_GOAL, CoordinatorAddress, StoreExchange
 from mmddp_guard.options import Options
@@ -79,7 +79,7 @@ def connect(
     """
     options, ranks = setup.options, () if group is None else backend.group_ranks(group)
     skips = options.on_bad_step == 'skip' and repairs
-    if group is None or len(ranks) == 1:
+    if group is None or len(ranks) == 1 or not connection.is_supported():
         startup.end()
         return Peers(Channel({}, policy), None, skips)
     exchange, nodes = startup.waiting_for_guards(ranks, lambda: _meet(ranks, policy))

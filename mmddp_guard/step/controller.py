@@ -200,7 +200,7 @@ class StepController:
                 self._call_sync(lambda sync: sync.on_backward_error(call))
                 raise
             outcome = self._call_sync(lambda sync: sync.after_backward(call))
-        self._after_backward(outcome)
+        self._after_backward(outcome, call)
 
     def finish_deferred_reduction(self) -> None:
         """Reduce now what a partial backward has left open, since no further backward has come."""
@@ -210,7 +210,7 @@ class StepController:
             self._after_reduction()
 
     @_unless_disabled
-    def _after_backward(self, outcome: Outcome) -> None:
+    def _after_backward(self, outcome: Outcome, call: Backward) -> None:
         if outcome is Outcome.OTHER_MODEL or not self.record.is_open:
             self.amend(backward_is_latest=False)
         else:
@@ -218,7 +218,7 @@ class StepController:
             phase = StepPhase.ACCUMULATED if is_first else self.record.phase
             self.amend(phase=phase, has_backward=True, backward_is_latest=True)
         if outcome is not Outcome.OTHER_MODEL:
-            self._reports.note_backward(self.record, self.sync.local_gradient)
+            self._reports.note_backward(self.record, call.roots, self.sync.local_gradient)
         if outcome is Outcome.REDUCED:
             self._after_reduction()
 

@@ -107,6 +107,10 @@ class Listener:
         """Run after every step, however it ended."""
         return None
 
+    def note_weights(self, step: StepRecord) -> Results:
+        """Run when the weights are those that a later ``compare_weights`` is about."""
+        return None
+
     def compare_weights(self, step: StepRecord) -> Results:
         """Run when all ranks are known to come here, so that they may wait for each other."""
         return None

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import collections
 import math
-import struct
 import threading
 import time
-import zlib
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Callable, NamedTuple
@@ -27,7 +25,6 @@ from mmddp_guard.wording import name_ranks
 
 _MOST_PENDING = 64
 _TOPIC = 'losses'
-_BATCH_HASH = struct.Struct('!II')  # a rank, and a hash of its losses
 
 
 class Exchange:
@@ -42,7 +39,6 @@ class Exchange:
         self.log_vars, self.step, self.place = log_vars, step, place
         self.is_training = are_losses and step.is_open and torch.is_grad_enabled()
         self.losses: list[Losses] = []
-        self.notes = b''
 
     def keys_by_rank(self) -> dict[int, tuple[str, ...]]:
         return {rank: group.keys for group in self.losses for rank in numbers_in(group.ranks)}
@@ -68,11 +64,6 @@ class Exchange:
         if any(group.keys != self.losses[0].keys for group in self.losses):
             repairs += key_repairs(self.keys_by_rank())
         return repairs
-
-    def batch_hashes(self) -> dict[int, int]:
-        """Return each rank's hash of its losses if two are equal. Only the first rank has all."""
-        hashes = memoryview(self.notes).cast('I')[1::2]
-        return dict(_BATCH_HASH.iter_unpack(self.notes)) if len(set(hashes)) < len(hashes) else {}
 
 
 class _Pending(NamedTuple):
@@ -112,11 +103,9 @@ class LossExchange:
 
         def post(floats: list[float]) -> None:
             losses = Losses(1 << channel.rank, exchange.place, lacks_graph, keys, tuple(floats))
-            hashed = zlib.crc32(struct.pack(f'{len(floats)}d', *floats))
-            notes = _BATCH_HASH.pack(channel.rank, hashed)
             with self._send_lock:
                 if attempt == self._attempt:
-                    channel.post(_TOPIC, losses.encode(), sums=losses.sums, notes=notes)
+                    channel.post(_TOPIC, losses.encode(), sums=losses.sums)
 
         with self._lock:
             if len(self._pending) >= _MOST_PENDING or (self._pending and not exchange.step.is_open):
@@ -179,7 +168,7 @@ class LossExchange:
                 'return None or no key, rather than skip a call.',
             )
             channel.fail(error)
-        exchange.losses, exchange.notes = losses, b''.join([m.notes for m in messages])
+        exchange.losses = losses
 
     def abandon(self) -> None:
         """Forget the open exchanges. What has not been sent yet never will be."""

@@ -109,7 +109,9 @@ class Reporter:
             f'mmddp_guard: gradient repair is OFF with {reason.of(self._wrapper)}: unused '
             'parameters fail or hang as they do unguarded.'
         )
-        if reason is RepairOff.JOIN:
+        if reason is RepairOff.WINDOWS:
+            text += ' Each rank logs its own losses, and a hang gets no verdict.'
+        elif reason is RepairOff.JOIN:
             text += ' Each rank logs its own losses.'
         else:
             text += ' Loss keys are still synchronised.'
@@ -117,7 +119,7 @@ class Reporter:
             text += ' A bad step cannot be dropped, and stops the job.'
         self.warn(text)
 
-    def announce_timeout(self) -> None:
+    def announce_heartbeat(self) -> None:
         if heartbeat.may_end_a_wait(self._group):
             self.warn(
                 "mmddp_guard: torch's heartbeat monitor may end a wait after 8 minutes, even for a "
@@ -125,15 +127,6 @@ class Reporter:
                 f'{heartbeat.VARIABLE}={heartbeat.EXTENDED_SECONDS}, or start the job with '
                 '`mmddp-guard run`.',
                 topic='heartbeat',
-            )
-        timeout = backend.group_timeout(self._group)
-        is_fixed = timeout and timeout.is_default and not backend.is_timeout_extended(self._group)
-        if timeout and is_fixed and self._is_new('timeout'):
-            self._say(
-                logging.WARNING if timeout.aborts else logging.INFO,
-                f'mmddp_guard: this torch ends a wait after {timeout.seconds:.0f} s, even for a '
-                'rank that is still working. If one rank evaluates or saves for longer, raise '
-                f'{self._setup.host.timeout_setting}.',
             )
 
     def note_repairs(self, repairs: Sequence[Repair], step: StepRecord | None = None) -> None:
@@ -188,6 +181,6 @@ class Reporter:
     def end_run(self) -> None:
         # A warning, so that it shows in a script that has not set up logging.
         level = logging.WARNING if self._repaired else logging.INFO
-        steps = max(self._progress.step.run, self._repaired)
+        steps = max(self._progress.step.run, self._progress.update.total, self._repaired)
         if steps or self._setup.host.marks_steps:
             self._say(level, wording.describe_run(steps, self._repaired, self._kinds))

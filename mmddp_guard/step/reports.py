@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import math
-from typing import Callable, Mapping, NamedTuple, SupportsFloat
+from typing import Callable, Mapping, NamedTuple, Sequence, SupportsFloat
 
 import torch
 from torch import Tensor
 
+from mmddp_guard.backend import has_own_data
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.comm.timed import TimedExchange
 from mmddp_guard.diagnosis import nonfinite
@@ -112,8 +113,16 @@ class ReportExchange:
     def note_exchange(self, exchange: Exchange) -> None:
         self._latest_exchange = exchange
 
-    def note_backward(self, step: StepRecord, gradient: LocalGradient | None) -> None:
+    def note_backward(
+        self, step: StepRecord, roots: Sequence[Tensor], gradient: LocalGradient | None
+    ) -> None:
+        """Note a backward. Its root stands for the loss in a step that has parsed none."""
         losses, self._unused_losses = self._unused_losses, ()
+        if not losses and self._latest_exchange is None and not self._updates.is_scaled:
+            scalars = (root for root in roots if has_own_data(root) and root.numel() == 1)
+            losses = tuple(
+                _Loss(PendingValues(s), {}, True) for s in scalars if s.is_floating_point()
+            )
         exchange = self._latest_exchange
         self._backwards.append(_Backward(step, self.round_number, losses, exchange, gradient))
 

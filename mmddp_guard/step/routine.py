@@ -36,7 +36,7 @@ class RepairLog(Listener):
         if step.run == 1:
             self._reporter.announce(self._controller.sync.repair_off, self._controller.on_bad_step)
             if self._context.trace.recorder is not None:
-                self._reporter.announce_timeout()
+                self._reporter.announce_heartbeat()
         return None
 
     def on_logged_values(self, exchange: Exchange) -> Results:

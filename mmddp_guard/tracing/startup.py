@@ -11,8 +11,9 @@ from typing import Callable, Sequence, TypeVar
 import torch.distributed as dist
 
 from mmddp_guard import backend
-from mmddp_guard.backend import heartbeat
+from mmddp_guard.backend import attribution, heartbeat
 from mmddp_guard.backend.events import NewGroup, Order, TorchEvents
+from mmddp_guard.comm import connection
 from mmddp_guard.comm.rendezvous import Store, link_at_start_up
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Patches
@@ -20,10 +21,17 @@ from mmddp_guard.records.schema import START_LANE, Call, Job
 from mmddp_guard.tracing.tracer import RankTracer
 
 OPTIONS = Options()
+_work_dir: str | None = None
 _T = TypeVar('_T')
 _logger = logging.getLogger('mmddp_guard')
 _patches = Patches()
 _tracers: list[RankTracer] = []
+
+
+def configure(work_dir: str, options: Options) -> None:
+    """Use the flags of ``mmddp-guard run`` for a start-up that has yet to begin."""
+    global OPTIONS, _work_dir
+    OPTIONS, _work_dir = options, work_dir
 
 
 def begin() -> None:
@@ -34,7 +42,7 @@ def begin() -> None:
     if _patches.are_applied:
         return
     TorchEvents.new_group.subscribe(_patches, Order.TRACER, _on_new_group)
-    TorchEvents.new_group.subscribe(_patches, Order.TRACER, heartbeat.extend)
+    attribution.install(_patches)
     # Either means that training has started unguarded.
     TorchEvents.prepare_for_backward.listen(_patches, Order.TRACER, lambda _: end())
     TorchEvents.backward.listen(_patches, Order.TRACER, lambda _: end())
@@ -80,18 +88,20 @@ def _on_new_group(proceed: Callable[[NewGroup], _T], call: NewGroup) -> _T:
 
 
 def _start(store: Store, rank: int, size: int) -> RankTracer | None:
-    if size < 2:
+    if size < 2 or not connection.is_supported():
         return None
     try:
         per_node = int(os.environ.get('LOCAL_WORLD_SIZE') or size)
         nodes = {other: f'number {other // per_node}' for other in range(size)}
         job = Job(nodes, OPTIONS.warn_after, OPTIONS.stall_timeout, starting=True)
-        tracer = RankTracer(
-            rank, job, link_at_start_up(store, backend.store_host(store), rank, size)
-        )
+        link = link_at_start_up(store, backend.store_host(store), rank, size)
+        tracer = RankTracer(rank, job, link, _work_dir)
     except (OSError, RuntimeError, ValueError) as error:
         _logger.warning('mmddp_guard: start-up is not watched on rank %d: %s', rank, error)
         return None
     _tracers.append(tracer)
     atexit.register(_at_exit)
     return tracer
+
+
+heartbeat.extend_from_now_on()  # also for ranks that a script starts by itself

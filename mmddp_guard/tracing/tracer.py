@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 
 from mmddp_guard import backend
-from mmddp_guard.backend import heartbeat
 from mmddp_guard.backend.events import Order, TorchEvents
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.comm.rendezvous import MonitorLink
@@ -118,7 +117,6 @@ class RankTracer:
         if not job.starting:
             self.backward.install(self._patches)
             self._exits.install(self._patches)
-            TorchEvents.new_group.subscribe(self._patches, Order.TRACER, heartbeat.extend)
             TorchEvents.shutdown.listen(self._patches, Order.TRACER, lambda _: self.close())
 
     @staticmethod

@@ -19,11 +19,13 @@ def train(fault, guarded=True, steps=9, **options):
         if step == 6 and fault == 'unfrozen':
             late.requires_grad_(True)
         if step == 6 and rank == 2 and fault in ('edited', 'frozen'):
-            late.data[0] += 1e-13
+            late.data[0] += 1e-9
+        if step == 6 and rank == 2 and fault == 'last bit':
+            late.data[0] *= 1 + 2**-51
         if step == 6 and rank == 2 and fault == 'momentum':
             optimizer.param_groups[0]['momentum'] = 0.5
         with guard.step() if guard else torch.enable_grad():
-            x = toy.inputs(step, rank * (fault != 'same samples'), torch.float64)
+            x = toy.inputs(step, rank, torch.float64)
             call = net if fault == 'bypassed' and step > 5 else model
             losses = call(x.to(launch.device()), HEALTHY)
             loss, _ = guard.parse_losses(losses) if guard else loop.per_key_parser(losses)
@@ -72,7 +74,7 @@ def test_check_before_saving(tmp_path):
 
 @pytest.mark.parametrize(
     ('fault', 'warning'),
-    [('', ''), ('frozen', 'They are frozen'), ('same samples', 'ranks 0-2 got the same samples')],
+    [('', ''), ('frozen', 'They are frozen'), ('last bit', 'only by rounding')],
 )
 def test_what_is_no_drift(fault, warning, tmp_path):
     output = verdicts.finish(tmp_path, 3, train, fault, steps=13)

@@ -58,5 +58,5 @@ def assert_says_nothing_else(output):
         for line in output.splitlines()
         if 'mmddp_guard: ' in line
     ]
-    said = [line.split()[1:3] for line in said if 'ends a wait after' not in line]
+    said = [line.split()[1:3] for line in said]
     assert said == [['guarding', 'losses'], ['repaired', '0']], output[-8000:]

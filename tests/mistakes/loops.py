@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import random
 
 import torch
@@ -62,6 +63,50 @@ class Images(data.Dataset):
         return (x, f'images/{self.order[index]}.jpg') if self.is_named else (x,)
 
 
+class Files(data.Dataset):
+    """Lists its files, as ``ImageFolder`` does."""
+
+    def __init__(self, order, root='images'):
+        self.root, self.samples = root, [(f'{number}.jpg', number) for number in order]
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return Images([self.samples[index][1]])[0]
+
+
+class Computed(data.Dataset):
+    """Holds nothing that tells its samples."""
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        return Images([index], is_named=False)[0]
+
+
+class ByRank(Files):
+    def __getitem__(self, index):
+        return Images([100 * rank() + index])[0]
+
+
+class Noise(Computed):
+    def __getitem__(self, index):
+        return (torch.randn(4),)
+
+
+def _split(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return data.random_split(Files(range(80)), [64, 16], generator=generator)[0]
+
+
+def _resampled_shards():
+    """As WebDataset does for DDP."""
+    shards = random.Random(rank()).choices(range(6), k=12)
+    return Stream([16 * shard + at for shard in shards for at in range(16)])
+
+
 class Stream(data.IterableDataset):
     def __init__(self, order):
         self.images = Images(order)
@@ -86,10 +131,30 @@ def _sharded_stream(epochs=3, size=48):
 
 LOADERS = {
     'seeded by rank': lambda: _distributed(Images(range(64)), seed=rank()),
-    'files in another order': lambda: _distributed(Images(shuffled(240, rank()))),
+    'files in another order': lambda: _distributed(Files(shuffled(48, rank()))),
+    'a split for each rank': lambda: _distributed(_split(rank())),
+    'indices in another order': lambda: _distributed(
+        data.Subset(Files(range(48)), shuffled(48, rank()))
+    ),
+    'one shard for all': lambda: _distributed(Files(range(48)), rank=0),
+    'computed samples, and no sampler': lambda: data.DataLoader(Computed(), 4),
+    'tensors, and no sampler': lambda: data.DataLoader(
+        data.TensorDataset(torch.arange(128.0).view(32, 4) / 128), 4, shuffle=True
+    ),
     'no DistributedSampler': lambda: data.DataLoader(Images(range(200)), 4, shuffle=True),
     'nor any names': lambda: data.DataLoader(Images(range(200), False), 4, shuffle=True),
-    'an unsharded stream': lambda: data.DataLoader(Stream(range(40)), 4),
+    'resampled shards': lambda: data.DataLoader(_resampled_shards(), 4),
+    'one split for all': lambda: _distributed(_split(0)),
+    'a subset for each rank': lambda: data.DataLoader(
+        data.Subset(Files(range(48)), range(rank(), 48, dist.get_world_size())), 4, shuffle=True
+    ),
+    'a folder for each rank': lambda: data.DataLoader(Files(range(32), f'part{rank()}'), 4),
+    'reads its rank': lambda: data.DataLoader(ByRank(range(32)), 4),
+    'noise': lambda: data.DataLoader(Noise(), 4),
+    'tensors for each rank': lambda: _distributed(data.TensorDataset(torch.randn(48, 4))),
+    'two captions of each image': lambda: _distributed(
+        Images(sorted([*range(48)] * 2)), shuffle=False
+    ),
     'right': lambda: _distributed(Images(range(240))),
     'padded': lambda: _distributed(Images(range(61))),
     'not shuffled': lambda: _distributed(Images(range(64)), shuffle=False),
@@ -134,14 +199,50 @@ def over_a_sampler(seed_by_rank, sets_epoch):
     return job.finish()
 
 
+def _unequal_loader():
+    return data.DataLoader(Images(range(100 * rank(), 100 * rank() + 16 + 4 * rank())), 4)
+
+
 def with_unequal_loaders():
-    job, seen = Job(), []
-    for x, _ in data.DataLoader(Images(range(100 * rank(), 100 * rank() + 16 + 4 * rank())), 4):
-        job.step(x)
-        seen.append(len(job.messages.lines))
-        if len(seen) == 4:
-            break
+    job, seen, loader = Job(), [], _unequal_loader()
+    with contextlib.suppress(AssertionError):
+        for _, (x, _) in enumerate(loader):
+            job.step(x)
+            seen.append(len(job.messages.lines))
+            assert len(seen) < 4  # before rank 1 would wait for its fifth
     return job.finish(), seen
+
+
+def cycled():
+    job, loader = Job(), _unequal_loader()
+    for x, _ in itertools.islice(itertools.cycle(loader), 12):
+        job.step(x)
+    return job.finish()
+
+
+def counted():
+    job, loader = Job(), _unequal_loader()
+    while job.guard.steps < 12:
+        for x, _ in loader:
+            job.step(x)
+            if job.guard.steps == 12:
+                break
+    return job.finish()
+
+
+def sliced_in_the_loop():
+    job = Job()
+    for x, _ in data.DataLoader(Files(range(64)), 8):
+        job.step(x[rank() :: 2])
+    return job.finish()
+
+
+def skipped_in_the_loop():
+    job = Job()
+    for index, (x, _) in enumerate(data.DataLoader(Files(range(64)), 4)):
+        if index % 2 == rank():
+            job.step(x)
+    return job.finish()
 
 
 def with_other_settings(what, guarded=True):

@@ -1,7 +1,5 @@
 """Ranks that divide the data wrongly get one warning, and those that do it on purpose get none."""
 
-import random
-
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +7,8 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 from mmddp_guard import backend
-from mmddp_guard.diagnosis.sampling import Overlaps
+from mmddp_guard.checks import datasets
+from mmddp_guard.diagnosis.sampling import EpochStart, Shard, find_mistakes
 from tests.mistakes import loops
 from tests.support import launch
 
@@ -18,7 +17,11 @@ WRONG = {
     'files in another order': 'list the files in the same order',
     'no DistributedSampler': 'use a DistributedSampler',
     'nor any names': 'use a DistributedSampler',
-    'an unsharded stream': 'shard an iterable data set',
+    'computed samples, and no sampler': 'use a DistributedSampler',
+    'tensors, and no sampler': 'use a DistributedSampler',
+    'a split for each rank': 'seed the split alike',
+    'indices in another order': 'shuffle the indices with the same seed',
+    'one shard for all': 'global rank',
 }
 RIGHT = [name for name in loops.LOADERS if name not in WRONG]
 
@@ -58,34 +61,37 @@ def test_unequal_loaders_are_named_in_the_first_step():
     assert messages_by_step == [2] * 4
 
 
-def warnings_of(orders, batch):
-    overlaps, steps = Overlaps(), range(0, min(map(len, orders)), batch)
-    rounds = ({r: own[at : at + batch] for r, own in enumerate(orders)} for at in steps)
-    return [text for text in map(overlaps.add_step, rounds) if text]
+@pytest.mark.parametrize(
+    'script', [loops.cycled, loops.counted, loops.sliced_in_the_loop, loops.skipped_in_the_loop]
+)
+def test_a_loop_that_divides_or_counts_by_itself_draws_no_warning(script):
+    assert launch.run(2, script) == [[], []]
 
 
-@given(st.integers(2, 8), st.integers(20, 2000), st.integers(1, 8), st.integers(), st.booleans())
-def test_a_right_split_never_looks_like_an_overlap(ranks, size, batch, seed, reshuffles):
-    """With padding, and on into later epochs."""
-    orders = [[] for _ in range(ranks)]
-    for epoch in range(3):
-        order = random.Random(seed + epoch * reshuffles).sample(range(size), size)
-        order += order[: -size % ranks]
-        for rank in range(ranks):
-            orders[rank] += order[rank::ranks]
-    assert warnings_of(orders, batch) == []
+def mistakes_of(lists):
+    """For ranks that divide these lists of files with one seed."""
+    starts = {}
+    for rank, order in enumerate(lists):
+        contents = datasets.describe(loops.Files(order), len(order))
+        starts[rank] = EpochStart(1, None, Shard(len(order), len(lists), rank, 0), True, contents)
+    return [topic for topic, _ in find_mistakes(starts)]
 
 
-@given(st.integers(2, 8), st.integers(1000, 20000), st.integers(1, 8), st.integers())
-def test_independent_shuffles_are_found_within_an_epoch(ranks, size, batch, seed):
-    shuffles = (random.Random(f'{seed} {r}').sample(range(size), size) for r in range(ranks))
-    assert len(warnings_of([own[: size // ranks] for own in shuffles], batch)) == 1
+@given(st.integers(2, 300).flatmap(lambda size: st.permutations(range(size))), st.integers(2, 5))
+def test_any_other_order_of_the_files_is_found(order, ranks):
+    usual = sorted(order)
+    expected = [] if order == usual else ['overlap']
+    assert mistakes_of([*[usual] * (ranks - 1), order]) == expected
+    assert mistakes_of([usual, [number + 1 for number in order]]) == []
 
 
-@given(st.integers(2, 8), st.integers(2, 12), st.integers(1, 4))
-def test_neighbouring_samples_may_share_an_image(ranks, share, batch):
-    order = sorted([*range(400)] * share)
-    assert warnings_of([order[rank::ranks] for rank in range(ranks)], batch) == []
+class Watched(data.Dataset):
+    def __getattribute__(self, name):
+        raise AssertionError(f'{name} was read')
+
+
+def test_describing_a_data_set_runs_none_of_its_code():
+    assert not datasets.describe(data.Subset(Watched(), [2, 1]), 2).names
 
 
 class Buckets(data.Sampler):
@@ -101,5 +107,5 @@ class Buckets(data.Sampler):
 
 def test_a_length_that_would_draw_random_numbers_is_not_asked_for():
     iterator = iter(data.DataLoader(range(8), batch_sampler=Buckets()))
-    assert backend.loader_parts(iterator)[1] == -1
-    assert backend.loader_parts(iter(data.DataLoader(range(8), 3, shuffle=True)))[1] == 3
+    assert backend.loader_parts(iterator).batches == -1
+    assert backend.loader_parts(iter(data.DataLoader(range(8), 3, shuffle=True))).batches == 3

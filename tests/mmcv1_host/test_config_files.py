@@ -28,3 +28,7 @@ def test_replacing_the_bases_hooks_is_refused_with_lines_that_work():
     results, summaries = zip(*launch.run(2, train, drop))
     assert summaries[0] == (False, True, {})
     checks.assert_matches_replay(results, toy.Setup(), PLAN)
+
+
+def test_a_dumped_config_loads_without_the_package(tmp_path):
+    config_files.check_dumped_configs(Config, config_files.SPELLINGS, tmp_path)

@@ -7,6 +7,7 @@ import sys
 import weakref
 from pathlib import Path
 
+import mmengine.hooks
 import pytest
 import torch
 import torch.distributed as dist
@@ -161,3 +162,23 @@ def test_bugs_in_the_hook_do_not_end_the_job():
     outcomes = launch.attempt(2, train_with_bugs_in_the_hook)
     assert outcomes[0].output.count('the guard has a bug. Training goes on, but') == 2
     checks.assert_matches_replay([outcome.value for outcome in outcomes], toy.Setup(), PLAN)
+
+
+def test_a_dumped_config_loads_without_the_package(tmp_path):
+    others = [
+        "default_hooks = dict(guard=dict(type='DDPGuardHook', warn_after=31))",
+        "model_wrapper_cfg = dict(type='GuardedDistributedDataParallel', warn_after=31)",
+    ]
+    spellings = [f'{config_files.IMPORT_LINE}\n{line}' for line in others]
+    config_files.check_dumped_configs(Config, config_files.SPELLINGS + spellings, tmp_path)
+
+
+def train_without_a_name():
+    del mmengine.hooks.CheckpointHook._save_best_checkpoint
+    return job.train(toy.Setup(), PLAN, job.HOOK)
+
+
+def test_a_version_that_lacks_a_name_is_guarded_as_a_script():
+    result, _ = launch.run(2, train_without_a_name)
+    checks.assert_close(result.weights, toy.replay(toy.Setup(), PLAN)[0])
+    assert 'has no CheckpointHook._save_best_checkpoint, so its DDP model' in result.messages[0]

@@ -37,6 +37,10 @@ class Program:
     find_unused: bool = False
     keeps_zeros: bool = False
     options: tuple = ()
+    branch: str = ''  # under find_unused: used 'never', in 'some steps' or on 'some ranks'
+    data: str = ''  # from a DataLoader
+    rank_0_alone: str = ''  # before it broadcasts the weights
+    reference_first: bool = False
 
     def __str__(self):
         fields = dataclasses.fields(self)
@@ -54,6 +58,9 @@ _CHOICES = dict(
     accumulation=['steps', 'steps without no_sync', 'inside'],
     checkpointing=['reentrant', *['non-reentrant'] * toy.HAS_NON_REENTRANT],
     comm_hook=['all_reduce', 'fp16'] if toy.TORCH >= (1, 10) else [''],
+    branch=['never', 'some steps', 'some ranks'],
+    data=['lazy', 'captions', 'unequal shards', 'resampled'],
+    rank_0_alone=['warms up', 'updates'],
     groups=['own group', 'pair reduces', 'late norm'],
     options=[(('on_bad_step', 'skip'),), (('lockstep', True),), (('drift_interval', 2),)],
 )
@@ -65,6 +72,7 @@ def draw(seed):
         share = chance.choice([0.15, 0.3, 0.5])
         names = [field.name for field in dataclasses.fields(Program)][1:]
         chosen = [n for n in names if chance.random() < (0.6 if n == 'front_end' else share)]
+        chosen += ['find_unused'] * ('branch' in chosen)
         program = Program(seed, **{n: chance.choice(_CHOICES.get(n, [True])) for n in chosen})
         if _works_in_stock(program):
             return program
@@ -80,6 +88,8 @@ def _works_in_stock(it):
             it.optimizer == 'LBFGS' and not (it.closure and is_simple),
             it.checkpointing == 'reentrant' and (it.find_unused or it.shared),
             it.passes == 'towers' and (it.find_unused or it.second_model == 'chained'),
+            it.branch and not it.find_unused,
+            it.rank_0_alone == 'updates' and (it.closure or it.amp or it.scheduler or it.wrapper),
             it.front_end == 'run' and it.options == (('on_bad_step', 'skip'),),
         ]
     )
@@ -88,6 +98,6 @@ def _works_in_stock(it):
 def draw_fault(seed):
     """A program, the fault, its rank and its step."""
     program, chance = draw(seed), random.Random(f'fault {seed}')
-    program = dataclasses.replace(program, options=(), resumes=False)
+    program = dataclasses.replace(program, options=(), resumes=False, rank_0_alone='')
     kinds = [kind for kind in FAULTS if not (program.amp and 'NaN' in kind)]  # a scaler skips those
     return program, chance.choice(kinds), chance.randrange(3), chance.randrange(2, STEPS)

@@ -106,7 +106,7 @@ def stopped_soundly(seed):
     histories = launch.run(3, _history, program)
     history = [state for r in {0, checkpoint['rank']} for state in histories[r][: step - 1]]
     parts = saved['optimizer'] if isinstance(saved['optimizer'], list) else [saved['optimizer']]
-    own = [as_text(saved['model']), *(as_text(savable(program, part)) for part in parts)]
+    own = [as_text(saved['model']), *savable(program, parts)]
     fits = any(state[: len(own)] == own for state in history)
     is_complete = len(parts) == 1 + program.two_optimizers or program.front_end != 'run'
     return [] if fits and is_complete else [

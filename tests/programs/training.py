@@ -1,23 +1,29 @@
 """Runs a drawn program inside a rank, with or without the guard."""
 
+import collections.abc
 import contextlib
 import copy
 import functools
 import io
+import itertools
 import os
 import pickle
+import random
 import signal
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 from mmddp_guard import Guard
+from mmddp_guard.comm import timed
 from tests.programs.features import STEPS
 from tests.support import launch, loop, toy
 
 WIDTH = 8
+_USUAL_SECONDS = timed.SECONDS
 
 
 class Reverse(torch.autograd.Function):
@@ -54,6 +60,7 @@ class Tower(nn.Module):
         self.stem, self.middle, self.head = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
         self.norm = nn.BatchNorm1d(WIDTH) if program.batch_norm else nn.Identity()
         self.extra = nn.Linear(WIDTH, WIDTH) if program.function == 'takes parameters' else None
+        self.branch = nn.Linear(WIDTH, WIDTH) if program.branch else None
         if program.shared:
             self.head.weight = self.middle.weight
         self.stem.bias.requires_grad_(not program.frozen)
@@ -61,6 +68,9 @@ class Tower(nn.Module):
     def forward(self, x, step):
         function, checkpointing = self.program.function, self.program.checkpointing
         x = self.norm(self.stem(x)).tanh()
+        takes_branch = {'some steps': step % 3 == 0, 'some ranks': (step + dist.get_rank()) % 2}
+        if takes_branch.get(self.program.branch):
+            x = self.branch(x)
         if checkpointing and self.training:
             how = {'use_reentrant': checkpointing == 'reentrant'} if toy.HAS_NON_REENTRANT else {}
             x = checkpoint(self.middle, x, **how)
@@ -145,6 +155,47 @@ def as_text(state):
     return repr(_on_host(state))
 
 
+class LazyBatch(collections.abc.Mapping):
+    """Augments its rows each time that they are read."""
+
+    def __init__(self, samples):
+        self.rows = torch.stack([sample['x'] for sample in samples])
+
+    def __iter__(self):
+        return iter(['x'])
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, key):
+        return {'x': lambda: self.rows + torch.randn(1)}[key]()
+
+
+def _batches(kind):
+    """Return an endless iterator over a healthy data pipeline."""
+    rank = dist.get_rank()
+    numbers = {
+        'captions': sorted([*range(16)] * 3),
+        'unequal shards': range(100 * rank, 100 * rank + 8 + 4 * rank),
+        'resampled': random.Random(rank).choices(range(12), k=16),
+    }.get(kind, range(48))
+    rows = torch.randn(400, WIDTH, generator=torch.Generator().manual_seed(0))
+    samples = [{'file_name': f'{number}.jpg', 'x': rows[number]} for number in numbers]
+    sampler = data.DistributedSampler(samples, shuffle=False) if len(samples) == 48 else None
+    collate = LazyBatch if kind == 'lazy' else None
+    loader = data.DataLoader(samples, 4, sampler=sampler, collate_fn=collate)
+    return itertools.chain.from_iterable(itertools.repeat(loader))
+
+
+def _train_alone(net):
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    for _ in range(2):
+        net(torch.ones(2, WIDTH, device=launch.device())).sum().backward()
+        optimizer.step()
+        for parameter in net.parameters():
+            parameter.grad = None
+
+
 class Learner:
     """One model, with its optimizers and its guard."""
 
@@ -191,7 +242,16 @@ class Training:
         self.program, self.guarded, self.fault = program, guarded, fault
         self.step, self.history, self.savable = 0, [], []
         self.pair = _group(0, 1) if program.groups == 'pair reduces' else None
+        if program.reference_first:
+            _train_alone(nn.Linear(WIDTH, 1).to(launch.device()))
         self.learners = self._build([None] * (1 + bool(program.second_model)))
+        self.batches = _batches(program.data) if program.data else None
+        # Rank 0 waits this long for reports that never come.
+        timed.SECONDS = 0.02 if program.rank_0_alone == 'updates' else _USUAL_SECONDS
+        if program.rank_0_alone == 'warms up':
+            if dist.get_rank() == 0:
+                _train_alone(self.learners[0].net.towers[0].head)
+            self._broadcast()
         self.scaler = None
         if program.amp:
             self.scaler = torch.amp.GradScaler(launch.device().type, 256.0, growth_interval=2)
@@ -203,7 +263,14 @@ class Training:
     def _strikes(self, kind):
         return self.fault == (kind, dist.get_rank(), self.step)
 
+    def _broadcast(self):
+        for learner in self.learners:
+            for parameter in learner.net.parameters():
+                dist.broadcast(parameter.data, 0)
+
     def _batch(self, number=0):
+        if self.batches is not None:
+            return next(self.batches)['x'].to(launch.device())
         seed = 1000 * dist.get_rank() + 10 * self.step + number
         return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(seed)).to(
             launch.device()
@@ -284,7 +351,8 @@ class Training:
             for optimizer in (
                 o for own in chain for o in own.optimizers if ends and not program.closure
             ):
-                self.scaler.step(optimizer) if self.scaler else optimizer.step()
+                if program.rank_0_alone != 'updates' or dist.get_rank() == 0:
+                    self.scaler.step(optimizer) if self.scaler else optimizer.step()
             if self.scaler and ends:
                 self.scaler.update()
         for scheduler in (s for own in chain for s in own.schedulers if ends):
@@ -292,6 +360,8 @@ class Training:
 
     def _between_steps(self):
         program, first = self.program, self.learners[0]
+        if program.rank_0_alone == 'updates':
+            self._broadcast()
         if self.pair is not None and dist.get_rank() < 2:
             dist.all_reduce(torch.ones(2, device=launch.device()), group=self.pair)
         if program.evaluates and self.step % 2 == 0:
@@ -327,18 +397,20 @@ class Training:
             self._between_steps()
             self.history.append([list(map(as_text, own.state())) for own in self.learners])
             weights, *others = self.learners[0].state()
-            self.savable.append(
-                [as_text(weights), *(as_text(savable(self.program, own)) for own in others)]
-            )
+            self.savable.append([as_text(weights), *savable(self.program, others)])
         self._close()
         return self.history
 
 
-def savable(program, state):
-    """Without any guard code, a wrapper is unknown, and with it the rate that it sets."""
-    if program.front_end == 'run' and program.wrapper:
-        return state.get('optimizer', state).get('state')
-    return state
+def savable(program, states):
+    """A wrapper that the guard was not given is unknown, and with it the rate that it sets."""
+    given = 0 if program.front_end == 'run' else 1
+    return [
+        as_text(
+            state.get('optimizer', state).get('state') if program.wrapper and at >= given else state
+        )
+        for at, state in enumerate(states)
+    ]
 
 
 def load(file):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 import sys
 import zipfile
@@ -9,13 +10,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import mmddp_guard
 from mmddp_guard.checkpoint import capture
 from mmddp_guard.cli.main import main
+from mmddp_guard.replaying import config as config_text
 from tests.replay import job
 from tests.scripts.loops import unedited
-from tests.support import launch, toy, verdicts
+from tests.support import launch, loop, stack, toy, verdicts
 from tests.views import browser
 
 BAD = f'<b>{job.BAD_STEP}_{job.BAD_SAMPLE}.jpg'
@@ -198,3 +202,71 @@ def test_the_report_shows_the_image_with_its_boxes(tmp_path):
     assert (seen.console, seen.requests, seen.dom.count('<figure>')) == ([], [], 1)
     assert seen.text_of('<figure>.*</figure>').strip() == BAD
     assert '<polygon points="2.0 3.0 2.0 3.0 2.0 11.0 2.0 11.0"' in seen.dom
+
+
+class Regressor(torch.nn.Linear):
+    def forward(self, x, labels=None):
+        output = super().forward(x).mean()
+        return output if labels is None else {'loss': output}
+
+
+def regress(gives_batch):
+    """The loop's loss uses a target that the model does not."""
+    net = Regressor(2, 1)
+    model, optimizer = loop.wrap(net), torch.optim.SGD(net.parameters(), 0.1)
+    guard = mmddp_guard.Guard(model, optimizer, 'out')
+    x = torch.ones(2, 2, device=launch.device())
+    batch = {'x': x, 'labels': x * float('nan' if loop.rank() else 1)}
+    with guard.step(batch=batch if gives_batch else None):
+        output = model(**batch)['loss'] if gives_batch else model(x)
+        guard.parse_losses({'loss': output - batch['labels'].mean()})[0].backward()
+        optimizer.step()
+
+
+def _replay_regressor(folder):
+    return mmddp_guard.replay(folder, Regressor(2, 1).to(launch.device()))
+
+
+@pytest.mark.parametrize(('gives_batch', 'words'), [(False, 'no dict'), (True, 'in labels')])
+def test_a_nan_in_a_target_that_the_model_never_used(gives_batch, words, tmp_path):
+    verdicts.stop(tmp_path, 2, regress, gives_batch)
+    (answer,) = launch.run(0, _replay_regressor, tmp_path / 'out')
+    assert answer['reproduced'] is None
+    assert 'the loss could not be rebuilt' in answer['reason'] and words in answer['reason']
+
+
+@pytest.mark.skipif(not stack.has('mmengine'), reason='needs MMEngine')
+@pytest.mark.parametrize(
+    'config',
+    [
+        "open('ran', 'w')\nmodel = dict(type='Nothing')",
+        "model = dict(type=open('ran', 'w'))",
+        "model = dict(type='os.mkdir', path='ran')",
+        "model = dict(type='io.FileIO', file='ran', mode='w')",
+        "model = dict(type='Nothing')\ncustom_imports = dict(imports=['beside_the_capture'])",
+        "_base_ = ['run/beside_the_capture.py']\nmodel = dict(type='Nothing')",
+    ],
+)
+def test_replay_runs_no_code_from_a_capture(config, stored, tmp_path):
+    (stored / 'beside_the_capture.py').write_text("open('ran', 'w')")
+    recipe = dict(framework='mmengine', config=config, import_path=[str(stored)])
+    rewrite(stored / 'step3_rank1.capture', 'header.json', lambda h: {**h, 'recipe': recipe})
+    (status,) = launch.run(0, _run_the_command, tmp_path, stored)
+    assert (status, (tmp_path / 'ran').exists()) == (2, False)
+
+
+def _run_the_command(folder, stored):
+    os.chdir(folder)
+    return main(['replay', str(stored)])
+
+
+@given(
+    st.recursive(
+        st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+        lambda parts: st.lists(parts) | st.tuples(parts) | st.dictionaries(st.text(), parts),
+        max_leaves=8,
+    )
+)
+def test_a_printed_config_is_read_as_the_same_data(value):
+    text = f'other = unknown()\nmodel = dict(value={value!r}, steps=range(0, 3))'
+    assert config_text.read(text) == {'model': {'value': value, 'steps': range(3)}}

@@ -105,15 +105,31 @@ def test_a_copy_of_a_ddp_model_is_guarded():
         checks.assert_close(weights, toy.replay(Setup(), loops.PLAN)[0])
 
 
-def train_unwrapped():
+def train_unwrapped(steps=1, then_wraps=False):
     net = toy.Net(Setup()).to(launch.device())
     optimizer = torch.optim.SGD(net.parameters(), **toy.SGD)
-    loops.loss_of(net, 0).backward()
-    print('the first update', flush=True)
-    optimizer.step()
+    for step in range(steps):
+        loops.loss_of(net, step).backward()
+        optimizer.step()
+    if then_wraps:
+        loops.plain(Setup(), [[toy.HEALTHY] * 2] * 2)
+    print('the end of training', flush=True)
 
 
 @pytest.mark.parametrize(('size', 'reason'), [(0, 'one process'), (2, 'nor by fully_shard')])
-def test_the_first_step_says_why_nothing_is_guarded(size, reason):
+def test_a_short_job_is_told_at_its_end_why_nothing_was_guarded(size, reason):
     output = launch.attempt(size, unedited, train_unwrapped)[0].output
-    assert output.index('NOT guarded') < output.index(reason) < output.index('the first update')
+    assert output.index('the end of training') < output.index('NOT guarded') < output.index(reason)
+
+
+def test_a_long_job_is_told_after_warn_after():
+    output = launch.attempt(0, unedited, train_unwrapped, 9, options=dict(warn_after=1e-6))[
+        0
+    ].output
+    assert output.index('NOT guarded') < output.index('the end of training')
+    assert output.count('NOT guarded') == 1
+
+
+def test_a_reference_model_may_train_first():
+    output = launch.report(launch.attempt(2, unedited, train_unwrapped, 3, then_wraps=True))
+    assert (output.count('mmddp_guard: '), 'repaired 0 of 2 steps' in output) == (2, True), output

@@ -17,11 +17,11 @@ class Result(NamedTuple):
 
 
 class Messages(logging.Handler):
-    """Collects what the guard says. Only some versions of torch get the line on their timeout."""
+    """Collects what the guard says."""
 
     def __init__(self, logger=None):
         super().__init__()
-        self.lines, self.on_timeout = [], []
+        self.lines = []
         logger = logger or logging.getLogger('mmddp_guard')
         logger.setLevel(logging.INFO)
         logger.addHandler(self)
@@ -29,7 +29,7 @@ class Messages(logging.Handler):
     def emit(self, record):
         text = record.getMessage()
         if text.startswith('mmddp_guard:'):
-            (self.on_timeout if 'ends a wait after' in text else self.lines).append(text)
+            self.lines.append(text)
 
 
 def assert_close(weights, expected, tolerance=1e-9):

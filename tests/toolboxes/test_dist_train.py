@@ -14,6 +14,16 @@ from tests.toolboxes.models import MODELS
 from tests.toolboxes.running import LAST, MIDDLE, dist_train, log_file
 
 VALIDATED = r'bbox_mAP|mAP: |mIoU'
+FOR_INFERENCE = {
+    'mmdet3 FoveaBox': "DetInferencer(weights='work/epoch_1.pth', device='cpu')",
+    'mmdet2 Grid R-CNN': "init_detector('work/config.py', 'work/epoch_1.pth', 'cpu')",
+}
+
+
+def infer_without_the_guard(folder, call):
+    code = f"import sys; sys.modules['mmddp_guard'] = None; from mmdet import apis; apis.{call}"
+    variables = stack.environment(TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD='1', MMDDP_GUARD_CPU='0')
+    subprocess.run([sys.executable, '-c', code], cwd=folder, env=variables, check=True)
 
 
 @pytest.mark.parametrize('name', [name if MODELS[name].repaired else slow(name) for name in MODELS])
@@ -28,6 +38,8 @@ def test_trains_and_validates_through_background_images(name, tmp_path):
     assert re.search(VALIDATED, log)
     assert model.repaired in log
     assert f'mmddp_guard: repaired {2 if model.repaired else 0} of {recipes.STEPS} steps' in log
+    if name in FOR_INFERENCE:
+        infer_without_the_guard(tmp_path, FOR_INFERENCE[name])
 
 
 @pytest.mark.parametrize('name', [name for name in MODELS if MODELS[name].stock_fails_with])

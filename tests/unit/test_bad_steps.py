@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmddp_guard.diagnosis import drift, drops, nonfinite, verdict
-from mmddp_guard.diagnosis.sampling import DuplicateBatches
 from mmddp_guard.hosts import checkpoints
 from mmddp_guard.monitor.coordinator import SaveCoordinator
 from mmddp_guard.monitor.messages import Offered
@@ -70,10 +69,10 @@ def test_only_losses_are_a_cause(values):
     assert [key for key in values if cause and key in cause.what] == bad
 
 
-def weights(checksum, size=1.0, hardware=''):
-    return drift.WeightSummary(
-        {'a': (1, 1.0, 'reduced'), 'b': (checksum, size, 'reduced')}, hardware
-    )
+def weights(checksum, gap=0.0, updates=0, precision=2**-23):
+    usual = drift.ParameterSummary(1, 'reduced', 100, 1.0, (0.5, 0.5), precision)
+    other = usual._replace(checksum=checksum, sums=(0.5 + gap, 0.5 - gap))
+    return drift.WeightSummary({'a': usual, 'b': other}, updates=updates)
 
 
 @given(st.lists(st.integers(0, 2), min_size=2, max_size=7).filter(lambda it: len(set(it)) > 1))
@@ -86,20 +85,20 @@ def test_only_a_minority_is_blamed_for_drift(checksums):
 
 
 @pytest.mark.parametrize(
-    ('size', 'hardware', 'is_excused'),
-    [(1 + 1e-7, 'B', True), (1 + 1e-7, 'A', False), (2, 'B', False)],
+    ('gap', 'updates', 'precision', 'is_excused'),
+    [
+        (1e-7, 1, 2**-23, True),
+        (1e-5, 1, 2**-23, False),
+        (1e-5, 10**4, 2**-23, True),
+        (1e-3, 10**6, 2**-23, False),
+        (1e-7, 1, 2**-52, False),
+        (1e-2, 1, 2**-7, True),
+        (1e-1, 10**6, 2**-7, False),
+    ],
 )
-def test_rounding_is_excused_on_mixed_hardware_only(size, hardware, is_excused):
-    ranks = {0: weights(1, 1.0, 'A'), 1: weights(2, size, hardware)}
+def test_only_a_gap_that_rounding_explains_is_excused(gap, updates, precision, is_excused):
+    ranks = {0: weights(1, 0, updates, precision), 1: weights(2, gap, updates, precision)}
     assert bool(drift.harmless_reason(ranks, ['b'])) == is_excused
-
-
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), max_size=12))
-def test_twins_take_three_changing_batches_in_a_row(steps):
-    twins = DuplicateBatches()
-    runs = [steps[end - 3 : end] for end in range(3, len(steps) + 1)]
-    expected = any(all(a == b for a, b in run) and len(set(run)) == 3 for run in runs)
-    assert sum(bool(twins.warning(dict(enumerate(marks)))) for marks in steps) == expected
 
 
 offers = st.tuples(st.integers(1, 2), st.integers(0, 1), st.sampled_from(['', '', 'NaN'])).map(

@@ -69,11 +69,8 @@ def test_equal_messages_arrive_as_one_with_the_same_sums_everywhere(patient):
     with channels.tree(40, 8) as job:
         for channel in reversed(job):
             payload = b'other keys' * (channel.rank == 21)
-            channel.post(
-                'losses', payload, sums=(0.1 * channel.rank, 1), notes=bytes([channel.rank])
-            )
+            channel.post('losses', payload, sums=(0.1 * channel.rank, 1))
         got = [channel.collect('losses', 'to send', 2**40 - 1) for channel in job]
-    assert sorted(b''.join(message.notes for message in got[0])) == list(range(40))
     results = {tuple(sorted((m.payload, m.senders, m.sums) for m in own)) for own in got}
     ((usual, odd),) = results
     assert usual[1:] == (2**40 - 1 - 2**21, (pytest.approx(78 - 2.1), 39))

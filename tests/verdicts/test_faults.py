@@ -188,15 +188,13 @@ def first_step_in_a_group_with_the_default_timeout():
     with guard.step():
         is_extended = backend.is_timeout_extended(group)
     guard.close()
-    return is_extended, messages.on_timeout
+    return is_extended, messages.lines
 
 
-def test_default_timeout_is_lifted_or_a_line_says_what_to_set():
+def test_default_timeout_is_lifted_where_torch_can_and_draws_no_line():
     (is_extended, lines), _ = launch.run(2, first_step_in_a_group_with_the_default_timeout)
     assert is_extended == (launch.on_gpu() or hasattr(dist.ProcessGroup, 'set_timeout'))
-    assert ['raise init_process_group(timeout=...)' in line for line in lines] == [True] * (
-        not is_extended
-    )
+    assert len(lines) == 2
 
 
 def evaluate_past_the_default_timeout(folder):

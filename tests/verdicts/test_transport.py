@@ -54,11 +54,13 @@ def test_collective_that_never_ends(tmp_path):
     assert 'On this node, this NCCL does not read NCCL_LL_THRESHOLD' in stop.text
 
 
-def start(folder, then):
+def start(folder, then, work_dir=None):
     temporary = folder / 'tmp'
     temporary.mkdir(exist_ok=True)
     os.environ['TMPDIR'] = str(temporary)
     startup.OPTIONS = Options(**QUICK)
+    if work_dir:
+        startup.configure(work_dir, startup.OPTIONS)
     if then == 'jam':
         jam(lambda: True)
     startup.begin()
@@ -82,3 +84,9 @@ def test_only_transport_stops_a_job_at_start_up(tmp_path):
     assert 'for rank 1 before the first step' in verdicts.finish(
         tmp_path, 3, start, tmp_path, 'idle'
     )
+
+
+def test_a_warning_at_start_up_is_recorded_in_the_work_folder_of_run(tmp_path):
+    output = verdicts.finish(tmp_path, 2, start, tmp_path, 'idle', str(tmp_path / 'work'))
+    assert f'Full record: {tmp_path / "work"}' in output
+    assert not list(tmp_path.glob('tmp/mmddp_guard*'))

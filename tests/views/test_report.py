@@ -90,3 +90,26 @@ def test_every_stored_format_opens(stored, tmp_path, capsys):
     assert 'ranks part here' in (tmp_path / 'new/page.html').read_text(encoding='utf-8')
     assert main(['report', str(stored), '-o', str(tmp_path)]) == 2
     assert 'cannot write' in capsys.readouterr().err
+
+
+def fail_on_a_name_from_latin_1(name):
+    job = loop.Job(toy.Setup())
+    with job.guard.step(name):
+        job.guard.note_images([name])
+        losses = job.model(toy.inputs(0, 0, job.setup.dtype).to(job.guard.device), toy.HEALTHY)
+        if loop.rank():
+            raise ValueError(name)
+        job.guard.parse_losses(losses)[0].backward()
+
+
+def test_a_name_that_is_not_utf_8_is_shown_escaped(tmp_path, capsys):
+    name = os.fsdecode(b'caf\xe9.jpg')
+    folder = tmp_path / name
+    folder.mkdir()
+    verdicts.stop(folder, 2, fail_on_a_name_from_latin_1, name)
+    assert main(['report', str(folder / 'out'), '-o', str(folder / 'page.html')]) == 0
+    assert 'caf\\udce9.jpg' in (folder / 'page.html').read_text()
+    for command in ('explain', 'status'):
+        capsys.readouterr()
+        main([command, str(folder / 'out')])
+        assert 'caf\\udce9.jpg' in capsys.readouterr().out

@@ -10,7 +10,7 @@ import json
 import os
 from typing import Any, Mapping
 
-from mmddp_guard.hosts.script.settings import VARIABLE
+from mmddp_guard.hosts.script.settings import VARIABLE, WORK_DIR
 from mmddp_guard.patching import when_imported
 
 
@@ -21,6 +21,13 @@ def activate() -> None:
     """
     if VARIABLE in os.environ:
         given = json.loads(os.environ[VARIABLE])
+        when_imported('torch', lambda torch: _install(torch, given))
+
+
+def activate_with_defaults() -> None:
+    """Install the guard as ``mmddp-guard run`` does, unless that has started the job."""
+    if VARIABLE not in os.environ:
+        given = {'work_dir': os.path.abspath(WORK_DIR), 'options': {}}
         when_imported('torch', lambda torch: _install(torch, given))
 
 

@@ -9,6 +9,7 @@ import multiprocessing.util
 import os
 import re
 import sys
+import time
 import traceback
 import weakref
 from typing import Any, Callable, Mapping
@@ -18,12 +19,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mmddp_guard import backend
+from mmddp_guard import backend, hosts
+from mmddp_guard.backend import attribution
 from mmddp_guard.backend.events import Backward, Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.guard import Guard
 from mmddp_guard.host import CheckpointFormat
 from mmddp_guard.hosts import accelerate, configs, detectron2, lightning, ultralytics
+from mmddp_guard.hosts.script import fallback
 from mmddp_guard.hosts.script.steps import ScriptHost, Steps, parameters_of
+from mmddp_guard.options import Options
 from mmddp_guard.patching import Original, Patches, when_imported
 from mmddp_guard.tracing import startup
 from mmddp_guard.tracing.tracer import RankTracer
@@ -51,7 +55,8 @@ class Models:
         self._fsdp_roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._replaced_roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._trainers: set[str] = set()  # the modules whose wrap a host of their own follows
-        self._is_attaching = self._has_seen_a_model = self._has_seen_backward = False
+        self._is_attaching = self._has_seen_a_model = False
+        self._unguarded: tuple[float, str] | None = None  # since when, and why
         self._has_seen_a_copy = False
         # The script's own logging is unknown, and it may have replaced print().
         self._logger = logging.Logger('mmddp_guard', logging.INFO)
@@ -70,7 +75,9 @@ class Models:
         when_imported('detectron2.engine.train_loop', self._follow_detectron2)
         for package in _LIGHTNING:
             when_imported(f'{package}.loops.fit_loop', self._follow_lightning)
+        attribution.install(patches)
         atexit.register(self._warn_unguarded)
+        startup.configure(self._work_dir, Options.checked(self._options))
         startup.begin()
 
     # Frameworks whose steps are known.
@@ -88,24 +95,30 @@ class Models:
                 trainer.add_callback(callback)
             return original(trainer, *args, **kwargs)
 
-        self._trainers.add(module.__name__)
-        self._patches.wrap(module.Trainer, 'train', train)
+        if hasattr(sys.modules.get('transformers.trainer_callback'), 'TrainerCallback'):
+            self._trainers.add(module.__name__)
+            self._patches.wrap(module.Trainer, 'train', train)
 
     def _follow_lightning(self, module: Any) -> None:
         def run(original: Original, loop: object) -> object:
             if _size() < 2:
                 return original(loop)
-            host = lightning.LightningHost(loop, self._work_dir, self._logger, self._options)
+            host = lightning.make_host(loop, self._work_dir, self._logger, self._options)
             with contextlib.closing(host):
                 return original(loop)
 
-        if hasattr(module, '_FitLoop'):  # from Lightning 2.0
+        kind = getattr(module, '_FitLoop', None) or getattr(module, 'FitLoop', None)  # before 2.0
+        if hasattr(kind, 'run'):
             self._trainers.add(module.__name__.replace('loops.fit_loop', 'trainer.trainer'))
-            self._patches.wrap(module._FitLoop, 'run', run)
+            self._patches.wrap(kind, 'run', run)
 
     def _follow_detectron2(self, module: Any) -> None:
         def train(original: Original, trainer: object, *args: object, **kwargs: object) -> object:
             if _size() < 2 or not detectron2.has_stock_step(trainer):
+                return original(trainer, *args, **kwargs)
+            missing = detectron2.missing_names(trainer)
+            if missing:  # its model has been guarded as a script's since the wrap
+                fallback.announce(self._logger, 'detectron2', missing)
                 return original(trainer, *args, **kwargs)
             host = detectron2.Detectron2Host(trainer, self._work_dir, self._logger, self._options)
             with contextlib.closing(host):
@@ -136,6 +149,9 @@ class Models:
         callers = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         modules = {str(frame.f_globals.get('__name__')) for frame in callers}
         is_in_runner = any(map(_RUNNERS.match, modules))
+        if is_in_runner and hosts.unsupported:
+            is_in_runner = False
+            fallback.announce(self._logger, 'OpenMMLab', hosts.unsupported)
         if is_in_runner or type(ddp).__module__.startswith(('mmcv.', 'mmengine.')):
             configs.guard_every_runner()
         if not is_in_runner and self._trainers.isdisjoint(modules):
@@ -214,6 +230,7 @@ class Models:
             if multiprocessing.current_process().name != 'MainProcess':
                 # A forked rank runs no exit handler.
                 multiprocessing.util.Finalize(None, self._close, exitpriority=100)
+                multiprocessing.util.Finalize(None, self._warn_unguarded, exitpriority=100)
 
     def _on_new_optimizer(self, proceed: Proceed, call: TorchCall) -> None:
         proceed(call)
@@ -234,15 +251,21 @@ class Models:
             self._steps.end_at_exit(has_raised=hasattr(sys, 'last_value'))
 
     def _on_backward(self, _: Backward) -> None:
-        self._has_seen_backward = True
-        if self._steps.optimizers:  # so this is training, and no mere try of the model
+        """Note training without a guard. A script may well train a reference model first."""
+        if self._has_seen_a_model or (_size() > 1 and dist.get_rank()):
+            return
+        if self._unguarded is None:
+            self._claim_this_process()
+            self._unguarded = time.monotonic(), _why_not()
+        elif time.monotonic() - self._unguarded[0] > startup.OPTIONS.warn_after:
             self._warn_unguarded()
 
     def _warn_unguarded(self) -> None:
-        if self._has_seen_backward and not self._has_seen_a_model:
+        if self._unguarded and not self._has_seen_a_model and self._steps.owner == os.getpid():
             self._has_seen_a_model = True
-            if _size() < 2 or not dist.get_rank():
-                self._logger.warning('mmddp_guard: this training is NOT guarded: %s', _why_not())
+            self._logger.warning(
+                'mmddp_guard: this training is NOT guarded: %s', self._unguarded[1]
+            )
 
 
 def _size() -> int:

@@ -2,7 +2,8 @@
 
 A step begins at a forward through DDP that trains, and lasts until the next one that follows a
 backward. Ranks may differ in forwards without a backward, and in micro-batches under ``no_sync``.
-So only a step with a reduction or an update counts, and ranks wait for each other only at those.
+One rank may also update alone. So only a step with a reduction counts, and only there does a rank
+wait for the others without a limit.
 """
 
 from __future__ import annotations
@@ -42,6 +43,9 @@ class CountsSteps:
     def next_step(self) -> tuple[int, str] | None:
         """Return the next step's number and detail, or None outside the framework's loop."""
         raise NotImplementedError
+
+    def after_drop(self) -> None:
+        """Take the latest step's losses out of what the framework logs."""
 
 
 class Steps:
@@ -226,7 +230,11 @@ class ScriptHost(InferringHost):
             self._ensure_step()
             self.has_had_backward = True
         if self.has_had_backward:
-            self._has_updated = self._counts = True
+            self._has_updated = True
+
+    def after_drop(self) -> None:
+        if isinstance(self._checkpoints, CountsSteps):
+            self._checkpoints.after_drop()
 
     def follow_new_optimizers(self) -> None:
         known, self._known = self._known, self._steps.optimizers
