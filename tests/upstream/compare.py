@@ -16,6 +16,8 @@ CHANGED = {
     'test_ddp_control_flow_same_across_ranks': _EXPECTS_THE_ERROR,
     'test_ddp_multiple_nested_unused_params_err_ignore_params': _EXPECTS_THE_ERROR,
     'test_ddp_multiple_nested_unused_params_error': _EXPECTS_THE_ERROR,
+    'test_ddp_unused_params_rebuild_buckets_exception': _EXPECTS_THE_ERROR,
+    'test_invalid_static_graph': 'It expects an error of DDP, which a verdict with names replaces.',
     'test_ddp_apply_optim_in_backward': _DIVERGES,
     'test_ddp_apply_optim_in_backward_grad_as_bucket_view_false': _DIVERGES,
 }
