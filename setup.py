@@ -1,8 +1,24 @@
 from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+
+class BuildWithPth(build_py):
+    """Installs mmddp_guard.pth beside the package, where Python reads it as it starts."""
+
+    def run(self):
+        super().run()
+        is_editable = getattr(self, 'editable_mode', False)  # which leaves build_lib out
+        folder = (
+            self.get_finalized_command('install').install_lib if is_editable else self.build_lib
+        )
+        self.mkpath(folder)
+        self.copy_file('mmddp_guard.pth', folder)
+
 
 setup(
+    cmdclass={'build_py': BuildWithPth},
     name='mmddp_guard',
     version='0.1.0',
     description='Exact gradients and logs for DDP jobs whose ranks diverge',

@@ -82,7 +82,7 @@ class Guard:
         self.rank = self._context.channel.rank
         self._is_closed = False
         _guarded_models.add(model)
-        atexit.register(self.release, at_exit=True)
+        atexit.register(self._close_at_exit, os.getpid())
 
     @property
     def device(self) -> torch.device:
@@ -251,11 +251,19 @@ class Guard:
         finally:
             self.release()
 
+    def _close_at_exit(self, owner: int) -> None:
+        """Run the last checks of a guard that was never closed, unless an error ends the job."""
+        try:
+            if owner == os.getpid() and not hasattr(sys, 'last_value'):
+                self._parts.listeners.emit(Listener.finish_run, self._controller.record)
+        finally:
+            self.release(at_exit=True)
+
     def release(self, at_exit: bool = False) -> None:
         """Close the guard without the last checks. It waits for no peer without a limit."""
         if not self._is_closed:
             self._is_closed = True
-            atexit.unregister(self.release)
+            atexit.unregister(self._close_at_exit)
             _guarded_models.discard(self.model)
             self._parts.close(at_exit)
 

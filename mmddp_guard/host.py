@@ -35,12 +35,13 @@ from mmddp_guard.diagnosis.repairs import Repair
 from mmddp_guard.errors import failsafe
 from mmddp_guard.guard import Guard, Hosting
 from mmddp_guard.patching import Patches
-from mmddp_guard.records.schema import TOTAL, Phase
+from mmddp_guard.records.schema import RUN_COMMAND, TOTAL, Phase
 from mmddp_guard.step.connect import HostSettings
 from mmddp_guard.step.listener import Listener, Results
 from mmddp_guard.step.record import StepRecord
 from mmddp_guard.step.reporting import WAIT_TIME as WAIT_TIME
 from mmddp_guard.step.sync.base import ReductionState as ReductionState
+from mmddp_guard.watcher import Watcher as Watcher
 
 _T = TypeVar('_T')
 _OUT_OF_REACH = "the loop runs the model or backward past the runner's usual calls"
@@ -51,12 +52,14 @@ class Host:
 
     Attributes:
         timeout_setting: Where this framework's users set the process group's timeout.
+        front_end: What takes the guard's options, for the advice in a verdict.
         works_after_backward: Hooks that may take long, such as an evaluation, run between backward
             and ``end_step``. That time then counts as between steps.
         patches: For the adapter's own patches of the framework, which ``close`` undoes.
     """
 
     timeout_setting = HostSettings().timeout_setting
+    front_end = RUN_COMMAND
     works_after_backward = False
 
     def __init__(
@@ -74,7 +77,9 @@ class Host:
         self.patches, self._step = Patches(), contextlib.ExitStack()
 
     def _hosting(self, checkpoint_format: CheckpointFormat | None) -> Hosting:
-        settings = HostSettings(self.timeout_setting, True, self.works_after_backward)
+        settings = HostSettings(
+            self.timeout_setting, True, self.works_after_backward, self.front_end
+        )
         return Hosting(settings, checkpoint_format)
 
     # What an adapter overrides.
@@ -206,7 +211,9 @@ class InferringHost(Host):
     """A host that only infers the steps from torch's calls. A drop then skips just the update."""
 
     def _hosting(self, checkpoint_format: CheckpointFormat | None) -> Hosting:
-        settings = HostSettings(self.timeout_setting, False, self.works_after_backward)
+        settings = HostSettings(
+            self.timeout_setting, False, self.works_after_backward, self.front_end
+        )
         return Hosting(settings, checkpoint_format, (_Forwarder(self),))
 
     # What an adapter overrides.
@@ -246,13 +253,6 @@ class InferringHost(Host):
         controller = self.guard._parts.controller
         controller.amend(run=controller.record.run - 1)
         self.end_step()
-
-    def check_without_peers(self) -> None:
-        """Check the weights as before a save, for a script that ends while its guard is open."""
-        if self.has_updated:
-            with torch.no_grad():
-                parts = self.guard._parts
-                parts.listeners.emit(Listener.before_save, parts.controller.record)
 
 
 class _Forwarder(Listener):

@@ -7,6 +7,8 @@ import numbers
 from dataclasses import dataclass, fields
 from typing import Any, Iterable, Mapping
 
+RUN_VARIABLE = 'MMDDP_GUARD_RUN'  # it carries the flags of `mmddp-guard run` to the ranks
+
 
 @dataclass(frozen=True)
 class Options:

@@ -181,12 +181,21 @@ class WeightMarks:
             self._marks, now, self._parameters
         )
 
-    def values_differ(self) -> bool:
-        """Return whether most of the kept values have changed. It launches no kernel."""
+    def edited(self) -> frozenset[int]:
+        """Return the identities of the parameters that have been edited."""
+        pairs = zip(self._parameters, self._marks, backend.edit_marks(self._parameters))
+        return frozenset(id(parameter) for parameter, old, new in pairs if old != new)
+
+    def changed_values(self) -> list[bool]:
+        """Return whether each of the kept values has changed. It launches no kernel."""
         if self._values is None:
-            return False
+            return []
         earlier = self._values.cpu().split([len(view) for view in self._views])
-        changed = [tensors.checksum(a) != tensors.checksum(b) for a, b in zip(self._views, earlier)]
+        return [tensors.checksum(a) != tensors.checksum(b) for a, b in zip(self._views, earlier)]
+
+    def values_differ(self) -> bool:
+        """Return whether most of the kept values have changed."""
+        changed = self.changed_values()
         return 2 * sum(changed) > len(changed)
 
 

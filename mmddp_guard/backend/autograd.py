@@ -127,6 +127,36 @@ def nodes_behind(roots: Iterable[Tensor], known: Iterable[Node] = ()) -> set[Nod
     return seen
 
 
+def custom_functions_in(nodes: Iterable[Node]) -> set[str]:
+    """Return the names of the nodes that run Python, where a nested backward may begin."""
+    custom = torch.autograd.function.BackwardCFunction
+    return {kind.__name__ for kind in set(map(type, nodes)) if issubclass(kind, custom)}
+
+
+def next_node_number() -> int | None:
+    """Return the number that this thread's next autograd node gets, which torch tells from 2.1."""
+    number: int | None = getattr(torch.autograd, '_get_sequence_nr', lambda: None)()
+    return number
+
+
+def node_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def stands_for_a_collective(node: Node) -> bool:
+    """Return whether recent torch has put this node in for an op that autograd does not know."""
+    return 'NotImplemented' in node.name()
+
+
+def inputs_of(node: Node) -> Iterator[Node]:
+    """Yield the nodes whose results this one has used, also through such an op."""
+    for earlier, _ in node.next_functions:
+        if earlier is not None and stands_for_a_collective(earlier):
+            yield from inputs_of(earlier)
+        elif earlier is not None:
+            yield earlier
+
+
 def is_placeholder(nodes: Iterable[Node]) -> bool:
     """Return whether a graph's only leaves are bare scalars.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import math
+import multiprocessing
 import random
 import sys
 from typing import Any, Mapping, NamedTuple
@@ -22,6 +23,22 @@ def is_before_first_batch(iterator: Any) -> bool:
     With persistent workers, one iterator serves every epoch.
     """
     return not iterator._num_yielded
+
+
+def dataset_of(iterator: Any) -> object:
+    return getattr(iterator, '_dataset', None)
+
+
+def awaited_worker(iterator: Any) -> int | None:
+    """Return the number of the worker whose batch the iterator yields next."""
+    task = getattr(iterator, '_task_info', {}).get(getattr(iterator, '_rcvd_idx', None))
+    return None if task is None else int(task[0])
+
+
+def forks_workers(loader: Any) -> bool:
+    context = loader.multiprocessing_context or multiprocessing
+    default = multiprocessing.get_all_start_methods()[0]
+    return (context.get_start_method(allow_none=True) or default) == 'fork'
 
 
 class LoaderParts(NamedTuple):

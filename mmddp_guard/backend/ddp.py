@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mmddp_guard.backend.accelerator import TORCH_VERSION
 from mmddp_guard.backend.autograd import accumulator
 from mmddp_guard.backend.fsdp import fsdp_units
 from mmddp_guard.errors import runs_the_jobs_code
@@ -118,6 +119,16 @@ def rebuild_buckets(ddp: DistributedDataParallel) -> None:
 
 def broadcasts_buffers(ddp: DistributedDataParallel) -> bool:
     return bool(vars(ddp).get('forward_sync_buffers', vars(ddp).get('broadcast_buffers')))
+
+
+def paired_by_position(ddp: DistributedDataParallel) -> tuple[list[str], list[str]]:
+    """Return the names of the parameters, and of the buffers, that DDP copies or reduces."""
+    ignored = getattr(ddp, 'parameters_to_ignore', ())
+    parameters = [name for name, _ in ddp.module.named_parameters() if name not in ignored]
+    buffers = [name for name, _ in ddp.module.named_buffers() if name not in ignored]
+    # Before torch 2.1, the constructor copies the buffers whatever broadcast_buffers says.
+    are_copied = TORCH_VERSION < (2, 1) or any(map(broadcasts_buffers, ddp_parts(ddp)))
+    return parameters, buffers if are_copied else []
 
 
 def synced_buffers(ddp: DistributedDataParallel) -> list[Tensor]:

@@ -312,12 +312,17 @@ class TorchEvents:
         lambda: [(dist, '_verify_params_across_processes'), (dist, '_verify_model_across_ranks')]
     )
     optimizer_init = Seam(lambda: [(torch.optim.Optimizer, '__init__')])
+    module_apply = Seam(lambda: [(nn.Module, '_apply')])  # under to(), half(), cuda() and the like
     module_train = Seam(lambda: [(nn.Module, 'train')])
 
     # Loading data.
     next_batch = Seam(
         lambda: [(torch.utils.data.dataloader._BaseDataLoaderIter, '__next__')],
         'batches are not named',
+    )
+    start_workers = Seam(
+        lambda: [(torch.utils.data.dataloader._MultiProcessingDataLoaderIter, '__init__')],
+        "a loader's workers are not traced",
     )
     sampler_iter = Seam(lambda: [(torch.utils.data.DistributedSampler, '__iter__')])
 

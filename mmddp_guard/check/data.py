@@ -9,6 +9,7 @@ from mmddp_guard.hosts import configs
 from mmddp_guard.hosts.configs import Config
 
 ORDINARY, EMPTY, MIXED, TINY = 'ordinary', 'empty', 'mixed', 'tiny'
+SPARSE = 'sparse'  # an image with one object
 # Two images each, as batch norm needs after a global pooling.
 BATCHES = {
     ORDINARY: (ORDINARY, ORDINARY),
@@ -58,7 +59,7 @@ def objects(image_kind: str, side: int, variant: int) -> list[Box]:
     return [
         Box(x * side + shift, y * side - shift, width * side, height * side, 0.05 + 0.1 * index)
         for index, (x, y, width, height) in enumerate(_OBJECTS)
-    ]
+    ][slice(2, 3) if image_kind == SPARSE else slice(None)]
 
 
 class Chance(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import re
@@ -9,7 +10,7 @@ from typing import Callable, Sequence
 
 import torch
 
-from mmddp_guard.check import compare, data, models, report
+from mmddp_guard.check import compare, data, models, report, scaling
 from mmddp_guard.check.compare import Outcome
 from mmddp_guard.check.models import CannotCheck, Loaded, ModelUnderTest
 from mmddp_guard.check.report import Report
@@ -25,8 +26,8 @@ _NEEDS_A_GPU = re.compile(
     r'|must be a CUDA|no NVIDIA driver|No CUDA GPUs|CUDA.{0,20}(backend|support|available)'
 )
 NO_CPU_BUILD = 'an op has no CPU build'
-# Called with the report so far, and the batch that is about to run.
-Progress = Callable[[Report, str], None]
+# Called with the report so far, and the batch that is about to run, unless all have.
+Progress = Callable[[Report, 'str | None'], None]
 
 
 def examine(path: str, settings: Sequence[str], device: str, progress: Progress) -> Report:
@@ -82,6 +83,10 @@ class _Examination:
             report.add(found, batch, compare.differences(ordinary, odd, stock))
         if tested.has_unreachable_step:
             raise CannotCheck("check ran the model's loss, but cannot run its own train_step.")
+        self._progress(report.conclude(found), None)  # the answer stands if the rest crashes
+        with contextlib.suppress(Exception):  # a model may refuse a batch of one image
+            found['gradient_gap'], notes = scaling.compare(tested, self._peer)
+            report.add(found, data.ORDINARY, notes)
 
     def _run_ordinary(self) -> tuple[ModelUnderTest, Outcome]:
         failures: list[Failure] = []
@@ -111,7 +116,7 @@ class _Examination:
         gc.collect()  # hooks keep the last batch's model and gradients in a cycle
         model = tested.fresh_model()
         return BatchRun(model).run(
-            lambda: tested.losses(model, batch),
+            lambda: tested.losses(model, [(kind, n) for n, kind in enumerate(data.BATCHES[batch])]),
             lambda losses: tested.custom_total(model, losses),
             ordinary,
         )

@@ -13,14 +13,14 @@ import random
 import sys
 import traceback
 from types import ModuleType
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mmddp_guard import hosts, loss_values
-from mmddp_guard.check import data, samples
+from mmddp_guard.check import samples
 from mmddp_guard.check.data import Targets
 from mmddp_guard.hosts import configs
 from mmddp_guard.hosts.configs import WRAPPER, Config
@@ -129,10 +129,10 @@ def first_line(error: BaseException) -> str:
     return f'{type(error).__name__}: {" ".join(str(error).split())[:300]}'
 
 
-def seed() -> None:
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
+def seed(number: int = 0) -> None:
+    random.seed(number)
+    np.random.seed(number)
+    torch.manual_seed(number)
 
 
 def sides_to_try(config: Mapping[str, object], targets: Targets) -> list[int]:
@@ -207,8 +207,8 @@ class ModelUnderTest:
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         return model
 
-    def fresh_model(self) -> Any:
-        """Return a new copy of the model.
+    def fresh_model(self, is_frozen: Callable[[nn.Module], bool] = lambda _: False) -> Any:
+        """Return a new copy of the model, with the layers for which ``is_frozen`` in eval mode.
 
         Each batch starts from the same state, as Python counters may decide on collectives.
         """
@@ -216,15 +216,14 @@ class ModelUnderTest:
             model = copy.deepcopy(self._model)
         except Exception:
             model = self._build()
+        for layer in filter(is_frozen, model.modules()):
+            layer.training = False
         self._statistics.give_to(model)
         return model
 
-    def batch(self, name: str) -> Any:
-        """Return the named batch, as the framework's data loader would give it."""
-        images = [
-            samples.Picture(self._targets, image_kind, self._side, number)
-            for number, image_kind in enumerate(data.BATCHES[name])
-        ]
+    def batch(self, kinds: Sequence[tuple[str, int]]) -> Any:
+        """Return the images of these kinds and numbers, as the framework's loader would."""
+        images = [samples.Picture(self._targets, kind, self._side, n) for kind, n in kinds]
         if self._loaded.is_mmcv1:
             from mmcv.parallel import collate
 
@@ -233,9 +232,9 @@ class ModelUnderTest:
 
         return pseudo_collate(list(map(samples.for_mmengine, images)))
 
-    def losses(self, model: Any, batch: str) -> object:
-        data = self.batch(batch)
-        seed()
+    def losses(self, model: Any, images: Sequence[tuple[str, int]], draw: int = 0) -> object:
+        data = self.batch(images)
+        seed(draw)
         if self._loaded.is_mmcv1:
             data = self._scattered(data)
             return self._run_custom_step(model, data) if _has_custom_step(model) else model(**data)

@@ -27,6 +27,7 @@ def new(config: str) -> Report:
         'pure_python': None,
         'findings': [],
         'notes': [],
+        'gradient_gap': None,
         'data': {},
         'setup': [],
     }
@@ -75,6 +76,10 @@ def as_text(report: Report) -> str:
         lines = _finding_lines(f'{number}. On {batches}, ', finding)
         blocks.append([*lines, *_data(finding['batches'], report['data'])])
     blocks += [_finding_lines('Note: ', note) for note in report['notes']]
+    if report['gradient_gap'] == 0:
+        blocks.append(['  One rank and two got the same gradients from the same images.'])
+    elif report['gradient_gap'] is None and not report['reason']:
+        blocks.append(['  Could not tell whether the number of ranks changes the gradients.'])
     blocks += [[f'  Set-up: {mistake}'] for mistake in report['setup']]
     if report['status'] == 1 and report['reason']:
         blocks.append([f'  Not every batch was run: {report["reason"]}'])

@@ -135,18 +135,23 @@ class SimulatedPeer:
 
     def __init__(self, patches: Patches) -> None:
         self._ordinary: list[Tensor] = []
-        self._is_ordinary, self._calls = True, 0
+        self._latest: list[Tensor] = []
+        self._calls = 0
         backend.pretend_two_ranks(patches)
         simulate_peers(patches, Order.SIMULATION, lambda tensor, _: [self._peer_tensor(tensor)])
 
     def begin(self, is_ordinary: bool) -> None:
-        self._is_ordinary, self._calls = is_ordinary, 0
+        self._calls = 0
+        self._latest = []
         if is_ordinary:
-            self._ordinary = []
+            self._ordinary = self._latest
+
+    def take_latest_batch(self) -> None:
+        """Let the peer have the batch that has just run."""
+        self._ordinary = self._latest
 
     def _peer_tensor(self, tensor: Tensor) -> Tensor:
-        if self._is_ordinary:
-            self._ordinary.append(tensor.clone())
+        self._latest.append(tensor.clone())
         index, self._calls = self._calls, self._calls + 1
         known = self._ordinary[index] if index < len(self._ordinary) else tensor
         return (

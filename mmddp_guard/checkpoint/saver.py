@@ -39,7 +39,7 @@ _STUCK_SECONDS = 0.5
 _LOCK_SECONDS = 1.0
 _NO_STEP = 'no step had been completed'
 _LOCKED = 'a CUDA call waits for the stuck GPU, and the driver lets no other thread read from it'
-_REPLACED = 'the weights have been replaced since the last update, as by an EMA'
+_REPLACED = 'the weights have been replaced since the last update, as by an EMA or a cast'
 
 
 class EmergencySaver(Listener):

@@ -10,11 +10,11 @@ from mmddp_guard import backend
 from mmddp_guard.backend.events import Order, TorchCall, TorchEvents
 from mmddp_guard.checks.base import Check, CheckContext
 from mmddp_guard.comm import timed
-from mmddp_guard.diagnosis import drift
-from mmddp_guard.diagnosis.drift import Unaveraged
+from mmddp_guard.diagnosis.averaging import Reason, Unaveraged, describe_unreduced
 from mmddp_guard.errors import failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.records import codec
+from mmddp_guard.records.schema import Site
 from mmddp_guard.step.batches import Forward
 from mmddp_guard.step.listener import Advice, Result, Results
 from mmddp_guard.step.record import StepRecord
@@ -49,19 +49,21 @@ class AveragingCheck(Check):
         self._found: Unaveraged | None = None  # unless the weights may have been averaged since
         self._watching = Patches()
         context.patches.on_undo(self._watching.undo)
-        self._has_seen_forward = self._has_warned = False
+        self._reason, self._has_warned = Reason.NO_FORWARD, False  # if a backward came now
         self._number = self._doubts = self._optimizers = self._unreduced_at_first = 0
         self._seconds, self._unreduced_updates = timed.SECONDS, 0
         self._unreduced: dict[str, Tensor] = {}
         self._sent: dict[int, tuple[_AfterUpdate, Unaveraged | None]] = {}
 
     def after_reduction(self, step: StepRecord) -> Results:
-        self._unreduced_updates = 0
+        self._unreduced_updates, self._reason = 0, Reason.SECOND_BACKWARD
         return None
 
     def on_forward(self, step: StepRecord, first: Forward | None) -> Results:
-        self._has_seen_forward = True
-        return None
+        self._reason = Reason.NO_SYNC
+        if self._found is None or self._found.reason is not Reason.SECOND_BACKWARD:
+            return None
+        return self.before_save(step)  # which is no form of local SGD, so nothing will mend it
 
     def before_update(self, step: StepRecord) -> Iterator[Result]:
         context = self.context
@@ -79,7 +81,7 @@ class AveragingCheck(Check):
 
     def after_update(self, step: StepRecord) -> Iterator[Result]:
         weights, channel = self.context.weights, self.context.channel
-        went_through_ddp, self._has_seen_forward = self._has_seen_forward, False
+        reason, self._reason = self._reason, Reason.NO_FORWARD
         self._number += 1
         is_local = self.context.progress.update.has_local_gradients and not self._has_warned
         has_unreduced = bool(self._unreduced) and self._number <= _MOST_UPDATES
@@ -96,7 +98,9 @@ class AveragingCheck(Check):
             self._unreduced_at_first,
             backend.fingerprint(self._unreduced.items()),
         )
-        cause = Unaveraged(step.label, went_through_ddp) if is_local else None
+        recorder = self.context.recorder
+        site = recorder.backward_site.site if recorder and recorder.backward_site else Site()
+        cause = Unaveraged(step.label, reason, site) if is_local else None
         self._sent[self._number] = checksums, cause
         channel.post(_TOPIC, codec.dumps(checksums), number=self._number)
         yield from self._compare(self._seconds)
@@ -130,11 +134,12 @@ class AveragingCheck(Check):
                 self._found, self._has_warned = cause, True
                 for event in (TorchEvents.collective, TorchEvents.ddp_broadcast):
                     event.listen(self._watching, Order.STEP, self._on_collective)
-                yield Advice(indented(cause.warning()))
+                if cause.reason is not Reason.SECOND_BACKWARD:  # whose verdict follows at once
+                    yield Advice(indented(cause.warning()))
             were_equal = ours.unreduced_at_first == theirs.unreduced_at_first
             if self._unreduced and were_equal and ours.unreduced != theirs.unreduced:
                 names = [name for name, p in self._unreduced.items() if p.grad is not None]
-                yield Advice(indented(drift.describe_unreduced(names or list(self._unreduced))))
+                yield Advice(indented(describe_unreduced(names or list(self._unreduced))))
                 self._unreduced = {}
 
     def _forget(self) -> None:
@@ -163,7 +168,7 @@ class AveragingCheck(Check):
         found = {}
         for number, group in enumerate(weights.groups()):
             for at, p in enumerate(group['params']):
-                outside = f'outside the model.param_groups[{number}][{at}] of {list(p.shape)}'
+                outside = f'(outside the model).param_groups[{number}][{at}] of {list(p.shape)}'
                 name = names.get(id(p), outside)
                 if name not in meant and p.requires_grad and backend.has_own_data(p):
                     found[name] = p

@@ -38,6 +38,10 @@ class Run:
         try:
             found = sorted(store.runs_under(Path(work_dir), _has_records))
             found = _root_cause_last(found or _runs_beside_log(Path(work_dir)))
+            if not found:
+                found = _root_cause_last(_runs_further_down(Path(work_dir)))
+                for latest in found[-1:]:
+                    self._warn(f'showing the latest job under {work_dir}, {latest.parents[1]}.')
         except OSError as error:
             raise NoRecords(f'cannot read {work_dir}: {error.strerror}.') from None
         if not found:
@@ -123,12 +127,20 @@ def _nothing_in(work_dir: str) -> str:
     if not os.path.isdir(work_dir):
         what = 'is a file' if os.path.exists(work_dir) else 'does not exist'
         return f"no records in {work_dir}, which {what}. Give the job's work folder."
-    inside = sorted(Path(work_dir).glob(f'*/{store.FOLDER}/*/*.journal'))
-    hint = f', such as {inside[-1].parents[2]}' if inside else ''
     return (
-        f"no records in {work_dir}. Give the job's work folder, which has {store.FOLDER}/{hint}. "
+        f"no records in {work_dir}. Give the job's work folder, which has {store.FOLDER}/. "
         'A job has records once its guard has started, on two ranks or more.'
     )
+
+
+def _runs_further_down(path: Path) -> list[Path]:
+    """Return the runs of the latest job whose work folder is up to three folders below ``path``."""
+    for depth in range(1, 4):
+        folders = path.glob('*/' * depth + store.FOLDER)
+        jobs = [sorted(store.runs_under(folder.parent, _has_records)) for folder in folders]
+        if any(jobs):
+            return max(filter(None, jobs), key=lambda runs: runs[-1].name)
+    return []
 
 
 def _runs_beside_log(path: Path) -> list[Path]:

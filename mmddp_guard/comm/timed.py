@@ -45,8 +45,8 @@ class TimedExchange(Generic[_T]):
     sends, and compares what has come, and one complete round ends that.
     """
 
-    def __init__(self, channel: Channel, topic: str) -> None:
-        self._channel, self._topic = channel, topic
+    def __init__(self, channel: Channel, topic: str, seconds: float | None = None) -> None:
+        self._channel, self._topic, self._usual_seconds = channel, topic, seconds
         self._misses = 0
 
     def exchange(
@@ -97,4 +97,6 @@ class TimedExchange(Generic[_T]):
         if is_patient:
             return PATIENT_SECONDS
         is_power_of_two = self._misses & (self._misses - 1) == 0
-        return SECONDS if self._misses <= _FREE_MISSES or is_power_of_two else 0
+        if self._misses > _FREE_MISSES and not is_power_of_two:
+            return 0
+        return self._usual_seconds or SECONDS

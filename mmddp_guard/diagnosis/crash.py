@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Collection, Mapping, NamedTuple
 
-from mmddp_guard.diagnosis import drops, places
+from mmddp_guard.diagnosis import known_errors, places
 from mmddp_guard.diagnosis.waits import Wait, may_be_waiting
 from mmddp_guard.records.schema import (
     EXITED,
@@ -77,7 +77,7 @@ def nccl_failure(record: Record) -> str:
         return "an error from NCCL's watchdog"
     used_nccl = any(entry.state is State.QUEUED for entry in record.entries)
     if death and is_aborted(record) and death.in_native_thread and used_nccl:
-        return "SIGABRT, most likely from NCCL's watchdog" if may_be_waiting(record) else ''
+        return 'SIGABRT in a thread outside Python' if may_be_waiting(record) else ''
     return ''
 
 
@@ -87,7 +87,7 @@ def _has_kernel_error(record: Record) -> bool:
     NCCL's watchdog also aborts a rank whose kernel has failed, while that rank reports it.
     """
     failure = record.failure
-    return failure is not None and is_aborted(record) and drops.breaks_the_device(failure)
+    return failure is not None and is_aborted(record) and known_errors.breaks_the_device(failure)
 
 
 def is_aborted(record: Record) -> bool:
@@ -160,7 +160,7 @@ def explain(records: Records, crashed: Collection[int], waits: Mapping[int, Wait
     paragraphs = [places.sides(lines)]
     if failure is not None:
         paragraphs.append(_shortened(failure.traceback))
-    if in_step:
+    if in_step and not (failure and known_errors.is_death_of_a_worker(failure)):
         paragraphs.append(places.describe_batches(records, crashed, step))
     secondary = [
         rank
@@ -173,12 +173,17 @@ def explain(records: Records, crashed: Collection[int], waits: Mapping[int, Wait
     summary = f'{name_ranks(alike)} {what} {places.describe_step(first, step, in_step)}'
     more_may_fail = len(crashed) + len(secondary) < len(records)
     finding = Finding('crash', tuple(sorted(crashed)), step, summary, paragraphs, fix)
-    return finding._replace(provisional=more_may_fail, skip_helps=_could_be_dropped(first))
+    # What all ranks raise alike would most likely drop every step.
+    skip_helps = _could_be_dropped(first) and len(alike) < len(records)
+    return finding._replace(provisional=more_may_fail, skip_helps=skip_helps)
 
 
 def _could_be_dropped(record: Record) -> bool:
     failure, abandoned = _fatal_error(record), record.abandoned
-    if failure is None or drops.breaks_the_device(failure) or drops.is_from_nccl(failure):
+    if failure is None or record.steps_run < 2:  # nothing shows that any batch would pass
+        return False
+    known = known_errors.find(failure)
+    if known is not None and not known.depends_on_batch:
         return False
     return abandoned is not None and abandoned.step == failure.step and not record.dropped
 
@@ -192,13 +197,8 @@ def _cause(record: Record) -> tuple[str, list[str], str]:
     """Return a headline, the call site, and the fix."""
     death, ending, failure = record.seen.death, record.ending, _fatal_error(record)
     if failure is not None:
-        fix = _known_fix(failure) or _UNKNOWN_CAUSE
-        if drops.cause_of(failure).kind == drops.MEMORY:
-            fix = 'lower the batch or image size, or turn on AMP or activation checkpointing.'
-        if drops.breaks_the_device(failure):
-            fix = drops.BROKEN_DEVICE_FIX
-        elif drops.is_from_nccl(failure):
-            fix = _nccl_fix(failure)
+        known = known_errors.find(failure)
+        fix = _UNKNOWN_CAUSE if known is None else known.fix
         return f'raised {failure.headline}', places.describe_site(failure.site), fix
     if ending is not None and ending.how == EXITED:
         fix = "look for the reason in this rank's output."
@@ -224,37 +224,6 @@ def _cause(record: Record) -> tuple[str, list[str], str]:
     signal = death.signal if death is not None and death.signal else 'SIGKILL, most likely'
     fix = "the signal came from outside. Look at the scheduler's limits and log, and at dmesg."
     return f'was killed by {signal}', place, fix
-
-
-def _known_fix(failure: Failure) -> str:
-    gathering = [frame for frame in failure.site.frames if frame.function == 'collect_results_cpu']
-    if gathering and failure.type_name == 'FileNotFoundError':
-        setting = (
-            "collect_device='gpu' in each evaluator"
-            if 'mmengine' in gathering[0].path
-            else 'evaluation.gpu_collect=True'
-        )
-        return (
-            'the ranks pass their results through a folder that the nodes do not share. Run from a '
-            f'shared one, or set {setting}.'
-        )
-    if 'training graph has changed' in failure.traceback:
-        return 'with static_graph=True, every step must use the same parameters. Turn it off.'
-    if 'Expected to have finished reduction' in failure.headline:
-        return (
-            'in the step before, some parameters got no gradient on this rank, and repair is off '
-            'for this model. Use them on every batch, or pass find_unused_parameters=True to DDP.'
-        )
-    return ''
-
-
-def _nccl_fix(failure: Failure) -> str:
-    if drops.cause_of(failure).kind == drops.MEMORY:
-        return (
-            "NCCL needs GPU memory outside torch's cache. Lower the batch or image size, and look "
-            'for other processes on this GPU.'
-        )
-    return 'NCCL failed on this rank itself. Rerun with NCCL_DEBUG=INFO for its full reason.'
 
 
 def _last_seen(record: Record) -> list[str]:

@@ -54,6 +54,20 @@ def differing(ranks: Mapping[int, WeightSummary]) -> list[str]:
     ]
 
 
+def with_common_parameters(ranks: Mapping[int, WeightSummary]) -> dict[int, WeightSummary]:
+    """Return the summaries without the parameters that some rank has left out."""
+    return {
+        rank: summary._replace(
+            parameters={
+                name: part
+                for name, part in summary.parameters.items()
+                if all(name in other.parameters for other in ranks.values())
+            }
+        )
+        for rank, summary in ranks.items()
+    }
+
+
 def harmless_reason(
     ranks: Mapping[int, WeightSummary], names: Sequence[str], is_local_sgd: bool = False
 ) -> str:
@@ -120,7 +134,7 @@ def _likely_cause(
         return ['Some ranks lack these parameters.'], 'build the same model on every rank.'
     if any(first.parameters[name].role == UNREDUCED for name in names):
         return ['DDP does not average their gradients: they were frozen or absent at the wrap.'], (
-            'create or unfreeze them before the DDP wrap, or wrap the model again afterwards.'
+            'wrap the model in DDP again after you unfreeze, add, replace or cast a parameter.'
         )
     if len({summary.updates for summary in ranks.values()}) > 1:
         lines = {
@@ -147,8 +161,9 @@ def _likely_cause(
             'no_sync() before the last backward of an update.'
         )
     return [], (
-        'look for code that changes weights or gradients on some ranks only, or by local data: '
-        'loading or initialising after the DDP wrap, clipping by a local value, a hook on rank 0.'
+        'the guard has not seen the cause. Look for code that changes weights or gradients on some '
+        'ranks only, or by local data: loading or initialising after the DDP wrap, clipping by a '
+        'local value, a hook on rank 0.'
     )
 
 
@@ -215,48 +230,6 @@ def compare_settings(ranks: Mapping[int, Settings], step: int, when: str) -> Fin
 def _differ(values: Sequence[float]) -> bool:
     """Return whether the values differ by more than rounding, as of a cosine on another CPU."""
     return any(abs(value - values[0]) > 1e-9 * abs(values[0]) for value in values)
-
-
-class Unaveraged(NamedTuple):
-    """Describes an update that made the ranks' weights differ. ``label`` is its step's."""
-
-    label: str
-    went_through_ddp: bool
-
-    @property
-    def cause(self) -> str:
-        if self.went_through_ddp:
-            return 'Its last backward ran under no_sync(), or after DDP had finished reducing.'
-        return 'No forward had gone through the DDP wrapper.'
-
-    @property
-    def fix(self) -> str:
-        if self.went_through_ddp:
-            return 'leave no_sync() before the forward of the last micro-batch of an update.'
-        return 'run the forward through the DDP wrapper, not through model.module or its parts.'
-
-    def warning(self) -> list[str]:
-        return [
-            f'mmddp_guard: the update at {self.label} used gradients that were not averaged, and '
-            "the ranks' weights now differ.",
-            self.cause,
-            f'Fix: {self.fix}',
-            'If you average the weights yourself, as in local SGD, training goes on.',
-        ]
-
-    def finding(self, step: int, when: str) -> Finding:
-        lines = [f'The update at {self.label} used gradients that were not averaged.', self.cause]
-        summary = f"the ranks' weights have drifted apart {when}"
-        return Finding('drift', (), step, summary, [lines], self.fix)
-
-
-def describe_unreduced(names: Sequence[str]) -> list[str]:
-    return [
-        f'mmddp_guard: the optimizer holds {counted(len(names), "parameter")} whose gradients '
-        'nothing averages. They were equal on all ranks, and now differ:',
-        *(f'    {line}' for line in by_module(names, 6)),
-        'Fix: make them part of the model, and trainable, before the DDP wrap.',
-    ]
 
 
 _NORM_DISTANCE = 0.3  # in standard deviations

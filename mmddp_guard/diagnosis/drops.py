@@ -3,32 +3,21 @@
 from __future__ import annotations
 
 import collections
-import re
 from typing import Mapping, NamedTuple, Optional
 
-from mmddp_guard.diagnosis import places
+from mmddp_guard.diagnosis import front_ends, known_errors, places
 from mmddp_guard.errors import OUT_OF_MEMORY
 from mmddp_guard.records import codec
 from mmddp_guard.records.codec import Json
 from mmddp_guard.records.schema import Batch, Failure, Finding, Record
-from mmddp_guard.wording import indented, name_ranks
+from mmddp_guard.wording import counted, indented, name_ranks
 
 DROPS_FORMAT = 1
 MOST_IN_A_ROW = 10
 MOST_RECENT, RECENT_STEPS = 20, 200
 
 LOSS, GRADIENT, MEMORY, EXCEPTION = 'nonfinite loss', 'nonfinite gradient', 'memory', 'exception'
-# A refused launch and a failed allocation are CUDA errors too, but leave the context intact.
-_BROKEN_DEVICE = re.compile(
-    r'device-side assert|illegal (memory access|instruction)|misaligned address'
-    r'|unspecified launch failure|uncorrectable (ECC|NVLink) error',
-    re.I,
-)
-_SKIP_ADVICE = " To drop such steps and train on, set on_bad_step='skip'."
-BROKEN_DEVICE_FIX = (
-    'a kernel failed at or before this line, often on an index or a label out of range. Rerun with '
-    'CUDA_LAUNCH_BLOCKING=1 to get its own line.'
-)
+_MANY_BAD_STEPS = 'so many bad steps point to the model, the learning rate or the data set.'
 
 
 class Cause(NamedTuple):
@@ -43,22 +32,16 @@ class Cause(NamedTuple):
         return self.what if self.failure is None else f'raised {self.failure.type_name}'
 
 
-def with_skip_advice(finding: Finding, can_skip: bool) -> Finding:
-    advice = _SKIP_ADVICE if finding.skip_helps and can_skip else ''
-    return finding._replace(fix=finding.fix + advice, skip_helps=False)
+def with_skip_advice(finding: Finding, can_skip: bool, front_end: str) -> Finding:
+    fix, setting = finding.fix, front_ends.setting(front_end, 'on_bad_step', 'skip')
+    if finding.skip_helps and can_skip:
+        fix += f' To drop such steps and train on, {setting}.'
+    return finding._replace(fix=fix, skip_helps=False)
 
 
 def cause_of(failure: Failure) -> Cause:
     kind = MEMORY if OUT_OF_MEMORY.search(failure.headline) else EXCEPTION
     return Cause(kind, f'raised {failure.headline}', failure)
-
-
-def breaks_the_device(failure: Failure) -> bool:
-    return bool(_BROKEN_DEVICE.search(failure.headline))
-
-
-def is_from_nccl(failure: Failure) -> bool:
-    return 'NCCL error' in failure.headline
 
 
 class Drop(NamedTuple):
@@ -158,12 +141,27 @@ def over_budget(drop: Drop, label: str, exceeded: str, path: str) -> Finding:
         drop.step,
         f'{exceeded}, the last at {label}, which is too many to drop',
         _evidence(drop.causes),
-        f'so many bad steps point to the model, the learning rate or the data set.{where}',
+        (_known_fix(drop.causes) or _MANY_BAD_STEPS) + where,
     )
 
 
+def never_updated(step: int, dropped: int, causes: Mapping[int, Cause]) -> Finding:
+    return Finding(
+        _kind(causes),
+        tuple(sorted(causes)),
+        step,
+        f'the job ended without a single update, after it had dropped {counted(dropped, "step")}',
+        _evidence(causes),
+        _known_fix(causes) or 'remove the cause above. Dropping steps only hides it.',
+    )
+
+
+def _known_fix(causes: Mapping[int, Cause]) -> str:
+    rows = (known_errors.find(cause.failure) for cause in causes.values() if cause.failure)
+    return next((row.fix for row in rows if row is not None), '')
+
+
 def cannot_drop(step: int, label: str, causes: Mapping[int, Cause], reason: str) -> Finding:
-    is_broken = any(cause.failure and breaks_the_device(cause.failure) for cause in causes.values())
     what = next(iter(causes.values())).without_message
     return Finding(
         _kind(causes),
@@ -171,5 +169,5 @@ def cannot_drop(step: int, label: str, causes: Mapping[int, Cause], reason: str)
         step,
         f'{name_ranks(causes)} {what} at {label}, and the step cannot be dropped',
         [*_evidence(causes), [f'Dropping it is not safe: {reason}.']],
-        BROKEN_DEVICE_FIX if is_broken else 'remove the cause above, and resume.',
+        _known_fix(causes) or 'remove the cause above, and resume.',
     )

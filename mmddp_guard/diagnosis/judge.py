@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple
 
-from mmddp_guard.diagnosis import crash, divergence, drops, mismatch, places
-from mmddp_guard.diagnosis.stall import Delay, find_delay, has_timed_out
-from mmddp_guard.diagnosis.waits import Wait, find_waits
+from mmddp_guard.diagnosis import crash, divergence, drops, mismatch, nonfinite, places
+from mmddp_guard.diagnosis.stall import find_delay, has_timed_out
+from mmddp_guard.diagnosis.waits import Delay, Wait, find_waits
 from mmddp_guard.records.schema import (
     CLOSED,
     FINISHED,
@@ -43,7 +43,7 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
         return Judgement(with_batches(found[0], records))
     waits = find_waits(records)
     proven = _with_earlier_drop(_proven_fault(records, absences, waits, job), records)
-    proven = proven and drops.with_skip_advice(proven, job.can_skip)
+    proven = proven and drops.with_skip_advice(proven, job.can_skip, job.front_end)
     if job.starting and proven is not None:
         waited = max((records[rank].seen.waited for rank in waits), default=0)
         missed = {rank for wait in waits.values() for rank in wait.missing}
@@ -97,6 +97,11 @@ def with_batches(finding: Finding, records: Records) -> Finding:
     if finding.kind == 'drift':
         return finding
     batches = places.describe_batches(records, finding.culprits or records, finding.step)
+    if finding.blames_batch:
+        ranks = [rank for rank in finding.culprits or records if rank in records]
+        images = [image for rank in ranks for image in records[rank].batch_at(finding.step).images]
+        advice = nonfinite.what_to_look_for({truth for _, truth in images})
+        finding = finding._replace(fix=f'{advice} {finding.fix}', blames_batch=False)
     return finding._replace(paragraphs=[*finding.paragraphs, batches])
 
 
@@ -206,18 +211,26 @@ def _transport_failure(records: Records, rank: int, waits: Mapping[int, Wait]) -
     record = records[rank]
     site = record.failure.site if record.failure else record.seen.stack
     fix = 'no rank had failed before, so check the network, and rerun with NCCL_DEBUG=INFO.'
+    what = 'the connection between the ranks broke'
     if crash.nccl_failure(record):
         site = waits[rank].entry.site if rank in waits else site
         fix = (
             f"read the watchdog's reason in the output of rank {rank}. Unless that is a CUDA "
             'error, check the network, and rerun with NCCL_DEBUG=INFO.'
         )
+        if not record.seen.nccl_error:
+            what = f'rank {rank} was aborted during a collective'
+            fix = (
+                f'read the last lines of the output of rank {rank}, which have the reason. A guess '
+                "is NCCL's watchdog, but any C++ thread can abort a process. If it was the "
+                'watchdog, and no CUDA error, check the network, and rerun with NCCL_DEBUG=INFO.'
+            )
     lines = [f'got {crash.follow_on_error(record)}', *places.describe_site(site)]
     return Finding(
         'transport',
         (),
         record.step,
-        f'the connection between the ranks broke {places.describe_now(record)}',
+        f'{what} {places.describe_now(record)}',
         [places.sides({rank: lines})],
         fix,
         provisional=True,

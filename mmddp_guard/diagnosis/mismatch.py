@@ -27,8 +27,16 @@ from mmddp_guard.records.schema import (
 from mmddp_guard.wording import at_most, counted, name_ranks
 
 _EVEN_BATCHES = (
-    'give every rank the same number of batches: use a DistributedSampler, and never `break` or '
-    'filter batches on some ranks only'
+    'give every rank the same number of batches: use a DistributedSampler, and never filter '
+    'batches on some ranks only'
+)
+_SHARE_THE_DECISION = (
+    'make all ranks stop together: broadcast the decision with '
+    'dist.broadcast_object_list, and let every rank leave the loop on the result'
+)
+_EITHER_FIX = (
+    f'if that side stopped early, as in early stopping, {_SHARE_THE_DECISION}. If it ran out of '
+    f'data, {_EVEN_BATCHES}'
 )
 _SAME_CALLS = 'make every rank call the same collectives, in the same order.'
 _USE_REDUCE_DICT = (
@@ -189,9 +197,18 @@ def _fewer_steps(records: Records, divergence: Divergence) -> Finding | None:
         f'{_disagree(records, entry, out[0])}: {name_ranks(out)} alone called '
         f'{places.describe_entry(entry)}, while the others ran one more step',
         [places.sides(lines)],
-        f'if this line follows the loop, that side skipped a batch or had fewer. Then '
-        f'{_EVEN_BATCHES}. If not, {_fix_for_omission(entry, True, False)}',
+        f'this line may follow the loop. Then {_fix_for_leaving(records, out, inside)}. If it '
+        f'does not, {_fix_for_omission(entry, True, False)}',
     )
+
+
+def _fix_for_leaving(records: Records, gone: Collection[int], others: Collection[int]) -> str:
+    """Return the fix for ranks that have left the loop, from what their loaders had left."""
+    first = records[min(gone)]
+    ours, theirs = (records[min(ranks)].batch_at(first.step) for ranks in (gone, others))
+    if not ours.ends_epoch:
+        return _EITHER_FIX
+    return _SHARE_THE_DECISION if theirs.ends_epoch else _EVEN_BATCHES
 
 
 def _out_of_batches(records: Records, divergence: Divergence) -> Finding | None:
@@ -233,7 +250,9 @@ def left(records: Records, gone: Collection[int], waits: Mapping[int, Wait]) -> 
             *places.describe_site(ending.site if ending else Site()),
         ]
     short = first.steps_run < waiter.steps_run or entry.phase.in_step
-    fix = f'{_EVEN_BATCHES}.' if short else 'make this call on every rank, or on none.'
+    fix = 'make this call on every rank, or on none.'
+    if short:
+        fix = f'{_fix_for_leaving(records, gone, waits)}.'
     if first.ending is not None and not first.ending.site.frames:
         fix += ' If it raised SystemExit, its output says why.'
     return Finding(
@@ -454,7 +473,7 @@ def _fix_for_omission(entry: Entry, extra: bool, others_went_on: bool) -> str:
     if not entry.phase.in_step:
         fix = f'call {name} on every rank or on none: not under `if rank == 0` or master_only.'
         return (
-            f'{fix} If the loop ended early on that side, {_EVEN_BATCHES}.'
+            f'{fix} The line may also follow the loop. Then {_EITHER_FIX}.'
             if others_went_on
             else fix
         )

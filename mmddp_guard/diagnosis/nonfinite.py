@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 
 from mmddp_guard.diagnosis import places
 from mmddp_guard.diagnosis.drops import GRADIENT, LOSS, Cause
@@ -46,13 +46,10 @@ def in_step(step: int, label: str, causes: Mapping[int, Cause], size: int) -> Fi
     quantity = 'loss' if in_loss else 'gradient'
     on_all_ranks = len(causes) == size > 1
     notes = ['SyncBN and other collectives spread one NaN to all ranks.'] if on_all_ranks else []
-    fix = (
-        'look in this batch for boxes without area and for wrong labels. If it is sound, '
-        f'{_LOWER_LR}.'
-    )
+    fix = f'If the batch is sound, {_LOWER_LR}.'
     if not in_loss:
         fix = (
-            f'look for sqrt, log, pow or a norm at zero, whose gradients are not finite. Else {fix}'
+            f'Also look for sqrt, log, pow or a norm at zero, whose gradients are not finite. {fix}'
         )
     return Finding(
         'nonfinite',
@@ -62,7 +59,20 @@ def in_step(step: int, label: str, causes: Mapping[int, Cause], size: int) -> Fi
         [places.sides({rank: [cause.what] for rank, cause in causes.items()}), notes],
         fix,
         skip_helps=True,
+        blames_batch=True,
     )
+
+
+def what_to_look_for(have_ground_truth: Collection[bool | None]) -> str:
+    """Return the first sentence of the fix, from what is known of the batch's images."""
+    if set(have_ground_truth) == {False}:
+        return (
+            'the batch has no ground truth, so look for a mean over no objects, or a division by '
+            'their number. Divide by max(count, 1).'
+        )
+    if True in have_ground_truth:
+        return 'look in this batch for boxes without area and for wrong labels.'
+    return 'look in this batch for inputs or targets that are empty, extreme or not finite.'
 
 
 def through_collective(finding: Finding, call: Call, site: Site, ranks: Sequence[int]) -> Finding:
@@ -83,6 +93,7 @@ def through_collective(finding: Finding, call: Call, site: Site, ranks: Sequence
         fix='check what each rank passes to this call. The mean of no rows, as on a batch without '
         'boxes, is NaN: reduce a sum and a count instead.',
         skip_helps=False,
+        blames_batch=False,
     )
 
 

@@ -136,7 +136,7 @@ def doing(entry: Entry) -> list[str]:
 def describe_step(record: Record, step: int, in_step: bool = True) -> str:
     """Describe a step, such as ``at step 412 (epoch 3, iteration 12)``."""
     if record.phase is Phase.START or step < 1:
-        return 'before the first step'
+        return record.batch_at(0).detail or 'before the first step'
     detail = record.batch_at(step).detail
     return f'{"at" if in_step else "after"} step {step}' + (f' ({detail})' if detail else '')
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import Collection, Mapping, NamedTuple
+from typing import Collection, Mapping
 
-from mmddp_guard.diagnosis import places
+from mmddp_guard.diagnosis import activity, places
 from mmddp_guard.diagnosis.crash import follow_on_error, has_follow_on_timeout
+from mmddp_guard.diagnosis.standstill import find_standstill
 from mmddp_guard.diagnosis.waits import (
+    Delay,
     Wait,
     awaited_by,
     blocked_seconds,
@@ -31,21 +33,6 @@ from mmddp_guard.wording import name_ranks
 
 _NEAR_TIMEOUT = 0.75
 _GROUP = re.compile(r'group \S+')
-
-
-class Delay(NamedTuple):
-    """Describes a wait that has not ended yet.
-
-    Attributes:
-        finding: worded for what is known now.
-        fatal: it has lasted long enough, and is of the kind, to stop the job.
-        near_timeout: it is about to reach torch's own timeout.
-    """
-
-    finding: Finding
-    waited: float
-    fatal: bool
-    near_timeout: bool = False
 
 
 def find_delay(
@@ -76,7 +63,7 @@ def find_delay(
         return _stall(records, stopped, hung, job) if stopped else _hang(records, hung, job)
     if lacking:
         return _stall(records, awaited, lacking, job)
-    return _untraced_wait(records, job) or _all_idle(records)
+    return _untraced_wait(records, job) or find_standstill(records, absences, job)
 
 
 def _members(record: Record, wait: Wait) -> tuple[int, ...]:
@@ -159,14 +146,15 @@ def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], j
     stuck = [
         record
         for record in known
-        if (waited >= job.stall_timeout and _is_stuck(record, job.stall_timeout))
+        if (waited >= job.stall_timeout and activity.is_stuck(record, job.stall_timeout))
         or min(waited, blocked_seconds(record)) >= replaced
+        or (waited >= job.stall_timeout and activity.has_spun_too_long(record, job))
     ]
     blamed = stuck or known
     culprits = tuple(record.rank for record in blamed) or tuple(sorted(late))
     lines = _waiting_lines(waits)
     lines.update({rank: ['has no monitor, so nothing is known of it'] for rank in culprits})
-    lines.update({record.rank: _activity(record, waited) for record in blamed})
+    lines.update({record.rank: activity.describe(record, waited) for record in blamed})
     first = blamed[0] if blamed else waiter
     # Without a late rank they wait in a cycle, in calls whose order is not known for certain.
     fatal = bool(stuck) or (
@@ -176,10 +164,14 @@ def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], j
     lane, must_end = _lane(waiter, waits[waiter.rank]), _is_about_to_abort(records, waits)
     timeout, is_extended = lane.timeout, lane.on_timeout == EXTENDED
     near = timeout is not None and waited >= _NEAR_TIMEOUT * timeout
-    works = bool(blamed) and not _is_stuck(first, min(waited, job.stall_timeout) / 2)
+    works = bool(blamed) and not activity.is_stuck(first, min(waited, job.stall_timeout) / 2)
     errors = _errors(records, waits)
     notes = list(errors)
-    fix = _fix(first) if blamed else 'make every rank call the same collectives, in the same order.'
+    fix = (
+        activity.fix(first, job)
+        if blamed
+        else 'make every rank call the same collectives, in the same order.'
+    )
     if any(has_timed_out(records[rank]) for rank in waits):
         fix = f"torch's own timeout ended the wait. To allow more, raise {job.timeout_setting}."
     elif any(_hit_timeout_of_wait(records[rank]) for rank in waits):
@@ -192,6 +184,8 @@ def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], j
         )
     elif works and not fatal:
         fix = ''
+        if not job.starting:
+            notes.append(activity.what_would_stop_it(job))
         if near:
             notes.append(
                 f"torch's default timeout of {places.seconds(timeout or 0)} is lifted, so the job "
@@ -209,59 +203,6 @@ def _stall(records: Records, late: Collection[int], waits: Mapping[int, Wait], j
         fix,
     )
     return Delay(finding, waited, fatal or must_end or bool(errors), near)
-
-
-def _is_stuck(record: Record, limit: float) -> bool:
-    """Return whether the rank has been in one step, or idle, for ``limit`` seconds.
-
-    A rank that works between steps is slow, not stuck.
-    """
-    seen = record.seen
-    return (record.phase.in_step and seen.stage >= limit) or seen.idle >= limit
-
-
-def _activity(record: Record, waited: float) -> list[str]:
-    seen = record.seen
-    if record.has_left:
-        return ['has left the job']
-    where = f'in {record.phase.name.lower()}' if record.phase.in_step else 'outside a step'
-    if seen.stopped:
-        doing = 'is stopped, by SIGSTOP or a debugger,'
-    elif waits_for_its_gpu(record, max(waited / 3, 1)):
-        doing = 'waits for its GPU'
-    elif seen.idle >= min(waited, seen.quiet) / 2 > 0:
-        doing = 'is idle'
-    elif seen.in_call >= max(waited / 2, 1):
-        doing = f'has been loading one batch for {places.seconds(seen.in_call)}'
-    else:
-        doing = 'is working'
-    notes = ', holding the GIL' if seen.holds_gil else ''
-    if seen.lock_file:
-        notes += f', and waits for the lock file {seen.lock_file}'
-    return [f'{doing} {where}{notes}', *places.describe_site(seen.stack, callers=4)]
-
-
-def _fix(record: Record) -> str:
-    seen = record.seen
-    if seen.lock_file:
-        return f'a build that was killed left its lock behind. Delete {seen.lock_file}'
-    if seen.stopped:
-        return (
-            'find what stopped this process: a debugger, `kill -STOP`, or a read from the terminal.'
-        )
-    if waits_for_its_gpu(record, max(seen.waited / 3, 1)):
-        return (
-            'a kernel or a collective at or before this line never ends. Rerun with '
-            'CUDA_LAUNCH_BLOCKING=1 to get its own line, and look for Xid errors in dmesg.'
-        )
-    if seen.stack.via == 'DataLoader':
-        return (
-            'the data loader gave no batch. Check the storage, and run with num_workers=0 to see '
-            'the line at which the data set blocks.'
-        )
-    if record.phase.in_step:
-        return 'find what blocks this line. If a step may take this long, raise stall_timeout.'
-    return 'find what this line waits for. If such a wait is expected, raise stall_timeout.'
 
 
 def _hang(records: Records, waits: Mapping[int, Wait], job: Job) -> Delay:
@@ -354,28 +295,12 @@ def _untraced_wait(records: Records, job: Job) -> Delay | None:
         (),
         first.step,
         f'no rank has made progress for {places.seconds(min(times))} {places.describe_now(first)}',
-        [places.sides({rank: _activity(record, min(times)) for rank, record in alive.items()})],
+        [
+            places.sides(
+                {rank: activity.describe(record, min(times)) for rank, record in alive.items()}
+            )
+        ],
         'make every rank call the same collectives, also asynchronous ones, and those of other '
         'threads and of extensions.',
     )
     return Delay(finding, min(times), True)
-
-
-def _all_idle(records: Records) -> Delay | None:
-    """Find a delay in which no rank works or is waited for.
-
-    That may be intended, so it never stops the job.
-    """
-    if not records or any(r.has_left or r.seen.stopped for r in records.values()):
-        return None
-    idle = min(min(record.seen.idle, record.seen.waited) for record in records.values())
-    first = records[min(records)]
-    finding = Finding(
-        'stall',
-        (),
-        first.step,
-        f'every rank has been idle for {places.seconds(idle)} {places.describe_now(first)}',
-        [places.sides({rank: _activity(record, idle) for rank, record in records.items()})],
-        _fix(first) if first.seen.lock_file or first.seen.stack.via == 'DataLoader' else '',
-    )
-    return Delay(finding, idle, False) if idle >= 1 else None

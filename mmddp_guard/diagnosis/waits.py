@@ -11,6 +11,7 @@ from mmddp_guard.records.schema import (
     MESSAGE,
     Call,
     Entry,
+    Finding,
     Job,
     Lane,
     Record,
@@ -39,6 +40,21 @@ class Wait(NamedTuple):
     entry: Entry
     missing: frozenset[int]
     binding: bool
+
+
+class Delay(NamedTuple):
+    """Describes a wait that has not ended yet.
+
+    Attributes:
+        finding: worded for what is known now.
+        fatal: it has lasted long enough, and is of the kind, to stop the job.
+        near_timeout: it is about to reach torch's own timeout.
+    """
+
+    finding: Finding
+    waited: float
+    fatal: bool
+    near_timeout: bool = False
 
 
 def is_open(entry: Entry, record: Record) -> bool:

@@ -110,11 +110,18 @@ class JobCommand:
             self._variables.append(_FULL_LOAD)
         try:
             with open(sys.argv[0], encoding='utf-8') as file:
-                self._resume_takes_a_path = bool(_TAKES_A_PATH.search(file.read()))
+                self._script = file.read()
         except (OSError, IndexError, ValueError):
-            self._resume_takes_a_path = False
+            self._script = ''
+
+    def _lacks(self, flag: str) -> bool:
+        """Return whether the script is known not to take this flag of the toolboxes' train.py."""
+        is_launched_by_toolbox = any(map(_SCRIPT.search, self._words[:2]))
+        return bool(self._script) and flag not in self._script and not is_launched_by_toolbox
 
     def for_mmcv1(self, path: str, settings: Sequence[str]) -> str:
+        if self._lacks('--resume-from'):
+            return f'runner.resume({path!r}) in your script, before runner.run()'
         words = _with_settings(without_resuming(self._words), settings)
         return self._line([*words, '--resume-from', path])
 
@@ -124,8 +131,10 @@ class JobCommand:
         mmdet's ``--resume`` takes a path. That of mmseg and mmrotate takes none.
         """
         words = without_resuming(self._words)
-        if self._resume_takes_a_path:
+        if _TAKES_A_PATH.search(self._script):
             return self._line([*words, '--resume', path])
+        if self._lacks('--cfg-options'):
+            return f"resume=True, load_from={path!r} in the Runner's arguments or its config"
         return self._line([*_with_settings(words, [f'load_from={path}']), '--resume'])
 
     def for_detectron2(self) -> str:

@@ -124,6 +124,7 @@ class TrainerHost(Host):
     """Guards one call of ``train()``. A step is a micro-batch."""
 
     timeout_setting = 'ddp_timeout in TrainingArguments'
+    front_end = 'DDPGuardCallback'
     works_after_backward = True  # other callbacks may take long
 
     def __init__(

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
+import sys
 import time
+import traceback
 from collections import OrderedDict
 from typing import Any, Iterable, Mapping
 
@@ -32,6 +35,7 @@ from mmddp_guard.guard import Guard
 from mmddp_guard.host import WAIT_TIME
 from mmddp_guard.hosts import configs, portable
 from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, await_hooks
+from mmddp_guard.hosts.evaluation import WatchedTest
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
 from mmddp_guard.hosts.script import fallback
@@ -314,9 +318,29 @@ def _register_with_hook(
     register(runner, *args, **kwargs)
     options = configs.wanted_options(config)
     if options is not None:
-        runner.register_hook(DDPGuardHook(**options))
+        runner.register_hook(DDPGuardHook.for_config(options))
 
 
+_tests: list[WatchedTest] = []
+
+
+def _watch_from_eval(original: Original, model: nn.Module) -> object:
+    """Watch a test from the call of ``model.eval()`` with which it begins, until the job ends.
+
+    test.py has imported ``multi_gpu_test`` before it loads the config, so that cannot be wrapped.
+    """
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    if not _tests and 'multi_gpu_test' in callers:
+        config = configs.of_caller(Config)
+        about = model, config, (), config and config.get('work_dir'), get_logger('mmcv')
+        watched = WatchedTest.start(*about, MMCV1Host.timeout_setting)
+        if watched is not None:
+            _tests.append(watched)
+            atexit.register(watched.close, at_exit=True)
+    return original(model)
+
+
+Patches().wrap(MMDistributedDataParallel, 'eval', _watch_from_eval)
 Patches().wrap(BaseRunner, 'register_training_hooks', _register_with_hook)
 configs.follow_loading(Config)
 portable.follow_dumping(Config)

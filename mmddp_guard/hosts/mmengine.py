@@ -21,6 +21,7 @@ from mmddp_guard.errors import failsafe
 from mmddp_guard.host import WAIT_TIME
 from mmddp_guard.hosts import configs, portable
 from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, await_hooks
+from mmddp_guard.hosts.evaluation import WatchedTest
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
 from mmddp_guard.hosts.script import fallback
@@ -362,10 +363,24 @@ def _train_with_hook(train: Original, runner: Runner, *args: object, **kwargs: o
     configs.refuse_lost_hooks(runner.cfg)
     has_hook = any(isinstance(hook, DDPGuardHook) for hook in runner.hooks)
     if options or ((wanted or options is not None) and not has_hook):
-        runner.register_hook(DDPGuardHook(**options or {}))
+        runner.register_hook(DDPGuardHook.for_config(options or {}))
     return train(runner, *args, **kwargs)
 
 
+def _evaluate_watched(
+    evaluate: Original, runner: Runner, *args: object, **kwargs: object
+) -> object:
+    about = runner.model, runner.cfg, runner.hooks, runner.work_dir, runner.logger
+    watched = WatchedTest.start(*about, MMEngineHost.timeout_setting)
+    try:
+        return evaluate(runner, *args, **kwargs)
+    finally:
+        if watched is not None:
+            watched.close()
+
+
+for _method in ('val', 'test'):
+    Patches().wrap(Runner, _method, _evaluate_watched)
 for _name in {'Runner', 'FlexibleRunner'}.intersection(vars(mmengine.runner)):
     Patches().wrap(getattr(mmengine.runner, _name), 'train', _train_with_hook)
 configs.follow_loading(mmengine.Config)

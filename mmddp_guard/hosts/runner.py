@@ -17,11 +17,13 @@ from mmddp_guard import backend, samples
 from mmddp_guard.backend import archive
 from mmddp_guard.errors import failsafe
 from mmddp_guard.host import Host
+from mmddp_guard.hosts import configs, results
 from mmddp_guard.hosts.checkpoints import Runner, RunnerCheckpoints
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.script import fallback
 from mmddp_guard.options import OPTION_NAMES, Options, merge_options, refuse_unknown
 from mmddp_guard.patching import Original
+from mmddp_guard.records.schema import CONFIG_FILE
 
 _IGNORED_PIXEL = 255
 
@@ -49,8 +51,9 @@ class RunnerHost(Host):
         logger: logging.Logger,
         options: Mapping[str, object],
         runner: Runner | None = None,
+        front_end: str = configs.WRAPPER,
     ) -> None:
-        self.model, self.runner = model, runner
+        self.model, self.runner, self.front_end = model, runner, front_end
         self.checkpoints = None if runner is None else self.checkpoints_type(runner)
         super().__init__(model, optimizer, work_dir, logger, options, self.checkpoints)
         self._thread = threading.get_ident()
@@ -58,6 +61,7 @@ class RunnerHost(Host):
         compiled = backend.is_compiled(vars(model).get('train_step'))
         self.parser.install(_unwrapped(model), self.patches, compiled)
         _hosts.append(self)
+        results.follow_collection(self.patches, self.gather, logger)
         if runner is not None and self.checkpoints is not None:
             self.guard.steps = runner.iter
             self.checkpoints.follow_ema(self.patches)
@@ -137,6 +141,11 @@ class RunnerHost(Host):
             super().close()
 
 
+def is_training() -> bool:
+    """Return whether a runner of this process is training under the guard."""
+    return any(not host.has_failed for host in _hosts)
+
+
 class GuardHook:
     """Holds what the hooks of both generations share.
 
@@ -147,9 +156,16 @@ class GuardHook:
 
     def __init__(self, **options: object) -> None:
         Options.checked(options)
-        self.options = options
+        self.options, self._front_end = options, configs.HOOK
         self._host: RunnerHost | None = None
         self._script: fallback.PlainScript | None = None
+
+    @classmethod
+    def for_config(cls, options: Mapping[str, object]) -> GuardHook:
+        """Return the hook for a config that turns the guard on without naming a hook."""
+        hook = cls(**options)
+        hook._front_end = CONFIG_FILE
+        return hook
 
     def attach(
         self, runner: Runner, optimizer: Optimizer, configured: Mapping[str, object]
@@ -171,7 +187,7 @@ class GuardHook:
             fallback.announce(runner.logger, 'OpenMMLab', missing)
             self._script = fallback.PlainScript(runner.model, [optimizer], *settings)
         else:
-            self._host = self.host_type(runner.model, optimizer, *settings, runner)
+            self._host = self.host_type(runner.model, optimizer, *settings, runner, self._front_end)
 
     def begin_step(
         self, epoch: int | None, index: int, batch: object = None, loader: object = None

@@ -8,7 +8,7 @@ from typing import Callable, Collection
 
 from mmddp_guard.diagnosis import stragglers, verdict
 from mmddp_guard.diagnosis.judge import Judgement, judge
-from mmddp_guard.diagnosis.stall import Delay
+from mmddp_guard.diagnosis.waits import Delay
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.monitor.messages import Detail, MessageConnection
 from mmddp_guard.records import codec

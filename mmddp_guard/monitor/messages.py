@@ -24,7 +24,7 @@ class Config(NamedTuple):
             another monitor's connection to it.
         python_thread: The training thread, as Python's stack dumps name it.
         training_thread, client_thread: As Linux knows them.
-        stack_signal, halting_signal, defers_sigterm: See ``tracing.signals.StackDumps``.
+        stack_signal, halting_signal, exit_signal, defers_sigterm: See ``signals.StackDumps``.
     """
 
     rank: int
@@ -45,6 +45,7 @@ class Config(NamedTuple):
     facts: Dict[str, str]
     training_thread: Optional[int] = None
     client_thread: Optional[int] = None
+    exit_signal: Optional[int] = None
 
 
 class ReadJournal(NamedTuple):
@@ -69,7 +70,8 @@ class DeviceState(NamedTuple):
 class ProbeReply(NamedTuple):
     """Answers a ``ProbeRequest``.
 
-    See ``Observation``. ``is_receiving``: the training thread reads from a socket.
+    See ``Observation``. ``is_receiving``: the training thread reads from a socket, or else the
+    loader's worker that it waits for does.
     """
 
     progress: int
@@ -81,6 +83,7 @@ class ProbeReply(NamedTuple):
     is_receiving: bool
     nccl_error: str = ''
     device: Optional[DeviceState] = None
+    worker_stack: Site = Site()
 
 
 # From a monitor to its rank.

@@ -9,7 +9,8 @@ import time
 from mmddp_guard.diagnosis.waits import SETTLED_AFTER, may_be_waiting
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.monitor import proc
-from mmddp_guard.monitor.proc import FATAL, REQUESTS, STACKS, RankProcess, Usage
+from mmddp_guard.monitor.idleness import Idleness
+from mmddp_guard.monitor.proc import FATAL, REQUESTS, STACKS, RankProcess
 from mmddp_guard.records.ring import JournalReader
 from mmddp_guard.records.schema import (
     ABORTS,
@@ -27,11 +28,6 @@ _FIRST_STACK_AFTER = 1.0
 _STACK_EVERY = 2.0  # keeps `status` up to date
 _DUMP_SECONDS = 0.3
 _RECENT_ENTRIES = 48
-_IDLE_CPU = 0.02
-_CPU_RESOLUTION = 0.02  # the kernel counts in ticks
-_POLLING_BYTES_PER_SECOND = 256  # reading a lock file's few bytes over and over is no work
-_LOGGING_BYTES_PER_SECOND = 16384  # nor is a log that another thread or a child keeps
-_MOST_SAMPLES = 1000
 
 
 class RankObserver:
@@ -41,7 +37,7 @@ class RankObserver:
     """
 
     def __init__(self, config: m.Config, rank: m.MessageConnection) -> None:
-        self.process = RankProcess(config.pid, config.dumps)
+        self.process = RankProcess(config.pid, config.dumps, config.exit_signal)
         self.seen = Observation()
         self._journal = JournalReader(config.journal, config.rank)
         self._config, self._rank, self._job = config, rank, config.job
@@ -64,7 +60,7 @@ class RankObserver:
         stopped = seen.quiet > 0.2 and proc.is_stopped(self.process.pid)
         if seen.stopped and not stopped:  # resumed, and not to blame for the time before
             self._idleness.clear()
-            seen = seen._replace(stage=0, idle=0)
+            seen = seen._replace(stage=0, idle=0, without_io=0, spinning=0)
         self.seen = seen._replace(
             quiet=seen.quiet + seconds,
             waited=seen.waited if stopped else seen.waited + seconds,
@@ -105,8 +101,13 @@ class RankObserver:
                 self.process.pid, self._config.training_thread, [self._config.client_thread]
             )
             if usage is not None:
-                self._idleness.add(quiet, usage, self._is_receiving)
-                self.seen = self.seen._replace(idle=self._idleness.seconds())
+                idleness = self._idleness
+                idleness.add(quiet, usage, self._is_receiving)
+                self.seen = self.seen._replace(
+                    idle=idleness.idle_seconds(),
+                    without_io=idleness.seconds_without_io(),
+                    spinning=idleness.spinning_seconds(),
+                )
         if quiet >= max(self._next_stack, SETTLED_AFTER):
             self._next_stack = quiet + min(quiet, _STACK_EVERY)
             self.probe(device=False)
@@ -151,7 +152,7 @@ class RankObserver:
             is_urgent,
             dead=self.seen.death is not None,
             waiting=may_be_waiting(record) and not self.seen.stopped,
-            overdue=self.seen.waited >= min([self._shortest_timeout / 2, *aborts]),
+            overdue=self.seen.quiet >= min([self._shortest_timeout / 2, *aborts]),
         )
 
     @property
@@ -170,7 +171,12 @@ class RankObserver:
         self._catch_up()
         if reply.progress != self.progress or self.seen.death is not None:
             return
-        self._is_receiving, device = reply.is_receiving, reply.device
+        # The training thread's wake-ups tell nothing of what a worker receives.
+        self._is_receiving = reply.is_receiving and not reply.worker_stack.frames
+        device = reply.device
+        self._idleness.note_stack(self.seen.quiet, reply.stack)
+        if reply.is_receiving:
+            self._idleness.note_receiving(self.seen.quiet)
         self.seen = self.seen._replace(
             stack=reply.stack,
             lock_file=reply.lock_file,
@@ -179,6 +185,7 @@ class RankObserver:
             in_call=reply.in_call,
             nccl_error=reply.nccl_error,
             holds_gil=False,
+            worker_stack=reply.worker_stack,
         )
         if device is not None:
             self.seen = self.seen._replace(device_pending=device.pending, device_stuck=device.stuck)
@@ -252,41 +259,3 @@ class RankObserver:
         self.probe(device=False)
         is_blocked = may_be_waiting(self.record()) or self.seen.idle >= age
         return age >= 3 and same_line and is_blocked
-
-
-class Idleness:
-    def __init__(self) -> None:
-        self._samples: list[tuple[float, Usage]] = []
-
-    def clear(self) -> None:
-        self._samples.clear()
-
-    def add(self, clock: float, usage: Usage, is_receiving: bool = False) -> None:
-        """Add a sample of the rank's CPU and I/O use.
-
-        Linux counts no bytes from sockets. But a thread that wakes in ``recv`` has got some.
-        """
-        if (
-            is_receiving
-            and self._samples
-            and self._samples[-1][1].trainer_wakeups != usage.trainer_wakeups
-        ):
-            self.clear()
-        if len(self._samples) >= _MOST_SAMPLES:
-            del self._samples[1::2]
-        self._samples.append((clock, usage))
-
-    def seconds(self) -> float:
-        """Return the longest stretch up to the last sample that was idle on the whole."""
-        if not self._samples:
-            return 0
-        now, last = self._samples[-1]
-        for then, first in self._samples:
-            length = now - then
-            # A counter falls when a child leaves unreaped, which is activity too.
-            cpu, read, written, trainer_wrote, _ = (abs(new - old) for new, old in zip(last, first))
-            is_calm = cpu <= _IDLE_CPU * length + _CPU_RESOLUTION
-            is_quiet = not trainer_wrote and written <= _LOGGING_BYTES_PER_SECOND * length
-            if is_calm and is_quiet and read <= _POLLING_BYTES_PER_SECOND * length:
-                return length
-        return 0

@@ -36,8 +36,8 @@ class RankProcess:
     Signals go only to the rank, and to workers that were seen to be its own.
     """
 
-    def __init__(self, pid: int, dumps: Mapping[str, int]) -> None:
-        self.pid, self._dumps = pid, dumps
+    def __init__(self, pid: int, dumps: Mapping[str, int], exit_signal: int | None = None) -> None:
+        self.pid, self._dumps, self._exit_signal = pid, dumps, exit_signal
         self.death: Death | None = None
         self._command, self._birth, self._hung_up = command(pid), birth(pid), False
         self._workers: dict[int, str | None] = {}
@@ -104,7 +104,8 @@ class RankProcess:
         if name == 'SIGSEGV' and fatal.startswith('Fatal Python error: Aborted'):
             name = 'SIGABRT'  # faulthandler then crashed, on the stack of a thread that ran on
         out_of_memory = name in ('', 'SIGKILL') and oom_kills() > self._oom_kills[0]
-        in_native_thread = bool(fatal) and 'Current thread' not in fatal
+        # From Python 3.14, "Current thread's C stack" follows for any thread.
+        in_native_thread = bool(fatal) and 'Current thread 0x' not in fatal
         return Death(time.time(), name, None, out_of_memory, in_native_thread)
 
     def dump(self, name: str, start: int = 0) -> str:
@@ -134,9 +135,13 @@ class RankProcess:
             return False
         return True
 
+    def kill(self) -> None:
+        """End the rank. As PID 1, it gets no SIGKILL from inside its container."""
+        self.send(self._exit_signal or signal.SIGKILL)
+
     def kill_for_sigterm(self) -> None:
         self._was_terminated = True
-        self.send(signal.SIGKILL)
+        self.kill()
 
     def kill_workers(self) -> None:
         """Kill the workers of a rank, and remove the shared memory that is left.
@@ -264,13 +269,14 @@ def _children(pid: int) -> list[int]:
 
 
 class Usage(NamedTuple):
-    """Holds counters of CPU and I/O use. The last two are the training thread's alone."""
+    """Holds counters of CPU and I/O use. The last three are the training thread's alone."""
 
     cpu_seconds: float
     bytes_read: float
     bytes_written: float
     trainer_wrote: float = 0
     trainer_wakeups: float = 0
+    trainer_seconds: float = 0
 
 
 def usage(pid: int, trainer: int | None, without_threads: Collection[int | None]) -> Usage | None:
@@ -278,10 +284,9 @@ def usage(pid: int, trainer: int | None, without_threads: Collection[int | None]
     process_usage = _usage(f'/proc/{pid}', with_reaped=True)
     if process_usage is None:
         return None
-    added = [
-        process_usage,
-        *(_usage(f'/proc/{child}', with_reaped=True) for child in descendants(pid)),
-    ]
+    # A rank that is PID 1 has inherited its monitor.
+    children = (child for child in descendants(pid) if child != os.getpid())
+    added = [process_usage, *(_usage(f'/proc/{child}', with_reaped=True) for child in children)]
     removed = [
         _usage(f'/proc/{pid}/task/{task}', with_reaped=False)
         for task in _listed(f'/proc/{pid}/task')
@@ -291,8 +296,12 @@ def usage(pid: int, trainer: int | None, without_threads: Collection[int | None]
     totals = (sum(u[i] for u in added if u) - sum(u[i] for u in removed if u) for i in range(3))
     thread = f'/proc/{pid}/task/{trainer}'
     wakeups = _read(f'{thread}/status').partition('\nvoluntary_ctxt_switches:')[2].split()
-    wrote = (_usage(thread, with_reaped=False) or process_usage).bytes_written
-    return Usage(*totals)._replace(trainer_wrote=wrote, trainer_wakeups=int([*wakeups, '0'][0]))
+    trained = _usage(thread, with_reaped=False) or process_usage
+    return Usage(*totals)._replace(
+        trainer_wrote=trained.bytes_written,
+        trainer_wakeups=int([*wakeups, '0'][0]),
+        trainer_seconds=trained.cpu_seconds,
+    )
 
 
 def _usage(folder: str, with_reaped: bool) -> Usage | None:

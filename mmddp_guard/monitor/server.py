@@ -269,16 +269,17 @@ class Monitor:
 
     def _handle(self, uplink: _Uplink, message: object) -> None:
         observer, writer, nodes = self._observer, self._writer, self._job.nodes
+        is_alone = uplink is self._local and self._remote is not None  # the coordinator is lost
         if isinstance(message, m.ReportRequest):
             uplink.request = message, self._clock + _ANSWER_SECONDS
             if message.detail is not Detail.JOURNAL:
                 observer.probe(device=True)
         elif isinstance(message, m.Warn):
-            prints = self._number == min(r for r in nodes if nodes[r] == nodes[self._number])
+            is_first = self._number == min(r for r in nodes if nodes[r] == nodes[self._number])
+            prints = is_first or is_alone
             writer.warn(message.text, prints, observer.record() if message.names_folder else None)
         elif isinstance(message, m.Verdict) and not self._has_verdict:
             self._has_verdict = True
-            is_alone = uplink is self._local and self._remote is not None
             prints = writer.claim() if is_alone else message.prints
             self._may_save = prints or not is_alone
             observer.process.scan()
@@ -319,7 +320,7 @@ class Monitor:
         while process.death is None and time.monotonic() < deadline and not record.seen.stopped:
             time.sleep(0.005)
             process.check()
-        process.send(signal.SIGKILL)
+        process.kill()
         self._told_death = True
         process.kill_workers()
 

@@ -15,7 +15,7 @@ from mmddp_guard.records.schema import Call, Entry, Job, Objection, ProcessId, R
 
 Json = Dict[str, Any]  # a stored document, such as a verdict
 
-JOURNAL_FORMAT = 3  # one reader serves all: each format adds fields, and see _objection
+JOURNAL_FORMAT = 4  # one reader serves all: each format adds fields, and see _objection
 MALFORMED = (
     *(ValueError, TypeError, KeyError, IndexError),
     *(AttributeError, OverflowError, RecursionError),

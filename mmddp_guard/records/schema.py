@@ -266,6 +266,9 @@ class Observation(NamedTuple):
         in_call: seconds in one call for a loader's next batch, or of ``synchronize``.
         device_stuck: as ``device_pending``, but also for work that was queued later.
         nccl_error: what NCCL's watchdog has found, by torch's name for it.
+        worker_stack: that of the loader's worker for whose batch it waits.
+        without_io: seconds in which it has moved no data, and its GPU has finished nothing.
+        spinning: the part of those in which its training thread ran, and reached no new line.
     """
 
     quiet: float = 0.0
@@ -285,6 +288,9 @@ class Observation(NamedTuple):
     in_call: float = 0.0
     device_stuck: float = 0.0
     nccl_error: str = ''
+    worker_stack: Site = Site()
+    without_io: float = 0.0
+    spinning: float = 0.0
 
 
 class Finding(NamedTuple):
@@ -295,6 +301,7 @@ class Finding(NamedTuple):
         paragraphs: the evidence, as lines.
         provisional: ranks are still on their way, and may show who the odd one is.
         skip_helps: ``on_bad_step='skip'`` would have dropped the step, where the job can use it.
+        blames_batch: the fix is to begin with what to look for in the culprits' batches.
     """
 
     kind: str
@@ -305,6 +312,7 @@ class Finding(NamedTuple):
     fix: str = ''
     provisional: bool = False
     skip_helps: bool = False
+    blames_batch: bool = False
 
 
 @dataclass
@@ -370,6 +378,10 @@ class Absence(NamedTuple):
     silent_for: float = 0.0
 
 
+# Any other front end is the name of a class that takes the options as arguments.
+RUN_COMMAND, CONFIG_FILE = 'mmddp-guard run', 'config'
+
+
 class Job(NamedTuple):
     """Holds the facts of a run that do not change.
 
@@ -378,6 +390,7 @@ class Job(NamedTuple):
         starting: no guard exists yet, so no stall stops the job.
         timeout_setting: where users of this host set the process group's timeout.
         can_skip: ``on_bad_step='skip'`` would work here, so a verdict may advise it.
+        front_end: what takes the guard's options in this job.
     """
 
     nodes: Mapping[int, str]
@@ -386,6 +399,7 @@ class Job(NamedTuple):
     starting: bool = False
     timeout_setting: str = 'init_process_group(timeout=...)'
     can_skip: bool = True
+    front_end: str = 'Guard'
 
 
 Records = Mapping[int, Record]

@@ -77,8 +77,9 @@ class BatchTracker:
             given = samples.images_in([*args, kwargs])
             # The loader's are the same, or else this step has a batch from elsewhere.
             is_same = not given or given[0][0] in (name for name, _ in loaded[:1])
-            if given or loaded:
-                batch = self.name(batch, loaded if is_same else given, batch.ends_epoch)
+            is_last = epoch is not None and epoch.used == epoch.loader.batches
+            if given or loaded or is_last:
+                batch = self.name(batch, loaded if is_same else given, batch.ends_epoch or is_last)
         return Forward(epoch, (args, kwargs)), batch
 
 

@@ -14,8 +14,8 @@ from mmddp_guard import backend
 from mmddp_guard.comm import connection, rendezvous
 from mmddp_guard.comm.channel import Channel, WaitPolicy
 from mmddp_guard.comm.rendezvous import START_GOAL, CoordinatorAddress, StoreExchange
-from mmddp_guard.options import Options
-from mmddp_guard.records.schema import Job, Phase
+from mmddp_guard.options import RUN_VARIABLE, Options
+from mmddp_guard.records.schema import RUN_COMMAND, Job, Phase
 from mmddp_guard.tracing import startup
 from mmddp_guard.tracing.steps import MessageTracer
 from mmddp_guard.tracing.tracer import RankTracer
@@ -31,6 +31,7 @@ class HostSettings(NamedTuple):
     timeout_setting: str = Job({}).timeout_setting
     marks_steps: bool = True
     works_after_backward: bool = False
+    front_end: str = Job({}).front_end
 
 
 class Setup(NamedTuple):
@@ -40,6 +41,11 @@ class Setup(NamedTuple):
     host: HostSettings
     work_dir: str | None
     logger: logging.Logger
+
+    @property
+    def front_end(self) -> str:
+        """Where the user sets an option. The flags of ``run`` overrule any other place."""
+        return RUN_COMMAND if RUN_VARIABLE in os.environ else self.host.front_end
 
 
 class Peers(NamedTuple):
@@ -91,6 +97,7 @@ def connect(
         float(options.stall_timeout),
         timeout_setting=setup.host.timeout_setting,
         can_skip=repairs and setup.host.marks_steps,
+        front_end=setup.front_end,
     )
     with contextlib.ExitStack() as on_error:
         channel = exchange.open_channel('channel', address, nodes)

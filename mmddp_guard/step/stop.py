@@ -63,13 +63,13 @@ class Stopper:
         self.is_before_drift = before_drift
         if self._tracer is not None and finding.kind == 'nonfinite':
             finding = self._tracer.recorder.all_reduces.explain_nan(finding)
-        finding = with_skip_advice(finding, self._can_skip)
+        finding = with_skip_advice(finding, self._can_skip, self._setup.front_end)
         try:
             if self._tracer is None or not self._tracer.submit(finding):
                 self._publish(finding)
         except Exception as error:  # a bug in there must not let the job go on
             raise GuardError(verdict.render(finding)) from error
-        raise GuardError(verdict.render(finding._replace(paragraphs=())))
+        raise GuardError(verdict.render(with_batches(finding, {})._replace(paragraphs=())))
 
     def _publish(self, finding: Finding) -> None:
         rank, step = self._rank, self._progress.step

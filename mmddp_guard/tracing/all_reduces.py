@@ -81,7 +81,7 @@ class AllReduceHistory:
                 model.was_seen = True
 
     def follow(self, model: nn.Module) -> WeightAveraging:
-        self._models = [*self._models[-7:], WeightAveraging(model)]
+        self._models = [*self._models[-15:], WeightAveraging(model)]
         return self._models[-1]
 
     @failsafe('a verdict may not say where a NaN came from', lambda _, finding: finding)
@@ -100,6 +100,9 @@ class DictKeyFinder:
     """Finds the keys of the dict whose values a collective carries.
 
     Reading a frame's variables is slow, so a line that has no such dict is asked only once.
+
+    Attributes:
+        summed: The key and the line of the latest all-reduces that had a key. A check takes them.
     """
 
     def __init__(self, journal: JournalWriter) -> None:
@@ -108,6 +111,7 @@ class DictKeyFinder:
         self.sites_without_key: set[int] = set()
         self._with_dict: set[int] = set()
         self._with_key: set[int] = set()
+        self.summed: collections.deque[tuple[str, KnownSite]] = collections.deque(maxlen=_MOST_KEYS)
         self._loop: tuple[object, Stacked] = (None, Stacked('', 0, ()))
 
     def note(self, lane: str, number: int, length: int, site: KnownSite) -> None:
@@ -122,13 +126,15 @@ class DictKeyFinder:
                 self._journal.write(Note.STACKED, Stacked(lane, number, keys))
 
     @failsafe('a verdict may lack the keys of a dict')
-    def note_key(self, lane: str, number: int, site: KnownSite) -> None:
+    def note_key(self, lane: str, number: int, site: KnownSite, is_sum: bool) -> None:
         """Record the current key, for a line that may run once for each key.
 
         The note has the first call's number.
         """
         key = _key_nearby()
         _sort_once(site, bool(key), self._with_key, self.sites_without_key)
+        if key and is_sum:
+            self.summed.append((key, site))
         place, note = self._loop
         if place != (lane, self._journal.moment):
             place, note = (lane, self._journal.moment), Stacked(lane + BY_KEY, number, ())

@@ -24,6 +24,8 @@ from mmddp_guard.comm.connection import wait_for
 from mmddp_guard.errors import Protocol, failsafe
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.records.stacks import RawFrame, outwards, site_of, with_autograd_thread
+from mmddp_guard.tracing import workers
+from mmddp_guard.tracing.all_reduces import variables_of
 from mmddp_guard.tracing.recorder import Recorder
 
 STOP_STATUS = 1
@@ -34,7 +36,7 @@ _SETTLE_SECONDS = 0.05
 _ACTIVITIES = {
     'compiling an extension': r'cpp_extension\.py:',
     'evaluating': r':(_?(do_|run_)?evalu?(ate|ation)\w*|eval|val_step|validat\w+|\w+_gpu_test'
-    r'|(before|after)_val\w*)$',
+    r'|test_step|(before|after)_(val|test)\w*)$',
     'saving a checkpoint': r':_?save(_checkpoint|_ckpt|_model)?$',
     'loading data': r'utils/data/dataloader\.py:',
 }
@@ -235,6 +237,8 @@ class Probe:
         others = [list(outwards(other)) for other in frames.values()]
         frames.clear()  # it has this very frame, which would make a cycle
         stack = with_autograd_thread(list(outwards(frame)), others)
+        in_worker = _stack_of_awaited_worker(frame)
+        innermost = (in_worker or stack)[:1]
         reply = m.ProbeReply(
             request.progress,
             site_of(stack, depth=8),
@@ -242,7 +246,8 @@ class Probe:
             _activity(stack),
             tuple(sorted(severed)),
             self._seconds_in_one_call(frame),
-            any(_RECEIVING.search(linecache.getline(*at[:2])) for at in stack[:1]),
+            any(_RECEIVING.search(linecache.getline(*at[:2])) for at in innermost),
+            worker_stack=site_of(in_worker, depth=8),
         )
         if device is not None and self._recorder.active and not GraphCapture.is_on:
             with contextlib.suppress(RuntimeError):  # a broken context fails in the rank itself
@@ -299,6 +304,15 @@ class Probe:
 
 def _is_blocking_call(frame: FrameType) -> bool:
     return bool(_BLOCKING_CALL.search(f'{frame.f_code.co_filename}:{frame.f_code.co_name}'))
+
+
+def _stack_of_awaited_worker(innermost: FrameType | None) -> list[RawFrame]:
+    for frame, _ in traceback.walk_stack(innermost) if innermost else ():
+        if frame.f_code.co_name == '__next__' and _is_blocking_call(frame):
+            iterator = variables_of(frame).get('self')
+            found, number = workers.of(iterator), backend.awaited_worker(iterator)
+            return [] if found is None or number is None else found.stack_of(number)
+    return []
 
 
 def _activity(stack: Sequence[RawFrame]) -> str:

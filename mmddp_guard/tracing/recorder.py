@@ -107,7 +107,7 @@ class Recorder:
         self.extends_timeouts = False
         self._unit = ''
         self.launches: Event[Launch, None] = Event()
-        self._failures, self._keys = failures, DictKeyFinder(journal)
+        self._failures, self.keys = failures, DictKeyFinder(journal)
         self._lanes: dict[str, LaneState | None] = {}
         self._groups: weakref.WeakKeyDictionary[ProcessGroup, LaneState | None] = (
             weakref.WeakKeyDictionary()
@@ -284,8 +284,8 @@ class Recorder:
     def _note_sum(
         self, lane: LaneState, call: Call, site: KnownSite, tensor: Tensor | None
     ) -> None:
-        if call.shapes and call.shapes[0] and site.digest not in self._keys.sites_without_dict:
-            self._keys.note(lane.name, lane.calls, call.shapes[0][0], site)
+        if call.shapes and call.shapes[0] and site.digest not in self.keys.sites_without_dict:
+            self.keys.note(lane.name, lane.calls, call.shapes[0][0], site)
         if tensor is None or self.in_backward:
             return
         if self.journal.phase is _FORWARD:
@@ -388,8 +388,8 @@ class Recorder:
                 return proceed(torch_call)
         in_autograd_thread = in_backward and _get_ident() != self.training_thread
         site = self.sites.here(self.backward_site if in_autograd_thread else None, _GUARD_FRAMES)
-        if lane is whole and not (in_backward or site.digest in self._keys.sites_without_key):
-            self._keys.note_key(lane.name, lane.calls, site)
+        if lane is whole and not (in_backward or site.digest in self.keys.sites_without_key):
+            self.keys.note_key(lane.name, lane.calls, site, operation in _SUMS)
         if operation in _SUMS:
             self._note_sum(lane, call.call, site, tensor)
         # NCCL's barrier waits inside the call.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import faulthandler
 import functools
 import os
@@ -22,6 +23,7 @@ class StackDumps:
     Attributes:
         signal: asks for the stacks of all threads. None if no signal is free for that.
         halting_signal: the same, and the thread that gets it stays in the handler for good.
+        exit_signal: ends a rank that is PID 1, which no SIGKILL from its own container can.
         defers_sigterm: it only writes its dump, and the monitor says when it takes effect.
     """
 
@@ -38,22 +40,26 @@ class StackDumps:
             faulthandler.register(self.signal, self.files[STACKS], all_threads=True)
             # Ignored from then on, since one may be on its way, and would be fatal.
             self._patches.on_undo(functools.partial(_unregister, self.signal, signal.SIG_IGN))
-        self.halting_signal = _free_signal(taken=self.signal) if watches_exits else None
+        self.halting_signal = _free_signal(self.signal) if watches_exits else None
         if self.halting_signal is not None:
             self._install_halt(self.halting_signal)
+        self.exit_signal: int | None = None
+        if self._pid == 1:
+            self._install_exit(_free_signal(self.signal, self.halting_signal))
         if watches_exits:
             self._watch_exits()
 
     def _install_halt(self, number: int) -> None:
-        try:
-            import ctypes
-        except ImportError:  # a Python that was built without libffi
-            self.halting_signal = None
-            return
         libc = ctypes.CDLL(None)
         libc.signal(number, libc.pause)
         faulthandler.register(number, self.files[STACKS], all_threads=True, chain=True)
         self._patches.on_undo(functools.partial(_unregister, number, signal.SIG_IGN))
+
+    def _install_exit(self, number: int | None) -> None:
+        if number is not None:
+            libc, self.exit_signal = ctypes.CDLL(None), number
+            libc.signal(number, libc['_exit'])  # C code, which needs no GIL
+            self._patches.on_undo(functools.partial(_unregister, number, signal.SIG_IGN))
 
     def _watch_exits(self) -> None:
         """Dump the stack on fatal and terminating signals, which then act as they would have."""
@@ -97,9 +103,9 @@ def _unregister(number: int, instead: signal.Handlers | None) -> None:
             signal.signal(number, handler)
 
 
-def _free_signal(taken: int | None = None) -> int | None:
+def _free_signal(*taken: int | None) -> int | None:
     if not hasattr(signal, 'SIGRTMIN'):
         return None
-    candidates = (n for n in range(signal.SIGRTMIN + 9, signal.SIGRTMIN + 14) if n != taken)
+    candidates = (n for n in range(signal.SIGRTMIN + 9, signal.SIGRTMIN + 14) if n not in taken)
     unused = (signal.SIG_DFL, signal.SIG_IGN)
     return next((number for number in candidates if signal.getsignal(number) in unused), None)

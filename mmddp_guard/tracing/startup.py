@@ -18,6 +18,7 @@ from mmddp_guard.comm.rendezvous import Store, link_at_start_up
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Patches
 from mmddp_guard.records.schema import START_LANE, Call, Job
+from mmddp_guard.tracing import workers
 from mmddp_guard.tracing.tracer import RankTracer
 
 OPTIONS = Options()
@@ -43,6 +44,7 @@ def begin() -> None:
         return
     TorchEvents.new_group.subscribe(_patches, Order.TRACER, _on_new_group)
     attribution.install(_patches)
+    workers.install(_patches)  # a runner may start its loader before its guard
     # Either means that training has started unguarded.
     TorchEvents.prepare_for_backward.listen(_patches, Order.TRACER, lambda _: end())
     TorchEvents.backward.listen(_patches, Order.TRACER, lambda _: end())

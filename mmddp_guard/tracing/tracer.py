@@ -35,6 +35,7 @@ from mmddp_guard.records.schema import (
     Phase,
     State,
 )
+from mmddp_guard.tracing import workers
 from mmddp_guard.tracing.client import MonitorClient, Probe
 from mmddp_guard.tracing.exits import ExceptionLog, ExitHooks
 from mmddp_guard.tracing.recorder import Recorder
@@ -103,6 +104,7 @@ class RankTracer:
             work_dir=work_dir,
             log_files=tuple(log_files),
             facts=_facts_of_this_rank(),
+            exit_signal=dumps.exit_signal,
         )
         try:
             self._client = MonitorClient(config, self)
@@ -114,6 +116,7 @@ class RankTracer:
             link.socket.close()
         _tracers.append(self)
         self.recorder.install(self._patches)
+        workers.install(self._patches)
         if not job.starting:
             self.backward.install(self._patches)
             self._exits.install(self._patches)

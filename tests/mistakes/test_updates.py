@@ -79,5 +79,5 @@ def with_each_extra():
 def test_a_parameter_that_nothing_reduces():
     (warning,), averaged, sharded = launch.run(2, with_each_extra)[0]
     assert 'the optimizer holds 1 parameter whose gradients nothing averages' in warning
-    assert 'outside the model: param_groups[0][4] of [3]' in warning
+    assert '(outside the model): param_groups[0][4] of [3]' in warning
     assert averaged == sharded == []

@@ -20,7 +20,7 @@ def train(option):
     with open(f'config{os.getpid()}.py', 'w') as file:
         file.write(CONFIG.format(option))
     config = Config.fromfile(file.name)
-    assert 'DDPGuardHook' in config.pretty_text  # train.py dumps it
+    assert f'ddp_guard = dict({option}=30)' in config.pretty_text  # train.py dumps it
     return job.train(toy.Setup(), PLAN, {'custom_hooks': config.custom_hooks})
 
 

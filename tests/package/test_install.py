@@ -56,6 +56,12 @@ def test_install_and_demo(source, repository, tmp_path):
     installed = run(pip, 'freeze', cwd=elsewhere).splitlines()
     assert [line[:11].replace('-', '_') for line in installed] == ['mmddp_guard', 'nvidia_ml_p']
     run(python, '-c', 'import mmddp_guard', cwd=elsewhere)
+    elsewhere.joinpath('sitecustomize.py').write_text('print("theirs")')
+    job = f'PYTHONPATH=. {python} -c "import sys; print(\'mmddp_guard\' in sys.modules)"'
+    assert run(command, 'run', 'sh', '-c', job, cwd=elsewhere) == 'theirs\nTrue\n'
+    assert run('sh', '-c', job, cwd=elsewhere) == 'theirs\nFalse\n'
+    elsewhere.joinpath('sitecustomize.py').unlink()
+    shutil.rmtree(elsewhere / '__pycache__', ignore_errors=True)
     assert 'needs torch and mmengine' in run(command, 'demo', cwd=elsewhere, status=2)
 
     # Borrow this stack's torch and MMEngine rather than download them again.

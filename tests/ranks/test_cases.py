@@ -84,6 +84,13 @@ setups = st.builds(
 )
 
 
+def test_a_checkpoint_that_the_first_step_did_not_reach():
+    """DDP's search for unused parameters cannot see into it."""
+    setup = Setup(checkpoint='reentrant', find_unused=True)
+    plan = [[HEALTHY, {}], [HEALTHY, HEALTHY], [HEALTHY, HEALTHY]]
+    assert_matches_replay(launch.run(2, loop.train, setup, plan), setup, plan)
+
+
 def train_each(jobs):
     return [loop.train(setup, plan) for setup, plan in jobs]
 

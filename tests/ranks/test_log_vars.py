@@ -68,10 +68,10 @@ def count_messages(plan):
 
 def test_four_messages_a_step_also_when_it_is_repaired():
     once = dict.fromkeys(['tracing', 'wishes', 'finite weights'], 1)
+    once.update({'order of tensors': 1, 'early weights': 2, 'last weights': 1})
     each_step = dict.fromkeys(['losses', 'votes', 'collectives', 'report'], 5)
     first, second = launch.run(2, count_messages, plan_with(BACKGROUND, 2))
-    assert first == {**once, **each_step}
-    assert second == {**first, 'samples': 3}  # until it is clear that it knows of none
+    assert first == second == {**once, **each_step}
 
 
 def validate():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmddp_guard.diagnosis import drift, drops, nonfinite, verdict
+from mmddp_guard.diagnosis import drift, drops, known_errors, nonfinite, verdict
 from mmddp_guard.hosts import checkpoints
 from mmddp_guard.monitor.coordinator import SaveCoordinator
 from mmddp_guard.monitor.messages import Offered
@@ -50,7 +50,10 @@ def test_budget(gaps):
 )
 def test_kind_of_an_error(headline, kind, is_fatal):
     failure = Failure(headline)
-    assert (drops.cause_of(failure).kind, drops.breaks_the_device(failure)) == (kind, is_fatal)
+    assert (drops.cause_of(failure).kind, known_errors.breaks_the_device(failure)) == (
+        kind,
+        is_fatal,
+    )
 
 
 @given(st.text(), st.text())

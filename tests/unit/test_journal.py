@@ -132,10 +132,10 @@ def test_explain_with_damaged_records(tmp_path, capsys):
 
 def test_explain_with_a_newer_format(tmp_path, capsys):
     for path in save(tmp_path, hung_job()).iterdir():
-        path.write_text(path.read_text().replace('"format": 3', '"format": 4'))
+        path.write_text(path.read_text().replace('"format": 4', '"format": 5'))
     status, out, err = explain(capsys, tmp_path)
     assert (status, out) == (2, '')
-    assert 'it has format 4, and this version reads up to 3. Upgrade mmddp_guard' in err
+    assert 'it has format 5, and this version reads up to 4. Upgrade mmddp_guard' in err
 
 
 @pytest.mark.parametrize('name', ['empty', 'missing', 'file', '\x1b[2J'])
@@ -220,3 +220,18 @@ def test_objection_of_format_2_is_split_into_reason_and_fix():
     text = (STORED / 'format2/rank0.journal').read_text()
     text = text.replace('"objection": ""', '"objection": "they differ. Fix it. Soon."')
     assert codec.load_journal(text).record.objection == ('they differ', 'Fix it. Soon.')
+
+
+def test_explain_finds_a_job_further_down(tmp_path, capsys):
+    save(tmp_path / 'work_dirs/exp', hung_job())
+    status, out, err = explain(capsys, tmp_path)
+    assert status == 0
+    assert 'rank 2 skipped all_reduce' in out
+    assert 'work_dirs/exp' in err
+
+
+def test_records_of_format_4_still_open():
+    """As those of format 1."""
+    journal = codec.load_journal((STORED / 'format4/rank0.journal').read_text())
+    assert journal.job.front_end == 'mmddp-guard run'
+    assert journal.record.seen.worker_stack.frames[0].function == '__getitem__'

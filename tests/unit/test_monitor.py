@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from mmddp_guard.comm.connection import frame
 from mmddp_guard.diagnosis.judge import judge
 from mmddp_guard.monitor import messages, proc
-from mmddp_guard.monitor.observer import Idleness
+from mmddp_guard.monitor.idleness import Idleness
 from mmddp_guard.monitor.proc import STACKS, RankProcess
 from mmddp_guard.records.schema import Job, Observation, Record
 from mmddp_guard.tracing.signals import StackDumps
@@ -51,7 +51,7 @@ def idle_after(rates):
     for second, rate in enumerate(rates, 1):
         totals = tuple(map(sum, zip(totals, rate)))
         idleness.add(second, proc.Usage(*totals))
-    return idleness.seconds()
+    return idleness.idle_seconds()
 
 
 calm = st.tuples(st.floats(0, 0.019), st.integers(0, 200), st.integers(0, 9000), st.just(0))

@@ -1,16 +1,16 @@
 """Guards a job that knows nothing of the guard, in every Python process that it starts.
 
 Ranks may come from a launcher, from ``multiprocessing`` or from ``subprocess``. All of those
-inherit the environment, so the guard comes in through a ``sitecustomize`` on ``PYTHONPATH``.
+inherit the environment, so the guard comes in through a ``sitecustomize`` on ``PYTHONPATH``. If the
+job changes that variable, the installed ``mmddp_guard.pth`` puts it back on the path.
 """
 
 from __future__ import annotations
 
-import json
 import os
 from typing import Any, Mapping
 
-from mmddp_guard.hosts.script.settings import VARIABLE, WORK_DIR
+from mmddp_guard.hosts.script.settings import WORK_DIR, given
 from mmddp_guard.patching import when_imported
 
 
@@ -19,16 +19,17 @@ def activate() -> None:
 
     That import is left to the script, which may set variables for it first.
     """
-    if VARIABLE in os.environ:
-        given = json.loads(os.environ[VARIABLE])
-        when_imported('torch', lambda torch: _install(torch, given))
+    settings = given()
+    if settings:
+        del settings['python']
+        when_imported('torch', lambda torch: _install(torch, settings))
 
 
 def activate_with_defaults() -> None:
     """Install the guard as ``mmddp-guard run`` does, unless that has started the job."""
-    if VARIABLE not in os.environ:
-        given = {'work_dir': os.path.abspath(WORK_DIR), 'options': {}}
-        when_imported('torch', lambda torch: _install(torch, given))
+    if not given():
+        settings = {'work_dir': os.path.abspath(WORK_DIR), 'options': {}}
+        when_imported('torch', lambda torch: _install(torch, settings))
 
 
 def _install(torch: Any, settings: Mapping[str, Any]) -> None:

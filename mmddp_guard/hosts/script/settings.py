@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import os
 import sys
-from typing import Mapping
+from typing import Any, Mapping
+
+from mmddp_guard.options import RUN_VARIABLE
 
 WORK_DIR = 'work_dirs'
-VARIABLE = 'MMDDP_GUARD_RUN'
+_SITE_VARIABLE = 'MMDDP_GUARD_SITE'  # for mmddp_guard.pth, which outlasts a change of PYTHONPATH
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), 'site')
 
 
@@ -20,20 +22,27 @@ def environment(work_dir: str | None, options: Mapping[str, object]) -> dict[str
     paths = os.environ['PYTHONPATH'].split(os.pathsep) if os.environ.get('PYTHONPATH') else []
     folder = os.path.abspath(work_dir or WORK_DIR)
     settings = {'work_dir': folder, 'options': options, 'overrules_work_dir': bool(work_dir)}
+    settings['python'] = sys.executable  # under pipx, the job's own Python lacks the package
     return {
         'PYTHONPATH': os.pathsep.join([_SITE, *(path for path in paths if path != _SITE)]),
-        VARIABLE: json.dumps(settings),
+        _SITE_VARIABLE: _SITE,
+        RUN_VARIABLE: json.dumps(settings),
     }
+
+
+def given() -> dict[str, Any]:
+    """Return the settings of the ``run`` that has started this process. Without one, none."""
+    return dict(json.loads(os.environ.get(RUN_VARIABLE, '{}')))
 
 
 def prefix() -> list[str]:
     """Return the words that put a command under the guard again, if this process is."""
-    if VARIABLE not in os.environ:
+    settings = given()
+    if not settings:
         return []
-    settings = json.loads(os.environ[VARIABLE])
-    given = {'work_dir': settings['work_dir']} if settings['overrules_work_dir'] else {}
-    words = [sys.executable, '-m', 'mmddp_guard', 'run']
-    for name, value in {**given, **settings['options']}.items():
+    folder = {'work_dir': settings['work_dir']} if settings['overrules_work_dir'] else {}
+    words = [settings['python'], '-m', 'mmddp_guard', 'run']
+    for name, value in {**folder, **settings['options']}.items():
         words.append(f'--{name.replace("_", "-")}')
         if value is not True:
             words.append(str(value))

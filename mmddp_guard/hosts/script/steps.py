@@ -108,8 +108,6 @@ class Steps:
         """End the open steps, unless an error ends the script. The guards close by themselves."""
         if not has_raised and sys.exc_info()[0] is None:
             self.end()
-            for model in self.models:
-                model.check_without_peers()
         RankTracer.end_if_unused(at_exit=True)
 
 

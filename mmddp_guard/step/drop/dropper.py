@@ -6,7 +6,7 @@ from typing import Callable, Mapping, NoReturn
 
 from mmddp_guard import backend
 from mmddp_guard.backend.events import Order, TorchCall, TorchEvents
-from mmddp_guard.diagnosis import drops
+from mmddp_guard.diagnosis import drops, known_errors
 from mmddp_guard.diagnosis.drops import Cause, Drop, DropLimit
 from mmddp_guard.errors import GuardError
 from mmddp_guard.step.buffers import BufferCopier
@@ -138,11 +138,16 @@ class StepDropper(Dropper):
         if isinstance(error, (GuardError, StopIteration)) or exits.is_follow_on(error):
             return {}
         context, failure = self._context, exits.describe(error, step.number)
+        if known_errors.is_death_of_a_worker(failure):  # the loader cannot go on either
+            return {}
         causes = {context.channel.rank: drops.cause_of(failure)}
         reason = self.obstacle(step, sync) or step.obstacle_to_drop or sync.obstacle_after_error
-        if drops.breaks_the_device(failure) or context.weights.accelerator.has_broken_context():
+        if (
+            known_errors.breaks_the_device(failure)
+            or context.weights.accelerator.has_broken_context()
+        ):
             reason = 'the CUDA context is broken'
-        elif drops.is_from_nccl(failure):
+        elif known_errors.is_from_nccl(failure):
             reason = 'NCCL has failed on this rank'
         elif step.phase is StepPhase.AGREED and self._catch_up is not None:
             reason = reason or 'the other ranks had gone on to their update'

@@ -237,7 +237,7 @@ class ReducerDriver:
         """Return whether stock would finish this reduction, and the guard adds nothing to it."""
         if not self._finds_unused:
             return not self.missing()
-        return self._search.found == self._search.before_backward() == set(self.parameters.ready)
+        return self._search.found == self._search.expected() == set(self.parameters.ready)
 
     def save_gradients(self, vote: Vote) -> SavedGradients:
         """Copy what the reducer is about to overwrite, in case no other rank reached it either."""

@@ -28,6 +28,10 @@ class NoSearch:
     def end_reduction(self) -> None:
         pass
 
+    def expected(self) -> frozenset[int]:
+        """Return the parameters that the noted backward is expected to reach."""
+        return self._everything
+
     def before_backward(self) -> frozenset[int]:
         """Return the parameters to wait for, if the buckets overlap with the noted backward."""
         return self._everything
@@ -45,23 +49,33 @@ class UnusedSearch(NoSearch):
     """With the flag, the reducer leaves out what it does in stock, and so sends and says the same.
 
     Stock fails if its search misses a parameter, as one inside a reentrant checkpoint. Those that
-    it has once missed show that the search cannot be trusted in this model.
+    it has once missed show that the search cannot be trusted in this model. Nor is it in
+    a backward with a checkpoint, or with a custom function that no earlier one had.
     """
 
     def __init__(self, parameters: ReducedParameters) -> None:
         super().__init__(parameters)
         self._behind_roots: frozenset[int] = frozenset()
         self._is_trusted = backend.SEARCH_COUNTS_ACCUMULATION
+        self._functions: set[str] = set()  # the custom ones since the last reduction
+        self._known_functions: set[str] = set()
 
     def note_backward(self, outputs: Sequence[Tensor], roots: Sequence[Tensor]) -> None:
         nodes = nodes_behind(outputs)
         self.found = self._parameters.behind(nodes)
-        self._behind_roots |= self._parameters.behind(nodes_behind(roots, known=nodes))
+        nodes = nodes_behind(roots, known=nodes)
+        self._behind_roots |= self._parameters.behind(nodes)
+        self._functions |= backend.custom_functions_in(nodes)
 
     def end_reduction(self) -> None:
-        self._behind_roots = frozenset()
+        self._known_functions.update(name for name in self._functions if 'Checkpoint' not in name)
+        self._behind_roots, self._functions = frozenset(), set()
 
     def before_backward(self) -> frozenset[int]:
+        may_hide_parameters = not self._functions.issubset(self._known_functions)
+        return self._everything if may_hide_parameters else self.expected()
+
+    def expected(self) -> frozenset[int]:
         if not self._is_trusted:
             return self._everything
         used = self.found.union(self._behind_roots, self._parameters.ready)
