@@ -16,6 +16,7 @@ from mmddp_guard.check import data
 from mmddp_guard.check.compare import Difference
 from mmddp_guard.check.models import ModelUnderTest
 from mmddp_guard.check.trial import SimulatedPeer
+from mmddp_guard.patching import Original, Patches
 from mmddp_guard.records.schema import TOTAL
 from mmddp_guard.wording import at_most
 
@@ -39,6 +40,21 @@ class Scaling(NamedTuple):
 
 
 def compare(tested: ModelUnderTest, peer: SimulatedPeer) -> Scaling:
+    patches = Patches()
+    patches.wrap(torch, 'randperm', _same_permutation)
+    try:
+        return _compare(tested, peer)
+    finally:
+        patches.undo()
+
+
+def _same_permutation(original: Original, *args: object, **kwargs: Any) -> object:
+    """Make a sampler of anchors or regions pick the same ones, whichever images came before."""
+    kwargs['generator'] = torch.Generator(kwargs.get('device') or 'cpu').manual_seed(0)
+    return original(*args, **kwargs)
+
+
+def _compare(tested: ModelUnderTest, peer: SimulatedPeer) -> Scaling:
     def run(images: Sequence[tuple[str, int]], is_first: bool, seed: int = 0) -> _Pass:
         peer.begin(is_ordinary=is_first)
         return _run(tested, images, seed)

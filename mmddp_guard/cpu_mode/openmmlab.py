@@ -26,7 +26,9 @@ def move_to_cpu(patches: Patches) -> None:
     on('mmcv.runner.iter_based_runner', _resume_on_cpu)
     for name in _NAME_A_GPU:
         on(name, lambda patches, module: patches.set(module, 'torch', _TorchOnCpu()))
+    on('__main__', _accept_cpu_in_build_ddp)  # test.py has imported it before its config
     for toolbox in _TOOLBOXES:
+        on(f'{toolbox}.utils', _accept_cpu_in_build_ddp)
         on(f'{toolbox}.apis.train', _accept_cpu_in_build_ddp)
         for package in ('apis', 'core', 'engine', 'models'):
             on(f'{toolbox}.{package}', _default_to_cpu)

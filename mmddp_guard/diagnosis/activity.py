@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 from mmddp_guard.diagnosis import front_ends, places
 from mmddp_guard.diagnosis.waits import waits_for_its_gpu
 from mmddp_guard.records.schema import Job, Record
 
 # A rank that uses the CPU may be computing, so it gets this many times ``stall_timeout``.
 SPIN_FACTOR = 6
+_LONGEST_ADVISED = 10**9  # stall_timeout may be infinite
 
 
 def is_stuck(record: Record, limit: float) -> bool:
@@ -62,7 +61,8 @@ def describe(record: Record, waited: float) -> list[str]:
 
 def fix(record: Record, job: Job) -> str:
     seen = record.seen
-    longer = front_ends.setting(job.front_end, 'stall_timeout', math.ceil(4 * job.stall_timeout))
+    seconds = 4 * max(round(min(job.stall_timeout, _LONGEST_ADVISED)), 1)
+    longer = front_ends.setting(job.front_end, 'stall_timeout', seconds)
     if seen.lock_file:
         return f'a build that was killed left its lock behind. Delete {seen.lock_file}'
     if seen.stopped:

@@ -44,7 +44,7 @@ class WatchedTest:
         sources: list[Mapping[str, object]] = [*named, wanted or {}, flags.get('options', {})]
         options = {name: each[name] for each in sources for name in OPTION_NAMES if name in each}
         if flags.get('overrules_work_dir') or not work_dir:
-            work_dir = flags.get('work_dir')
+            work_dir = flags.get('work_dir', settings.WORK_DIR)
         front_end = configs.HOOK if named else CONFIG_FILE
         rest = logger, Options.checked(options), timeout_setting, front_end
         return cls(Watcher(model, 'during the evaluation', work_dir, *rest), logger)

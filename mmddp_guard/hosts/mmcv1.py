@@ -332,7 +332,7 @@ def _watch_from_eval(original: Original, model: nn.Module) -> object:
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
     if not _tests and 'multi_gpu_test' in callers:
         config = configs.of_caller(Config)
-        about = model, config, (), config and config.get('work_dir'), get_logger('mmcv')
+        about = model, config, (), None, get_logger('mmcv')
         watched = WatchedTest.start(*about, MMCV1Host.timeout_setting)
         if watched is not None:
             _tests.append(watched)

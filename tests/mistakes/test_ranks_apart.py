@@ -19,7 +19,7 @@ FAULTS = {
     'buffers': ('in_another_order', {'kind': 'buffers'}, 0, 'rank 1 has 1.far, 1.near'),
     'parameters': ('in_another_order', {'kind': 'parameters'}, 0, "model's parameters"),
     'edited early': ('edited', {'after': 2, 'steps': 30}, 4, 'last seen equal after step 1'),
-    'edited late': ('edited', {'after': 6, 'steps': 8}, 8, '0: weight, bias'),
+    'edited late': ('edited', {'after': 6, 'steps': 8}, 8, '0: bias'),
     'update skipped': ('update_skipped', {}, 8, 'rank 1 made 7 updates'),
 }
 

@@ -83,3 +83,19 @@ class OwnParser(OwnDetector):
 
         def train_step(self, data, optimizer):
             return dict(loss=self.parse_losses(self(**data))[0])
+
+
+@MODELS.register_module()
+class OwnNormaliser(OwnDetector):
+    """Its loss is a sum over the objects, divided by their number on this rank or on all."""
+
+    def forward(self, **batch):
+        if stack.HAS_MMCV1:
+            images, counts = batch['img'], list(map(len, batch['gt_bboxes']))
+        else:
+            images = torch.stack(batch['inputs']).float()
+            counts = [len(sample.gt_instances) for sample in batch['data_samples']]
+        counts = torch.tensor(counts).float()
+        errors = self.box(self.norm(self.stem(images)).mean([2, 3])).square().flatten()
+        total = counts.sum() if self.fault == 'local' else reduce_mean(counts.sum())
+        return {'loss_box': (errors * counts).sum() / total.clamp(min=1)}

@@ -70,6 +70,18 @@ def test_each_kind_of_finding(tmp_path):
 
 
 @with_mmdet
+def test_whether_two_ranks_train_as_one_does(tmp_path):
+    (tmp_path / 'own.py').write_text(OWN.replace('OwnDetector', 'OwnNormaliser'))
+    (reports,) = launch.run(0, _check_all, str(tmp_path / 'own.py'), ['local', 'mean'])
+    local, mean = reports['local'], reports['mean']
+    assert local['status'] == mean['status'] == 0
+    assert local['gradient_gap'] > 0 == mean['gradient_gap']
+    assert [note['names'] for note in local['notes']] == [['loss_box']]
+    assert 'reduce_mean on that number' in report.as_text(local)
+    assert 'got the same gradients' in report.as_text(mean)
+
+
+@with_mmdet
 def test_a_models_own_parser_or_step_is_run(tmp_path):
     (tmp_path / 'own.py').write_text(OWN.replace('OwnDetector', 'OwnParser'))
     (reports,) = launch.run(0, _check_all, str(tmp_path / 'own.py'), ['lacks_a_key'])

@@ -15,8 +15,15 @@ from tests.toolboxes.running import LAST, MIDDLE, dist_train, log_file
 
 VALIDATED = r'bbox_mAP|mAP: |mIoU'
 FOR_INFERENCE = {
-    'mmdet3 FoveaBox': "DetInferencer(weights='work/epoch_1.pth', device='cpu')",
+    'mmdet3 FoveaBox': "DetInferencer(weights='work/epoch_1.pth', device='cpu', palette='coco')",
     'mmdet2 Grid R-CNN': "init_detector('work/config.py', 'work/epoch_1.pth', 'cpu')",
+}
+SAVING = {
+    'mmdet3 FoveaBox': {
+        'default_hooks': dict(logger=dict(interval=1)),
+        **{f'test_{name}': {} for name in ('dataloader', 'evaluator', 'cfg')},  # as in its base
+    },
+    'mmdet2 Grid R-CNN': {'checkpoint_config': dict(interval=1)},
 }
 
 
@@ -29,7 +36,8 @@ def infer_without_the_guard(folder, call):
 @pytest.mark.parametrize('name', [name if MODELS[name].repaired else slow(name) for name in MODELS])
 def test_trains_and_validates_through_background_images(name, tmp_path):
     model = MODELS[name]
-    status, output = dist_train(tmp_path, model, [MIDDLE, LAST])
+    saving = SAVING.get(name, {})
+    status, output = dist_train(tmp_path, model, [MIDDLE, LAST], **saving)
     assert status == 0, output[-6000:]
     log = log_file(tmp_path).partition('mmddp_guard: guarding losses and gradients, 2 ranks')[2]
     losses = [float(value) for value in re.findall(r'time: .* loss: ([^\s,]+)', log)]

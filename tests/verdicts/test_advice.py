@@ -1,5 +1,6 @@
 """A fix is given only for a cause that was seen, is spelt for the front end, and works."""
 
+import inspect
 import os
 import re
 import shlex
@@ -21,6 +22,8 @@ from mmddp_guard.records.schema import CONFIG_FILE, RUN_COMMAND
 from tests.scripts.loops import unedited
 from tests.support import faults, launch, loop, verdicts
 from tests.support.loop import rank
+
+KEEPS_VERSIONS = '_unsafe_preserve_version' in inspect.getsource(nn.parallel.distributed)
 
 
 def train(forward=lambda model, x, step: model(x).sum(), batches=None, net=None, ddp=(), **options):
@@ -87,7 +90,7 @@ def test_a_batch_without_ground_truth_has_no_wrong_labels(tmp_path_factory):
 
 def two_forwards(**ddp):
     net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
-    train(lambda model, x, _: model(x).sum() + model(2 * x).sum(), net=net.eval(), ddp=ddp)
+    train(lambda model, x, _: model(x).sum() + model(2 * x).sum(), net=net, ddp=ddp)
 
 
 def one_value(rows):
@@ -103,7 +106,10 @@ def label(**how):
 @pytest.mark.parametrize(
     ('job', 'broken', 'words', 'fixed'),
     [
-        (two_forwards, {}, 'broadcast_buffers=False', {'broadcast_buffers': False}),
+        pytest.param(
+            *(two_forwards, {}, 'broadcast_buffers=False', {'broadcast_buffers': False}),
+            marks=pytest.mark.skipif(KEEPS_VERSIONS, reason='this DDP no longer causes the error'),
+        ),
         (one_value, {'rows': 1}, 'at least two samples', {'rows': 2}),
         (label, {}, 'to ignore_index', {'ignore_index': 255}),
     ],
