@@ -152,7 +152,7 @@ def detector(variant, stack):
     loaded = models.load(str(config), smaller)
     silence_logs()
     subject = models.ModelUnderTest(loaded, data.targets_of(loaded.config), 128, str(device()))
-    net, batch = subject.fresh_model(), subject.batch(data.ORDINARY)
+    net, batch = subject.fresh_model(), subject.batch(data.images_of(data.ORDINARY))
     kind = mmddp_guard.GuardedDistributedDataParallel
     model = (kind if variant == 'guard' else kind.__base__)(
         net,

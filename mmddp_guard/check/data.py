@@ -49,6 +49,11 @@ class Box(NamedTuple):
     angle: float
 
 
+def images_of(batch: str) -> list[tuple[str, int]]:
+    """Return the kind and the number of each image in the named batch."""
+    return [(kind, number) for number, kind in enumerate(BATCHES[batch])]
+
+
 def objects(image_kind: str, side: int, variant: int) -> list[Box]:
     if image_kind == EMPTY:
         return []

@@ -116,7 +116,7 @@ class _Examination:
         gc.collect()  # hooks keep the last batch's model and gradients in a cycle
         model = tested.fresh_model()
         return BatchRun(model).run(
-            lambda: tested.losses(model, [(kind, n) for n, kind in enumerate(data.BATCHES[batch])]),
+            lambda: tested.losses(model, data.images_of(batch)),
             lambda losses: tested.custom_total(model, losses),
             ordinary,
         )
