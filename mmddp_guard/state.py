@@ -186,6 +186,10 @@ class WeightMarks:
         pairs = zip(self._parameters, self._marks, backend.edit_marks(self._parameters))
         return frozenset(id(parameter) for parameter, old, new in pairs if old != new)
 
+    def checksum(self) -> int:
+        """Return a checksum of the kept values."""
+        return 0 if self._values is None else tensors.checksum(self._values)
+
     def changed_values(self) -> list[bool]:
         """Return whether each of the kept values has changed. It launches no kernel."""
         if self._values is None:

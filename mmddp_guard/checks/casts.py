@@ -73,7 +73,9 @@ class CastCheck(Check):
         self._unhooked = dict(self._hooked[i][:2] for i in self._hooked if self._is_unhooked(i))
         trained = sum(parameter.requires_grad for _, parameter, _ in self._hooked.values())
         # The guard would finish this reduction, which cannot be done without the hooks.
-        would_reduce = self.context.marks_steps or len(self._unhooked) < trained
+        would_reduce = self.context.marks_steps or (
+            len(self._unhooked) < trained and ddp.module.training
+        )
         if self._unhooked and step.is_open and would_reduce:
             yield self._finding(step)
 

@@ -14,6 +14,7 @@ from mmddp_guard.step.record import StepRecord
 from mmddp_guard.wording import by_module, indented
 
 _GOAL = 'to compare its weights'
+_LOCAL_SGD = 'The job does its own averaging, as local SGD does, so this may be meant.'
 _MAX_NORM = (
     'mmddp_guard: with max_norm, each rank changes these weights by itself, so they are left out '
     'of the comparison between ranks:'
@@ -52,8 +53,8 @@ class DriftCheck(Check):
         if len(checksums) > 1 and None not in checksums:
             summary = noted[1] if noted else self._summarizer.summary()
             ranks = channel.all_gather('drift', summary, _GOAL)
-            may_differ = any(answer.may_differ for answer in answers)
-            yield from judge_difference(ranks, step, self._equal_at, may_differ)
+            excuse = _LOCAL_SGD if any(answer.may_differ for answer in answers) else ''
+            yield from judge_difference(ranks, step, self._equal_at, excuse)
         self._equal_at = step.number
 
     @failsafe('drift goes unnoticed')

@@ -44,7 +44,7 @@ class GraphAllReduceCheck(Check):
     def _on_collective(self, call: TorchCall) -> None:
         if call.name == 'allreduce' and len(call.args) > 1 and torch.is_grad_enabled():
             for tensor in calls.tensors_in(call.args[1]):
-                if tensor.requires_grad:
+                if tensor.requires_grad and backend.reduce_operator(call.args[2:]) in ('', 'sum'):
                     self._mark(tensor, call.args[0].size())
 
     @failsafe(_UNCHECKED)

@@ -77,11 +77,14 @@ def judge_difference(
     ranks: Mapping[int, drift.WeightSummary],
     step: StepRecord,
     last_equal: int | None,
-    may_differ: bool = False,
+    excuse: str = '',
 ) -> Iterator[Result]:
-    """Yield the finding for ranks whose weights differ, or a warning if that may be harmless."""
+    """Yield the finding for ranks whose weights differ, or a warning if that may be harmless.
+
+    ``excuse`` is a reason that the caller knows for which it may be.
+    """
     names = drift.differing(ranks)
-    reason = drift.harmless_reason(ranks, names, may_differ)
+    reason = drift.harmless_reason(ranks, names) or excuse
     if not reason:
         yield drift.explain(ranks, names, step.number, step.when, last_equal)
     first, *rest = drift.describe(names)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Iterator, Mapping
 
+from torch.utils.data import IterableDataset
+
 from mmddp_guard.checks.base import Check, CheckContext
+from mmddp_guard.samples import is_a
 from mmddp_guard.step.batches import Forward
 from mmddp_guard.step.listener import Advice, Result, Results
 from mmddp_guard.step.record import StepRecord
@@ -28,6 +31,7 @@ class WorkerSeedCheck(Check):
         self._dataset = self._epochs = self._steps = 0
         self._workers: workers.Workers | None = None
         self._earlier: _Generators = {}
+        self._is_a_stream = False
 
     def on_forward(self, step: StepRecord, first: Forward | None) -> Results:
         epoch = first and first.epoch
@@ -39,6 +43,7 @@ class WorkerSeedCheck(Check):
             self._earlier = self._workers.generators() if self._workers and is_same_data else {}
             self._dataset, self._workers = id(epoch.loader.dataset), found
             self._epochs, self._steps = self._epochs + 1, 0
+            self._is_a_stream = is_a(epoch.loader.dataset, IterableDataset)
             found.ask_for_generators()
         return None
 
@@ -49,11 +54,11 @@ class WorkerSeedCheck(Check):
         now = self._workers.generators()
         repeated = {n for w in now for n, _ in now[w].items() & self._earlier.get(w, {}).items()}
         shared = {name for name, _ in now.get(0, {}).items() & now.get(1, {}).items()}
-        if shared:
+        if shared and not self._is_a_stream:  # whose workers may shuffle alike, and then slice
             yield _advice(
                 f'all draw the same numbers from {" and ".join(sorted(shared))}',
                 'They start from one state, so their samples get the same augmentations.',
-                'in worker_init_fn, seed with torch.utils.data.get_worker_info().seed % 2**32.',
+                'in worker_init_fn, seed it with torch.utils.data.get_worker_info().seed % 2**32.',
             )
         elif repeated:
             yield _advice(

@@ -68,12 +68,8 @@ def with_common_parameters(ranks: Mapping[int, WeightSummary]) -> dict[int, Weig
     }
 
 
-def harmless_reason(
-    ranks: Mapping[int, WeightSummary], names: Sequence[str], is_local_sgd: bool = False
-) -> str:
+def harmless_reason(ranks: Mapping[int, WeightSummary], names: Sequence[str]) -> str:
     """Return why these differences may be harmless, if they may."""
-    if is_local_sgd:
-        return 'The job does its own averaging, as local SGD does, so this may be meant.'
     rows = [[summary.parameters.get(name) for summary in ranks.values()] for name in names]
     trained = [row for row in rows if any(part and part.role != FROZEN for part in row)]
     if not trained:

@@ -13,7 +13,8 @@ class KnownError(NamedTuple):
     """One row of the table.
 
     Attributes:
-        pattern: It is searched for in the error's last line, and then in its traceback.
+        pattern: It is searched for in the error's last line, and then in its traceback. That
+            begins with a line such as "in DataLoader", for the part of torch that raised.
         fix: The cause and what to do. Where the error does not prove the cause, it says so.
         depends_on_batch: Another batch may well pass, so dropping the step could help.
     """
@@ -29,6 +30,10 @@ WORKER_DIED = _WORKER + '(is killed by signal|exited unexpectedly)'
 BROKEN_DEVICE = (
     r'(?i)device-side assert|illegal (memory access|instruction)|misaligned address'
     r'|unspecified launch failure|uncorrectable (ECC|NVLink) error'
+)
+_AFTER_SIGKILL = (
+    'The usual cause is a lack of host memory, which dmesg would show: lower num_workers, or ask '
+    'for more memory. In a container, also check the size of /dev/shm.'
 )
 _SHARED_FOLDER = (
     'the ranks pass their results through a folder that the nodes do not share. Run from a shared '
@@ -62,11 +67,19 @@ KNOWN_ERRORS = (
         'the coming batches. Run with num_workers=0 to get its line.',
     ),
     KnownError(
+        _WORKER + r'exited unexpectedly with exit code',
+        "one of the loader's workers exited by itself, so this line and this batch are not at "
+        'fault. Run with num_workers=0 to get the line that exits.',
+    ),
+    KnownError(
         WORKER_DIED,
-        "one of the loader's workers was ended from outside, so this line and this batch are not "
-        'at fault. The usual cause of SIGKILL is a lack of host memory, which dmesg would show: '
-        'lower num_workers, or ask for more memory. In a container, also check the size of '
-        '/dev/shm.',
+        "one of the loader's workers has ended, so this line and this batch are not at fault. "
+        + _AFTER_SIGKILL,
+    ),
+    KnownError(
+        r'(?s)\Ain DataLoader\n(?!.*Original Traceback).*\n(FileNotFound|Connection\w+|EOF)Error',
+        "most likely one of the loader's workers ended as it handed a batch over. "
+        + _AFTER_SIGKILL,
     ),
     KnownError(
         r'Too many open files|received 0 items of ancdata',
@@ -80,7 +93,8 @@ KNOWN_ERRORS = (
         depends_on_batch=True,
     ),
     KnownError(
-        r"DistributedDataParallel'( object)? has no attribute '_\w+'",
+        r"DistributedDataParallel'( object)? has no attribute "
+        r"'_(sync_|check_sync_|use_replicated_|replicated_|module_copies|passing_sync|run_ddp_)",
         'this code uses a private name of DDP that this version of torch does not have. Upgrade '
         'the package that the line belongs to, or install the torch that it was written for.',
     ),
@@ -144,7 +158,7 @@ KNOWN_ERRORS = (
 def find(failure: Failure) -> KnownError | None:
     """Return the table's row for this error, if it has one."""
     # The error itself goes before one that was handled earlier, which its traceback also shows.
-    for text in (failure.headline, failure.traceback):
+    for text in (failure.headline, f'in {failure.site.via}\n{failure.traceback}'):
         for known in KNOWN_ERRORS:
             if re.search(known.pattern, text):
                 return known

@@ -35,8 +35,8 @@ _SHARE_THE_DECISION = (
     'dist.broadcast_object_list, and let every rank leave the loop on the result'
 )
 _EITHER_FIX = (
-    f'if that side stopped early, as in early stopping, {_SHARE_THE_DECISION}. If it ran out of '
-    f'data, {_EVEN_BATCHES}'
+    f'if that side stopped early, as in early stopping, {_SHARE_THE_DECISION}. If it skipped a '
+    f'batch or had fewer, {_EVEN_BATCHES}'
 )
 _SAME_CALLS = 'make every rank call the same collectives, in the same order.'
 _USE_REDUCE_DICT = (

@@ -71,6 +71,7 @@ class DDPGuardCallback(TrainerCallback):  # type: ignore[misc]
         model, missing = trainer.model_wrapped, fallback.missing_names(trainer, _NEEDED)
         if type(model) is torch.nn.DataParallel:  # added by add_callback()
             model.__class__ = SampleDataParallel
+            self.on_init_end()  # for an evaluation, which wraps the model anew
         if not missing:
             return TrainerHost(trainer, self.logger, self.options)
         fallback.announce(self.logger, 'transformers', missing)

@@ -20,6 +20,7 @@ class Idleness:
     def __init__(self) -> None:
         self._samples: list[tuple[float, Usage]] = []
         self._lines: set[Frame] = set()
+        self._batches = 0
         self._new_line_at = self._received_at = 0.0
 
     def clear(self) -> None:
@@ -42,9 +43,10 @@ class Idleness:
             del self._samples[1::2]
         self._samples.append((clock, usage))
 
-    def note_stack(self, clock: float, stack: Site) -> None:
-        if not self._lines.issuperset(stack.frames):
-            self._new_line_at = clock
+    def note_stack(self, clock: float, stack: Site, batches: int) -> None:
+        """Note where the rank is. A further batch from a loader counts as a new line."""
+        if batches != self._batches or not self._lines.issuperset(stack.frames):
+            self._new_line_at, self._batches = clock, batches
             if len(self._lines) < _MOST_LINES:
                 self._lines.update(stack.frames)
 

@@ -71,7 +71,7 @@ class ProbeReply(NamedTuple):
     """Answers a ``ProbeRequest``.
 
     See ``Observation``. ``is_receiving``: the training thread reads from a socket, or else the
-    loader's worker that it waits for does.
+    loader's worker that it waits for does. ``batches`` counts the calls for any loader's next.
     """
 
     progress: int
@@ -84,6 +84,7 @@ class ProbeReply(NamedTuple):
     nccl_error: str = ''
     device: Optional[DeviceState] = None
     worker_stack: Site = Site()
+    batches: int = 0
 
 
 # From a monitor to its rank.

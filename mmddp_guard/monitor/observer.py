@@ -174,7 +174,7 @@ class RankObserver:
         # The training thread's wake-ups tell nothing of what a worker receives.
         self._is_receiving = reply.is_receiving and not reply.worker_stack.frames
         device = reply.device
-        self._idleness.note_stack(self.seen.quiet, reply.stack)
+        self._idleness.note_stack(self.seen.quiet, reply.stack, reply.batches)
         if reply.is_receiving:
             self._idleness.note_receiving(self.seen.quiet)
         self.seen = self.seen._replace(

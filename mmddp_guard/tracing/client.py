@@ -218,7 +218,11 @@ class Probe:
             None  # the first since progress, the latest
         )
         self._call: tuple[FrameType | None, float] = (None, 0)
-        self._was_busy = False
+        self._was_busy, self._batches = False, 0
+
+    def count_batch(self, _: object) -> None:
+        """Count a call for a loader's next batch, which shows that an evaluation goes on."""
+        self._batches += 1
 
     def forget(self) -> None:
         """Drop the kept frame and events.
@@ -248,6 +252,7 @@ class Probe:
             self._seconds_in_one_call(frame),
             any(_RECEIVING.search(linecache.getline(*at[:2])) for at in innermost),
             worker_stack=site_of(in_worker, depth=8),
+            batches=self._batches,
         )
         if device is not None and self._recorder.active and not GraphCapture.is_on:
             with contextlib.suppress(RuntimeError):  # a broken context fails in the rank itself

@@ -217,7 +217,10 @@ class ExitHooks:
             original(kind, error, trace)
             self._leave(Ending(INTERRUPTED))
             return
-        self._failures.note(error)
+        try:
+            self._failures.note(error)
+        except RuntimeError as death:  # of a loader's worker, which torch raises from a handler
+            self._failures.note(death)
         noise = self._is_stopping() or is_follow_on(error)
         if not noise:
             original(kind, error, trace)

@@ -120,6 +120,7 @@ class RankTracer:
         if not job.starting:
             self.backward.install(self._patches)
             self._exits.install(self._patches)
+            TorchEvents.next_batch.listen(self._patches, Order.TRACER, self._probe.count_batch)
             TorchEvents.shutdown.listen(self._patches, Order.TRACER, lambda _: self.close())
 
     @staticmethod

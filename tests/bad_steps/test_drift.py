@@ -51,7 +51,8 @@ CASES = {
 def test_drift(fault, tmp_path):
     stop = verdicts.stop(tmp_path, 3, train, fault)
     verdict, (culprits, words) = stop.verdict, CASES[fault]
-    assert (verdict['kind'], verdict['culprits'], verdict['step']) == ('drift', culprits, 8)
+    step = 6 if fault == 'unfrozen' else 8
+    assert (verdict['kind'], verdict['culprits'], verdict['step']) == ('drift', culprits, step)
     assert words in stop.text
     assert 'last seen equal after step 4' in stop.text
     assert not verdict['checkpoint']['saved']

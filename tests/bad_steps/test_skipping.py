@@ -65,6 +65,11 @@ def train_each(jobs):
     return [mishaps.train(setup, planned, lockstep=lock).extra for setup, planned, lock in jobs]
 
 
+def keeps_an_update(job):
+    setup, planned, _ = job
+    return len({mishap.step // setup.accumulate for mishap in planned}) < 6 // setup.accumulate
+
+
 def check_random_mishaps(data):
     mishap = st.builds(
         Mishap, st.integers(0, 5), st.integers(0, 2), *map(st.sampled_from, (KINDS, PLACES))
@@ -72,6 +77,7 @@ def check_random_mishaps(data):
     # A loop that accumulates without no_sync is not known to before its first update.
     setups = st.sampled_from([setup for setup in SETUPS.values() if setup.no_sync])
     job = st.tuples(setups, st.lists(mishap, min_size=1, max_size=5), st.booleans())
+    job = job.filter(keeps_an_update)
     jobs = data.draw(st.lists(job, min_size=5, max_size=5))
     for (setup, planned, _), states in zip(jobs, zip(*launch.run(3, train_each, jobs))):
         assert_left_no_trace(states, setup, planned)

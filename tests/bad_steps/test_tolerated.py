@@ -165,7 +165,9 @@ def test_checks_go_on_after_late_answers(what, kind, tmp_path):
 def update_on_rank_0_alone(guarded):
     job, waits, collect = Job(guarded), [], timed.Channel.collect_round
     timed.SECONDS = 0.01
-    timed.Channel.collect_round = lambda *args: waits.append(args[1]) or collect(*args)
+    timed.Channel.collect_round = lambda *args: (
+        waits.append(args[2] == 'report' and args[1]) or collect(*args)
+    )
 
     def update(_):
         if not dist.get_rank():

@@ -93,7 +93,7 @@ def three_folds(marked, options):
 
 
 def after_deleting_the_model(marked, options):
-    kept = torch.empty(2**20, device='cuda')  # so that the allocator's rounding is no 2%
+    kept = torch.empty(2**24, device='cuda')  # so that the allocator's rounding, 1 MiB, is no 2%
     large_weights(marked, options)
     gc.collect()
     assert kept.numel()

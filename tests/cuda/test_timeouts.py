@@ -74,7 +74,7 @@ def prefetch_into_a_stuck_kernel():
     ('fault', 'words'),
     [
         (prefetch_into_a_stuck_kernel, 'rank 1 waits for its GPU'),
-        (load_for_good, 'rank 1 has been loading one batch for'),
+        (load_for_good, 'rank 1 is loading one batch'),
         (evaluate_into_a_stuck_kernel, 'rank 1 waits for its GPU'),
     ],
 )

@@ -128,7 +128,34 @@ def update_skipped(job):
     job.train(2)
 
 
+def update_skipped_before_a_spare_backward(job):
+    update_skipped(job)
+    job.train(1, updates=False)
+
+
+def last_update_skipped(job):
+    job.wrap()
+    job.train(5)
+    job.train(1, updates=rank() == 0)
+
+
+def rank_0_edits_what_is_not_sampled(job):
+    job.net[0] = nn.Sequential(nn.Linear(4, 32), nn.Linear(32, 4))
+    job.wrap()
+    job.train(6)
+    if rank() == 0:
+        job.net[0][0].bias.data[-1] = 0
+
+
 # Those that are right.
+
+
+def cast_of_one_layer_after_training(job):
+    job.wrap()
+    job.train(3)
+    job.net[2].double().float()
+    job.net.eval()
+    job.model(torch.ones(1, 4).to(launch.device()))
 
 
 def _averaging(parameters):

@@ -21,6 +21,7 @@ FAULTS = {
     'edited early': ('edited', {'after': 2, 'steps': 30}, 4, 'last seen equal after step 1'),
     'edited late': ('edited', {'after': 6, 'steps': 8}, 8, '0: bias'),
     'update skipped': ('update_skipped', {}, 8, 'rank 1 made 7 updates'),
+    'spare backward': ('update_skipped_before_a_spare_backward', {}, 9, 'made 7 updates'),
 }
 
 
@@ -45,6 +46,12 @@ def test_a_cast_on_one_rank(has_guard, tmp_path):
     assert 'rank 0 cast or moved them' in stop.text
 
 
+@pytest.mark.parametrize('name', ['last_update_skipped', 'rank_0_edits_what_is_not_sampled'])
+def test_what_may_have_come_after_training_is_a_warning(name, tmp_path):
+    output = start(tmp_path, verdicts.finish, False, name)
+    assert output.count('the ranks differ in') == 1
+
+
 def in_stock():
     silent = set(FAULTS) - {'cast of one layer'}  # for which DDP raises, with the wrong advice
     return {fault: apart.run(FAULTS[fault][0], **FAULTS[fault][1]) for fault in sorted(silent)}
@@ -67,6 +74,7 @@ FIXED = [('cast', {'fix': 'copy'}), ('cast', {'fix': 'wrap'}), ('unfrozen', {'fi
 FIXED += [('second_backward', {'fix': True})]
 FIXED += [('in_another_order', {'kind': 'buffers', 'fix': True})]
 RIGHT = 'cast_that_changes_nothing cast_after_training unfrozen_and_averaged_by_the_loop'.split()
+RIGHT += ['cast_of_one_layer_after_training']
 RIGHT += ['rank_0_loads_its_best_weights', 'rank_0_prunes_at_the_end']
 
 

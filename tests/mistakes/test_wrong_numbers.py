@@ -49,11 +49,18 @@ def detached(model, x):
     return output / plain_sum(output.detach().abs() + 1)
 
 
+def shifted_by_the_largest(model, x):
+    output = model(x)
+    largest = output * 1
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return (output - largest).softmax(0)
+
+
 def through_all_reduces():
     """Returns for each forward its warnings, and the size of its gradient."""
     forwards = [functools.partial(moments, total=total) for total in (plain_sum, sum_with_gradient)]
     found = []
-    for forward in [*forwards, only_logged, detached]:
+    for forward in [*forwards, only_logged, detached, shifted_by_the_largest]:
         job = Job()
         job.optimizer.param_groups[0]['lr'] = 0
         for _ in range(3):
@@ -65,13 +72,13 @@ def through_all_reduces():
 
 
 def test_an_all_reduce_that_autograd_does_not_see():
-    (unseen, fixed, logged, normaliser), one_process = launch.run(2, through_all_reduces)[0]
+    (unseen, fixed, *right), one_process = launch.run(2, through_all_reduces)[0]
     (warning,) = unseen[0]
     assert 'dist.all_reduce(tensor)  # unseen' in warning
     assert '1/2 of what one process gets' in warning
     assert unseen[1] == pytest.approx(one_process / 2, rel=1e-4)
     assert fixed == ([], pytest.approx(one_process, rel=1e-4))
-    assert logged[0] == normaliser[0] == []
+    assert [warnings for warnings, _ in right] == [[]] * 3
 
 
 def reduce_by_key(order):
@@ -115,6 +122,7 @@ def test_a_dict_that_is_reduced_in_another_order():
 class Augmented(data.Dataset):
     def __init__(self, draws_from):
         self.draws_from, self.epoch = draws_from, 0
+        self.generator = np.random.default_rng(0)
 
     def __len__(self):
         return 48
@@ -123,6 +131,7 @@ class Augmented(data.Dataset):
         if self.draws_from == 'a seed for each sample':
             np.random.seed(100 * self.epoch + index)
         draws = {'nothing': lambda: 0.5, 'random': random.random, 'torch': lambda: torch.rand(())}
+        draws['its own'] = self.generator.random
         return torch.full((4,), float(draws.get(self.draws_from, np.random.rand)()))
 
 
@@ -163,6 +172,7 @@ WORKERS = {
     'numpy': (('numpy', seed_as_openmmlab), 'from numpy.random in every epoch', True),
     'random': (('random', seed_as_openmmlab), 'from random in every epoch', True),
     'torch': (('torch', seed_as_openmmlab), 'from torch in every epoch', True),
+    'its own': (('its own', seed_as_advised), 'numbers from dataset.generator.', True),
     'one seed': (('numpy', seed_all_alike), 'all draw the same numbers', True),
     'persistent, as advised': (('numpy', seed_as_openmmlab, True), '', False),
     'seeded as advised': (('numpy', seed_as_advised), '', False),

@@ -27,6 +27,7 @@ class CountsReads(Hook):
 def reads_before_backward(config):
     hook = CountsReads()
     job.train(toy.Setup(), [[toy.HEALTHY] * 2] * 4, config, hooks=[hook])
+    del hook.counts[1]  # the weights are compared after the first step
     return hook.counts
 
 

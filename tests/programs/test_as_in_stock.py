@@ -211,7 +211,7 @@ def test_an_update_on_one_rank_inside_a_marked_step():
 def test_a_small_real_drift_still_stops_the_job(tmp_path):
     options = dict(drift_interval=2)
     stop = verdicts.stop(tmp_path, 2, unedited, ascend_alone, undoes=0.99, options=options)
-    assert (stop.verdict['kind'], stop.verdict['step']) == ('drift', 4)  # each forward is a step
+    assert (stop.verdict['kind'], stop.verdict['step']) == ('drift', 2)  # each forward is a step
 
 
 class Deprecated(torch.optim.SGD):

@@ -187,7 +187,7 @@ def nan_in_the_first_closure():
 def test_nan_in_the_first_closure(tmp_path):
     stop = verdicts.stop(tmp_path, 2, unedited, nan_in_the_first_closure)
     assert blamed(stop) == ('nonfinite', [1]), stop.output
-    assert 'on_bad_step' in stop.text
+    assert '--on-bad-step skip' in stop.text
     assert not (tmp_path / 'updated').exists()
 
 
@@ -295,6 +295,7 @@ def without_a_head(model, step):
 
 def unused_head_after_join():
     job = Job(net=Heads())
+    job.optimizer.param_groups[0]['momentum'] = 0  # join() would leave it different on each rank
     with job.model.join():
         job.train(steps=2 + dist.get_rank())
     return job.train(without_a_head).guard.scalars()['guard/repairs']
@@ -303,6 +304,20 @@ def unused_head_after_join():
 @needs_new_torch
 def test_repair_resumes_after_join():
     assert launch.run(2, unused_head_after_join) == [1, 1]
+
+
+def train_on_after_an_uneven_join():
+    job = Job(False)
+    job.optimizer.param_groups[0]['momentum'] = 0
+    with job.model.join():
+        job.train(steps=2 + 2 * dist.get_rank())
+    return job.train().finish()
+
+
+@needs_new_torch
+def test_an_unedited_script_trains_on_after_an_uneven_join():
+    script = train_on_after_an_uneven_join
+    assert launch.run(2, unedited, script) == launch.run(2, script)
 
 
 def look_between_backward_and_update():

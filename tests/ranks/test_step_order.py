@@ -34,7 +34,8 @@ def record(options):
         steps[-1].append(event)
 
     def note_post(self, topic, *rest, **how):
-        note(f'send {topic}')
+        if topic != 'early weights':  # which only a few steps have
+            note(f'send {topic}')
         post(self, topic, *rest, **how)
 
     def all_reduce(_, bucket):

@@ -232,6 +232,6 @@ def test_explain_finds_a_job_further_down(tmp_path, capsys):
 
 def test_records_of_format_4_still_open():
     """As those of format 1."""
-    journal = codec.load_journal((STORED / 'format4/rank0.journal').read_text())
+    journal = codec.load_journal((STORED / 'format4/stall.journal').read_text())
     assert journal.job.front_end == 'mmddp-guard run'
     assert journal.record.seen.worker_stack.frames[0].function == '__getitem__'

@@ -3,7 +3,7 @@
 import pytest
 
 from mmddp_guard.diagnosis import known_errors
-from mmddp_guard.records.schema import Failure
+from mmddp_guard.records.schema import Failure, Site
 
 WORKER = 'RuntimeError: DataLoader worker (pid 7) is killed by signal: '
 IN_PLACE = 'RuntimeError: one of the variables has been modified by an inplace operation: '
@@ -16,6 +16,8 @@ EXAMPLES = {
     'DistBackendError: NCCL error: invalid usage': 'NCCL_DEBUG',
     WORKER + 'Bus error.': 'shm-size',
     WORKER + 'Segmentation fault.': 'num_workers=0',
+    'RuntimeError: DataLoader worker (pid 7) exited unexpectedly with exit code 3.': 'by itself',
+    'Traceback\nFileNotFoundError: [Errno 2] No such file or directory': 'handed a batch over',
     WORKER + 'Killed.': 'host memory',
     'RuntimeError: received 0 items of ancdata': 'ulimit -n',
     'OutOfMemoryError: CUDA out of memory.': 'batch or image size',
@@ -35,7 +37,8 @@ EXAMPLES = {
 
 
 def row_for(text):
-    return known_errors.find(Failure(text.splitlines()[-1], text))
+    site = Site(via='DataLoader' if text.startswith('Traceback') else '')
+    return known_errors.find(Failure(text.splitlines()[-1], text, site))
 
 
 @pytest.mark.parametrize('text', EXAMPLES)
@@ -49,3 +52,4 @@ def test_each_row_has_an_example():
 
 def test_any_other_error_gets_no_fix():
     assert row_for('ValueError: bad sample') is None
+    assert row_for('Traceback\nOriginal Traceback\nFileNotFoundError: 7.jpg') is None

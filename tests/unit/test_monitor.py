@@ -18,7 +18,7 @@ from mmddp_guard.diagnosis.judge import judge
 from mmddp_guard.monitor import messages, proc
 from mmddp_guard.monitor.idleness import Idleness
 from mmddp_guard.monitor.proc import STACKS, RankProcess
-from mmddp_guard.records.schema import Job, Observation, Record
+from mmddp_guard.records.schema import Frame, Job, Observation, Record, Site
 from mmddp_guard.tracing.signals import StackDumps
 from tests.support.processes import wait_until
 
@@ -152,3 +152,27 @@ def test_a_thread_id_that_is_now_another_process_gets_no_signal(threaded_rank, h
     assert stranger.returncode == 0
     assert process.send(signal.SIGUSR1, min(threads.values()))
     wait_until(lambda: 'in <module>' in process.dump(STACKS), 'its own thread took the signal')
+
+
+def spinning_after(stacks, batches, cpu=1, trainer_cpu=1):
+    idleness = Idleness()
+    for second, (line, count) in enumerate(zip(stacks, batches)):
+        idleness.add(second, proc.Usage(cpu * second, 0, 0, trainer_seconds=trainer_cpu * second))
+        idleness.note_stack(second, Site((Frame('train.py', line, 'retry'),)), count)
+    return idleness.spinning_seconds()
+
+
+def test_spinning_is_the_cpu_on_known_lines_without_a_batch():
+    assert spinning_after([1, 2] * 5, [0] * 10) == 8
+    assert spinning_after(range(10), [0] * 10) == 0
+    assert spinning_after([1] * 10, range(10)) == 0
+    assert spinning_after([1] * 10, [0] * 10, trainer_cpu=0) == 0  # its children compute
+
+
+def test_which_thread_aborted_in_a_dump_of_python_3_14(tmp_path):
+    dump = "Fatal Python error: Aborted\n\nThread 0x1:\n\nCurrent thread's C stack trace:\n"
+    for text, is_native in [(dump, True), (dump.replace('Thread 0x', 'Current thread 0x'), False)]:
+        (tmp_path / 'dump').write_text(text)
+        with (tmp_path / 'dump').open() as file:
+            dumps = dict.fromkeys([proc.FATAL, *proc.REQUESTS], file.fileno())
+            assert proc.RankProcess(os.getpid(), dumps)._death().in_native_thread is is_native

@@ -65,7 +65,7 @@ CASES = {
     'SIGKILL': Case('crash', '', 'SIGKILL', 0, BEFORE),
     'SIGTERM': Case('crash', 'signal', 'SIGTERM', 2, BEFORE),
     'segfault': Case('crash', 'segfault', 'SIGSEGV', 2, BEFORE),
-    'loader': Case('stall', 'loader', 'num_workers=0'),
+    'loader': Case('stall', 'loader', 'in __getitem__'),
     'GIL': Case('stall', 'gil', 'holding the GIL'),
     'SIGSTOP': Case('stall', 'signal', 'is stopped', 0),
     'build lock': Case('stall', 'lock', 'Delete '),

@@ -10,6 +10,8 @@ from tests.support.launchers import Command, launcher
 from tests.support.marks import slow_on_new_torch
 from tests.views.asking import await_status, status
 
+RUN = '20270101-000000.000-00000000'
+
 
 def paced(folder, late_by):
     return Command(launcher('-m', 'tests.views.paced_job', late_by, size=2), folder)
@@ -50,12 +52,12 @@ def test_a_slow_loader_is_named_once_and_a_killed_job_is_dead(tmp_path):
 
 @pytest.mark.parametrize('command', ['status', 'report', 'explain'])
 def test_a_wrong_folder(command, tmp_path, capsys):
-    (tmp_path / '我的 exp/mmddp_guard/run').mkdir(parents=True)
-    (tmp_path / '我的 exp/mmddp_guard/run/rank0.journal').touch()
+    (tmp_path / '我的 exp/mmddp_guard' / RUN).mkdir(parents=True)
+    (tmp_path / '我的 exp/mmddp_guard' / RUN / 'rank0.journal').touch()
     for folder, text in {
-        tmp_path: f'such as {tmp_path / "我的 exp"}',
+        tmp_path: f'the latest job under {tmp_path}, {tmp_path / "我的 exp"}',
         tmp_path / 'missing': 'which does not exist',
-        tmp_path / '我的 exp/mmddp_guard/run': 'no readable records',
+        tmp_path / '我的 exp/mmddp_guard' / RUN: 'no readable records',
     }.items():
         assert main([command, str(folder)]) == 2
         assert text in capsys.readouterr().err

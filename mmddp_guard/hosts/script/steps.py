@@ -26,8 +26,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from mmddp_guard import backend
-from mmddp_guard.backend.events import Backward, Order, TorchCall, TorchEvents
+from mmddp_guard.backend.events import Backward, Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.diagnosis.repairs import Kind, key_repairs
+from mmddp_guard.errors import GuardError
 from mmddp_guard.host import CheckpointFormat, InferringHost
 from mmddp_guard.hosts.script.losses import LossFinder
 from mmddp_guard.records.schema import Phase
@@ -102,7 +103,8 @@ class Steps:
         is_main = threading.current_thread() is threading.main_thread()
         is_ours = self.owner == os.getpid() and not sys.is_finalizing()
         if is_ours and is_main and not is_inside_guard and sys.exc_info()[0] is None:
-            self.close_abandoned()
+            with contextlib.suppress(GuardError):  # its verdict is out, and ends the process
+                self.close_abandoned()
 
     def end_at_exit(self, has_raised: bool) -> None:
         """End the open steps, unless an error ends the script. The guards close by themselves."""
@@ -140,6 +142,7 @@ class ScriptHost(InferringHost):
         forward = TorchEvents.fsdp_forward if self.is_sharded else TorchEvents.rebuild_buckets
         forward.listen(self.patches, Order.HOST, self._on_forward)
         TorchEvents.backward.subscribe(self.patches, Order.HOST, self._on_backward)
+        TorchEvents.join_exit.subscribe(self.patches, Order.HOST, self._on_join_exit)
         self.follow_new_optimizers()
 
     @property
@@ -169,6 +172,13 @@ class ScriptHost(InferringHost):
             self.begin_step(detail)
         elif not self.has_had_backward:
             self.enter(Phase.FORWARD)
+
+    def _on_join_exit(self, proceed: Proceed, call: TorchCall) -> object:
+        """End the step that ``join()`` opens on a rank as it stands in for that rank's forwards."""
+        result = proceed(call)
+        if not self.has_had_backward:
+            self.finish_step()
+        return result
 
     def _on_mode_switch(self, call: TorchCall) -> None:
         """Keep an evaluation out of the step of a forward whose backward never comes."""
