@@ -66,7 +66,8 @@ if 'SOFTGPU' in os.environ or torch.cuda.device_count():
             ('SyncBN', dict(norm=True)),
             ('accumulation', dict(batches=2)),
         ):
-            RACES[f'GPU-bound, {where}, {how}'] = Race(_with(workload, **setup), [], 3, 1.01)
+            floor = [] if where == 'loop' or how == 'AMP' else [workloads.BARE_CHECK]
+            RACES[f'GPU-bound, {where}, {how}'] = Race(_with(workload, **setup), floor, 3, 1.01)
 if stack.has('mmdet') and 'SOFTGPU' not in os.environ:
     host, target = ('MMCV 1.x', 1.0) if stack.HAS_MMCV1 else ('MMEngine', 1.01)
     RACES[f'detector, {host}'] = Race(workloads.detector, PEERS, 1, target)

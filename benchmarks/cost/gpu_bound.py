@@ -5,12 +5,14 @@ A kernel that only takes time stands for the computation, so these also run on t
 
 import contextlib
 import logging
+import math
 import time
 
 import torch
 from torch import nn
 
 from benchmarks.cost import workloads
+from mmddp_guard import backend
 from tests.support import gpu
 from tests.support.launch import device
 
@@ -32,6 +34,19 @@ class Busy(nn.Module):
             x = layer(x)
             x.register_hook(lambda _: gpu.occupy(2 * self.seconds / 3 / len(self.layers)))
         return {'loss': self.head(x).float().square().mean()}
+
+
+def _sgd(model, variant):
+    """With ``BARE_CHECK``, stock waits for one check of the gradients before each update."""
+
+    class Checked(torch.optim.SGD):
+        def step(self):
+            gradients = [parameter.grad for parameter in self.param_groups[0]['params']]
+            assert all(map(math.isfinite, backend.finite_witnesses(gradients, may_rewrite=True)))
+            super().step()
+
+    kind = Checked if variant == workloads.BARE_CHECK else torch.optim.SGD
+    return kind(model.parameters(), lr=1e-4, momentum=0.9)
 
 
 def loop(variant, stack, loading=0.0, amp=False, batches=1, **shape):
@@ -83,7 +98,7 @@ def on_mmengine(variant, stack, amp=False, batches=1, **shape):
         broadcast_buffers=False,
         find_unused_parameters=variant == workloads.FIND_UNUSED,
     )
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    optimizer = _sgd(model, variant)
     wrapper = (AmpOptimWrapper if amp else OptimWrapper)(
         optimizer=optimizer, accumulative_counts=batches
     )
@@ -117,7 +132,7 @@ def on_mmcv1(variant, stack, amp=False, batches=1, **shape):
     is_guarded = variant == 'guard'
     kind = mmddp_guard.GuardedDistributedDataParallel if is_guarded else MMDistributedDataParallel
     model = kind(Model().to(device()), device_ids=[device().index], broadcast_buffers=False)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    optimizer = _sgd(model, variant)
     hook = hooks.Fp16OptimizerHook(loss_scale='dynamic') if amp else hooks.OptimizerHook()
     if batches > 1:
         hook = hooks.GradientCumulativeOptimizerHook(cumulative_iters=batches)
