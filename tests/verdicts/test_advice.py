@@ -17,6 +17,7 @@ from torch.utils import data
 from mmddp_guard import Guard
 from mmddp_guard.cli import guarded
 from mmddp_guard.diagnosis import front_ends
+from mmddp_guard.hosts.checkpoints import JobCommand
 from mmddp_guard.hosts.script import settings
 from mmddp_guard.records.schema import CONFIG_FILE, RUN_COMMAND
 from tests.scripts.loops import unedited
@@ -199,3 +200,13 @@ def test_the_resume_command_uses_the_python_that_has_the_guard(monkeypatch):
     pipx = sys.executable
     monkeypatch.setattr(sys, 'executable', '/the/jobs/python')
     assert settings.prefix() == [pipx, '-m', 'mmddp_guard', 'run', '--lockstep', '--']
+
+
+@pytest.mark.parametrize('flags', ['', "'--cfg-options' '--resume-from'"])
+def test_a_script_is_only_given_flags_that_it_has(flags, tmp_path, monkeypatch):
+    (tmp_path / 'train.py').write_text(f'parser = [{flags}]')
+    monkeypatch.setattr(sys, 'argv', [str(tmp_path / 'train.py')])
+    command = JobCommand()
+    assert ('--cfg-options' in command.for_mmengine('a.pth')) == bool(flags)
+    assert ('--resume-from' in command.for_mmcv1('a.pth', [])) == bool(flags)
+    assert 'a.pth' in command.for_mmengine('a.pth')
