@@ -89,6 +89,8 @@ def _works_in_stock(it):
             it.checkpointing == 'reentrant' and (it.find_unused or it.shared),
             it.passes == 'towers' and (it.find_unused or it.second_model == 'chained'),
             it.branch and not it.find_unused,
+            # Stock then pairs a bucket with the function's all-reduce.
+            it.branch == 'some ranks' and it.function == 'communicates',
             it.rank_0_alone == 'updates' and (it.closure or it.amp or it.scheduler or it.wrapper),
             it.front_end == 'run' and it.options == (('on_bad_step', 'skip'),),
         ]
