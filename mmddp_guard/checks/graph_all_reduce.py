@@ -38,7 +38,8 @@ class GraphAllReduceCheck(Check):
         self._found: list[tuple[KnownSite, int]] = []
         self._watching = Patches()
         context.patches.on_undo(self._watching.undo)
-        if context.channel.peers:
+        # Old torch cannot tell a use after the call from one before it, so it offers no proof.
+        if context.channel.peers and backend.next_node_number() is not None:
             TorchEvents.collective.listen(context.patches, Order.STEP, self._on_collective)
 
     def _on_collective(self, call: TorchCall) -> None:
@@ -53,8 +54,7 @@ class GraphAllReduceCheck(Check):
         if recorder is None or node is None or size < 2 or len(self._examined) > _MOST_SITES:
             return
         site, number = recorder.sites.here(), backend.next_node_number()
-        # Old torch cannot tell later uses from earlier ones, and a scalar is often only logged.
-        if site.digest in self._examined or (number is None and tensor.numel() == 1):
+        if site.digest in self._examined:
             return
         node.metadata[_MARK] = site, number, size  # type: ignore[index]
         if not self._marked:
@@ -68,9 +68,9 @@ class GraphAllReduceCheck(Check):
             if backend.stands_for_a_collective(user):
                 continue
             for node in backend.inputs_of(user):
-                site, number, size = node.metadata.get(_MARK, (None, None, 0))
+                site, number, size = node.metadata.get(_MARK, (None, 0, 0))
                 is_new = site is not None and site.digest in self._marked
-                if is_new and (number is None or backend.node_number(user) >= number):
+                if is_new and backend.node_number(user) >= number:
                     self._marked.remove(site.digest)
                     self._examined.add(site.digest)
                     self._found.append((site, size))

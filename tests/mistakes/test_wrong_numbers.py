@@ -73,9 +73,12 @@ def through_all_reduces():
 
 def test_an_all_reduce_that_autograd_does_not_see():
     (unseen, fixed, *right), one_process = launch.run(2, through_all_reduces)[0]
-    (warning,) = unseen[0]
-    assert 'dist.all_reduce(tensor)  # unseen' in warning
-    assert '1/2 of what one process gets' in warning
+    if toy.TORCH < (2, 1):  # it does not number its nodes, so `only_logged` would look the same
+        assert unseen[0] == []
+    else:
+        (warning,) = unseen[0]
+        assert 'dist.all_reduce(tensor)  # unseen' in warning
+        assert '1/2 of what one process gets' in warning
     assert unseen[1] == pytest.approx(one_process / 2, rel=1e-4)
     assert fixed == ([], pytest.approx(one_process, rel=1e-4))
     assert [warnings for warnings, _ in right] == [[]] * 3
