@@ -25,8 +25,7 @@ TRAINER = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
 FOR_TORCHS_TESTS = ['expecttest']
 # What some model families, and the slow tests, import. CI does without.
 EXTRAS = {
-    'mmengine': 'scikit-image scikit-learn lap motmetrics mmpretrain timm fairscale openmim '
-    'torch==2.1.*',
+    'mmengine': 'scikit-image scikit-learn lap motmetrics mmpretrain timm fairscale openmim',
     'mmcv1': 'scikit-learn mmcls==0.25.0 timm<1',
     'mmrotate1': 'mmcls==1.0.0rc6',
 }
@@ -35,7 +34,7 @@ EXTRAS = {
 class Stack(NamedTuple):
     python: str
     conda: list
-    pip: list
+    pip: list  # repeats conda's version of torch, or a dependency could make pip replace it
     imports: str  # must work, so that a broken stack cannot pass by skipping its tests
     tests: list
     pip_without_dependencies: tuple = ()
@@ -48,7 +47,7 @@ STACKS = {
     'oldest': Stack(
         '3.7',
         ['pytorch=1.7.1=cpu*', 'numpy'],
-        ['addict', 'opencv-python-headless<4.7', 'packaging', 'Pillow', 'pyyaml', 'yapf<0.33'],
+        'torch==1.7.* addict opencv-python-headless<4.7 packaging Pillow pyyaml yapf<0.33'.split(),
         'mmcv.runner',
         [*(folder for folder in CORE if folder != 'ranks'), 'ranks/test_cases.py', 'mmcv1_host'],
         all_tests=[*CORE, 'mmcv1_host'],
@@ -58,7 +57,7 @@ STACKS = {
         '3.10',
         ['mmcv=2.1.0=cpu*', 'pytorch=2.1.*=cpu*', 'torchvision=*=cpu*', 'numpy<2', 'setuptools<80'],
         'mmengine==0.10.7 mmdet==3.3.0 mmsegmentation==1.2.2 ftfy regex '
-        'numpy<2 opencv-python<4.12'.split(),
+        'torch==2.1.* numpy<2 opencv-python<4.12'.split(),
         'mmdet.models, mmseg.models',
         ['toolboxes'],
         all_tests=['mmengine_host', 'toolboxes'],
@@ -67,7 +66,7 @@ STACKS = {
         '3.10',
         ['mmcv-full=1.7.1=cpu*', 'yapf<0.40.2', *TORCH_1_13],
         'mmdet==2.28.2 mmsegmentation==0.30.0 mmrotate==0.3.4 numpy<1.24 yapf<0.40.2 '
-        'tensorboard<2.15'.split(),
+        'torch==1.13.* tensorboard<2.15'.split(),
         'mmdet.models, mmseg.models, mmrotate.models',
         ['mmcv1_host', 'toolboxes'],
     ),
@@ -75,7 +74,7 @@ STACKS = {
         '3.10',
         ['mmcv=2.0.0=cpu*', *TORCH_1_13],
         'mmengine==0.10.7 mmdet==3.0.0 mmrotate==1.0.0rc1 numpy<1.24 opencv-python<4.12 '
-        'prettytable xtcocotools json_tricks munkres '
+        'torch==1.13.* prettytable xtcocotools json_tricks munkres '
         'transformers==4.28.1 pytorch-lightning==1.9.5'.split(),  # too old for their hosts
         'mmrotate.models, mmyolo.models, mmpose.models',
         ['toolboxes', 'frameworks'],
@@ -85,7 +84,7 @@ STACKS = {
     'frameworks': Stack(
         '3.10',
         ['detectron2=*=cpu*', 'pytorch=2.9.*=cpu*', 'torchvision=*=cpu*', 'setuptools<80'],
-        'lightning==2.6.* accelerate==1.* nvidia-ml-py'.split(),
+        'torch==2.9.* lightning==2.6.* accelerate==1.* nvidia-ml-py'.split(),
         'lightning, accelerate, detectron2.engine, torchvision.models.detection',
         ['frameworks'],
     ),
