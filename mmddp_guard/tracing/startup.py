@@ -99,7 +99,10 @@ def _start(store: Store, rank: int, size: int) -> RankTracer | None:
         link = link_at_start_up(store, backend.store_host(store), rank, size)
         tracer = RankTracer(rank, job, link, _work_dir)
     except (OSError, RuntimeError, ValueError) as error:
-        _logger.warning('mmddp_guard: start-up is not watched on rank %d: %s', rank, error)
+        # Within one node no firewall refuses a call, so the first rank's start-up is already over.
+        is_over = isinstance(error, ConnectionError) and per_node == size
+        if not is_over:
+            _logger.warning('mmddp_guard: start-up is not watched on rank %d: %s', rank, error)
         return None
     _tracers.append(tracer)
     atexit.register(_at_exit)

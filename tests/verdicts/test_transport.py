@@ -90,3 +90,17 @@ def test_a_warning_at_start_up_is_recorded_in_the_work_folder_of_run(tmp_path):
     output = verdicts.finish(tmp_path, 2, start, tmp_path, 'idle', str(tmp_path / 'work'))
     assert f'Full record: {tmp_path / "work"}' in output
     assert not list(tmp_path.glob('tmp/mmddp_guard*'))
+
+
+def arrive_after_start_up_has_ended():
+    if dist.get_rank() == 0:
+        startup.begin()
+        torch.ones(1, requires_grad=True).backward()  # a model of its own, before any guard
+    dist.barrier()
+    if dist.get_rank() == 1:
+        startup.begin()
+    dist.barrier()
+
+
+def test_a_rank_that_arrives_after_start_up_has_ended_says_nothing(tmp_path):
+    assert 'mmddp_guard' not in verdicts.finish(tmp_path, 2, arrive_after_start_up_has_ended)
