@@ -16,12 +16,14 @@ from mmddp_guard.backend.events import Order, TorchEvents
 from mmddp_guard.checkpoint.abort import CollectiveAborter
 from mmddp_guard.checkpoint.capture import Capturer
 from mmddp_guard.checkpoint.format import CheckpointFormat, PlainCheckpoints
+from mmddp_guard.checkpoint.progress import HistoryWriter
 from mmddp_guard.checkpoint.saver import EmergencySaver
 from mmddp_guard.checks import CHECKS
 from mmddp_guard.checks.base import CheckContext
 from mmddp_guard.comm.channel import WaitPolicy
 from mmddp_guard.errors import GuardError
 from mmddp_guard.patching import Patches
+from mmddp_guard.records.history import History
 from mmddp_guard.state import Updates, Weights
 from mmddp_guard.step.batches import BatchTracker
 from mmddp_guard.step.buffers import BufferCopier
@@ -100,6 +102,7 @@ class Assembly:
             bugs,
             Patches(),
         )
+        self._history = History(setup.work_dir, stopper.run, rank)
         self._buffers = BufferCopier(weights.module, may_drop=peers.skips)
         saving = checkpoint_format or PlainCheckpoints(weights.module, context.updates)
         capturer = Capturer(context, setup.work_dir, self._buffers, saving.recipe)
@@ -113,6 +116,7 @@ class Assembly:
             self.listeners.add(host_listeners)
             self._build_step(setup, repair_off)
             self.listeners.add([capturer, aborter, self._saver])
+            self.listeners.add([HistoryWriter(context, self._history)])
             self._subscribe()
             context.updates.follow(optimizer)
             reporter.start_clock(trace.recorder)
@@ -161,6 +165,7 @@ class Assembly:
             channel,
             context.trace.recorder,
             context.patches,
+            self._history,
         )
         listeners.add([RepairLog(context, controller), SpoiltStatistics(context, buffers)])
         listeners.add([*(check(checked) for check in CHECKS), self.comparisons])

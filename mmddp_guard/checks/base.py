@@ -18,6 +18,7 @@ from typing import NamedTuple
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Patches
+from mmddp_guard.records.history import History
 from mmddp_guard.state import Updates, Weights
 from mmddp_guard.step.listener import Listener
 from mmddp_guard.step.record import Progress
@@ -40,6 +41,7 @@ class CheckContext(NamedTuple):
     channel: Channel
     recorder: Recorder | None
     patches: Patches
+    history: History
 
 
 class Check(Listener):

@@ -1,0 +1,30 @@
+"""Writes a run's first step, its checkpoints and its end into the history."""
+
+from __future__ import annotations
+
+from mmddp_guard.records import history
+from mmddp_guard.step.listener import Listener, Results
+from mmddp_guard.step.record import StepRecord
+from mmddp_guard.step.sync.base import SyncContext
+
+
+class HistoryWriter(Listener):
+    lost = "the job's history has gaps, and a restart may miss a checkpoint"
+
+    def __init__(self, context: SyncContext, events: history.History) -> None:
+        self._context, self._history = context, events
+
+    def end_step(self, step: StepRecord) -> Results:
+        if step.run == 1 and self._context.channel.rank == 0:
+            self._history.add(history.FIRST_STEP, step.number)
+        return None
+
+    def after_save(self, step: StepRecord, path: str) -> Results:
+        if not self._context.weights.nonfinite_buffers():
+            self._history.add(history.CHECKPOINT, step.number, path)
+        return None
+
+    def finish_run(self, step: StepRecord) -> Results:
+        if self._context.channel.rank == 0:
+            self._history.add(history.FINISHED, step.number)
+        return None
