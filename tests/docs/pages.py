@@ -23,4 +23,5 @@ def prose(page):
 
 def anchors(page):
     titles = re.findall(r'^#+ (.*)', prose(page), re.M)
-    return {re.sub(r'[^\w -]', '', title.lower()).replace(' ', '-') for title in titles}
+    named = re.findall(r'<a id="([^"]*)">', prose(page))
+    return {*named, *(re.sub(r'[^\w -]', '', title.lower()).replace(' ', '-') for title in titles)}

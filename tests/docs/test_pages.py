@@ -9,7 +9,9 @@ from tests.docs import pages
 from tests.support import stack
 
 
-@pytest.mark.parametrize('page', pages.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    'page', [*pages.PAGES, stack.ROOT / 'CHANGELOG.md'], ids=lambda page: page.name
+)
 def test_links(page):
     for path, anchor in re.findall(r'\]\((?!http)([^#)]*)#?([^)]*)\)', pages.prose(page)):
         target = page.parent / path if path else page
