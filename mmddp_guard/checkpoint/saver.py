@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import itertools
 import os
@@ -95,6 +96,8 @@ class EmergencySaver(Listener):
         self._weights.accelerator.set_device()
         if isinstance(request, m.SaveRequest):
             owners = {rank: Endpoint(*fields) for rank, fields in request.shards.items()}
+            states = request.rank_states.items()
+            self._format.rank_states = {rank: base64.b64decode(data) for rank, data in states}
             return m.Saved(self._save(owners))
         offer = self._offer(request.kind)
         replay = self._capturer.write_unless_updated(request)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Callable, Collection
 
 from mmddp_guard.diagnosis import stragglers, verdict
 from mmddp_guard.diagnosis.judge import Judgement, judge
 from mmddp_guard.diagnosis.waits import Delay
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.monitor.messages import Detail, MessageConnection
+from mmddp_guard.monitor.saving import SaveCoordinator
 from mmddp_guard.records import codec
 from mmddp_guard.records.schema import (
     INTERRUPTED,
@@ -20,8 +20,6 @@ from mmddp_guard.records.schema import (
     Finding,
     Job,
     Record,
-    SaveOffer,
-    SaveResult,
     Timing,
 )
 from mmddp_guard.wording import name_ranks
@@ -31,9 +29,6 @@ _STARTING_SECONDS = 10.0
 _LINGER_SECONDS = 2.0
 _LEFT_WAITING_SECONDS = 3.0
 _PUBLISH_SECONDS = 5.0
-_OFFER_SECONDS = 8.0
-# torchrun kills its ranks 30 s after it has asked them to end.
-_SAVE_SECONDS = 20.0
 
 
 class _Member:
@@ -110,7 +105,7 @@ class Coordinator:
             elif message.dead and not self._told_death:
                 self._told_death = True
                 self._tell_all(m.PeerDied())
-        elif isinstance(message, (m.Offered, m.Saved)) and self._saving is not None:
+        elif isinstance(message, (m.Offered, m.Saved, m.RankState)) and self._saving is not None:
             self._saving.handle(rank, message)
         elif isinstance(message, m.Report):
             if message.seen is None:
@@ -311,71 +306,3 @@ def _time_to_settle(finding: Finding) -> float:
         return 0.3 if finding.culprits else 0.8
     # Ranks that are killed together die within moments of each other.
     return 0.05 if finding.kind == 'crash' else 0
-
-
-class SaveCoordinator:
-    """Asks every rank for its state, and then tells one of them to save.
-
-    Attributes:
-        outcome: set once it is over, unless no rank has a place to save to.
-    """
-
-    def __init__(
-        self, finding: Finding, ranks: Collection[int], send: Callable[[int, object], None]
-    ) -> None:
-        self.outcome: SaveResult | None = None
-        self._culprits, self._send = finding.culprits, send
-        # No rank is stuck then. The culprit stores its batch, and may have an update to undo.
-        self._awaits_all = finding.kind in ('nonfinite', 'crash')
-        self._offers: dict[int, SaveOffer] = {}
-        self._unanswered, self._saver, self._age = set(ranks), -1, 0.0
-        batches, weights = verdict.ranks_to_capture(finding, ranks)
-        about = finding.kind, finding.step, finding.summary
-        for rank in ranks:
-            send(rank, m.OfferRequest(*about, rank in batches, rank in weights))
-
-    def handle(self, rank: int, message: m.Offered | m.Saved) -> None:
-        self._unanswered.discard(rank)
-        if isinstance(message, m.Offered) and message.offer is not None:
-            self._offers[rank] = message.offer
-            if message.offer.shard is not None:
-                self._awaits_all = True
-        elif isinstance(message, m.Saved) and rank == self._saver:
-            result = message.result
-            failed = verdict.no_checkpoint(self._offers, result.obstacle)
-            self.outcome = failed if result.obstacle else result._replace(rank=rank)
-
-    @property
-    def replay(self) -> str:
-        return next((offer.replay for offer in self._offers.values() if offer.replay), '')
-
-    def is_over(self, seconds: float, reachable: Collection[int]) -> bool:
-        self._age += seconds
-        self._unanswered.intersection_update(reachable)
-        if self.outcome is not None:
-            return True
-        if self._saver >= 0:
-            if self._age >= _SAVE_SECONDS or self._saver not in reachable:
-                obstacle = f'rank {self._saver} did not finish saving within {_SAVE_SECONDS:.0f} s'
-                self.outcome = verdict.no_checkpoint(self._offers, obstacle)
-            return self.outcome is not None
-        # A culprit may be stuck. It is waited for only if there is nobody else.
-        has_bystander = not self._awaits_all and set(self._offers).difference(self._culprits)
-        is_heard = has_bystander and self._unanswered.issubset(self._culprits)
-        if self._unanswered and not is_heard and self._age < _OFFER_SECONDS:
-            return False
-        if not self._offers and not self._unanswered:
-            return True
-        choice = verdict.choose_saver(self._offers, self._culprits)
-        if isinstance(choice, str):
-            self.outcome = verdict.no_checkpoint(self._offers, choice)
-            return True
-        step = self._offers[choice].step
-        shards = {
-            r: offer.shard
-            for r, offer in self._offers.items()
-            if offer.shard and offer.step == step
-        }
-        self._saver = min(shards, default=choice)  # the shards are served to the first rank
-        self._send(self._saver, m.SaveRequest(shards))
-        return False

@@ -20,8 +20,8 @@ class Config(NamedTuple):
     It goes by socket and not by the command line, as it has the token.
 
     Attributes:
-        journal, dumps, link: File descriptors. ``link`` is the coordinator's listener, or
-            another monitor's connection to it.
+        journal, dumps, link, rank_states: File descriptors. ``link`` is the coordinator's
+            listener, or another monitor's connection to it.
         python_thread: The training thread, as Python's stack dumps name it.
         training_thread, client_thread: As Linux knows them.
         stack_signal, halting_signal, exit_signal, defers_sigterm: See ``signals.StackDumps``.
@@ -46,6 +46,7 @@ class Config(NamedTuple):
     training_thread: Optional[int] = None
     client_thread: Optional[int] = None
     exit_signal: Optional[int] = None
+    rank_states: Optional[int] = None
 
 
 class ReadJournal(NamedTuple):
@@ -152,6 +153,12 @@ class Published(NamedTuple):
     """Says that the verdict, or the line about the checkpoint, has been printed and stored."""
 
 
+class RankState(NamedTuple):
+    """Answers a ``RankStateRequest`` in base64. It is empty if the rank has kept nothing."""
+
+    data: str
+
+
 # From the coordinator to a monitor.
 
 
@@ -190,6 +197,12 @@ class Verdict(NamedTuple):
 
     document: Json
     prints: bool
+
+
+class RankStateRequest(NamedTuple):
+    """Asks for the state that the rank has kept for this step, also if the rank is dead."""
+
+    step: int
 
 
 class CheckpointResult(NamedTuple):
@@ -232,10 +245,11 @@ class OfferRequest(NamedTuple):
 class SaveRequest(NamedTuple):
     """Tells a rank to write the emergency checkpoint.
 
-    Under ZeRO, it fetches the others' ``shards``.
+    Under ZeRO, it fetches the others' ``shards``. For ``rank_states``, see ``RankState``.
     """
 
     shards: Dict[int, Tuple[str, int, str]] = {}  # noqa: RUF012
+    rank_states: Dict[int, str] = {}  # noqa: RUF012
 
 
 class Offered(NamedTuple):

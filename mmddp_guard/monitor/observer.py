@@ -11,6 +11,7 @@ from mmddp_guard.monitor import messages as m
 from mmddp_guard.monitor import proc
 from mmddp_guard.monitor.idleness import Idleness
 from mmddp_guard.monitor.proc import FATAL, REQUESTS, STACKS, RankProcess
+from mmddp_guard.records import rank_states
 from mmddp_guard.records.ring import JournalReader
 from mmddp_guard.records.schema import (
     ABORTS,
@@ -137,6 +138,10 @@ class RankObserver:
         if self.seen.quiet >= SETTLED_AFTER or self.seen.death or self._journal.is_urgent:
             return self.record()
         return dataclasses.replace(self._journal.read(_RECENT_ENTRIES), seen=self.seen)
+
+    def rank_state(self, step: int) -> bytes:
+        descriptor = self._config.rank_states
+        return b'' if descriptor is None else rank_states.read(descriptor, step)
 
     def heartbeat(self) -> m.Heartbeat:
         is_urgent = self.seen.death is not None or self._journal.is_urgent

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import math
 import os
 import signal
@@ -289,6 +290,9 @@ class Monitor:
             self._asker = uplink
             if self._may_save:
                 self._rank.post(message)
+        elif isinstance(message, m.RankStateRequest):
+            data = observer.rank_state(message.step)
+            uplink.connection.post(m.RankState(base64.b64encode(data).decode()))
         elif isinstance(message, m.CheckpointResult):
             writer.add_checkpoint(message.document)
             uplink.connection.post(m.Published())

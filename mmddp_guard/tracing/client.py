@@ -76,6 +76,7 @@ class MonitorClient:
         self._answered = threading.Event()
         self._may_go = self._ends_on_purpose = False
         ours, theirs = socket.socketpair()
+        shared = [config.journal, config.link, config.rank_states, *config.dumps.values()]
         with theirs:
             self._process = subprocess.Popen(
                 children.detached_command(
@@ -83,7 +84,7 @@ class MonitorClient:
                 ),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), config.journal, config.link, *config.dumps.values()],
+                pass_fds=[theirs.fileno(), *(each for each in shared if each is not None)],
                 start_new_session=True,  # launchers signal a rank's whole process group
             )
         self._connection, self._has_config = m.MessageConnection(ours), threading.Event()

@@ -20,6 +20,7 @@ from mmddp_guard.comm.rendezvous import MonitorLink
 from mmddp_guard.errors import DisagreementError, GuardError, failsafe
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.patching import Patches
+from mmddp_guard.records.rank_states import RankStateWriter
 from mmddp_guard.records.ring import JournalWriter, Note
 from mmddp_guard.records.schema import (
     BUFFERS,
@@ -80,6 +81,7 @@ class RankTracer:
         self._pid, self._has_left, self._open_steps = os.getpid(), False, 0
         self._patches = Patches()
         self.journal = JournalWriter()
+        self._rank_states = RankStateWriter()
         self._failures = ExceptionLog(self.journal)
         self.recorder: Recorder = Recorder(self.journal, self._failures, rank)
         self.recorder.extends_timeouts = not job.starting
@@ -105,16 +107,19 @@ class RankTracer:
             log_files=tuple(log_files),
             facts=_facts_of_this_rank(),
             exit_signal=dumps.exit_signal,
+            rank_states=self._rank_states.descriptor,
         )
         try:
             self._client = MonitorClient(config, self)
         except BaseException:
             dumps.close()
+            self._rank_states.close()
             raise
         finally:
             os.close(self.journal.descriptor)
             link.socket.close()
         _tracers.append(self)
+        self._patches.on_undo(self._rank_states.close)
         self.recorder.install(self._patches)
         workers.install(self._patches)
         if not job.starting:
@@ -198,6 +203,13 @@ class RankTracer:
             self._exits.note_exit_from_step(error)
         if not self._open_steps:
             self.journal.enter(Phase.BETWEEN)
+
+    def keep_rank_state(self, step: int, data: bytes) -> None:
+        """Keep this rank's own state after ``step`` for a checkpoint, even if the rank is killed.
+
+        The last three steps are kept. More than 2 MiB is not.
+        """
+        self._rank_states.keep(step, data)
 
     def report(self, error: GuardError) -> None:
         """Report that the ranks cannot go on together, and return once the verdict is out."""

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from mmddp_guard.diagnosis import drift, drops, known_errors, nonfinite, verdict
 from mmddp_guard.hosts import checkpoints
-from mmddp_guard.monitor.coordinator import SaveCoordinator
 from mmddp_guard.monitor.messages import Offered
+from mmddp_guard.monitor.saving import SaveCoordinator
 from mmddp_guard.records.schema import Batch, Failure, Finding, SaveOffer
 from mmddp_guard.step.drop.window import AccumulationWindow
 

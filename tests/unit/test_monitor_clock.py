@@ -3,6 +3,7 @@
 Only the ranks are stand-ins: each is a journal that the test writes, and an idle process.
 """
 
+import base64
 import json
 import os
 import socket
@@ -16,7 +17,7 @@ from mmddp_guard.comm import rendezvous
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.monitor import output, proc, server
 from mmddp_guard.monitor.proc import FATAL, REQUESTS, STACKS
-from mmddp_guard.records import codec, ring
+from mmddp_guard.records import codec, rank_states, ring
 from mmddp_guard.records.schema import CLOSED, Call, Ending, Job, Phase, SaveOffer, Site, State
 
 SIZE, TICK = 3, 0.5
@@ -28,6 +29,7 @@ class Rank:
         self.lane = self.journal.add_lane('group 0', tuple(range(SIZE)), None)
         self.cpu_seconds, self.is_working, self.offer, self.received = 0.0, False, None, []
         self.dumps = {name: ring.nameless_file() for name in (FATAL, STACKS, *REQUESTS)}
+        self.states, self.save_request = rank_states.RankStateWriter(), None
         ours, theirs = socket.socketpair()
         self.connection = m.MessageConnection(ours)
         coordinator = link.coordinator
@@ -35,6 +37,7 @@ class Rank:
             *(number, self.process.pid, Job(dict.fromkeys(range(SIZE), 'node')), coordinator.run),
             *(0, coordinator.endpoint.token, link.socket.detach(), self.journal.descriptor),
             *(self.dumps, 0, None, None, True, str(folder), (), {}),
+            rank_states=self.states.descriptor,
         )
         self.monitor = server.Monitor(m.MessageConnection(theirs), config)
         self.journal.begin_step(1)
@@ -50,6 +53,8 @@ class Rank:
                 self.connection.post(m.ProbeReply(message.progress, Site(), '', '', (), 0, False))
             elif isinstance(message, m.OfferRequest):
                 self.connection.post(m.Offered(self.offer))
+            elif isinstance(message, m.SaveRequest):
+                self.save_request = message
 
 
 class Cluster:
@@ -155,6 +160,18 @@ def test_save_that_never_ends_holds_the_job_up_for_twenty_seconds(cluster):
     cluster.advance(6, tick=0.1)
     assert 'rank 0 did not finish saving within 20 s' in cluster.verdict['checkpoint']['text']
     assert cluster.stopped == [True] * SIZE
+
+
+def test_saver_gets_the_state_of_each_rank_and_of_a_dead_one(cluster):
+    for number, rank in enumerate(cluster.ranks):
+        rank.offer = SaveOffer(step=7)
+        for step in (6, 7, 8) if number != 1 else (6,):
+            rank.states.keep(step, f'{number} at {step}'.encode())
+    cluster.ranks[2].process.kill()
+    cluster.ranks[2].process.wait()
+    cluster.advance(5, tick=0.1)
+    states = cluster.ranks[0].save_request.rank_states
+    assert {r: base64.b64decode(data) for r, data in states.items()} == {0: b'0 at 7', 2: b'2 at 7'}
 
 
 @pytest.mark.parametrize('frozen', [0, 2], ids=['the coordinator', 'another'])
