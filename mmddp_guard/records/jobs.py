@@ -1,0 +1,192 @@
+"""Decides which earlier runs are starts of the job that this process belongs to.
+
+A job starts again in two ways: torchrun's agent restarts its ranks, or Slurm requeues it. A command
+that a person or a shell script runs again is a new job.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Iterable, NamedTuple, Sequence
+
+from mmddp_guard.records import history, store
+from mmddp_guard.records.history import Event, History, Start
+
+_IMPORTED_AT = time.time()
+_LOCAL_RANK = re.compile(r'--local[-_]rank=\d+')
+
+
+class Training(NamedTuple):
+    """Holds the events from one START to the next. Most runs have one."""
+
+    folder: Path
+    start: Start
+    events: list[Event]
+
+    @property
+    def has_finished(self) -> bool:
+        return any(event.kind == history.FINISHED for event in self.events)
+
+
+def trainings_under(work_dirs: Iterable[str]) -> list[Training]:
+    """Return the trainings that these work folders have records of, oldest first."""
+    folders: set[Path] = set()
+    for work_dir in work_dirs:
+        with contextlib.suppress(OSError):
+            folders.update(store.runs_under(Path(work_dir, store.FOLDER), _has_history))
+    trainings: list[Training] = []
+    for folder in sorted(folders, key=lambda folder: folder.name):
+        with contextlib.suppress(OSError):  # another user's run
+            trainings += _trainings_in(folder)
+    return trainings
+
+
+def _has_history(folder: Path) -> bool:
+    return os.path.isfile(folder / 'history0.jsonl')
+
+
+def _trainings_in(folder: Path) -> list[Training]:
+    trainings: list[Training] = []
+    for event in history.read(folder):
+        start = history.start_in(event)
+        if start is not None:
+            trainings.append(Training(folder, start, []))
+        elif trainings:
+            trainings[-1].events.append(event)
+    return trainings
+
+
+def earlier_starts(now: Start, trainings: Sequence[Training]) -> list[Training]:
+    """Return the earlier starts of the job that ``now`` continues, oldest first."""
+    jobs: dict[str, dict[int, Training]] = {}
+    for training in trainings:
+        start = training.start
+        if (start.command, start.training) == (now.command, now.training):
+            jobs.setdefault(start.job, {})[start.number] = training
+    candidates = [[starts[number] for number in sorted(starts)] for starts in jobs.values()]
+    restarted = [starts for starts in candidates if _is_restart(now, starts[-1])]
+    requeued = [starts for starts in candidates if _is_requeue(now, starts[-1].start)]
+    # A batch script that runs one command twice takes up its jobs in the same order again.
+    return (restarted[-1:] or requeued or [[]])[0]
+
+
+def _is_restart(now: Start, last: Training) -> bool:
+    if not now.launch or now.launch != last.start.launch:
+        return False
+    # An agent does not count a restart that another node has caused.
+    return now.restarts > last.start.restarts or not last.has_finished
+
+
+def _is_requeue(now: Start, last: Start) -> bool:
+    return now.slurm_job == last.slurm_job and now.requeues > last.requeues
+
+
+def launcher() -> str:
+    """Return a name for the torchrun agent that has started this process, or '' without one."""
+    if 'TORCHELASTIC_RESTART_COUNT' not in os.environ:
+        return ''
+    # Each agent makes a folder with a random name. It is known behind a wrapper script too.
+    folder, found, _ = os.environ.get('TORCHELASTIC_ERROR_FILE', '').rpartition('/attempt_')
+    agent = folder if found else f'{os.getppid()} {_ticks_at_birth(os.getppid())}'
+    return _hash([socket.gethostname(), agent])
+
+
+def count_in(variable: str) -> int:
+    value = os.environ.get(variable, '')
+    return int(value) if value.isdecimal() else 0
+
+
+def _hash(words: Iterable[str]) -> str:
+    return hashlib.sha256(ascii(list(words)).encode()).hexdigest()[:16]
+
+
+def _ticks_at_birth(pid: int) -> int | None:
+    try:
+        return int(Path(f'/proc/{pid}/stat').read_bytes().rpartition(b')')[2].split()[19])
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def _began() -> float:
+    ticks = _ticks_at_birth(os.getpid())
+    if ticks is None or not (hasattr(time, 'CLOCK_BOOTTIME') and hasattr(os, 'sysconf')):
+        return _IMPORTED_AT
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf('SC_CLK_TCK')
+    return time.time() - max(age, 0)
+
+
+class ThisProcess:
+    """Counts the trainings of a process: a guard that is made after a step begins the next one.
+
+    Attributes:
+        has_stepped: A step has ended since the latest guard was made.
+    """
+
+    def __init__(self) -> None:
+        self.has_stepped = False
+        self._training = 0
+        self._command = ''
+        self._written: tuple[str, Start] | None = None  # with the run that it was written to
+
+    def next_start(self) -> Start:
+        """Describe the training that is about to begin, as if it began a job."""
+        if not self._command:  # once, as a script may change its arguments later
+            arguments = getattr(sys, 'argv', ())
+            self._command = _hash(str(w) for w in arguments if not _LOCAL_RANK.fullmatch(str(w)))
+        training = self._training + 1 if self.has_stepped else self._training
+        return Start(
+            job='',
+            began=time.time() if training else _began(),
+            command=self._command,
+            training=training,
+            launch=launcher(),
+            restarts=count_in('TORCHELASTIC_RESTART_COUNT'),
+            slurm_job=os.environ.get('SLURM_JOB_ID', ''),
+            requeues=count_in('SLURM_RESTART_COUNT'),
+        )
+
+    def earlier_starts(self, work_dirs: Iterable[str]) -> list[Training]:
+        """Return the earlier starts of the training that is about to begin, oldest first."""
+        now = self.next_start()
+        if not now.launch and not now.requeues:
+            return []
+        trainings = trainings_under(work_dirs)
+        if self._written is not None and self._written[1].training == now.training:
+            ours = self._written[1]  # its guard exists already
+            same_job = [each for each in trainings if each.start.job == ours.job]
+            numbered = {each.start.number: each for each in same_job}
+            return [numbered[number] for number in sorted(numbered) if number < ours.number]
+        return earlier_starts(now, trainings)
+
+    def note_guard(self, events: History, is_first_rank: bool) -> None:
+        """Write the START event of a new guard's training, unless its run has that already."""
+        start = self.next_start()
+        if is_first_rank and events.work_dir is not None:
+            self._write(events, start, events.work_dir)
+        self._training, self.has_stepped = start.training, False
+
+    def _write(self, events: History, start: Start, work_dir: str) -> None:
+        if self._written is not None and self._written[1].training == start.training:
+            run, start = self._written
+            if run == events.run:
+                return
+        else:
+            earlier = self.earlier_starts([work_dir])
+            if earlier:
+                last = earlier[-1].start
+                start = start._replace(job=last.job, number=last.number + 1)
+            else:
+                suffix = f'.{start.training}' if start.training else ''
+                start = start._replace(job=events.run + suffix)
+        events.add_start(start)
+        self._written = events.run, start
+
+
+this_process = ThisProcess()
