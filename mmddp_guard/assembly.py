@@ -17,6 +17,7 @@ from mmddp_guard.checkpoint.abort import CollectiveAborter
 from mmddp_guard.checkpoint.capture import Capturer
 from mmddp_guard.checkpoint.format import CheckpointFormat, PlainCheckpoints
 from mmddp_guard.checkpoint.progress import HistoryWriter
+from mmddp_guard.checkpoint.rank_state import RankStateKeeper
 from mmddp_guard.checkpoint.saver import EmergencySaver
 from mmddp_guard.checks import CHECKS
 from mmddp_guard.checks.base import CheckContext
@@ -117,6 +118,9 @@ class Assembly:
             self._build_step(setup, repair_off)
             self.listeners.add([capturer, aborter, self._saver])
             self.listeners.add([HistoryWriter(context, self._history)])
+            if saving.keeps_rank_state:
+                saving.keeper = RankStateKeeper(context, peers.tracer)
+                self.listeners.add([saving.keeper])
             self._subscribe()
             context.updates.follow(optimizer)
             reporter.start_clock(trace.recorder)

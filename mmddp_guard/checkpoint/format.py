@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+from typing import Any, Mapping
 
 import torch
 from torch import nn
 
+from mmddp_guard.backend import plain
 from mmddp_guard.backend.autograd import GradScaler
+from mmddp_guard.checkpoint import rank_state
+from mmddp_guard.checkpoint.rank_state import RankState, RankStateKeeper
 from mmddp_guard.records.captures import Recipe
 from mmddp_guard.state import Updates
 
@@ -21,10 +25,15 @@ class CheckpointFormat:
         unit: The host's word for a step, as in its file names.
         extension: It is empty if ``write`` makes a folder.
         follows_swaps: The host knows when an EMA's weights are in the model.
+        keeps_rank_state: The host can resume each rank's random state, so the guard records it.
+        keeper: What records that on this rank. The guard sets it.
+        rank_states: What the ranks have recorded for the step that ``write`` is about to save.
     """
 
     unit, extension = 'step', '.pth'
-    follows_swaps = False
+    follows_swaps = keeps_rank_state = False
+    keeper: RankStateKeeper | None = None
+    rank_states: Mapping[int, bytes] = {}
     _latest = _compared = ''
 
     def write(self, path: str, step: int, scaler: GradScaler | None) -> None:
@@ -32,6 +41,18 @@ class CheckpointFormat:
 
     def resume_command(self, path: str) -> str:
         raise NotImplementedError
+
+    def states_of_ranks(self, step: int) -> dict[int, RankState]:
+        """Return the ranks' states after this step. A rank that has left none is left out."""
+        states = {rank: rank_state.decode(content) for rank, content in self.rank_states.items()}
+        if self.keeper is not None and self.keeper.latest['step'] == step:
+            states[self.keeper.rank] = dict(self.keeper.latest)
+        return states
+
+    def random_states(self, step: int) -> dict[int, dict[str, Any]]:
+        """Return each rank's generators, under 'python', 'numpy', 'torch' and 'device'."""
+        states = self.states_of_ranks(step).items()
+        return {rank: plain.native_random_state(state['random']) for rank, state in states}
 
     def recipe(self) -> Recipe | None:
         """Return what ``mmddp-guard replay`` builds the model from."""
