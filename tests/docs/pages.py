@@ -5,6 +5,8 @@ import re
 from tests.support import stack
 
 PAGES = sorted([*stack.ROOT.glob('README*.md'), *stack.ROOT.glob('docs/*.md')])
+CONTRIBUTING = stack.ROOT / 'docs/contributing.md'
+USERS_PAGES = [page for page in PAGES if page != CONTRIBUTING]
 _FENCE = re.compile(r'^```(\w*)\n(.*?)^```', re.M | re.S)
 
 
@@ -12,8 +14,8 @@ def read(page):
     return page.read_text(encoding='utf-8')
 
 
-def snippets(language):
-    found = (match for page in PAGES for match in _FENCE.findall(read(page)))
+def snippets(language, pages=USERS_PAGES):
+    found = (match for page in pages for match in _FENCE.findall(read(page)))
     return list(dict.fromkeys(text for kind, text in found if kind == language))
 
 
