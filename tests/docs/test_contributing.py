@@ -37,7 +37,9 @@ def test_the_example_of_a_check():
 
 
 def test_the_named_files_exist():
-    named = set(re.findall(r'[` ]((?:mmddp_guard|tests|configs)/[\w/.]*\w)', MANUAL))
+    named = set(
+        re.findall(r'(?:[` ]|\.\./mmddp_guard/)((?:mmddp_guard|tests|configs)/[\w/.]*\w)', MANUAL)
+    )
     assert 'mmddp_guard/step/decide.py' in named
     missing = {name for name in named if not (stack.ROOT / name).exists()}
     assert {name for name in missing if 'zero_rate' not in name} == set()
