@@ -31,6 +31,10 @@ from torch.optim import Optimizer
 
 from mmddp_guard import backend, loss_values, samples
 from mmddp_guard.checkpoint.format import CheckpointFormat as CheckpointFormat
+from mmddp_guard.checkpoint.rank_state import RankState as RankState
+from mmddp_guard.checkpoint.rank_state import RankStateKeeper as RankStateKeeper
+from mmddp_guard.checkpoint.rank_state import decode_rank_state as decode_rank_state
+from mmddp_guard.checkpoint.rank_state import restore_buffers as restore_buffers
 from mmddp_guard.diagnosis.repairs import Repair
 from mmddp_guard.errors import failsafe
 from mmddp_guard.guard import Guard, Hosting

@@ -10,8 +10,7 @@ from torch import nn
 
 from mmddp_guard.backend import plain
 from mmddp_guard.backend.autograd import GradScaler
-from mmddp_guard.checkpoint import rank_state
-from mmddp_guard.checkpoint.rank_state import RankState, RankStateKeeper
+from mmddp_guard.checkpoint.rank_state import RankState, RankStateKeeper, decode_rank_state
 from mmddp_guard.records.captures import Recipe
 from mmddp_guard.state import Updates
 
@@ -44,7 +43,7 @@ class CheckpointFormat:
 
     def states_of_ranks(self, step: int) -> dict[int, RankState]:
         """Return the ranks' states after this step. A rank that has left none is left out."""
-        states = {rank: rank_state.decode(content) for rank, content in self.rank_states.items()}
+        states = {rank: decode_rank_state(content) for rank, content in self.rank_states.items()}
         if self.keeper is not None and self.keeper.latest['step'] == step:
             states[self.keeper.rank] = dict(self.keeper.latest)
         return states

@@ -26,7 +26,7 @@ _BUFFER_BYTES, _BUFFER_BYTES_OF_ALL_RANKS = 2**19, 2**22  # all records must fit
 _UPDATES_BETWEEN_SEARCHES = 100  # a schedule may unfreeze layers
 
 
-def decode(content: bytes) -> RankState:
+def decode_rank_state(content: bytes) -> RankState:
     return dict(marshal.loads(content))
 
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import re
 import shlex
 import sys
 import time
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from mmddp_guard import backend
 from mmddp_guard.host import CheckpointFormat
+from mmddp_guard.hosts.resume.base import Entry, ExactResume
 from mmddp_guard.hosts.script.settings import prefix
 from mmddp_guard.monitor import proc
-from mmddp_guard.patching import Original, Patches
 
 Runner = Any  # of either generation; neither is typed
-_HOOKS_SECONDS = 1.0
+_HOOKS_SECONDS, _EMA_SECONDS = 1.0, 10.0
 _LAUNCHER = re.compile(r'torch\.distributed\.(launch|run)$|(^|/)torchrun$')
 _SCRIPT = re.compile(r'train\w*\.sh$')
 _TAKES_A_PATH = re.compile(r"""['"]--resume['"],\s*nargs""")
@@ -33,30 +34,31 @@ class RunnerCheckpoints(CheckpointFormat):
 
     Attributes:
         epoch_end: the latest step that was its epoch's last, and that epoch's index.
-        swapped: the EMA hooks that have swapped the weights an odd number of times.
         is_compared: the ranks compare their weights before the runner saves.
         has_nonfinite_buffers: the buffers were not finite when it last saved.
     """
 
     unit = 'iter'
+    keeps_rank_state = True
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.command = runner, JobCommand()
+    def __init__(self, runner: Runner, resume: ExactResume) -> None:
+        self.runner, self.resume, self.command = runner, resume, JobCommand()
+        self.follows_swaps = any(hasattr(hook, '_swap_ema_parameters') for hook in runner.hooks)
         self.import_path = tuple(map(os.path.abspath, ['', *sys.path]))  # for a replay
         self.epoch_end = (-1, 0)
-        self.swapped: list[Any] = []
         self.is_compared = self.has_nonfinite_buffers = False
 
-    def follow_ema(self, patches: Patches) -> None:
-        for hook in self.runner.hooks:
-            if hasattr(hook, '_swap_ema_parameters'):
-                self.follows_swaps = True
-                patches.wrap(hook, '_swap_ema_parameters', lambda run, it=hook: self._swap(run, it))
-
-    def _swap(self, run: Original, hook: object) -> None:
-        run()
-        others = [other for other in self.swapped if other is not hook]
-        self.swapped = others if len(others) < len(self.swapped) else [*others, hook]
+    @contextlib.contextmanager
+    def at_rest(self, step: int) -> Iterator[Entry]:
+        """Keep the EMAs still, once the step's hooks have run. Yield the entry for its resume."""
+        await_hooks(lambda: self.runner.iter >= step)
+        lock = self.resume.hooks.lock
+        if not lock.acquire(timeout=_EMA_SECONDS):
+            raise TimeoutError('an EMA hook has not finished its update')
+        try:
+            yield self.resume.entry_for(step, self.states_of_ranks(step))
+        finally:
+            lock.release()
 
     def latest(self) -> str:
         """Return where the host's automatic resume would start."""
@@ -71,10 +73,9 @@ class RunnerCheckpoints(CheckpointFormat):
         """Note that a step begins. A host whose schedules have a state remembers it here."""
 
     def position(self, step: int, loader: Any, may_overrun: bool) -> dict[str, int]:
-        """Return the epoch and the iteration to store in a checkpoint.
+        """Return the epoch and the iteration to store, for a resume that is not exact.
 
-        A run by epochs resumes at its epoch's start, and so runs longer than was planned.
-
+        A run by epochs then resumes at its epoch's start, and so runs longer than was planned.
         Where that would break a schedule, the count of iterations goes back as well.
         """
         epoch = self.runner.epoch

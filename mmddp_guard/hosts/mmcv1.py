@@ -22,6 +22,7 @@ from mmcv.runner import (
     CheckpointHook,
     EpochBasedRunner,
     Hook,
+    IterBasedRunner,
     LogBuffer,
     OptimizerHook,
     TextLoggerHook,
@@ -30,13 +31,16 @@ from mmcv.runner.checkpoint import get_state_dict, weights_to_cpu
 from mmcv.utils import get_logger
 from torch import Tensor, nn
 
+from mmddp_guard.backend import loader_passes
 from mmddp_guard.errors import failsafe
 from mmddp_guard.guard import Guard
 from mmddp_guard.host import WAIT_TIME
 from mmddp_guard.hosts import configs, portable
-from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, await_hooks
+from mmddp_guard.hosts.checkpoints import RunnerCheckpoints
 from mmddp_guard.hosts.evaluation import WatchedTest
 from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.hosts.resume import loading
+from mmddp_guard.hosts.resume.mmcv1 import MMCV1Resume
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
 from mmddp_guard.hosts.script import fallback
 from mmddp_guard.patching import Original, Patches
@@ -45,7 +49,7 @@ from mmddp_guard.records.captures import Recipe
 
 class MMCV1Checkpoints(RunnerCheckpoints):
     def __init__(self, runner: BaseRunner) -> None:
-        super().__init__(runner)
+        super().__init__(runner, MMCV1Resume(runner))
         self._config = configs.of_caller(Config)
 
     @property
@@ -54,20 +58,31 @@ class MMCV1Checkpoints(RunnerCheckpoints):
 
     def write(self, path: str, step: int, scaler: object) -> None:
         runner = self.runner
-        await_hooks(lambda: self.runner.iter >= step)
         model = runner.model.module if is_module_wrapper(runner.model) else runner.model
-        state = weights_to_cpu(get_state_dict(model))
-        # These hooks swap at each epoch's start and end, and a checkpoint has the outer order.
-        for hook in self.swapped:
-            for name, averaged in hook.param_ema_buffer.items():
+        with self.at_rest(step) as entry:
+            state = weights_to_cpu(get_state_dict(model))
+            for hook in self.resume.hooks.hooks:
+                self._store_ema(hook, state)
+            optimizer = runner.optimizer
+            if isinstance(optimizer, dict):
+                optimizer_state = {name: part.state_dict() for name, part in optimizer.items()}
+            else:
+                optimizer_state = optimizer.state_dict()
+            content = {'meta': self._meta(model, step), 'state_dict': state}
+            torch.save({**content, 'optimizer': optimizer_state, loading.KEY: entry}, path)
+
+    def _store_ema(self, hook: Any, state: dict[str, Tensor]) -> None:
+        """Store an EMA as it is now, although the other buffers are those of the last update.
+
+        These hooks swap at each epoch's start and end, and a checkpoint has the outer order.
+        """
+        is_swapped = hook in self.resume.hooks.swapped
+        for name, averaged in getattr(hook, 'param_ema_buffer', {}).items():
+            state[averaged] = hook.model_buffers[averaged].cpu()
+            if is_swapped:
                 state[name], state[averaged] = state[averaged], state[name]
-        optimizer = runner.optimizer
-        if isinstance(optimizer, dict):
-            optimizer_state = {name: part.state_dict() for name, part in optimizer.items()}
-        else:
-            optimizer_state = optimizer.state_dict()
-        meta = self._meta(model, step)
-        torch.save({'meta': meta, 'state_dict': state, 'optimizer': optimizer_state}, path)
+            elif self.resume.by_epoch:
+                state[name] = hook.model_parameters[name].detach().cpu()
 
     def _meta(self, model: nn.Module, step: int) -> dict[str, object]:
         runner = self.runner
@@ -147,6 +162,7 @@ class MMCV1Host(RunnerHost):
         runner = self.runner
         if runner is None:
             return
+        loader_passes.follow(self.patches)
         given = runner.optimizer
         steppers = list(filter(_is_optimizer_hook, runner.hooks))
         scalers = (getattr(hook, 'loss_scaler', None) for hook in steppers)
@@ -167,15 +183,18 @@ class MMCV1Host(RunnerHost):
         missing += fallback.missing_names(CheckpointHook(), '_save_checkpoint')
         return missing + fallback.missing_names(TextLoggerHook(), '_log_info')
 
+    def note_position(self, epoch: int | None, index: int, last: bool) -> None:
+        super().note_position(epoch, index, last)
+        if self.checkpoints is not None:
+            self.checkpoints.resume.keeper.may_update = _ends_window(self.runner)
+
     def _forward(
         self, original: Original, model: nn.Module, *args: object, **kwargs: object
     ) -> object:
         run, runner = functools.partial(original, model, *args, **kwargs), self.runner
         if model is not self.model or not self.guard.in_step or runner is None:
             return run()
-        size = max(getattr(hook, 'cumulative_iters', 1) for hook in runner.hooks)
-        count = runner.iter + 1
-        self.set_updates(count % size == 0 or count == runner.max_iters)
+        self.set_updates(_ends_window(runner))
         return self.attempt(run, self._no_outputs)
 
     def _no_outputs(self) -> dict[str, Any]:
@@ -198,10 +217,16 @@ class MMCV1Host(RunnerHost):
             runner.outputs = self._no_outputs()
 
 
+def _ends_window(runner: BaseRunner) -> bool:
+    size = max(getattr(hook, 'cumulative_iters', 1) for hook in runner.hooks)
+    count = runner.iter + 1
+    return bool(count % size == 0 or count == runner.max_iters)
+
+
 def _log_with_right_eta(log: Original, log_dict: object, runner: BaseRunner) -> None:
     """Log with a corrected ETA.
 
-    A resume from mid-epoch repeats that epoch, so ``iter`` will pass ``max_iters``.
+    A resume that is not exact repeats that epoch, so ``iter`` will pass ``max_iters``.
     """
     planned = runner._max_iters
     if runner.mode == 'train':
@@ -321,6 +346,14 @@ def _register_with_hook(
         runner.register_hook(DDPGuardHook.for_config(options))
 
 
+def _resume(resume: Original, runner: BaseRunner, *args: object, **kwargs: object) -> None:
+    loading.resume_and_keep(resume, runner, *args, **kwargs)
+    host = MMCV1Host.of(runner.model)
+    if host is not None and host.checkpoints is not None:  # an EMA hook resumes in before_run
+        host.guard.steps = runner.iter
+        host.checkpoints.resume.start()
+
+
 _tests: list[WatchedTest] = []
 
 
@@ -342,5 +375,7 @@ def _watch_from_eval(original: Original, model: nn.Module) -> object:
 
 Patches().wrap(MMDistributedDataParallel, 'eval', _watch_from_eval)
 Patches().wrap(BaseRunner, 'register_training_hooks', _register_with_hook)
+for _runner_type in (BaseRunner, IterBasedRunner):
+    Patches().wrap(_runner_type, 'resume', _resume)
 configs.follow_loading(Config)
 portable.follow_dumping(Config)

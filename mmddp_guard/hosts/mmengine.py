@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
+import threading
 from collections import OrderedDict
-from typing import Any, Callable, Dict, Mapping, NamedTuple
+from typing import Any, Callable, Dict, Mapping
 
 import mmengine.runner
 import torch
@@ -20,9 +22,16 @@ from torch import Tensor, nn
 from mmddp_guard.errors import failsafe
 from mmddp_guard.host import WAIT_TIME
 from mmddp_guard.hosts import configs, portable
-from mmddp_guard.hosts.checkpoints import RunnerCheckpoints, await_hooks
+from mmddp_guard.hosts.checkpoints import RunnerCheckpoints
 from mmddp_guard.hosts.evaluation import WatchedTest
 from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.hosts.resume import loading
+from mmddp_guard.hosts.resume.mmengine import (
+    MMEngineResume,
+    Schedule,
+    following_loaders,
+    optim_wrappers,
+)
 from mmddp_guard.hosts.runner import GuardHook, RunnerHost, split_wrapper_arguments
 from mmddp_guard.hosts.script import fallback
 from mmddp_guard.loss_values import TOTAL, is_number
@@ -31,48 +40,20 @@ from mmddp_guard.records import store
 from mmddp_guard.records.captures import Recipe
 
 
-class _Schedule(NamedTuple):
-    """Holds the schedulers, and the settings that they write, as an iteration began."""
-
-    iteration: int
-    schedulers: list[tuple[Any, object]]
-    groups: list[tuple[dict[str, object], dict[str, object]]]
-
-    @classmethod
-    def of(cls, runner: Runner) -> _Schedule:
-        given = runner.param_schedulers or []
-        lists = given.values() if isinstance(given, dict) else [given]
-        schedulers = [scheduler for listed in lists for scheduler in listed]
-        groups = {id(g): g for scheduler in schedulers for g in scheduler.optimizer.param_groups}
-        return cls(
-            runner.iter,
-            [(scheduler, scheduler.state_dict()) for scheduler in schedulers],
-            [(group, dict(group)) for group in groups.values()],
-        )
-
-    def restore(self) -> None:
-        for scheduler, state in self.schedulers:
-            scheduler.load_state_dict(state)
-        for group, settings in self.groups:
-            group.update(settings)
-
-
 class MMEngineCheckpoints(RunnerCheckpoints):
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args)
-        self._after_update = self._at_epoch_start = _Schedule(-1, [], [])
+    resume: MMEngineResume
 
-    @property
-    def _accumulates(self) -> bool:
-        return bool(getattr(self.runner.optim_wrapper, '_accumulative_counts', 1) > 1)
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner, MMEngineResume(runner))
+        self._after_update = self._at_epoch_start = Schedule(-1, [], [])
 
     def note_step(self, follows_update: bool, starts_epoch: bool, may_drop: bool) -> None:
         """Remember the schedulers' state as a step begins.
 
         They run ahead of the last update through a window, or a dropped step.
         """
-        if (follows_update or starts_epoch) and (self._accumulates or may_drop):
-            schedule = _Schedule.of(self.runner)
+        if (follows_update or starts_epoch) and (self.resume.accumulates or may_drop):
+            schedule = Schedule.of(self.runner)
             self._after_update = schedule if follows_update else self._after_update
             self._at_epoch_start = schedule if starts_epoch else self._at_epoch_start
 
@@ -89,21 +70,33 @@ class MMEngineCheckpoints(RunnerCheckpoints):
         }
         return Recipe('mmengine', runner.cfg.pretty_text, self.import_path, counters)
 
-    def obstacle(self) -> str:
-        return 'the model holds the EMA weights for validation' if self.swapped else ''
-
     def write(self, path: str, step: int, scaler: object) -> None:
-        runner = self.runner
-        await_hooks(lambda: self.runner.iter >= step)
-        loop = runner.train_loop
-        loader = loop.dataloader if isinstance(loop, EpochBasedTrainLoop) else None
-        # Past its planned end, a wrapper that accumulates fails an assertion.
-        meta = self.position(step, loader, may_overrun=not self._accumulates)
-        for schedule in (self._after_update, self._at_epoch_start):
-            if schedule.iteration == meta['iter']:
-                schedule.restore()
-        save = inspect.unwrap(type(runner).save_checkpoint)  # else only rank 0 may
-        save(runner, *os.path.split(path), meta=meta)
+        runner, patches, thread = self.runner, Patches(), threading.get_ident()
+        loader = runner.train_loop.dataloader if self.resume.by_epoch else None
+
+        def call_hook(original: Original, name: str, **kwargs: Any) -> None:
+            original(name, **kwargs)
+            if name == 'before_save_checkpoint' and threading.get_ident() == thread:
+                kwargs['checkpoint'][loading.KEY] = entry
+                for hook in self.resume.hooks.swapped:  # the model is validating its EMA
+                    hook._swap_ema_state_dict(kwargs['checkpoint'])
+
+        with self.at_rest(step) as entry, contextlib.ExitStack() as stack:
+            # Past its planned end, a wrapper that accumulates fails an assertion.
+            meta = self.position(step, loader, may_overrun=not self.resume.accumulates)
+            stack.callback(Schedule.of(runner).restore)  # after a SIGTERM, the job may go on
+            for schedule in (self._after_update, self._at_epoch_start):
+                if schedule.iteration == meta['iter']:
+                    schedule.restore()
+            stack.callback(patches.undo)
+            patches.wrap(runner, 'call_hook', call_hook)
+            save = inspect.unwrap(type(runner).save_checkpoint)  # else only rank 0 may
+            save(runner, *os.path.split(path), meta=meta)
+
+    def obstacle(self) -> str:
+        if all(hasattr(hook, '_swap_ema_state_dict') for hook in self.resume.hooks.swapped):
+            return ''
+        return 'the model holds the EMA weights for validation'
 
     def latest(self) -> str:
         if not os.path.exists(self._pointer):
@@ -175,10 +168,6 @@ class _NoLogs(Dict[str, Tensor]):
         return _logged_tensor(0)
 
 
-def _parts(optim_wrapper: OptimWrapper) -> list[Any]:
-    return list(getattr(optim_wrapper, 'optim_wrappers', {0: optim_wrapper}).values())
-
-
 class MMEngineHost(RunnerHost):
     checkpoints_type = MMEngineCheckpoints
     parser_type = GuardedLossParser
@@ -196,7 +185,7 @@ class MMEngineHost(RunnerHost):
                 self.patches.wrap(type(model), '_run_forward', self._run_forward_of_class)
             self.patches.wrap(type(model), 'train_step', self._train_step_of_class)
         if self.runner is not None:
-            parts = _parts(self.runner.optim_wrapper)
+            parts = optim_wrappers(self.runner.optim_wrapper)
             self.follow(
                 map(_optimizer_of, parts), (vars(part).get('loss_scaler') for part in parts)
             )
@@ -218,7 +207,9 @@ class MMEngineHost(RunnerHost):
         if not self.guard.in_step:
             self.begin_step(batch=next((arg for arg in args if isinstance(arg, Mapping)), None))
         given = (value for value in (*args, *kwargs.values()) if hasattr(value, 'update_params'))
-        counters = [part for part in _parts(next(given, None)) if hasattr(part, '_inner_count')]
+        counters = [
+            part for part in optim_wrappers(next(given, None)) if hasattr(part, '_inner_count')
+        ]
         counts = [part._inner_count + 1 for part in counters]
         if len(counters) == 1:
             size, total = counters[0]._accumulative_counts, counters[0]._max_counts
@@ -321,7 +312,7 @@ class DDPGuardHook(GuardHook, Hook):  # type: ignore[misc]
     def _correct_eta(self, runner: Runner, batch_idx: int) -> None:
         """Correct the logged ETA.
 
-        A resume from mid-epoch repeats that epoch, so ``iter`` will pass ``max_iters``.
+        A resume that is not exact repeats that epoch, so ``iter`` will pass ``max_iters``.
         """
         loop, hub = runner.train_loop, runner.message_hub
         if type(loop) is EpochBasedTrainLoop and 'train/time' in hub.log_scalars:
@@ -364,7 +355,10 @@ def _train_with_hook(train: Original, runner: Runner, *args: object, **kwargs: o
     has_hook = any(isinstance(hook, DDPGuardHook) for hook in runner.hooks)
     if options or ((wanted or options is not None) and not has_hook):
         runner.register_hook(DDPGuardHook.for_config(options or {}))
-    return train(runner, *args, **kwargs)
+    if not any(isinstance(hook, DDPGuardHook) for hook in runner.hooks):
+        return train(runner, *args, **kwargs)
+    with following_loaders(runner):
+        return train(runner, *args, **kwargs)
 
 
 def _evaluate_watched(
@@ -383,5 +377,6 @@ for _method in ('val', 'test'):
     Patches().wrap(Runner, _method, _evaluate_watched)
 for _name in {'Runner', 'FlexibleRunner'}.intersection(vars(mmengine.runner)):
     Patches().wrap(getattr(mmengine.runner, _name), 'train', _train_with_hook)
+Patches().wrap(Runner, 'resume', loading.resume_and_keep)
 configs.follow_loading(mmengine.Config)
 portable.follow_dumping(mmengine.Config)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
 import sys
 import threading
 import traceback
-from typing import Any, Iterable, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -20,6 +21,7 @@ from mmddp_guard.host import Host
 from mmddp_guard.hosts import configs, results
 from mmddp_guard.hosts.checkpoints import Runner, RunnerCheckpoints
 from mmddp_guard.hosts.parser import LossParser
+from mmddp_guard.hosts.resume.base import length_of
 from mmddp_guard.hosts.script import fallback
 from mmddp_guard.options import OPTION_NAMES, Options, merge_options, refuse_unknown
 from mmddp_guard.patching import Original
@@ -41,7 +43,7 @@ class RunnerHost(Host):
     """
 
     parser_type: type[LossParser]
-    checkpoints_type: type[RunnerCheckpoints]
+    checkpoints_type: Callable[[Runner], RunnerCheckpoints]
 
     def __init__(
         self,
@@ -54,7 +56,7 @@ class RunnerHost(Host):
         front_end: str = configs.WRAPPER,
     ) -> None:
         self.model, self.runner, self.front_end = model, runner, front_end
-        self.checkpoints = None if runner is None else self.checkpoints_type(runner)
+        self.checkpoints = None if runner is None else type(self).checkpoints_type(runner)
         super().__init__(model, optimizer, work_dir, logger, options, self.checkpoints)
         self._thread = threading.get_ident()
         self.parser = self.parser_type(self.guard)
@@ -62,12 +64,10 @@ class RunnerHost(Host):
         self.parser.install(_unwrapped(model), self.patches, compiled)
         _hosts.append(self)
         results.follow_collection(self.patches, self.gather, logger)
-        if runner is not None and self.checkpoints is not None:
+        if runner is not None and self.checkpoints is not None and self.checkpoints.keeper:
             self.guard.steps = runner.iter
-            self.checkpoints.follow_ema(self.patches)
-            for hook in runner.hooks if self.can_drop else ():
-                if any(word in type(hook).__name__ for word in ('EMA', 'MeanTeacher')):
-                    self.patches.wrap(hook, 'after_train_iter', self._unless_dropped)
+            self.checkpoints.resume.follow(self, self.checkpoints.keeper, _unwrapped(model))
+            self.checkpoints.resume.start()
 
     @classmethod
     def missing_names(cls, runner: Runner) -> list[str]:
@@ -95,11 +95,9 @@ class RunnerHost(Host):
         checkpoints = self.checkpoints
         if checkpoints is not None:
             checkpoints.note_step(self.last_step_updated, index == 0, self.can_drop)
+            checkpoints.resume.note_step(index)
             if last and epoch is not None:
                 checkpoints.epoch_end = self.guard.steps, epoch
-
-    def _unless_dropped(self, run: Original, *args: object, **kwargs: object) -> object:
-        return None if self.guard.dropped else run(*args, **kwargs)
 
     def compare_before_saving(self, hooks: Iterable[object], stock: type) -> None:
         """Compare the ranks' weights before a checkpoint hook saves.
@@ -117,11 +115,17 @@ class RunnerHost(Host):
         if not (len(set(self.gather('savers', repr(plans)).values())) == 1 and usual):
             return
         for hook in usual:
-            self.patches.wrap(hook, '_save_checkpoint', self._after_comparing)
+            self.patches.wrap(hook, '_save_checkpoint', functools.partial(self._save, hook))
             if getattr(hook, 'save_best', None):
                 self.patches.wrap(hook, '_save_best_checkpoint', self._after_comparing)
         if self.checkpoints is not None:
             self.checkpoints.is_compared = True
+
+    def _save(self, hook: object, run: Original, *args: object, **kwargs: object) -> None:
+        if self.checkpoints is None or self.checkpoints.resume.would_overwrite_source(hook):
+            return
+        with self.checkpoints.resume.regular_save(hook):
+            self._after_comparing(run, *args, **kwargs)
 
     def _after_comparing(self, run: Original, *args: object, **kwargs: object) -> object:
         self.guard.check_weights()
@@ -199,7 +203,7 @@ class GuardHook:
         """
         if self._host is not None:
             detail = '' if epoch is None else f'epoch {epoch + 1}, iteration {index + 1}'
-            last = epoch is not None and index + 1 == _length(loader)
+            last = epoch is not None and index + 1 == length_of(loader)
             self._host.begin_step(detail, batch, last)
             self._host.note_position(epoch, index, last)
 
@@ -225,13 +229,6 @@ def split_wrapper_arguments(
     options = {name: value for name, value in arguments.items() if name in OPTION_NAMES}
     Options.checked(options)
     return options, {name: value for name, value in arguments.items() if name not in options}
-
-
-def _length(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None
 
 
 def _unwrapped(model: Any) -> nn.Module:

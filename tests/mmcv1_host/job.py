@@ -116,10 +116,14 @@ def optimizer_hook(setup):
     return getattr(mmcv_runner, name)(grad_clip=grad_clip, **options)
 
 
+def shorten_sleep():
+    time.sleep = lambda seconds, sleep=time.sleep: sleep(min(seconds, 0.01))  # 2 s each epoch
+
+
 def build(setup, plan, hooks=HOOK, base=None, override=None, wrapper=None, by_epoch=True):
     import mmddp_guard
 
-    time.sleep = lambda seconds, sleep=time.sleep: sleep(min(seconds, 0.01))  # 2 s each epoch
+    shorten_sleep()
     model = make_model(setup, plan, base or list(BASES)[-1], override)
     if not dist.is_initialized():
         model = MMDataParallel(model, device_ids=[0])
