@@ -9,3 +9,8 @@ from tests.support import resumable
 @pytest.mark.parametrize('name', resumable.CASES)
 def test_kills_leave_no_trace(name, tmp_path):
     resumable.assert_resumes_exactly(train, tmp_path, *resumable.CASES[name])
+
+
+@pytest.mark.parametrize('change', ['ranks', 'earlier release', 'no guard'])
+def test_other_runs_resume_as_in_stock(change, tmp_path):
+    resumable.assert_says_what_differs(train, tmp_path, change)

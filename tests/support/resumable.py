@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.support import launch, verdicts
+from tests.support import launch, stack, verdicts
 
 SAMPLES, BATCH, BATCHES, EPOCHS = 20, 2, 5, 3
 STEPS = BATCHES * EPOCHS
@@ -57,7 +57,9 @@ class Faults:
             if fault[:3] == (rank, cls.step + ahead, place) and not marker.exists():
                 marker.touch()
                 others = Path().glob('pid*') if fault.to_all else ()
-                for pid in {int(path.read_text() or os.getpid()) for path in others} - {os.getpid()}:
+                for pid in {int(path.read_text() or os.getpid()) for path in others} - {
+                    os.getpid()
+                }:
                     os.kill(pid, fault.number)
                 os.kill(os.getpid(), fault.number)
 
@@ -211,3 +213,26 @@ CASES = {
         [Fault(1, 7, 'backward')],
     ),
 }
+
+
+def _without_our_entry(path):
+    """The file as an earlier release wrote it."""
+    content = torch.load(path, **({'weights_only': False} if stack.major('torch') > 1 else {}))
+    del content['mmddp_guard_resume']
+    torch.save(content, path)
+
+
+def assert_says_what_differs(train, folder, change):
+    """Such a run resumes at the start of its epoch."""
+    verdicts.stop(folder, 2, train, Recipe(), [Fault(1, 8, 'forward')])
+    if change == 'earlier release':
+        _without_our_entry(folder / 'work' / 'emergency_iter_7.pth')
+    size, guarded = 1 if change == 'ranks' else 2, change != 'no guard'
+    (folder / 'steps').unlink()
+    outcomes = verdicts.run(folder, size, train, Recipe(), (), 1, guarded)
+    output = launch.report(outcomes)
+    assert not any(outcome.status for outcome in outcomes), output
+    assert len(noted(folder, 'steps')) == (EPOCHS - 1) * BATCHES * 2 // size
+    reason = {'ranks': 'it has 1 rank, and was saved with 2', 'earlier release': 'earlier release'}
+    assert output.count('and not exactly') == guarded, output
+    assert reason.get(change, '') in output

@@ -20,7 +20,7 @@ from mmddp_guard.hosts.resume import loading
 from mmddp_guard.hosts.resume.hooks import StatefulHooks, is_averaging
 from mmddp_guard.hosts.script import settings
 from mmddp_guard.patching import Original
-from mmddp_guard.wording import printable
+from mmddp_guard.wording import counted, name_ranks, printable
 
 Entry = Any  # what a checkpoint holds under ``loading.KEY``. docs/resuming.md lists its keys.
 _MOST_GATHERED_RANKS = 64  # their states must fit into one message
@@ -205,7 +205,8 @@ class ExactResume:
         if entry['format'] > loading.RESUME_FORMAT:
             return 'the checkpoint is from a later release of mmddp_guard'
         if entry['world_size'] != self.keeper.size:
-            return f'it has {self.keeper.size} ranks, and was saved with {entry["world_size"]}'
+            ranks = counted(self.keeper.size, 'rank')
+            return f'it has {ranks}, and was saved with {entry["world_size"]}'
         position = entry['ranks'].get(entry['saved_by_rank'], {}).get('position')
         if self._obstacle or position is None:
             return self._obstacle or "its data loader's position could not be recorded"
@@ -266,8 +267,7 @@ class ExactResume:
         )
         missing = sorted(set(range(entry['world_size'])) - set(entry['ranks']))
         if missing:
-            names = ', '.join(map(str, missing))
-            text += f' These ranks had left none, so they draw new random numbers: {names}.'
+            text += f' That of {name_ranks(missing)} was lost, and is replaced by a new one.'
         if loader.num_workers:
             text += (
                 " Random augmentation in the data loader's workers cannot be restored, so it"
