@@ -8,7 +8,7 @@ from mmcv.parallel import MMDistributedDataParallel
 from mmcv.utils import get_logger
 
 from tests.mmcv1_host import job
-from tests.support import launch, resumable, stack
+from tests.support import launch, resumable, stack, toy
 from tests.support.resumable import Faults
 
 
@@ -67,7 +67,7 @@ def train(recipe, faults=(), start=0, guarded=True, resume=None):
     timing = {'by_epoch': by_epoch, 'interval': 1 if by_epoch else 5}
     runner.register_training_hooks(
         lr_config={'policy': 'CosineAnnealing', 'by_epoch': False, 'min_lr': 0.001},
-        optimizer_config=mmcv_runner.GradientCumulativeOptimizerHook(recipe.accumulate),
+        optimizer_config=job.optimizer_hook(toy.Setup(accumulate=recipe.accumulate)),
         checkpoint_config=dict(timing),
         log_config={'interval': 2, 'hooks': [{'type': 'TextLoggerHook', 'by_epoch': by_epoch}]},
         custom_hooks_config=[ema_hook(recipe), *job.HOOK * guarded],

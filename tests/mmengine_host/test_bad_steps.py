@@ -114,10 +114,7 @@ def test_resume_flag_picks_up_the_emergency_checkpoint(accumulate, by_epoch, tmp
     resumed, _ = launch.run(2, job_in, [], tmp_path, resume=True)
     whole, _ = launch.run(2, job_in, [], '.')
     assert resumed[2]['lr'] == pytest.approx(whole[2]['lr'])
-    if not by_epoch:  # else some batches are seen twice
-        assert_close(resumed[0], whole[0])
-    if accumulate == 1:
-        assert resumed[1] == whole[1]
+    assert_close(resumed[0], whole[0])
 
 
 class CutsTheLink(Hook):

@@ -16,7 +16,7 @@ from mmengine.dist import collect_results
 from mmengine.hooks import Hook
 
 from tests.mmengine_host import job
-from tests.support import checks, config_files, launch, loop, toy, verdicts
+from tests.support import checks, config_files, launch, loop, resumable, toy, verdicts
 
 PLAN = toy.plan_with(toy.BACKGROUND, 2)
 
@@ -96,6 +96,7 @@ def resume(path):
 
 def test_logs_around_an_emergency_resume(tmp_path):
     path = verdicts.stop(tmp_path, 2, fail_once).verdict['checkpoint']['path']
+    resumable.remove_our_entry(path)  # so the epoch is repeated, and runs past the planned end
     output = launch.report(launch.attempt(2, resume, path))
     assert 'eta: 0:00' in output
     assert '-1 day' not in output

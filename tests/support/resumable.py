@@ -123,6 +123,7 @@ def loader(recipe, start):
         BATCH,
         sampler=sampler,
         num_workers=recipe.workers,
+        worker_init_fn=lambda worker: seed(50 + worker),  # the same at each start, as OpenMMLab's
         persistent_workers=bool(recipe.workers),
         multiprocessing_context='fork' if recipe.workers else None,
     )
@@ -215,8 +216,8 @@ CASES = {
 }
 
 
-def _without_our_entry(path):
-    """The file as an earlier release wrote it."""
+def remove_our_entry(path):
+    """Make the file what an earlier release wrote."""
     content = torch.load(path, **({'weights_only': False} if stack.major('torch') > 1 else {}))
     del content['mmddp_guard_resume']
     torch.save(content, path)
@@ -226,7 +227,7 @@ def assert_says_what_differs(train, folder, change):
     """Such a run resumes at the start of its epoch."""
     verdicts.stop(folder, 2, train, Recipe(), [Fault(1, 8, 'forward')])
     if change == 'earlier release':
-        _without_our_entry(folder / 'work' / 'emergency_iter_7.pth')
+        remove_our_entry(folder / 'work' / 'emergency_iter_7.pth')
     size, guarded = 1 if change == 'ranks' else 2, change != 'no guard'
     (folder / 'steps').unlink()
     outcomes = verdicts.run(folder, size, train, Recipe(), (), 1, guarded)
