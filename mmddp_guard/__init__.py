@@ -16,14 +16,24 @@ if TYPE_CHECKING:
     from mmddp_guard.dict_reduction import reduce_dict
     from mmddp_guard.guard import Guard
     from mmddp_guard.hosts.data_parallel import SampleDataParallel, split_by_sample
+    from mmddp_guard.hosts.script.resuming import restart_checkpoint
     from mmddp_guard.replaying.answer import replay
 
 # The hook, the wrapper and the callback are left out: `import *` must work without their hosts.
-__all__ = ['Guard', 'GuardError', 'SampleDataParallel', 'reduce_dict', 'replay', 'split_by_sample']
+__all__ = [
+    'Guard',
+    'GuardError',
+    'SampleDataParallel',
+    'reduce_dict',
+    'replay',
+    'restart_checkpoint',
+    'split_by_sample',
+]
 _HOMES = {
     'Guard': 'guard',
     'reduce_dict': 'dict_reduction',
     'replay': 'replaying.answer',
+    'restart_checkpoint': 'hosts.script.resuming',
     'SampleDataParallel': 'hosts.data_parallel',
     'split_by_sample': 'hosts.data_parallel',
     'DDPGuardCallback': 'hosts.huggingface',

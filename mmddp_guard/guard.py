@@ -18,9 +18,11 @@ from mmddp_guard import loss_values
 from mmddp_guard.assembly import Assembly
 from mmddp_guard.backend.events import GraphCapture
 from mmddp_guard.checkpoint.format import CheckpointFormat
+from mmddp_guard.checkpoint.restart import find_restart as find_restart
 from mmddp_guard.errors import GuardError
 from mmddp_guard.loss_values import TOTAL, Value
 from mmddp_guard.options import Options
+from mmddp_guard.records import jobs
 from mmddp_guard.step.connect import HostSettings, Setup
 from mmddp_guard.step.listener import Listener
 from mmddp_guard.step.log_vars import LogVars
@@ -131,6 +133,9 @@ class Guard:
         self._require_open()
         if self.in_step:
             raise GuardError('guard.step() was entered inside another step. Use one per batch.')
+        if jobs.this_process.resumed_step is not None:
+            resumed = jobs.this_process.take_resumed_step()
+            self.steps = self.steps or resumed or 0
         with self._controller.step(detail):
             if batch is not None:
                 self._take_batch(batch)

@@ -30,6 +30,12 @@ def parser_with_flags(**how: Any) -> argparse.ArgumentParser:
         'after a NaN: stop the job, skip the step on all ranks, or only warn (stop)',
         metavar='stop|skip|warn',
     )
+    add(
+        'max_restarts',
+        'after a fault, start again from the latest checkpoint, up to N times (0)',
+        type=_count,
+        metavar='N',
+    )
     add('warn_after', f'waiting for a rank before a warning ({usual.warn_after})', **seconds)
     add(
         'stall_timeout',
@@ -42,12 +48,18 @@ def parser_with_flags(**how: Any) -> argparse.ArgumentParser:
     return parser
 
 
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal()):
+        raise argparse.ArgumentTypeError(f'must be a whole number, 0 or more, not {text!r}')
+    return int(text)
+
+
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     """Split ``words`` into our flags and the command's words.
 
     argparse would take a ``--`` out of the command's words.
     """
-    at, with_a_value = 0, {'work_dir', *OPTION_NAMES} - {'lockstep'}
+    at, with_a_value = 0, {'work_dir', 'max_restarts', *OPTION_NAMES} - {'lockstep'}
     while at < len(words) and words[at].startswith('-') and words[at] not in ('-m', '--'):
         at += 2 if words[at][2:].replace('-', '_') in with_a_value else 1
     flags, command = list(words[:at]), list(words[at:])
@@ -61,7 +73,8 @@ def set_environment(parser: argparse.ArgumentParser, flags: Sequence[str]) -> No
         Options.checked(options)
     except (TypeError, ValueError) as error:
         parser.error(reason_of(error))
-    os.environ.update(settings.environment(given.get('work_dir'), options))
+    restarts = given.get('max_restarts', 0)
+    os.environ.update(settings.environment(given.get('work_dir'), options, restarts))
 
 
 def become(command: Sequence[str]) -> None:

@@ -14,11 +14,13 @@ import socket
 import sys
 import time
 from pathlib import Path
-from typing import Iterable, NamedTuple, Sequence
+from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from mmddp_guard.records import history, store
 from mmddp_guard.records.history import Event, History, Start
 
+RESTARTS, REQUEUES, SLURM_JOB = 'TORCHELASTIC_RESTART_COUNT', 'SLURM_RESTART_COUNT', 'SLURM_JOB_ID'
+_INDEX = 'work_dirs'
 _IMPORTED_AT = time.time()
 _LOCAL_RANK = re.compile(r'--local[-_]rank=\d+')
 
@@ -90,12 +92,22 @@ def _is_requeue(now: Start, last: Start) -> bool:
 
 def launcher() -> str:
     """Return a name for the torchrun agent that has started this process, or '' without one."""
-    if 'TORCHELASTIC_RESTART_COUNT' not in os.environ:
+    if RESTARTS not in os.environ:
         return ''
-    # Each agent makes a folder with a random name. It is known behind a wrapper script too.
-    folder, found, _ = os.environ.get('TORCHELASTIC_ERROR_FILE', '').rpartition('/attempt_')
-    agent = folder if found else f'{os.getppid()} {_ticks_at_birth(os.getppid())}'
+    agent = agent_folder(os.environ) or f'{os.getppid()} {_ticks_at_birth(os.getppid())}'
     return _hash([socket.gethostname(), agent])
+
+
+def agent_folder(environment: Mapping[str, str]) -> str:
+    """Return the folder with a random name that each torchrun agent makes, or ''.
+
+    Unlike the agent's process id, it is known behind a wrapper script too.
+    """
+    return environment.get('TORCHELASTIC_ERROR_FILE', '').rpartition('/attempt_')[0]
+
+
+def _index_key() -> str:
+    return _hash([os.environ.get(SLURM_JOB) or launcher()])
 
 
 def count_in(variable: str) -> int:
@@ -127,10 +139,19 @@ class ThisProcess:
 
     Attributes:
         has_stepped: A step has ended since the latest guard was made.
+        should_resume: ``--max-restarts`` was given.
+        index_dir: A work folder that all starts know, which then lists the job's other ones.
+        asked_in: The latest training that has asked for a checkpoint to resume from.
+        resumed_step: The step of the checkpoint that a script was given, until its next step.
+        writers: Each open guard's function that writes a CHECKPOINT event for a path.
     """
 
     def __init__(self) -> None:
-        self.has_stepped = False
+        self.has_stepped = self.should_resume = False
+        self.index_dir: str | None = None
+        self.asked_in: int | None = None
+        self.resumed_step: int | None = None
+        self.writers: list[Callable[[str], None]] = []
         self._training = 0
         self._command = ''
         self._written: tuple[str, Start] | None = None  # with the run that it was written to
@@ -147,9 +168,9 @@ class ThisProcess:
             command=self._command,
             training=training,
             launch=launcher(),
-            restarts=count_in('TORCHELASTIC_RESTART_COUNT'),
-            slurm_job=os.environ.get('SLURM_JOB_ID', ''),
-            requeues=count_in('SLURM_RESTART_COUNT'),
+            restarts=count_in(RESTARTS),
+            slurm_job=os.environ.get(SLURM_JOB, ''),
+            requeues=count_in(REQUEUES),
         )
 
     def earlier_starts(self, work_dirs: Iterable[str]) -> list[Training]:
@@ -157,13 +178,41 @@ class ThisProcess:
         now = self.next_start()
         if not now.launch and not now.requeues:
             return []
-        trainings = trainings_under(work_dirs)
+        trainings = trainings_under(self.work_dirs(work_dirs))
         if self._written is not None and self._written[1].training == now.training:
             ours = self._written[1]  # its guard exists already
             same_job = [each for each in trainings if each.start.job == ours.job]
             numbered = {each.start.number: each for each in same_job}
             return [numbered[number] for number in sorted(numbered) if number < ours.number]
         return earlier_starts(now, trainings)
+
+    def work_dirs(self, known: Iterable[str]) -> set[str]:
+        """Return these work folders, and those that the job's earlier starts have used.
+
+        A framework names its own, and may name another at each start.
+        """
+        found = set(known)
+        if self.index_dir is not None:
+            with contextlib.suppress(OSError):
+                entries = Path(self.index_dir, store.FOLDER, _INDEX).glob(f'{_index_key()}-*')
+                found.update(os.fsdecode(entry.read_bytes()) for entry in entries)
+        return found
+
+    def _add_to_index(self, work_dir: str) -> None:
+        if self.index_dir not in (None, work_dir) and (launcher() or SLURM_JOB in os.environ):
+            name = f'{_index_key()}-{_hash([work_dir])}'
+            with contextlib.suppress(OSError):
+                path = os.path.join(str(self.index_dir), store.FOLDER, _INDEX, name)
+                store.write_whole(path, work_dir)
+
+    def note_checkpoint(self, path: str) -> None:
+        """Write a CHECKPOINT event for a file that a framework has saved and can resume from."""
+        for write in self.writers[-1:]:
+            write(path)
+
+    def take_resumed_step(self) -> int | None:
+        step, self.resumed_step = self.resumed_step, None
+        return step
 
     def note_guard(self, events: History, is_first_rank: bool) -> None:
         """Write the START event of a new guard's training, unless its run has that already."""
@@ -186,6 +235,7 @@ class ThisProcess:
                 suffix = f'.{start.training}' if start.training else ''
                 start = start._replace(job=events.run + suffix)
         events.add_start(start)
+        self._add_to_index(work_dir)
         self._written = events.run, start
 
 

@@ -33,6 +33,7 @@ def test_names_of_the_package():
         'SampleDataParallel',
         'reduce_dict',
         'replay',
+        'restart_checkpoint',
         'split_by_sample',
     ]
     assert [getattr(mmddp_guard, name).__name__ for name in mmddp_guard.__all__] == names

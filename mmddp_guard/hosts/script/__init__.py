@@ -22,6 +22,10 @@ def activate() -> None:
     settings = given()
     if settings:
         del settings['python']
+        if settings.pop('max_restarts', 0):
+            from mmddp_guard.hosts.script import restarts
+
+            restarts.prepare(settings['work_dir'])
         when_imported('torch', lambda torch: _install(torch, settings))
 
 

@@ -25,10 +25,12 @@ from mmddp_guard.backend.events import Backward, Order, Proceed, TorchCall, Torc
 from mmddp_guard.guard import Guard
 from mmddp_guard.host import CheckpointFormat
 from mmddp_guard.hosts import accelerate, configs, detectron2, lightning, ultralytics
-from mmddp_guard.hosts.script import fallback
+from mmddp_guard.hosts.script import fallback, restarts
+from mmddp_guard.hosts.script.resuming import Resuming
 from mmddp_guard.hosts.script.steps import ScriptHost, Steps, parameters_of
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Original, Patches, when_imported
+from mmddp_guard.records import jobs
 from mmddp_guard.tracing import startup
 from mmddp_guard.tracing.tracer import RankTracer
 
@@ -57,7 +59,7 @@ class Models:
         self._trainers: set[str] = set()  # the modules whose wrap a host of their own follows
         self._is_attaching = self._has_seen_a_model = False
         self._unguarded: tuple[float, str] | None = None  # since when, and why
-        self._has_seen_a_copy = False
+        self._has_seen_a_copy = self._has_checked_launcher = False
         # The script's own logging is unknown, and it may have replaced print().
         self._logger = logging.Logger('mmddp_guard', logging.INFO)
         self._logger.addHandler(logging.StreamHandler())
@@ -75,6 +77,8 @@ class Models:
         when_imported('detectron2.engine.train_loop', self._follow_detectron2)
         for package in _LIGHTNING:
             when_imported(f'{package}.loops.fit_loop', self._follow_lightning)
+        # Later, so that a framework has resumed by the time its host is made.
+        Resuming(self._work_dir, patches).install()
         attribution.install(patches)
         atexit.register(self._warn_unguarded)
         startup.configure(self._work_dir, Options.checked(self._options))
@@ -140,6 +144,12 @@ class Models:
             self._fsdp_roots.update(parts)
             self._copies.difference_update(parts)
         original(guard, *args[3:], **given)
+        if jobs.this_process.should_resume and guard.rank == 0 and not self._has_checked_launcher:
+            self._has_checked_launcher, reason = True, restarts.why_no_restart()
+            if reason:
+                self._logger.warning(
+                    'mmddp_guard: --max-restarts cannot restart this job, since %s', reason
+                )
 
     # Any other loop.
 

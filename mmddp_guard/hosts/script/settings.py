@@ -14,7 +14,9 @@ _SITE_VARIABLE = 'MMDDP_GUARD_SITE'  # for mmddp_guard.pth, which outlasts a cha
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), 'site')
 
 
-def environment(work_dir: str | None, options: Mapping[str, object]) -> dict[str, str]:
+def environment(
+    work_dir: str | None, options: Mapping[str, object], max_restarts: int = 0
+) -> dict[str, str]:
     """Return the environment variables that put a command under the guard.
 
     Paths are absolute, since a rank may change its folder.
@@ -23,7 +25,14 @@ def environment(work_dir: str | None, options: Mapping[str, object]) -> dict[str
     folder = os.path.abspath(work_dir or WORK_DIR)
     settings = {'work_dir': folder, 'options': options, 'overrules_work_dir': bool(work_dir)}
     settings['python'] = sys.executable  # under pipx, the job's own Python lacks the package
+    for_torchrun = {}
+    if max_restarts:
+        settings['max_restarts'] = max_restarts
+        # In older torch, the agent looks at its ranks only every 5 seconds.
+        interval = os.environ.get('PET_MONITOR_INTERVAL', '0.1')
+        for_torchrun = {'PET_MAX_RESTARTS': str(max_restarts), 'PET_MONITOR_INTERVAL': interval}
     return {
+        **for_torchrun,
         'PYTHONPATH': os.pathsep.join([_SITE, *(path for path in paths if path != _SITE)]),
         _SITE_VARIABLE: _SITE,
         RUN_VARIABLE: json.dumps(settings),
@@ -41,8 +50,9 @@ def prefix() -> list[str]:
     if not settings:
         return []
     folder = {'work_dir': settings['work_dir']} if settings['overrules_work_dir'] else {}
+    restarts = {'max_restarts': settings['max_restarts']} if 'max_restarts' in settings else {}
     words = [settings['python'], '-m', 'mmddp_guard', 'run']
-    for name, value in {**folder, **settings['options']}.items():
+    for name, value in {**folder, **restarts, **settings['options']}.items():
         words.append(f'--{name.replace("_", "-")}')
         if value is not True:
             words.append(str(value))

@@ -31,6 +31,7 @@ from mmddp_guard.diagnosis.repairs import Kind, key_repairs
 from mmddp_guard.errors import GuardError
 from mmddp_guard.host import CheckpointFormat, InferringHost
 from mmddp_guard.hosts.script.losses import LossFinder
+from mmddp_guard.records import jobs
 from mmddp_guard.records.schema import Phase
 from mmddp_guard.tracing.tracer import RankTracer
 
@@ -165,6 +166,9 @@ class ScriptHost(InferringHost):
 
     def _ensure_step(self) -> None:
         if not self.guard.in_step:
+            resumed = jobs.this_process.take_resumed_step()
+            if resumed is not None:
+                self._steps.finished = resumed
             checkpoints = self._checkpoints
             counted = checkpoints.next_step() if isinstance(checkpoints, CountsSteps) else None
             number, detail = counted or (self._steps.finished + 1, '')
