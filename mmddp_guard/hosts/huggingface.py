@@ -17,6 +17,7 @@ from mmddp_guard.errors import GuardError, failsafe
 from mmddp_guard.host import CheckpointFormat, Host
 from mmddp_guard.hosts.checkpoints import await_hooks
 from mmddp_guard.hosts.data_parallel import SampleDataParallel, split_by_sample
+from mmddp_guard.hosts.links import put_link
 from mmddp_guard.hosts.script import fallback
 from mmddp_guard.options import Options
 from mmddp_guard.patching import Original, Patches
@@ -248,7 +249,7 @@ class LossMeans:
 
 
 class TrainerCheckpoints(CheckpointFormat):
-    extension = ''
+    extension, keeps_rank_state = '', True
 
     def __init__(self, host: TrainerHost, optimizer: object) -> None:
         self._host, self._trainer, self._optimizer = host, host.trainer, optimizer
@@ -268,6 +269,25 @@ class TrainerCheckpoints(CheckpointFormat):
             if part is not None:
                 torch.save(part.state_dict(), os.path.join(path, f'{name}.pt'))
         trainer.state.save_to_json(os.path.join(path, 'trainer_state.json'))
+        for rank, state in self.random_states(step).items():
+            name = f'rng_state_{rank}.pth' if trainer.args.world_size > 1 else 'rng_state.pth'
+            torch.save(self._as_the_trainer_saves(state), os.path.join(path, name))
+
+    def _as_the_trainer_saves(self, state: Mapping[str, Any]) -> dict[str, object]:
+        saved = {'python': state['python'], 'numpy': state['numpy'], 'cpu': state['torch']}
+        if state['device'] is not None:
+            # Under DDP it wants a state for each GPU of the node, and a rank draws on its own only.
+            is_distributed = self._trainer.args.parallel_mode.name == 'DISTRIBUTED'
+            for_all = [state['device']] * torch.cuda.device_count()
+            saved['cuda'] = for_all if is_distributed else state['device']
+        return saved
+
+    def make_latest(self, path: str) -> None:
+        """Add the name that ``get_last_checkpoint`` looks for, unless the Trainer has used it."""
+        trainer = self._trainer
+        link = os.path.join(trainer.args.output_dir, f'checkpoint-{trainer.state.global_step}')
+        if not os.path.exists(link) or os.path.islink(link):
+            put_link(link, path)
 
     def resume_command(self, path: str) -> str:
         return f'trainer.train(resume_from_checkpoint={path!r})'

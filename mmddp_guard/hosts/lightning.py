@@ -14,6 +14,7 @@ from mmddp_guard.backend.events import Backward, Order, TorchEvents
 from mmddp_guard.host import CheckpointFormat, Host
 from mmddp_guard.hosts.checkpoints import await_hooks
 from mmddp_guard.hosts.lightning_logs import SyncedLogs
+from mmddp_guard.hosts.links import put_link
 from mmddp_guard.hosts.script import fallback
 from mmddp_guard.hosts.script.losses import LossFinder
 from mmddp_guard.patching import Original
@@ -154,6 +155,14 @@ class LightningCheckpoints(CheckpointFormat):
         if position.pop('after', None) == step:
             content.update(position)
         torch.save(content, path)
+
+    def make_latest(self, path: str) -> None:
+        """Add a name among which ``ckpt_path='last'`` picks the newest."""
+        saver = self._trainer.checkpoint_callback
+        folder = str(getattr(saver, 'dirpath', None) or '')
+        if folder and '://' not in folder:
+            name = f'{saver.CHECKPOINT_NAME_LAST}-emergency{saver.FILE_EXTENSION}'
+            put_link(os.path.join(folder, name), path)
 
     def resume_command(self, path: str) -> str:
         return f'trainer.fit(model, ckpt_path={path!r})'

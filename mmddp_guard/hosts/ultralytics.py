@@ -53,12 +53,15 @@ class UltralyticsCheckpoints(CheckpointFormat, CountsSteps):
         trainer = self._trainer
         # It resumes after a finished epoch, and refuses to resume before the first.
         finished = max(step // len(trainer.train_loader), 1)
+        # Up to 8.3, only rank 0 has an EMA. Another rank's file starts one from the weights.
+        ema = trainer.ema
+        model = _without_criterion(ema.ema if ema else trainer.model.module)
         content = {
             'epoch': finished - 1,
             'best_fitness': trainer.best_fitness,
-            'model': None,
-            'ema': _without_criterion(trainer.ema.ema),
-            'updates': trainer.ema.updates,
+            'model': model,  # 8.0 reads the architecture from it
+            'ema': model,
+            'updates': ema.updates if ema else 0,
             'optimizer': trainer.optimizer.state_dict(),
             'scaler': trainer.scaler.state_dict(),
             'train_args': vars(trainer.args),
