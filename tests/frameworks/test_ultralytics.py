@@ -46,3 +46,11 @@ def test_it_resumes_from_the_emergency_checkpoint(offline, tmp_path):
     path = stopped(tmp_path, offline)['checkpoint']['path']
     _, output = running.finish(tmp_path, [*SCRIPT, 'healthy', path], guarded=False, **offline)
     assert 'from epoch 2 to 2 total epochs' in output
+
+
+@pytest.mark.slow
+def test_its_own_launcher_restarts_it_from_the_emergency_checkpoint(offline, tmp_path):
+    flags = ['--max-restarts', '1']
+    _, output = running.finish(tmp_path, [*SCRIPT, 'collective, once'], flags, **offline)
+    assert 'start 2 of this job resumes' in output
+    assert 'from epoch 2 to 2 total epochs' in output

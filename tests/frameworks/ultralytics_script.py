@@ -1,5 +1,6 @@
 """Ultralytics, which starts its own ranks on GPUs. argv: CASE [CHECKPOINT]"""
 
+import os
 import sys
 from pathlib import Path
 
@@ -35,6 +36,11 @@ def count_boxes(trainer):
     trainer.model.module.register_forward_pre_hook(count)
 
 
+def count_boxes_at_first(trainer):
+    if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':
+        count_boxes(trainer)
+
+
 def save(trainer):
     if dist.get_rank() == 0:
         torch.save(dict(trainer.model.module.named_parameters()), 'result.pt')
@@ -48,6 +54,8 @@ def main(case, checkpoint=''):
     model.add_callback('on_train_epoch_end', save)
     if case == 'collective':
         model.add_callback('on_train_start', count_boxes)
+    if case == 'collective, once':
+        model.add_callback('on_train_start', count_boxes_at_first)
     quick = dict(imgsz=64, batch=2, nbs=2, epochs=2, workers=0, mosaic=0, plots=False, amp=False)
     model.train(data='data.yaml', device=[0, 1], resume=bool(checkpoint), optimizer='SGD', **quick)
 
