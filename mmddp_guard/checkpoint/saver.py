@@ -1,4 +1,4 @@
-"""Saves the last completed step after a verdict, if this rank's state is known to be valid."""
+"""Saves the last completed step after a verdict or SIGTERM, if this rank's state is valid."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import base64
 import contextlib
 import itertools
 import os
-import shutil
 import threading
 import time
-from typing import Mapping
+from typing import Iterable, Mapping
 
 import torch
 from torch.optim import Optimizer
@@ -21,11 +20,14 @@ from mmddp_guard.checkpoint import shards
 from mmddp_guard.checkpoint.abort import CollectiveAborter
 from mmddp_guard.checkpoint.capture import Capturer
 from mmddp_guard.checkpoint.format import CheckpointFormat
+from mmddp_guard.checkpoint.single_process import LocalTermination
 from mmddp_guard.comm.connection import Endpoint
 from mmddp_guard.comm.rendezvous import LOOPBACK
 from mmddp_guard.diagnosis import verdict
 from mmddp_guard.monitor import messages as m
+from mmddp_guard.monitor import unfinished
 from mmddp_guard.patching import Patches
+from mmddp_guard.records import history
 from mmddp_guard.records.schema import SaveOffer, SaveResult
 from mmddp_guard.step.buffers import BufferCopier
 from mmddp_guard.step.connect import Setup
@@ -39,6 +41,7 @@ _GPU_SECONDS = 3.0  # for a GPU that is only slow
 _STUCK_SECONDS = 0.5
 _LOCK_SECONDS = 1.0
 _NO_STEP = 'no step had been completed'
+_NO_FOLDER = 'the guard has no work_dir to save to'
 _LOCKED = 'a CUDA call waits for the stuck GPU, and the driver lets no other thread read from it'
 _REPLACED = 'the weights have been replaced since the last update, as by an EMA or a cast'
 
@@ -67,11 +70,33 @@ class EmergencySaver(Listener):
         self._frozen = contextlib.ExitStack()  # holds the lock of the updates
         self._must_stay_pending: backend.StreamEvent | None = None
         context.stopper.published.listen(context.patches, Order.STEP, self._on_local_verdict)
+        self._has_drifted, self._may_abort = False, True  # as of the latest offer
+        self._history = history.History(setup.work_dir, context.stopper.run, context.channel.rank)
+        self._termination: LocalTermination | None = None
+        if setup.work_dir is not None:
+            unfinished.remove_abandoned(setup.work_dir)
 
     def close(self) -> None:
         """Free all tensors and events. An event that a forked worker frees aborts that worker."""
+        if self._termination is not None:
+            self._termination.close()
         self._buffers.snapshot = self._updates.end = self._must_stay_pending = None
         self._capturer.forget()
+
+    def begin_step(self, step: StepRecord) -> Results:
+        trace = self._context.trace
+        if trace.tracer is not None and trace.has_updates:
+            trace.tracer.pause_if_asked(step.number)
+        elif self._termination is not None:
+            self._termination.begin_step(step.number)
+        return None
+
+    def after_update(self, step: StepRecord) -> Results:
+        trace = self._context.trace
+        if not trace.has_updates and self._work_dir is not None and LocalTermination.is_possible():
+            self._termination = LocalTermination(self._on_local_sigterm, self._give_up_locally)
+        trace.has_updates = True
+        return None
 
     # The program's own checkpoints, of which a verdict names the last good one.
 
@@ -87,10 +112,16 @@ class EmergencySaver(Listener):
             self._format.note_saved(path, was_compared=self._compared_at == step.number)
         return None
 
-    # After a verdict.
+    # After a verdict or a SIGTERM.
 
-    def answer(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved:
+    def answer(self, request: m.OfferRequest | m.SaveRequest | m.Resume) -> m.Offered | m.Saved:
         """Answer the monitor, which asks all ranks what they could save, and then picks one."""
+        if isinstance(request, m.Resume):
+            self._frozen.close()
+            self._must_stay_pending = None
+            return m.Offered(None)
+        if isinstance(request, m.OfferRequest):
+            self._may_abort = request.kind != m.HANDLED
         if not self._takes_calls():
             return self._refuse(request)
         self._weights.accelerator.set_device()
@@ -101,13 +132,15 @@ class EmergencySaver(Listener):
             return m.Saved(self._save(owners))
         offer = self._offer(request.kind)
         replay = self._capturer.write_unless_updated(request)
-        return m.Offered(offer and offer._replace(replay=replay))
+        return m.Offered(offer._replace(replay=replay))
 
     def _takes_calls(self) -> bool:
         """Return whether the GPU can be read, after aborting a stuck collective if that is safe."""
         if not self._weights.accelerator.seconds_locked(_LOCK_SECONDS):
             return True
-        if self._work_dir is None or not self._updates.lock.acquire(timeout=_UPDATE_SECONDS):
+        if self._work_dir is None or not self._may_abort:
+            return False
+        if not self._updates.lock.acquire(timeout=_UPDATE_SECONDS):
             return False
         self._frozen.callback(self._updates.lock.release)
         return self._updates.is_whole and self._aborter.abort()
@@ -115,8 +148,6 @@ class EmergencySaver(Listener):
     def _refuse(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved:
         if isinstance(request, m.SaveRequest):
             return m.Saved(SaveResult(obstacle=_LOCKED))
-        if self._work_dir is None:
-            return m.Offered(None)
         obstacle = _LOCKED if self._progress.update.total else _NO_STEP
         return m.Offered(self._empty_offer(False)._replace(obstacle=obstacle))
 
@@ -130,12 +161,7 @@ class EmergencySaver(Listener):
         """Save in a process without a monitor, which may catch the error and go on."""
         finding = local.finding
         with self._frozen:
-            offer = self._offer(finding.kind)
-            if offer is None:
-                return
-            outcome = SaveResult(obstacle=offer.obstacle) if offer.obstacle else self._save({})
-        if outcome.obstacle:
-            outcome = verdict.no_checkpoint({0: offer}, outcome.obstacle)
+            outcome = self._save_alone(finding.kind)
         replay = ''
         if finding.kind in verdict.REPLAYED_KINDS:
             request = m.OfferRequest(finding.kind, finding.step, finding.summary, True, True)
@@ -144,15 +170,39 @@ class EmergencySaver(Listener):
         local.document['checkpoint'] = verdict.checkpoint_as_json(outcome, replay=replay)
         self._logger.error('%s', local.document['checkpoint']['text'])
 
-    def _offer(self, kind: str) -> SaveOffer | None:
+    def _on_local_sigterm(self) -> None:
+        self._weights.accelerator.set_device()
+        self._tell_of_sigterm(self._save_alone(m.TERMINATED))
+
+    def _give_up_locally(self, obstacle: str) -> None:
+        unfinished.remove(unfinished.path_in(self._work_dir or '', self._context.stopper.run))
+        self._tell_of_sigterm(verdict.no_checkpoint({0: self._empty_offer(False)}, obstacle))
+
+    def _tell_of_sigterm(self, outcome: SaveResult) -> None:
+        self._logger.warning('%s', verdict.after_sigterm('the job', outcome))
+        self._history.add(history.TERMINATED, self._progress.update.step)
+
+    def _save_alone(self, kind: str) -> SaveResult:
+        offer, rank = self._offer(kind), self._context.channel.rank
+        outcome = SaveResult(obstacle=offer.obstacle) if offer.obstacle else self._save({})
+        return verdict.with_last_good({rank: offer}, outcome, rank)
+
+    def _offer(self, kind: str) -> SaveOffer:
+        self._has_drifted = kind == 'drift' and not self._context.stopper.is_before_drift
+        offer = self._empty_offer(self._has_drifted)
         if self._work_dir is None:
-            return None
-        has_drifted = kind == 'drift' and not self._context.stopper.is_before_drift
-        offer = self._empty_offer(has_drifted)
+            return offer._replace(obstacle=_NO_FOLDER)
         if self._weights.accelerator.has_broken_context():
             return offer._replace(obstacle='the CUDA context is broken')
-        if has_drifted:
-            return offer._replace(obstacle="the ranks' weights differ")
+        if not self._has_drifted:
+            return self._examine(offer, kind)
+        if not self._zeros:  # whose shards would come from ranks with other weights
+            offer = self._examine(offer, kind)
+            offer = offer._replace(has_drifted=not offer.obstacle)
+        return offer._replace(obstacle=verdict.DRIFTED)
+
+    def _examine(self, offer: SaveOffer, kind: str) -> SaveOffer:
+        """Freeze the state, and complete the offer by its step and by any obstacle."""
         try:
             obstacle = self._freeze()
             with self._weights.accelerator.idle_stream():
@@ -197,7 +247,7 @@ class EmergencySaver(Listener):
             return _REPLACED
         if self._buffers.snapshot is None and step.run:
             return 'there is no copy of the buffers'
-        if not update.is_averaged:
+        if not update.is_averaged and not self._has_drifted:
             return 'the last update had gradients that were not averaged'
         return self._await_the_update() or self._format.obstacle()
 
@@ -249,30 +299,45 @@ class EmergencySaver(Listener):
 
     def _save(self, owners: Mapping[int, Endpoint]) -> SaveResult:
         step, folder = self._progress.update.step, self._work_dir or ''
-        unfinished = os.path.join(folder, f'.emergency-{os.urandom(4).hex()}.tmp')
+        hidden = unfinished.path_in(folder, self._context.stopper.run)
+        tracer = self._context.trace.tracer
+        if tracer is not None:
+            tracer.note_unfinished(hidden)
         snapshot, patches = self._buffers.since(self._progress.update.total), Patches()
         _save_from_the_host(patches)
         try:
             os.makedirs(folder, exist_ok=True)
+            unfinished.remove_abandoned(folder)
             with self._weights.accelerator.idle_stream(), torch.no_grad():
                 shards.gather(self._zeros, owners, self._context.channel.rank, patches)
                 with backend.buffers_in_state_dict(snapshot.by_module() if snapshot else {}):
-                    self._format.write(unfinished, step, self._updates.scaler)
+                    self._format.write(hidden, step, self._updates.scaler)
                 damage = self._damage()  # a forward may have run on meanwhile
             if damage:
                 return SaveResult(obstacle=damage)
-            path = _put_in_place(unfinished, f'{self._format.unit}_{step}{self._format.extension}')
-            with contextlib.suppress(OSError):  # the command names the file anyway
-                self._format.make_latest(path)
-            return SaveResult(path, self._format.resume_command(path), step)
+            return self._publish(hidden, step)
         except shards.MissingShard as error:
             return SaveResult(obstacle=str(error))
         except Exception as error:
             return SaveResult(obstacle=f'saving failed with {error!r}'[:300])
         finally:
             patches.undo()
-            with contextlib.suppress(OSError):
-                (shutil.rmtree if os.path.isdir(unfinished) else os.unlink)(unfinished)
+            unfinished.remove(hidden)
+
+    def _publish(self, hidden: str, step: int) -> SaveResult:
+        stem = f'{self._format.unit}_{step}'
+        numbers = (str(number) if number > 1 else '' for number in itertools.count(1))
+        if self._has_drifted:  # under a name that no automatic resume looks for
+            rank = self._context.channel.rank
+            path = _put_in_place(hidden, (f'{stem}_rank{rank}.drifted{n}' for n in numbers))
+            return SaveResult(obstacle=verdict.DRIFTED, drifted=path)
+        # The step comes last, where MMCV 1.x looks for it.
+        names = (f'emergency{n}_{stem}{self._format.extension}' for n in numbers)
+        path = _put_in_place(hidden, names)
+        self._history.add(history.CHECKPOINT, step, os.path.abspath(path))
+        with contextlib.suppress(OSError):  # the command names the file anyway
+            self._format.make_latest(path)
+        return SaveResult(path, self._format.resume_command(path), step)
 
 
 def _save_from_the_host(patches: Patches) -> None:
@@ -287,14 +352,13 @@ def _save_from_the_host(patches: Patches) -> None:
     TorchEvents.save.subscribe(patches, Order.STEP, save)
 
 
-def _put_in_place(unfinished: str, suffix: str) -> str:
-    """Give the file a name that none has. Its number comes last, where MMCV 1.x looks for it."""
-    inside = [os.path.join(at, name) for at, _, names in os.walk(unfinished) for name in names]
-    for written in inside or [unfinished]:
+def _put_in_place(hidden: str, names: Iterable[str]) -> str:
+    """Give the file the first of these names that none has."""
+    inside = [os.path.join(at, name) for at, _, files in os.walk(hidden) for name in files]
+    for written in inside or [hidden]:
         with open(written, 'rb') as file:
             os.fsync(file.fileno())
-    names = (f'emergency{n if n > 1 else ""}_{suffix}' for n in itertools.count(1))
-    paths = (os.path.join(os.path.dirname(unfinished), name) for name in names)
+    paths = (os.path.join(os.path.dirname(hidden), name) for name in names)
     path = next(path for path in paths if not os.path.lexists(path))
-    os.rename(unfinished, path)
+    os.rename(hidden, path)
     return path

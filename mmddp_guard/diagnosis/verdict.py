@@ -12,6 +12,7 @@ from mmddp_guard.wording import counted, indented, paragraphs, printable
 
 VERDICT_FORMAT = 1
 REPLAYED_KINDS, MOST_CAPTURED_RANKS = ('nonfinite', 'crash'), 8
+DRIFTED = "the ranks' weights differ"
 
 
 def render(finding: Finding, action: str = '', closing: Sequence[str] = ()) -> str:
@@ -70,6 +71,9 @@ def _rank(rank: int, nodes: Mapping[int, str], record: Record | None, finding: F
 def choose_saver(offers: Mapping[int, SaveOffer], culprits: Collection[int]) -> int | str:
     """Return the rank that saves the emergency checkpoint, or why there is none."""
     usable = {rank: offer for rank, offer in offers.items() if not offer.obstacle}
+    drifted = [rank for rank, offer in offers.items() if offer.has_drifted]
+    if not usable and drifted:
+        return min([rank for rank in drifted if rank not in culprits] or drifted)
     if not usable:
         return offers[min(offers)].obstacle if offers else 'no rank could answer'
     # A culprit that is ahead of the others may have stepped on gradients that they never shared.
@@ -77,7 +81,7 @@ def choose_saver(offers: Mapping[int, SaveOffer], culprits: Collection[int]) -> 
     step = max(offer.step for offer in (others or usable).values())
     latest = [rank for rank, offer in usable.items() if offer.step == step]
     if len({usable[rank].fingerprint for rank in latest}) > 1:
-        return "the ranks' weights differ"
+        return DRIFTED
     return min([rank for rank in latest if rank not in culprits] or latest)
 
 
@@ -98,31 +102,57 @@ def no_checkpoint(offers: Mapping[int, SaveOffer], obstacle: str) -> SaveResult:
     return SaveResult(known.last_good, known.resume, obstacle=obstacle)
 
 
+def with_last_good(offers: Mapping[int, SaveOffer], result: SaveResult, rank: int) -> SaveResult:
+    """Complete the result of the rank that was to save."""
+    if not result.obstacle:
+        return result._replace(rank=rank)
+    failed = no_checkpoint(offers, result.obstacle)
+    return failed._replace(drifted=result.drifted, rank=rank) if result.drifted else failed
+
+
 def checkpoint_as_json(outcome: SaveResult, node: str = '', replay: str = '') -> Json:
     """Describe the outcome of the emergency checkpoint as JSON.
 
     ``node`` is named where the job has several, since they may share no disk.
     """
-    if outcome.obstacle:
-        lines = [f'mmddp_guard: no emergency checkpoint: {outcome.obstacle}.']
-        lines.append(
-            f'The last good checkpoint is {outcome.path}'
-            if outcome.path
-            else 'This run is not known to have saved a good one.'
-        )
-    else:
-        lines = [f'mmddp_guard: saved step {outcome.step} to {outcome.path}']
-        if node:
-            lines.append(f'It is on node {node}. Every node needs it, and its own command.')
-    if outcome.resume:
-        lines.append(f'Resume with: {outcome.resume}')
+    first, *rest = _checkpoint_lines(outcome, node)
     if replay:
-        lines.append(f'To run the bad step again: {replay}')
+        rest.append(f'To run the bad step again: {replay}')
     return {
         'saved': not outcome.obstacle,
         'path': outcome.path or None,
         'step': outcome.step,
         'rank': outcome.rank,
         'resume': outcome.resume or None,
-        'text': indented(lines),
+        **({'drifted': outcome.drifted} if outcome.drifted else {}),
+        'text': indented([f'mmddp_guard: {first}', *rest]),
     }
+
+
+def after_sigterm(who: str, outcome: SaveResult | None, node: str = '') -> str:
+    """Return what is said in place of a verdict. Ranks that do not train have no ``outcome``."""
+    news = f'mmddp_guard: {who} got SIGTERM.'
+    if outcome is None:
+        return news
+    first, *rest = _checkpoint_lines(outcome, node)
+    return indented([f'{news} {first[0].upper()}{first[1:]}', *rest])
+
+
+def _checkpoint_lines(outcome: SaveResult, node: str) -> list[str]:
+    if outcome.obstacle:
+        lines = [f'no emergency checkpoint: {outcome.obstacle}.']
+        if outcome.drifted:
+            where = f'{outcome.drifted} on node {node}' if node else outcome.drifted
+            lines.append(f"Rank {outcome.rank}'s weights, which no restart uses, are in {where}")
+        lines.append(
+            f'The last good checkpoint is {outcome.path}'
+            if outcome.path
+            else 'This run is not known to have saved a good one.'
+        )
+    else:
+        lines = [f'saved step {outcome.step} to {outcome.path}']
+        if node:
+            lines.append(f'It is on node {node}. Every node needs it, and its own command.')
+    if outcome.resume:
+        lines.append(f'Resume with: {outcome.resume}')
+    return lines

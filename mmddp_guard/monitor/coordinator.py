@@ -9,8 +9,10 @@ from mmddp_guard.diagnosis import stragglers, verdict
 from mmddp_guard.diagnosis.judge import Judgement, judge
 from mmddp_guard.diagnosis.waits import Delay
 from mmddp_guard.monitor import messages as m
+from mmddp_guard.monitor import termination
 from mmddp_guard.monitor.messages import Detail, MessageConnection
 from mmddp_guard.monitor.saving import SaveCoordinator
+from mmddp_guard.monitor.termination import Termination
 from mmddp_guard.records import codec
 from mmddp_guard.records.schema import (
     INTERRUPTED,
@@ -20,6 +22,7 @@ from mmddp_guard.records.schema import (
     Finding,
     Job,
     Record,
+    SaveResult,
     Timing,
 )
 from mmddp_guard.wording import name_ranks
@@ -39,6 +42,7 @@ class _Member:
         self.answered = -1
         self.left_at = math.inf
         self.released = self.published = False
+        self.has_new_sigterm = False  # which no termination has dealt with
 
 
 class Coordinator:
@@ -64,9 +68,11 @@ class Coordinator:
         self._next_warning, self._waited, self._told_timeout = job.warn_after, 0.0, False
         self._warned: set[str] = set()
         self._timings: dict[int, tuple[Timing, ...]] = {}
-        self._is_over = self._told_death = False
+        self._is_over = False
         self._finding: Finding | None = None  # published, and no checkpoint has been asked for
         self._saving: SaveCoordinator | None = None
+        self._sigterm_at = math.inf
+        self._termination: Termination | None = None
 
     def add(self, rank: int, connection: MessageConnection) -> None:
         self._members[rank] = _Member(connection, self._clock)
@@ -87,10 +93,14 @@ class Coordinator:
         if self._clock - self._pinged_at >= 1:
             self._pinged_at = self._clock
             self._tell_all(m.Ping())
-        if self._saving is not None:
+        if self._termination is not None:
+            self._follow_termination(self._termination, seconds)
+        elif self._saving is not None:
             self._follow_saving(self._saving, seconds)
         elif self._published_at < math.inf:
             self._stop_once_published()
+        elif self._yields_to_sigterm():
+            self._detail = None
         elif self._detail is not None:
             self._judge_reports(self._detail)
         elif self._is_request_due():
@@ -99,14 +109,10 @@ class Coordinator:
     def _handle(self, rank: int, member: _Member, message: object) -> None:
         member.heard_at = self._clock
         if isinstance(message, m.Heartbeat):
+            if message.got_sigterm and not member.heartbeat.got_sigterm:
+                member.has_new_sigterm = True
+                self._sigterm_at = min(self._sigterm_at, self._clock)
             member.heartbeat = message
-            if message.got_sigterm and all(beat.got_sigterm for beat in self._heartbeats()):
-                self._tell_all(m.AllowSigterm())  # the job is ended as a whole
-            elif message.dead and not self._told_death:
-                self._told_death = True
-                self._tell_all(m.PeerDied())
-        elif isinstance(message, (m.Offered, m.Saved, m.RankState)) and self._saving is not None:
-            self._saving.handle(rank, message)
         elif isinstance(message, m.Report):
             if message.seen is None:
                 member.record = codec.record_from_rows(message.rows)
@@ -124,6 +130,10 @@ class Coordinator:
                 straggler = stragglers.find(timings, message.host_runs_ahead)
                 if straggler is not None:
                     self._warn_once('straggler', f'mmddp_guard: {straggler.describe()}')
+        elif self._termination is not None:
+            self._termination.handle(rank, message)
+        elif self._saving is not None:
+            self._saving.handle(rank, message)
 
     def _warn_once(self, subject: str, text: str) -> None:
         if subject not in self._warned:
@@ -262,22 +272,34 @@ class Coordinator:
         text = verdict.render(finding, verdict.stopping(self._job))
         document = verdict.as_json(finding, text, self._job, records)
         self._published_at, self._finding = self._clock, None if self._job.starting else finding
-        # One monitor on each node prints. The others get the little that they need.
+        printers = self._printers()  # the others get the little that they need
+        for rank, member in self._members.items():
+            prints = rank in printers
+            rank_document = document if prints else {**document, 'ranks': []}
+            member.connection.post(m.Verdict(rank_document, prints))
+
+    def _printers(self) -> list[int]:
+        """Return the one rank on each node whose monitor prints."""
         printers: dict[str, int] = {}
         for rank in sorted(self._reachable()):
             printers.setdefault(self._job.nodes[rank], rank)
-        for rank, member in self._members.items():
-            prints = rank in printers.values()
-            rank_document = document if prints else {**document, 'ranks': []}
-            member.connection.post(m.Verdict(rank_document, prints))
+        return list(printers.values())
+
+    def _await_publishing(self) -> None:
+        self._published_at = self._clock
+        for member in self._members.values():
+            member.published = False
+
+    def _is_published(self) -> bool:
+        is_done = all(member.published for member in self._reachable().values())
+        return is_done or self._clock - self._published_at >= _PUBLISH_SECONDS
 
     def _stop_once_published(self) -> None:
         """Save or stop the job once every monitor has published the verdict.
 
         No rank exits before, since its launcher would end the others and report in our place.
         """
-        is_done = all(member.published for member in self._reachable().values())
-        if not is_done and self._clock - self._published_at < _PUBLISH_SECONDS:
+        if not self._is_published():
             return
         finding, self._finding = self._finding, None
         if finding is None:
@@ -287,18 +309,64 @@ class Coordinator:
             self._saving = SaveCoordinator(finding, self._reachable(), self._tell)
 
     def _follow_saving(self, attempt: SaveCoordinator, seconds: float) -> None:
+        if any(beat.must_end for beat in self._heartbeats()):
+            attempt.give_up(termination.HURRIED)
         if not attempt.is_over(seconds, self._reachable()):
             return
-        self._saving, outcome, nodes = None, attempt.outcome, self._job.nodes
+        self._saving, outcome = None, attempt.outcome
         if outcome is not None:
-            node = nodes.get(-1 if outcome.rank is None else outcome.rank, '')
-            document = verdict.checkpoint_as_json(
-                outcome, node if len(set(nodes.values())) > 1 else '', attempt.replay
-            )
-            self._published_at = self._clock
-            for member in self._members.values():
-                member.published = False
+            document = verdict.checkpoint_as_json(outcome, self._node_of(outcome), attempt.replay)
+            self._await_publishing()
             self._tell_all(m.CheckpointResult(document))
+
+    def _node_of(self, outcome: SaveResult | None) -> str:
+        """Return the node that has the file, if the job has several."""
+        nodes = self._job.nodes
+        if outcome is None or outcome.rank is None or len(set(nodes.values())) == 1:
+            return ''
+        return nodes[outcome.rank]
+
+    def _yields_to_sigterm(self) -> bool:
+        """Begin the termination if it is due, and return whether SIGTERM suspends judging.
+
+        Only a fault from before the signal still gets a verdict.
+        """
+        if self._sigterm_at == math.inf:
+            return False
+        beats = {rank: member.heartbeat for rank, member in self._reachable().items()}
+        is_incomplete = bool(self.unheard) or len(beats) < self._expected
+        has_fault = (
+            is_incomplete
+            or self._suspected_at < math.inf
+            or any(beat.failed for beat in beats.values())
+        )
+        if self._clock - self._sigterm_at < termination.seconds_to_wait(beats, has_fault):
+            return not has_fault
+        self._termination = Termination(beats, self._tell)
+        return True
+
+    def _follow_termination(self, attempt: Termination, seconds: float) -> None:
+        if self._published_at == math.inf:
+            beats = {rank: member.heartbeat for rank, member in self._reachable().items()}
+            if attempt.is_over(seconds, beats):
+                self._publish_termination(attempt)
+        elif self._is_published():
+            self._is_over, self._termination = attempt.ends_job, None
+            self._sigterm_at = self._published_at = self._suspected_at = math.inf
+            for member in self._members.values():
+                member.has_new_sigterm = False
+            self._tell_all(m.Terminate() if attempt.ends_job else m.Resume())
+
+    def _publish_termination(self, attempt: Termination) -> None:
+        signalled = [rank for rank, member in self._members.items() if member.has_new_sigterm]
+        who = 'the job' if len(signalled) == len(self._job.nodes) else name_ranks(signalled)
+        outcome = attempt.saving.outcome if attempt.saving is not None else None
+        text = verdict.after_sigterm(who, outcome, self._node_of(outcome))
+        printers = self._printers()
+        step = attempt.step if outcome is None or outcome.step is None else outcome.step
+        self._await_publishing()
+        for rank in self._members:
+            self._tell(rank, m.SigtermResult(text, step, rank in printers, rank in printers[:1]))
 
 
 def _time_to_settle(finding: Finding) -> float:

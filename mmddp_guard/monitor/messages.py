@@ -11,6 +11,9 @@ from mmddp_guard.records.schema import Job, Observation, SaveOffer, SaveResult, 
 # The function in which a rank asks its GPU. A stack dump that shows it means that the GPU is stuck.
 DEVICE_PROBE = '_device_state'
 
+# The kinds of an ``OfferRequest`` after SIGTERM. After the second, the program goes on.
+TERMINATED, HANDLED = 'terminated', 'handled'
+
 # From a rank to its monitor.
 
 
@@ -24,7 +27,8 @@ class Config(NamedTuple):
             listener, or another monitor's connection to it.
         python_thread: The training thread, as Python's stack dumps name it.
         training_thread, client_thread: As Linux knows them.
-        stack_signal, halting_signal, exit_signal, defers_sigterm: See ``signals.StackDumps``.
+        stack_signal, halting_signal, exit_signal: See ``signals.StackDumps``.
+        defers_sigterm: See ``sigterm.SigtermHandler``.
     """
 
     rank: int
@@ -55,6 +59,24 @@ class ReadJournal(NamedTuple):
 
 class Quit(NamedTuple):
     """Ends this monitor, as start-up is over."""
+
+
+class HandlerChanged(NamedTuple):
+    """Says that the program has set a handler for SIGTERM, or has removed it."""
+
+    defers_sigterm: bool
+
+
+class SavingThread(NamedTuple):
+    """Names the thread that offers and saves, as Linux knows it."""
+
+    thread: int
+
+
+class Writing(NamedTuple):
+    """Names the hidden file of a checkpoint, which the monitor removes if the rank dies."""
+
+    path: str
 
 
 class DeviceState(NamedTuple):
@@ -101,7 +123,7 @@ class ProbeRequest(NamedTuple):
 
 
 class AllowSigterm(NamedTuple):
-    """Lets a deferred SIGTERM take effect. The coordinator sends it once every rank has got one."""
+    """Lets a deferred SIGTERM take effect."""
 
 
 class Goodbye(NamedTuple):
@@ -118,6 +140,9 @@ class Heartbeat(NamedTuple):
         progress: The journal's count of changes, once the rank has come to rest.
         urgent: The rank has ended, or has found a fault itself.
         overdue: It has been quiet for half the shortest timeout.
+        failed: It has ended or found a fault, and no SIGTERM was the cause.
+        has_handler: The program handles SIGTERM.
+        must_end: It has got a second SIGTERM or Ctrl+C, so nobody waits for a checkpoint.
     """
 
     in_step: bool = False
@@ -127,6 +152,9 @@ class Heartbeat(NamedTuple):
     dead: bool = False
     waiting: bool = False
     overdue: bool = False
+    failed: bool = False
+    has_handler: bool = False
+    must_end: bool = False
 
 
 class Report(NamedTuple):
@@ -153,6 +181,10 @@ class Published(NamedTuple):
     """Says that the verdict, or the line about the checkpoint, has been printed and stored."""
 
 
+class SaveProgress(NamedTuple):
+    """Says that the rank's offer or save gets on."""
+
+
 class RankState(NamedTuple):
     """Answers a ``RankStateRequest`` in base64. It is empty if the rank has kept nothing."""
 
@@ -163,11 +195,7 @@ class RankState(NamedTuple):
 
 
 class Ping(NamedTuple):
-    """Says that the coordinator is alive."""
-
-
-class PeerDied(NamedTuple):
-    """Says that a peer has died, so the launcher's SIGTERM is about to come."""
+    """Says that the coordinator is alive. A monitor passes it to a rank that waits for a save."""
 
 
 class Detail(enum.IntEnum):
@@ -209,6 +237,22 @@ class CheckpointResult(NamedTuple):
     document: Json
 
 
+class SigtermResult(NamedTuple):
+    """Carries the line about the checkpoint after SIGTERM. One monitor on each node ``prints``.
+
+    One in the whole job ``records`` that the job was terminated after ``step``.
+    """
+
+    text: str
+    step: int
+    prints: bool
+    records: bool
+
+
+class Terminate(NamedTuple):
+    """Has a monitor end its rank by SIGTERM, and then itself."""
+
+
 class KillRank(NamedTuple):
     """Has a monitor kill its rank, which waits for a rank that was interrupted.
 
@@ -216,7 +260,7 @@ class KillRank(NamedTuple):
     """
 
 
-# From the coordinator, through a monitor, to its rank. The last two are the answers.
+# From the coordinator, through a monitor, to its rank. The last four are the answers.
 
 
 class Release(NamedTuple):
@@ -227,6 +271,20 @@ class Release(NamedTuple):
 
 class Stop(NamedTuple):
     """Tells the rank to exit, as the verdict is out on every node."""
+
+
+class Pause(NamedTuple):
+    """Holds the rank at its next step until ``PauseAt`` comes, and asks for its ``LatestStep``."""
+
+
+class PauseAt(NamedTuple):
+    """Lets the rank go on to the beginning of this step, where it says that it has ``Paused``."""
+
+    step: int
+
+
+class Resume(NamedTuple):
+    """Lets a program that handles SIGTERM go on."""
 
 
 class OfferRequest(NamedTuple):
@@ -250,6 +308,14 @@ class SaveRequest(NamedTuple):
 
     shards: Dict[int, Tuple[str, int, str]] = {}  # noqa: RUF012
     rank_states: Dict[int, str] = {}  # noqa: RUF012
+
+
+class LatestStep(NamedTuple):
+    step: int
+
+
+class Paused(NamedTuple):
+    step: int
 
 
 class Offered(NamedTuple):

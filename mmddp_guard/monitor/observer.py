@@ -6,6 +6,7 @@ import dataclasses
 import signal
 import time
 
+from mmddp_guard.diagnosis import crash
 from mmddp_guard.diagnosis.waits import SETTLED_AFTER, may_be_waiting
 from mmddp_guard.monitor import messages as m
 from mmddp_guard.monitor import proc
@@ -143,22 +144,40 @@ class RankObserver:
         descriptor = self._config.rank_states
         return b'' if descriptor is None else rank_states.read(descriptor, step)
 
+    @property
+    def steps_run(self) -> int:
+        return self._stage[0]
+
+    @property
+    def has_left(self) -> bool:
+        """Return whether the rank has ended, or has found a fault itself."""
+        return self.seen.death is not None or self._journal.is_urgent
+
     def heartbeat(self) -> m.Heartbeat:
-        is_urgent = self.seen.death is not None or self._journal.is_urgent
-        always = self._stage[1] and not is_urgent, bool(self.process.signalled_at('SIGTERM'))
+        is_urgent = self.has_left
+        in_step = self._stage[1] and not is_urgent
         if not is_urgent and self.seen.quiet < SETTLED_AFTER:
-            return m.Heartbeat(*always)
+            return m.Heartbeat(in_step)
         record = self.record()
         lanes = record.lanes.values()
         aborts = [(lane.timeout or 0) / 4 for lane in lanes if lane.on_timeout == ABORTS]
         return m.Heartbeat(
-            *always,
-            self.progress,
-            is_urgent,
+            in_step,
+            progress=self.progress,
+            urgent=is_urgent,
             dead=self.seen.death is not None,
             waiting=may_be_waiting(record) and not self.seen.stopped,
             overdue=self.seen.quiet >= min([self._shortest_timeout / 2, *aborts]),
+            failed=is_urgent and self._has_failed(record),
         )
+
+    def _has_failed(self, record: Record) -> bool:
+        """Return whether the rank has left by a fault of its own, and not after a SIGTERM."""
+        if record.finding or record.objection or self._raised_after_sigterm is False:
+            return not crash.has_follow_on_error(record)
+        if self.process.signalled_at('SIGTERM') is not None or crash.has_follow_on_error(record):
+            return False
+        return record.ending is None or record.failure is not None or bool(record.ending.status)
 
     @property
     def awaits_reply(self) -> bool:

@@ -115,6 +115,10 @@ class RankProcess:
     def dump_size(self, name: str) -> int:
         return os.fstat(self._dumps[name]).st_size
 
+    def clear_dump(self, name: str) -> None:
+        os.lseek(self._dumps[name], 0, os.SEEK_SET)  # the rank shares this position
+        os.ftruncate(self._dumps[name], 0)
+
     def signalled_at(self, *names: str) -> float | None:
         files = [os.fstat(self._dumps[name]) for name in names or REQUESTS]
         return min((file.st_mtime for file in files if file.st_size), default=None)
@@ -295,11 +299,10 @@ def usage(pid: int, trainer: int | None, without_threads: Collection[int | None]
     ]
     totals = (sum(u[i] for u in added if u) - sum(u[i] for u in removed if u) for i in range(3))
     thread = f'/proc/{pid}/task/{trainer}'
-    wakeups = _read(f'{thread}/status').partition('\nvoluntary_ctxt_switches:')[2].split()
     trained = _usage(thread, with_reaped=False) or process_usage
     return Usage(*totals)._replace(
         trainer_wrote=trained.bytes_written,
-        trainer_wakeups=int([*wakeups, '0'][0]),
+        trainer_wakeups=_wakeups(thread),
         trainer_seconds=trained.cpu_seconds,
     )
 
@@ -314,6 +317,33 @@ def _usage(folder: str, with_reaped: bool) -> Usage | None:
     read = int(io['rchar']) + int(io.get('read_bytes', 0))
     written = int(io['wchar']) + int(io.get('write_bytes', 0))
     return Usage(ticks / os.sysconf('SC_CLK_TCK'), read, written)
+
+
+class ThreadWork(NamedTuple):
+    written: int = 0
+    page_faults: int = 0
+    ticks: int = 0
+    wakeups: int = 0
+    waits_for_disk: bool = False
+
+
+def thread_work(pid: int, thread: int) -> ThreadWork:
+    folder = f'/proc/{pid}/task/{thread}'
+    stat, used = _stat(folder), _usage(folder, with_reaped=False)
+    if not stat:
+        return ThreadWork()
+    return ThreadWork(
+        0 if used is None else int(used.bytes_written),
+        int(stat[10]) + int(stat[12]),
+        int(stat[14]) + int(stat[15]),
+        _wakeups(folder),
+        stat[3] == 'D',
+    )
+
+
+def _wakeups(thread: str) -> int:
+    rest = _read(f'{thread}/status').partition('\nvoluntary_ctxt_switches:')[2].split()
+    return int(rest[0]) if rest else 0
 
 
 def arguments(pid: int) -> list[str]:

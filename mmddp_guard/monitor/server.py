@@ -7,17 +7,21 @@ import math
 import os
 import signal
 import socket
+import threading
 import time
-from typing import Iterable
+from typing import Callable, Iterable
 
 from mmddp_guard.comm.connection import Acceptor, Connection, wait_for
 from mmddp_guard.diagnosis.waits import SETTLED_AFTER
 from mmddp_guard.monitor import messages as m
+from mmddp_guard.monitor import unfinished
 from mmddp_guard.monitor.coordinator import Coordinator
 from mmddp_guard.monitor.messages import Detail, MessageConnection
 from mmddp_guard.monitor.observer import RankObserver
 from mmddp_guard.monitor.output import VerdictWriter, write_error_file
-from mmddp_guard.records import codec
+from mmddp_guard.monitor.saving import SavingProgress
+from mmddp_guard.monitor.sigterm import SigtermWatch
+from mmddp_guard.records import codec, history
 from mmddp_guard.records.schema import SILENT_AFTER, Absence, Record, SaveResult, State
 
 _TICK = 0.1
@@ -26,9 +30,7 @@ _ANSWER_SECONDS = 0.25
 _SAVE_EVERY = 2.0
 _EXIT_SECONDS = 0.4
 _RAISING_EXIT_SECONDS = 1.5
-_NEWS_SECONDS = 1.0  # for the news of a peer's death to arrive, also on a busy machine
-_VERDICT_SECONDS = 4.0
-_KILL_SECONDS = 1.0
+_DISK_SECONDS = 1.0
 
 
 def main(descriptor: int, rank_pid: int) -> None:
@@ -54,6 +56,13 @@ def _wait(
 ) -> None:
     live = [connection for connection in connections if not connection.ended]
     wait_for([*live, *sockets], seconds, [connection for connection in live if connection.backlog])
+
+
+def _use_disk(action: Callable[[], object]) -> None:
+    """Run ``action``, but do not wait long for it: a network mount can block for good."""
+    thread = threading.Thread(target=action, daemon=True)
+    thread.start()
+    thread.join(_DISK_SECONDS)
 
 
 class _Uplink:
@@ -82,7 +91,12 @@ class Monitor:
         self._clock = self._scanned_at = self._saved_at = 0.0
         self._saved: object = None
         self._has_verdict = self.is_done = self._told_death = self._told_disk = False
-        self._grace = SigtermGrace() if config.defers_sigterm else None
+        self._sigterm = SigtermWatch(self._observer.process, not config.defers_sigterm)
+        self._history = history.History(config.work_dir, config.run, config.rank)
+        self._pauser: _Uplink | None = None  # who has paused the rank after a SIGTERM
+        self._saving: SavingProgress | None = None
+        self._unfinished = ''
+        self._terminated_after: int | None = None  # a step for the history, if the job does end
         self._asker: _Uplink | None = None  # whom the rank owes an answer about a checkpoint
         self._may_save = True
 
@@ -111,9 +125,11 @@ class Monitor:
             connections = self.tick(now - last, early)
             last, early = now, []
             if not self.is_done:
-                pause = _TICK / 4 if self._has_verdict or self._local.heartbeat.urgent else _TICK
+                is_busy = self._has_verdict or self._pauser or self._local.heartbeat.urgent
+                pause = _TICK / 4 if is_busy else _TICK
                 _wait(connections, pause, self._acceptor.sockets() if self._acceptor else ())
         self._flush()
+        self._remove_unfinished()
 
     def tick(self, seconds: float, early: Iterable[object] = ()) -> list[MessageConnection]:
         """Do one round of work, and return the connections to wait for.
@@ -160,6 +176,15 @@ class Monitor:
                 self._observer.take_reply(message)
             elif isinstance(message, (m.Offered, m.Saved)):
                 self._answer(message)
+            elif isinstance(message, (m.LatestStep, m.Paused)) and self._pauser is not None:
+                self._pauser.connection.post(message)
+            elif isinstance(message, m.HandlerChanged):
+                self._sigterm.has_handler = not message.defers_sigterm
+            elif isinstance(message, m.SavingThread):
+                pid = self._observer.process.pid
+                self._saving = SavingProgress(pid, message.thread, self._clock)
+            elif isinstance(message, m.Writing):
+                self._unfinished = message.path
             elif isinstance(message, m.Quit):
                 self.is_done = True
         if was_open and self._rank.ended:
@@ -172,8 +197,10 @@ class Monitor:
 
     def _check_rank(self) -> None:
         observer, seen = self._observer, self._observer.seen
-        if self._grace is not None and not self._has_verdict and seen.death is None:
-            self._check_sigterm(self._grace)
+        if self._sigterm.forget_if_trained_on(observer.steps_run):
+            self._terminated_after = None
+        if self._terminated_after is not None and observer.has_left:
+            self._record_termination()
         cannot_answer = seen.death is not None or seen.stopped or seen.holds_gil
         if self._asker is not None and (cannot_answer or not self._may_save):
             obstacle = f'rank {self._number} ended while it was saving'
@@ -183,16 +210,24 @@ class Monitor:
         if self._clock - self._scanned_at >= 1:
             self._scanned_at = self._clock
             observer.process.scan()
+            self._report_progress()
             if observer.ignores_ctrl_c():
                 self._kill_rank()
 
-    def _check_sigterm(self, grace: SigtermGrace) -> None:
-        process, now = self._observer.process, time.time()
-        signalled_at = process.signalled_at('SIGTERM')
-        if signalled_at is not None and grace.is_ignored(now - signalled_at):
-            process.kill_for_sigterm()
-        elif signalled_at is not None and grace.is_over(now - signalled_at):
-            self._rank.post(m.AllowSigterm())
+    def _report_progress(self) -> None:
+        asker, saving = self._asker, self._saving
+        if asker is not None and saving is not None and saving.has_advanced(self._clock):
+            asker.connection.post(m.SaveProgress())
+
+    def _record_termination(self) -> None:
+        step, self._terminated_after = self._terminated_after, None
+        if step is not None:
+            _use_disk(lambda: self._history.add(history.TERMINATED, step))
+
+    def _remove_unfinished(self) -> None:
+        path, self._unfinished = self._unfinished, ''
+        if path:
+            _use_disk(lambda: unfinished.remove(path))
 
     def _on_death(self) -> None:
         self._told_death = True
@@ -204,6 +239,7 @@ class Monitor:
                 how = death.signal or 'a signal or an exit in compiled code'
                 write_error_file(f'rank {self._number} was ended by {how}: see the verdict above.')
             self._observer.process.kill_workers()
+        self._remove_unfinished()
         self._saved_at = 0
 
     def _copy_journal(self) -> None:
@@ -240,7 +276,7 @@ class Monitor:
         for message in uplink.connection.messages():
             uplink.heard_at = self._clock
             self._handle(uplink, message)
-        heartbeat = self._observer.heartbeat()
+        heartbeat = self._sigterm.describe(self._observer.heartbeat())
         if heartbeat != uplink.heartbeat or self._clock - uplink.sent_at >= 1:
             uplink.heartbeat, uplink.sent_at = heartbeat, self._clock
             uplink.connection.post(heartbeat)
@@ -296,10 +332,10 @@ class Monitor:
         elif isinstance(message, m.CheckpointResult):
             writer.add_checkpoint(message.document)
             uplink.connection.post(m.Published())
-        elif isinstance(message, m.PeerDied) and self._grace is not None:
-            self._grace.has_peer_died = True
-        elif isinstance(message, m.AllowSigterm) and self._grace is not None:
-            self._grace.are_all_signalled = True
+        elif isinstance(message, m.Ping) and (self._has_verdict or self._pauser is not None):
+            self._rank.post(message)
+        elif isinstance(message, (m.Pause, m.PauseAt, m.SigtermResult, m.Resume, m.Terminate)):
+            self._handle_termination(uplink, message, is_alone)
         elif isinstance(message, m.Stop):
             self._flush()
             self._kill_rank()
@@ -313,6 +349,30 @@ class Monitor:
                 if writer.disk_error and not self._told_disk:  # in a very short run
                     writer.warn(writer.disk_error, self._number == self._first, None)
             self._rank.post(message)
+
+    def _handle_termination(self, uplink: _Uplink, message: object, is_alone: bool) -> None:
+        observer, writer = self._observer, self._writer
+        if isinstance(message, m.Pause):
+            self._pauser, self._may_save = uplink, not is_alone or writer.claim()
+            observer.process.scan()
+            self._rank.post(message)
+        elif isinstance(message, m.PauseAt):
+            self._rank.post(message)
+        elif isinstance(message, m.SigtermResult):
+            writer.warn(message.text, message.prints and self._may_save, None)
+            if message.records and self._may_save:
+                self._terminated_after = message.step
+            uplink.connection.post(m.Published())
+        elif isinstance(message, m.Resume):
+            self._pauser = self._asker = None
+            self._sigterm.note_resumed(observer.steps_run)
+            self._rank.post(message)
+        else:
+            self._flush()
+            self._record_termination()
+            self._sigterm.end_rank(self._rank)
+            writer.save(observer.record(), wait=True)
+            self._told_death = self.is_done = True
 
     def _kill_rank(self) -> None:
         """Kill the rank and its workers, after a moment in which it may exit by itself."""
@@ -343,25 +403,3 @@ class Monitor:
             wait_for((), _TICK, unsent)
             for connection in unsent:
                 connection.flush()
-
-
-class SigtermGrace:
-    """Decides when a SIGTERM that the rank has put off takes effect, unless a verdict comes first.
-
-    torchrun, srun, mpirun and mp.spawn end all ranks a moment after one has died, which would leave
-    none to save the run.
-    """
-
-    def __init__(self) -> None:
-        self.has_peer_died = self.are_all_signalled = False
-
-    def is_over(self, seconds: float) -> bool:
-        usual = 0 if self.are_all_signalled else _NEWS_SECONDS
-        return seconds >= (_VERDICT_SECONDS if self.has_peer_died else usual)
-
-    def is_ignored(self, seconds: float) -> bool:
-        """Return whether the rank should have obeyed the SIGTERM by now.
-
-        The rank needs the GIL to obey.
-        """
-        return self.is_over(seconds - _KILL_SECONDS) and seconds >= _NEWS_SECONDS + _KILL_SECONDS

@@ -419,6 +419,7 @@ class SaveOffer(NamedTuple):
     resume: str = ''  # from ``last_good``
     shard: Optional[Tuple[str, int, str]] = None  # where it serves its part of ZeRO's state
     replay: str = ''  # how to run the batch again that it has stored
+    has_drifted: bool = False  # its only obstacle is that the other ranks' weights differ
 
 
 class SaveResult(NamedTuple):
@@ -432,3 +433,4 @@ class SaveResult(NamedTuple):
     step: Optional[int] = None
     rank: Optional[int] = None
     obstacle: str = ''
+    drifted: str = ''  # the file with one rank's weights, after a verdict on drift

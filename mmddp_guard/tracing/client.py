@@ -23,13 +23,17 @@ from mmddp_guard.backend.events import GraphCapture
 from mmddp_guard.comm.connection import wait_for
 from mmddp_guard.errors import Protocol, failsafe
 from mmddp_guard.monitor import messages as m
+from mmddp_guard.records.schema import SaveOffer
 from mmddp_guard.records.stacks import RawFrame, outwards, site_of, with_autograd_thread
 from mmddp_guard.tracing import workers
 from mmddp_guard.tracing.all_reduces import variables_of
 from mmddp_guard.tracing.recorder import Recorder
+from mmddp_guard.tracing.sigterm import POLL_SECONDS, StepGate, flush_output
 
 STOP_STATUS = 1
 _GRACE_SECONDS = 1.0
+# Far beyond the second that a verdict takes. It only keeps a frozen monitor from holding a rank.
+_PATIENCE_SECONDS = 20
 _logger = logging.getLogger('mmddp_guard')
 _SETTLE_SECONDS = 0.05
 # By "file:function" anywhere in the stack. The first that matches counts.
@@ -54,6 +58,10 @@ class MonitorRequests(Protocol):
 
     def save(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved: ...
 
+    def resume(self) -> None: ...
+
+    def has_pending_sigterm(self) -> bool: ...
+
     def allow_sigterm(self) -> None: ...
 
     def on_monitor_end(self) -> None: ...
@@ -67,12 +75,15 @@ class MonitorClient:
     Attributes:
         stopping: a verdict is out.
         will_raise: the training thread is about to raise, so it gets a moment to end by itself.
+        gate: holds the training thread after a SIGTERM.
     """
 
     def __init__(self, config: m.Config, rank: MonitorRequests) -> None:
         self.stopping = self.will_raise = False
         self._number, self._rank = config.rank, rank
-        self._save_requests: queue.SimpleQueue[m.OfferRequest | m.SaveRequest] = queue.SimpleQueue()
+        self._save_requests: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._has_saving_thread, self._heard_at = False, 0.0
+        self.gate = StepGate(lambda step: self.tell(m.Paused(step)), self._has_heard_lately)
         self._answered = threading.Event()
         self._may_go = self._ends_on_purpose = False
         ours, theirs = socket.socketpair()
@@ -95,18 +106,21 @@ class MonitorClient:
         self._thread.start()
         self._has_config.wait()  # which must be the first message
 
-    def await_answer(self, seconds: float) -> None:
-        """Have the monitor read the journal, and wait until it has judged."""
-        self._connection.post(m.ReadJournal())
-        if not self._wait(seconds) and self.stopping:
-            self._wait(seconds)  # the emergency checkpoint has a deadline of its own
+    def tell(self, message: object) -> None:
+        self._connection.post(message)
 
-    def _wait(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+    def await_answer(self) -> None:
+        """Have the monitor read the journal, and wait until it has judged, and a rank has saved."""
+        self._connection.post(m.ReadJournal())
+        self._heard_at = time.monotonic()
         while True:
             # A launcher that ends the job kills the loader's workers, and torch's handler raises.
             with contextlib.suppress(RuntimeError):
-                return self._answered.wait(max(deadline - time.monotonic(), 0))
+                if self._answered.wait(_GRACE_SECONDS) or not self._has_heard_lately():
+                    return
+
+    def _has_heard_lately(self) -> bool:
+        return time.monotonic() - self._heard_at < _PATIENCE_SECONDS
 
     def finish(self, quit_now: bool = False) -> None:
         """Wait for the monitor to end, if it may go or ``quit_now`` tells it to.
@@ -124,10 +138,7 @@ class MonitorClient:
         self._connection.close()
 
     def exit(self) -> None:
-        # Flushing takes locks that a stuck thread may hold. The monitor kills us if it must.
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        flush_output()
         _exit_at_once(STOP_STATUS)
 
     def _serve(self, config: m.Config) -> None:
@@ -138,11 +149,13 @@ class MonitorClient:
             self._has_config.set()
         self._process.wait()  # it has only forked the monitor
         while not connection.ended:
-            wait_for([connection], None, [connection] if connection.backlog else [])
+            wait_for([connection], POLL_SECONDS, [connection] if connection.backlog else [])
+            self._rank.has_pending_sigterm()  # which also tells the monitor
             for message in connection.messages():
                 self._handle(message)
         connection.close()
         self._rank.on_monitor_end()
+        self._resume()
         if not self._ends_on_purpose:
             _logger.warning(
                 "mmddp_guard: rank %d's monitor has ended. Training goes on, but a hang or a crash "
@@ -162,11 +175,21 @@ class MonitorClient:
             self._ends_on_purpose = True
         elif isinstance(message, m.AllowSigterm):
             self._rank.allow_sigterm()
+        elif isinstance(message, m.Ping):
+            self._heard_at = time.monotonic()
+        elif isinstance(message, m.Pause):
+            self._heard_at = time.monotonic()
+            self.tell(m.LatestStep(self.gate.close_from(0)))
+        elif isinstance(message, m.PauseAt):
+            self.gate.close_from(message.step)
+        elif isinstance(message, m.Resume):
+            self._resume()
         elif isinstance(message, (m.OfferRequest, m.SaveRequest)):
-            if not self.stopping:
+            kind = message.kind if isinstance(message, m.OfferRequest) else None
+            if kind not in (None, m.TERMINATED, m.HANDLED) and not self.stopping:
                 self.stopping = True
                 self._answered.clear()
-                self._start_saving_thread()
+            self._start_saving_thread()
             self._save_requests.put(message)
         elif isinstance(message, m.Stop):
             self.stopping = True
@@ -175,15 +198,32 @@ class MonitorClient:
                 time.sleep(_GRACE_SECONDS)
             self.exit()
 
-    def _start_saving_thread(self) -> None:
-        def answer() -> None:
-            while True:
-                self._connection.post(self._rank.save(self._save_requests.get()))
+    def _resume(self) -> None:
+        if self.stopping:
+            return
+        if self._has_saving_thread:  # which holds the lock of the updates
+            self._save_requests.put(m.Resume())
+        else:
+            self.gate.open()
 
+    def _start_saving_thread(self) -> None:
+        if self._has_saving_thread:
+            return
         try:
-            threading.Thread(target=answer, name='mmddp_guard checkpoint', daemon=True).start()
-        except RuntimeError:  # the interpreter is shutting down
-            self._connection.post(m.Offered(None))
+            threading.Thread(target=self._save, name='mmddp_guard checkpoint', daemon=True).start()
+            self._has_saving_thread = True
+        except RuntimeError:
+            self.tell(m.Offered(SaveOffer(obstacle='Python was already shutting down')))
+
+    def _save(self) -> None:
+        self.tell(m.SavingThread(_thread_id() or 0))
+        while True:
+            request = self._save_requests.get()
+            if isinstance(request, (m.OfferRequest, m.SaveRequest)):
+                self.tell(self._rank.save(request))
+            else:
+                self._rank.resume()
+                self.gate.open()
 
 
 def _thread_id() -> int | None:

@@ -167,7 +167,7 @@ class ExitHooks:
 
     Args:
         leave: May end the process.
-        is_stopping: Whether a verdict is out, which makes any further error mere noise.
+        is_stopping: Whether a verdict or a SIGTERM ends the job, so that any error is mere noise.
     """
 
     def __init__(

@@ -8,7 +8,6 @@ import faulthandler
 import functools
 import os
 import signal
-import threading
 
 from mmddp_guard.monitor.proc import FATAL, REQUESTS, STACKS
 from mmddp_guard.patching import Patches
@@ -24,13 +23,9 @@ class StackDumps:
         signal: asks for the stacks of all threads. None if no signal is free for that.
         halting_signal: the same, and the thread that gets it stays in the handler for good.
         exit_signal: ends a rank that is PID 1, which no SIGKILL from its own container can.
-        defers_sigterm: it only writes its dump, and the monitor says when it takes effect.
     """
 
-    def __init__(self, watches_exits: bool, may_save: bool = False) -> None:
-        self.defers_sigterm = False
-        self._may_defer = may_save
-        self._pid, self._lock = os.getpid(), threading.RLock()
+    def __init__(self, watches_exits: bool) -> None:
         self._patches = Patches()
         self.files = {name: nameless_file() for name in (FATAL, STACKS, *REQUESTS)}
         for descriptor in self.files.values():
@@ -39,12 +34,12 @@ class StackDumps:
         if self.signal is not None:
             faulthandler.register(self.signal, self.files[STACKS], all_threads=True)
             # Ignored from then on, since one may be on its way, and would be fatal.
-            self._patches.on_undo(functools.partial(_unregister, self.signal, signal.SIG_IGN))
+            self._patches.on_undo(functools.partial(unregister, self.signal, signal.SIG_IGN))
         self.halting_signal = _free_signal(self.signal) if watches_exits else None
         if self.halting_signal is not None:
             self._install_halt(self.halting_signal)
         self.exit_signal: int | None = None
-        if self._pid == 1:
+        if os.getpid() == 1:
             self._install_exit(_free_signal(self.signal, self.halting_signal))
         if watches_exits:
             self._watch_exits()
@@ -53,48 +48,30 @@ class StackDumps:
         libc = ctypes.CDLL(None)
         libc.signal(number, libc.pause)
         faulthandler.register(number, self.files[STACKS], all_threads=True, chain=True)
-        self._patches.on_undo(functools.partial(_unregister, number, signal.SIG_IGN))
+        self._patches.on_undo(functools.partial(unregister, number, signal.SIG_IGN))
 
     def _install_exit(self, number: int | None) -> None:
         if number is not None:
             libc, self.exit_signal = ctypes.CDLL(None), number
             libc.signal(number, libc['_exit'])  # C code, which needs no GIL
-            self._patches.on_undo(functools.partial(_unregister, number, signal.SIG_IGN))
+            self._patches.on_undo(functools.partial(unregister, number, signal.SIG_IGN))
 
     def _watch_exits(self) -> None:
         """Dump the stack on fatal and terminating signals, which then act as they would have."""
         if not faulthandler.is_enabled():  # the user's file could not be found again
             faulthandler.enable(self.files[FATAL])
             self._patches.on_undo(faulthandler.disable)
-        for name in REQUESTS:
+        for name in set(REQUESTS) - {'SIGTERM'}:  # see ``SigtermHandler``
             number = getattr(signal, name)
-            handler = signal.getsignal(number)
-            if handler in (signal.SIG_DFL, signal.default_int_handler):
-                defers = name == 'SIGTERM' and self._may_defer
-                if defers:
-                    self.defers_sigterm = True
-                faulthandler.register(number, self.files[name], all_threads=False, chain=not defers)
-                self._patches.on_undo(functools.partial(_unregister, number, None))
-
-    def allow_sigterm(self) -> None:
-        """Let SIGTERM take effect, also one that has come already. Any thread may call this."""
-        if os.getpid() != self._pid:
-            return
-        with self._lock:
-            if self.defers_sigterm and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-                file = self.files['SIGTERM']
-                faulthandler.unregister(signal.SIGTERM)
-                if os.fstat(file).st_size:
-                    os.kill(self._pid, signal.SIGTERM)
-                faulthandler.register(signal.SIGTERM, file, all_threads=False, chain=True)
-            self.defers_sigterm = False
+            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                faulthandler.register(number, self.files[name], all_threads=False, chain=True)
+                self._patches.on_undo(functools.partial(unregister, number, None))
 
     def close(self) -> None:
-        self.allow_sigterm()
         self._patches.undo()
 
 
-def _unregister(number: int, instead: signal.Handlers | None) -> None:
+def unregister(number: int, instead: signal.Handlers | None) -> None:
     faulthandler.unregister(number)
     # That put back the old handler, also over one that the program has set since.
     handler = signal.getsignal(number) if instead is None else instead

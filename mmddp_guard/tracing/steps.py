@@ -36,6 +36,10 @@ class ProcessTracer(Protocol):
 
     def report(self, error: GuardError) -> None: ...
 
+    def pause_if_asked(self, step: int) -> None: ...
+
+    def note_unfinished(self, path: str) -> None: ...
+
 
 class StepTracer:
     """Writes one guard's part of the journal. Without a ``tracer`` it records nothing.
@@ -47,6 +51,7 @@ class StepTracer:
     def __init__(self, tracer: ProcessTracer | None) -> None:
         self.tracer, self.recorder = tracer, None if tracer is None else tracer.recorder
         self.ddp: DistributedDataParallel | None = None
+        self.has_updates = False  # a frozen teacher's guard has none, and so nothing to save
         self._parts: list[DistributedDataParallel] = []
         self._lane: LaneState | None = None
         self._entry: OpenEntry | None = None

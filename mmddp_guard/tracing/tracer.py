@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from mmddp_guard import backend
+from mmddp_guard.backend import worker_deaths
 from mmddp_guard.backend.events import Order, TorchEvents
 from mmddp_guard.comm.channel import Channel
 from mmddp_guard.comm.rendezvous import MonitorLink
@@ -34,6 +35,7 @@ from mmddp_guard.records.schema import (
     Job,
     Objection,
     Phase,
+    SaveOffer,
     State,
 )
 from mmddp_guard.tracing import workers
@@ -41,11 +43,11 @@ from mmddp_guard.tracing.client import MonitorClient, Probe
 from mmddp_guard.tracing.exits import ExceptionLog, ExitHooks
 from mmddp_guard.tracing.recorder import Recorder
 from mmddp_guard.tracing.signals import StackDumps
+from mmddp_guard.tracing.sigterm import SigtermHandler
 from mmddp_guard.tracing.steps import BackwardTracer, StepTracer
 
-# Far beyond the second that a verdict takes. It only keeps a frozen monitor from holding a rank.
-_VERDICT_SECONDS = 20
-Saver = Callable[['m.OfferRequest | m.SaveRequest'], 'm.Offered | m.Saved']
+Saver = Callable[['m.OfferRequest | m.SaveRequest | m.Resume'], 'm.Offered | m.Saved']
+_SEVERAL = 'several guarded models are trained, and one alone would not resume the run'
 
 _PACKAGES = ('torch', 'mmcv', 'mmengine', 'mmdet', 'mmseg', 'mmrotate', 'transformers')
 _SETTINGS = ('NCCL_', 'TORCH_NCCL_', 'GLOO_', 'CUDA_VISIBLE_DEVICES', 'OMP_NUM_THREADS')
@@ -77,7 +79,7 @@ class RankTracer:
         self.is_kept = False
         self._guards: list[StepTracer] = []
         self._channels: dict[StepTracer, Channel] = {}
-        self._savers: list[Saver] = []
+        self._savers: dict[StepTracer, Saver] = {}
         self._pid, self._has_left, self._open_steps = os.getpid(), False, 0
         self._patches = Patches()
         self.journal = JournalWriter()
@@ -87,8 +89,9 @@ class RankTracer:
         self.recorder.extends_timeouts = not job.starting
         self.backward = BackwardTracer(self.recorder, sorted(job.nodes), self._guards)
         self._probe = Probe(self.recorder)
-        self._exits = ExitHooks(self._failures, self.leave, lambda: self._client.stopping)
-        self._dumps = dumps = StackDumps(not job.starting, may_save=work_dir is not None)
+        self._exits = ExitHooks(self._failures, self.leave, self._is_ending)
+        self._dumps = dumps = StackDumps(not job.starting)
+        self._sigterm = None if job.starting else SigtermHandler(dumps.files['SIGTERM'])
         config = m.Config(
             rank=rank,
             pid=self._pid,
@@ -102,7 +105,7 @@ class RankTracer:
             python_thread=threading.get_ident(),
             stack_signal=dumps.signal,
             halting_signal=dumps.halting_signal,
-            defers_sigterm=dumps.defers_sigterm,
+            defers_sigterm=self._sigterm is not None and self._sigterm.defers,
             work_dir=work_dir,
             log_files=tuple(log_files),
             facts=_facts_of_this_rank(),
@@ -112,7 +115,7 @@ class RankTracer:
         try:
             self._client = MonitorClient(config, self)
         except BaseException:
-            dumps.close()
+            self._close_signals()
             self._rank_states.close()
             raise
         finally:
@@ -122,6 +125,8 @@ class RankTracer:
         self._patches.on_undo(self._rank_states.close)
         self.recorder.install(self._patches)
         workers.install(self._patches)
+        if self._sigterm is not None:
+            worker_deaths.excuse_sigterm(self._patches, self._sigterm.comes_soon)
         if not job.starting:
             self.backward.install(self._patches)
             self._exits.install(self._patches)
@@ -150,7 +155,7 @@ class RankTracer:
         self.is_kept = False
         self._guards.append(guard)
         self._channels[guard] = channel
-        self._savers.append(saver)
+        self._savers[guard] = saver
 
     def detach(self, guard: StepTracer, saver: Saver, at_exit: bool) -> None:
         """Remove a guard from the tracer.
@@ -162,7 +167,7 @@ class RankTracer:
         try:
             self._end(at_exit)
         finally:
-            self._savers.remove(saver)
+            del self._savers[guard]
 
     def note_earlier_collectives(self, group: dist.ProcessGroup, tensor: torch.Tensor) -> None:
         """Record a wait for the collectives from before this tracer.
@@ -192,6 +197,16 @@ class RankTracer:
             self._exits.begin_step()
             self.journal.write_batch(batch)
             self.journal.begin_step(batch.step)
+            if self._sigterm is not None and self._sigterm.follow_program():
+                self._client.tell(m.HandlerChanged(self._sigterm.defers))
+
+    def pause_if_asked(self, step: int) -> None:
+        """Wait at the beginning of this step, if the job is to be saved there after a SIGTERM."""
+        self._client.gate.pass_through(step)
+
+    def note_unfinished(self, path: str) -> None:
+        """Have the monitor remove this file if the rank dies."""
+        self._client.tell(m.Writing(path))
 
     def end_step(self, error: BaseException | None) -> None:
         self._open_steps -= 1
@@ -221,7 +236,7 @@ class RankTracer:
         if not self._has_left and not self._client.stopping:
             if not isinstance(error, DisagreementError):
                 self._declare(Ending(RAISED))
-            self._client.await_answer(_VERDICT_SECONDS)
+            self._client.await_answer()
         self._client.will_raise = False
 
     def submit(self, finding: Finding) -> bool:
@@ -231,11 +246,11 @@ class RankTracer:
         paragraphs = [[line[:300] for line in lines[:40]] for lines in finding.paragraphs]
         self.journal.write(Note.FINDING, finding._replace(paragraphs=paragraphs))
         self._client.will_raise = True
-        self._client.await_answer(_VERDICT_SECONDS)
+        self._client.await_answer()
         self._client.will_raise = False
         return self._client.stopping
 
-    # The next four answer the monitor, on the client's threads.
+    # The next six answer the monitor, on the client's threads.
 
     def probe(self, request: m.ProbeRequest) -> m.ProbeReply:
         channels = list(self._channels.values())
@@ -244,18 +259,30 @@ class RankTracer:
         )
 
     def save(self, request: m.OfferRequest | m.SaveRequest) -> m.Offered | m.Saved:
-        """Pass a checkpoint request to the guard, if there is only one.
+        """Pass a checkpoint request to the one guard whose model is trained."""
+        savers = dict(self._savers)
+        trained = [saver for guard, saver in savers.items() if guard.has_updates]
+        if savers and len(trained) <= 1:
+            return [*trained, *savers.values()][0](request)
+        return m.Offered(SaveOffer(obstacle=_SEVERAL if savers else 'the guard had been closed'))
 
-        Of several guards' models, one alone would not resume the run.
-        """
-        return self._savers[0](request) if len(self._savers) == 1 else m.Offered(None)
+    def resume(self) -> None:
+        for saver in list(self._savers.values()):
+            saver(m.Resume())
+
+    def has_pending_sigterm(self) -> bool:
+        return self._sigterm is not None and self._sigterm.is_pending
 
     def allow_sigterm(self) -> None:
-        self._dumps.allow_sigterm()
+        if self._sigterm is not None:
+            self._sigterm.allow()
 
     def on_monitor_end(self) -> None:
-        self._dumps.allow_sigterm()
+        self.allow_sigterm()
         self.recorder.restore_timeouts()
+
+    def _is_ending(self) -> bool:
+        return self._client.stopping or self.has_pending_sigterm()
 
     @failsafe('a crash may get no verdict', lambda self, _: self._uninstall())
     def leave(self, ending: Ending) -> None:
@@ -269,9 +296,9 @@ class RankTracer:
             self._await_the_gpu()
         if not self._has_left and not self._client.stopping:
             self._declare(ending)
-            self._client.await_answer(_VERDICT_SECONDS)
+            self._client.await_answer()
         if self._client.stopping:
-            self._client.await_answer(_VERDICT_SECONDS)  # this rank may be the one that saves
+            self._client.await_answer()  # this rank may be the one that saves
         if self._client.stopping and ending.how != CLOSED:
             self._client.exit()
         if not self._client.stopping:
@@ -322,12 +349,17 @@ class RankTracer:
         self._probe.forget()
         self._patches.undo()
         self._client.finish(quit_now=self.job.starting)
+        self._close_signals()
+
+    def _close_signals(self) -> None:
+        if self._sigterm is not None:
+            self._sigterm.close()
         self._dumps.close()
 
     def _abandon_in_child(self) -> None:
         self.recorder.active = False
         self._client.abandon_in_child()
-        self._dumps.close()
+        self._close_signals()
         self._patches.undo()
 
 

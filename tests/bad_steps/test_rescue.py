@@ -4,14 +4,18 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import subprocess
+import tempfile
 import threading
 import time
 
 import pytest
 import torch
 
+from mmddp_guard import Guard
 from mmddp_guard.cli.main import main
-from mmddp_guard.monitor import proc
+from mmddp_guard.monitor import proc, unfinished
+from mmddp_guard.records import history
 from tests.support import faults, launch, mishaps, processes, toy, verdicts
 from tests.support.checks import assert_close
 from tests.support.clock import QUICK
@@ -86,7 +90,7 @@ def crash_and_save(how):
     [
         ('killed', 'ended while it was saving'),
         ('disk full', 'No space left'),
-        pytest.param('stuck', 'did not finish saving within 20 s', marks=pytest.mark.slow),
+        pytest.param('stuck', 'made no progress for 20 s', marks=pytest.mark.slow),
     ],
 )
 @slow_on_new_torch
@@ -96,12 +100,7 @@ def test_failed_save_leaves_earlier_files_whole(how, words, tmp_path):
     stop = verdicts.stop(tmp_path, 3, crash_and_save, how)
     assert words in stop.verdict['checkpoint']['text']
     assert [path.read_text() for path in tmp_path.glob('**/*.pth')] == ['earlier']
-
-
-def test_sigterm_still_ends_a_rank_that_puts_it_off(tmp_path):
-    outcomes = verdicts.run(tmp_path, 3, faults.train, 'SIGTERM', tmp_path, [0, 1, 2])
-    assert [outcome.status for outcome in outcomes] == [-signal.SIGTERM] * 3
-    assert verdicts.stored_verdicts(tmp_path) == []
+    assert not list(tmp_path.glob('out/.*'))
 
 
 @pytest.mark.skipif(toy.TORCH < (1, 9), reason='this launcher sends no signal')
@@ -136,6 +135,82 @@ def test_survivors_save_although_slurm_ends_them(tmp_path):
     verdict = verdicts.stop(tmp_path, 3, train_with_workers, tmp_path).verdict
     srun.join()
     assert (verdict['culprits'], verdict['checkpoint']['step']) == ([0], FAULT_STEP - 1)
+
+
+def crash_beside(teacher_is_trained):
+    job, teacher = mishaps.Job(Setup('torch'), []), mishaps.Job(Setup('torch'), [])
+    job.run([[HEALTHY] * 2] * 3)
+    if teacher_is_trained:
+        teacher.run([[HEALTHY] * 2])
+    torch.distributed.barrier()
+    raise KeyError('in validation')
+
+
+def test_model_beside_a_frozen_teacher_is_saved(tmp_path):
+    checkpoint = verdicts.stop(tmp_path, 2, crash_beside, False).verdict['checkpoint']
+    (event,) = [e for e in events(tmp_path) if e.kind == history.CHECKPOINT]
+    assert (event.step, event.path) == (3, checkpoint['path'])
+    assert torch.load(event.path, map_location='cpu')['step'] == 3
+
+
+def test_line_says_why_two_trained_models_are_not_saved(tmp_path):
+    stop = verdicts.stop(tmp_path, 2, crash_beside, True)
+    assert 'no emergency checkpoint: several guarded models are trained' in stop.output
+
+
+def events(folder):
+    return history.read(next(folder.glob('out/mmddp_guard/*')))
+
+
+def drift():
+    job = mishaps.Job(Setup('torch'), [], drift_interval=2).run([[HEALTHY] * 3] * 2)
+    if job.guard.rank == 0:
+        next(job.net.parameters()).data.add_(1)
+    job.run([[HEALTHY] * 3] * 8, start=2)
+
+
+def test_drift_saves_one_ranks_weights_where_no_restart_looks(tmp_path):
+    stop = verdicts.stop(tmp_path, 3, drift)
+    checkpoint = stop.verdict['checkpoint']
+    (path,) = tmp_path.glob('out/*.*')
+    step = torch.load(path, map_location='cpu')['step']
+    assert path.name == f'step_{step}_rank1.drifted'
+    assert (checkpoint['saved'], checkpoint['drifted']) == (False, str(path))
+    assert f"Rank 1's weights, which no restart uses, are in {path}" in stop.output
+    assert history.CHECKPOINT not in [event.kind for event in events(tmp_path)]
+
+
+class SlowToWrite:
+    def __reduce__(self):
+        with tempfile.TemporaryFile(buffering=0) as file:
+            for _ in range(450):
+                file.write(bytes(2**10))
+                time.sleep(0.1)
+        return int, ()
+
+
+def crash_with_a_slow_disk():
+    job = mishaps.Job(Setup('torch'), [Mishap(3, 1)])
+    job.optimizer.param_groups[0]['note'] = SlowToWrite()
+    job.run([[HEALTHY] * 2] * 6)
+
+
+@pytest.mark.slow
+def test_slow_disk_is_waited_for(tmp_path):
+    assert verdicts.stop(tmp_path, 2, crash_with_a_slow_disk).verdict['checkpoint']['step'] == 3
+
+
+def test_next_start_removes_only_hidden_files_whose_writer_is_gone(tmp_path):
+    live = unfinished.path_in(str(tmp_path / 'out'), 'run')
+    with subprocess.Popen(['true']) as ended:
+        dead = live.replace(f'-{os.getpid()}.tmp', f'-{ended.pid}.tmp')
+    fresh, old = (str(tmp_path / 'out' / f'.emergency-run-00000000-{n}.tmp') for n in (1, 2))
+    for path in (live, dead, fresh, old):
+        os.makedirs(path)
+    for path in (live, old):
+        os.utime(path, (0, 0))
+    Guard(torch.nn.Linear(1, 1), None, tmp_path / 'out').close()
+    assert set(map(str, tmp_path.glob('out/.*'))) == {live, fresh}
 
 
 def crash_after(what):

@@ -15,10 +15,20 @@ import pytest
 
 from mmddp_guard.comm import rendezvous
 from mmddp_guard.monitor import messages as m
-from mmddp_guard.monitor import output, proc, server
+from mmddp_guard.monitor import output, proc, server, sigterm
 from mmddp_guard.monitor.proc import FATAL, REQUESTS, STACKS
-from mmddp_guard.records import codec, rank_states, ring
-from mmddp_guard.records.schema import CLOSED, Call, Ending, Job, Phase, SaveOffer, Site, State
+from mmddp_guard.records import codec, history, rank_states, ring
+from mmddp_guard.records.schema import (
+    CLOSED,
+    Call,
+    Ending,
+    Job,
+    Phase,
+    SaveOffer,
+    SaveResult,
+    Site,
+    State,
+)
 
 SIZE, TICK = 3, 0.5
 
@@ -55,6 +65,20 @@ class Rank:
                 self.connection.post(m.Offered(self.offer))
             elif isinstance(message, m.SaveRequest):
                 self.save_request = message
+                self.connection.post(m.SavingThread(1))
+            elif isinstance(message, m.Pause):
+                self.connection.post(m.LatestStep(self.journal.step))
+            elif isinstance(message, m.PauseAt):
+                self.paused_at = message.step
+                self.connection.post(m.Paused(message.step))
+
+    def signal(self, when):
+        os.write(self.dumps['SIGTERM'], b'stack')
+        os.utime(self.dumps['SIGTERM'], (when, when))
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
 
 
 class Cluster:
@@ -93,6 +117,8 @@ def cluster(tmp_path, capfd, monkeypatch):
     own = Cluster(tmp_path, capfd)
     monkeypatch.setattr(proc, 'usage', own.usage)
     monkeypatch.setattr(server, '_EXIT_SECONDS', 0)
+    monkeypatch.setattr(sigterm, '_OBEY_SECONDS', 0)
+    monkeypatch.setattr(server, '_DISK_SECONDS', 300)
     # Else a busy disk could pass for a dead one.
     monkeypatch.setattr(output, '_DISK_SECONDS', 300)
     yield own
@@ -150,7 +176,7 @@ def test_mismatch_needs_no_timeout(cluster):
     assert cluster.output.count(cluster.verdict['summary']) == 1
 
 
-def test_save_that_never_ends_holds_the_job_up_for_twenty_seconds(cluster):
+def test_save_without_progress_holds_the_job_up_for_twenty_seconds(cluster):
     for number, rank in enumerate(cluster.ranks):
         rank.wait_in(size=2 + (number == 1))
         rank.offer = SaveOffer(step=7)
@@ -158,8 +184,46 @@ def test_save_that_never_ends_holds_the_job_up_for_twenty_seconds(cluster):
     assert [m.SaveRequest in rank.received for rank in cluster.ranks] == [True, False, False]
     assert cluster.stopped == [False] * SIZE
     cluster.advance(6, tick=0.1)
-    assert 'rank 0 did not finish saving within 20 s' in cluster.verdict['checkpoint']['text']
+    assert 'on rank 0 made no progress for 20 s' in cluster.verdict['checkpoint']['text']
     assert cluster.stopped == [True] * SIZE
+
+
+@pytest.mark.parametrize(
+    ('counter', 'waits_for_disk', 'goes_on'),
+    [
+        ('written', False, True),
+        ('page_faults', False, True),
+        ('wakeups', True, True),
+        ('wakeups', False, False),
+        ('ticks', False, False),
+    ],
+    ids=['writing', 'copying', 'fsync', 'polling', 'spinning'],
+)
+def test_save_goes_on_while_it_makes_progress(
+    counter, waits_for_disk, goes_on, cluster, monkeypatch
+):
+    def work(*_):
+        return proc.ThreadWork(waits_for_disk=waits_for_disk, **{counter: cluster.now})
+
+    monkeypatch.setattr(proc, 'thread_work', work)
+    for number, rank in enumerate(cluster.ranks):
+        rank.wait_in(size=2 + (number == 1))
+        rank.offer = SaveOffer(step=7)
+    cluster.advance(120)
+    assert cluster.stopped == [not goes_on] * SIZE
+    assert ('made no progress' in cluster.output) != goes_on
+
+
+def test_line_says_why_when_no_rank_can_save(cluster):
+    for number, rank in enumerate(cluster.ranks):
+        rank.wait_in(size=2 + (number == 1))
+        rank.answer = lambda: None
+    while cluster.verdict is None:
+        cluster.advance(0.1, tick=0.1)
+    for rank in cluster.ranks:
+        rank.kill()
+    cluster.advance(3, tick=0.1)
+    assert cluster.output.count('no emergency checkpoint: no rank could answer') == 1
 
 
 def test_saver_gets_the_state_of_each_rank_and_of_a_dead_one(cluster):
@@ -167,8 +231,7 @@ def test_saver_gets_the_state_of_each_rank_and_of_a_dead_one(cluster):
         rank.offer = SaveOffer(step=7)
         for step in (6, 7, 8) if number != 1 else (6,):
             rank.states.keep(step, f'{number} at {step}'.encode())
-    cluster.ranks[2].process.kill()
-    cluster.ranks[2].process.wait()
+    cluster.ranks[2].kill()
     cluster.advance(5, tick=0.1)
     states = cluster.ranks[0].save_request.rank_states
     assert {r: base64.b64decode(data) for r, data in states.items()} == {0: b'0 at 7', 2: b'2 at 7'}
@@ -218,46 +281,81 @@ def test_dead_disk_does_not_hold_up_the_choice_of_who_prints(cluster, monkeypatc
     never.set()
 
 
-@pytest.mark.parametrize(
-    ('signalled', 'dies', 'held_for'),
-    [([0, 1, 2], False, 0), ([1, 2], False, 1), ([1, 2], True, 4)],
-    ids=['the whole job', 'some ranks', 'after a death'],
-)
-def test_sigterm_is_deferred_only_while_a_save_may_follow(
-    signalled, dies, held_for, cluster, monkeypatch
-):
-    """The first rank's monitor is late with its news, as on a busy machine."""
-    survivor, started = cluster.ranks[1], time.time()
-    cluster.advance(1, tick=0.1)
-    cluster.now = 0
-    monkeypatch.setattr(server.time, 'time', lambda: started + cluster.now)
-    monkeypatch.setattr('mmddp_guard.monitor.coordinator.Coordinator._act', lambda *_: None)
-    for number in signalled:
-        file = cluster.ranks[number].dumps['SIGTERM']
-        os.write(file, b'stack')
-        os.utime(file, (started, started))
-    if dies:
-        cluster.ranks[0].process.kill()
-        cluster.ranks[0].process.wait()
-        cluster.frozen = {0}
-        cluster.advance(0.5, tick=0.1)
-        cluster.frozen = set()
-    while m.AllowSigterm not in survivor.received and cluster.now < 10:
+def advance_until_saving(cluster):
+    """Return the seconds that passed until the ranks were told to pause."""
+    for rank in cluster.ranks:
+        rank.offer = SaveOffer(step=7)
+    started = cluster.now
+    while m.Pause not in cluster.ranks[0].received and cluster.now < started + 10:
         cluster.advance(0.1, tick=0.1)
-    assert held_for <= round(cluster.now, 1) <= held_for + 0.5
-
-
-def test_survivors_of_one_terminated_rank_get_time_to_save(cluster, monkeypatch):
-    monkeypatch.setattr(server.time, 'time', lambda: cluster.now)
-    monkeypatch.setattr('mmddp_guard.monitor.coordinator.Coordinator._act', lambda *_: None)
-    survivor, *_, terminated = cluster.ranks
-    cluster.advance(1, tick=0.1)
-    for rank in reversed(cluster.ranks):
-        os.write(rank.dumps['SIGTERM'], b'stack')
-        os.utime(rank.dumps['SIGTERM'], (cluster.now, cluster.now))
-        if rank is terminated:
-            rank.process.kill()
-            rank.process.wait()
-            cluster.advance(0.3, tick=0.1)
+    waited = round(cluster.now - started, 1)
     cluster.advance(3, tick=0.1)
-    assert m.AllowSigterm not in survivor.received
+    return waited
+
+
+@pytest.mark.parametrize(
+    ('signalled', 'frozen', 'held_for', 'who'),
+    [([0, 1, 2], [], 0, 'the job'), ([1, 2], [], 1, 'ranks 1,2'), ([0, 1], [2], 4, 'ranks 0,1')],
+    ids=['the whole job', 'some ranks', 'with a silent peer'],
+)
+def test_sigterm_saves_and_terminates(signalled, frozen, held_for, who, cluster, tmp_path):
+    cluster.ranks[1].journal.begin_step(7)
+    cluster.advance(1, tick=0.1)
+    cluster.frozen = set(frozen)
+    cluster.advance(4, tick=0.1)
+    for number in signalled:
+        cluster.ranks[number].signal(1000)
+    assert held_for <= advance_until_saving(cluster) <= held_for + 0.5
+    ranks = [rank for number, rank in enumerate(cluster.ranks) if number not in frozen]
+    assert {rank.paused_at for rank in ranks} == {8}
+    assert [rank.process.poll() for rank in ranks] == [None] * len(ranks)
+    ranks[0].connection.post(m.Saved(SaveResult('file', 'command', 7)))
+    cluster.advance(1, tick=0.1)
+    assert all(rank.process.wait(60) for rank in ranks)
+    assert cluster.output.strip() == (
+        f'mmddp_guard: {who} got SIGTERM. Saved step 7 to file\n  Resume with: command'
+    )
+    (event,) = history.read(next(tmp_path.glob('mmddp_guard/*')))
+    assert (event.kind, event.step, cluster.verdict) == (history.TERMINATED, 7, None)
+
+
+def test_sigterm_after_a_death_is_a_crash(cluster):
+    """The dead rank's monitor is late with its news, as on a busy machine."""
+    *survivors, dead = cluster.ranks
+    cluster.advance(1, tick=0.1)
+    dead.kill()
+    cluster.frozen = {2}
+    for rank in survivors:
+        rank.signal(time.time())
+    cluster.advance(0.5, tick=0.1)
+    cluster.frozen = set()
+    advance_until_saving(cluster)
+    assert (cluster.verdict['kind'], cluster.verdict['culprits']) == ('crash', [2])
+    assert m.SaveRequest in survivors[0].received
+    assert not {m.Pause, m.AllowSigterm}.intersection(survivors[0].received)
+
+
+@pytest.mark.parametrize(('later', 'ends'), [(0.5, False), (1.5, True)])
+def test_second_sigterm_ends_the_job_unless_it_is_the_launchers_copy(later, ends, cluster):
+    cluster.advance(1, tick=0.1)
+    for rank in cluster.ranks:
+        rank.signal(1000)
+    advance_until_saving(cluster)
+    cluster.ranks[1].signal(1000 + later)
+    cluster.advance(1, tick=0.1)
+    assert [rank.monitor.is_done for rank in cluster.ranks] == [ends] * SIZE
+    assert ('No emergency checkpoint: a second signal' in cluster.output) == ends
+
+
+def test_program_that_runs_on_without_steps_is_not_saved_and_is_judged_again(cluster):
+    for rank in cluster.ranks:
+        rank.connection.post(m.HandlerChanged(False))
+        rank.answer = lambda rank=rank: rank.received.extend(map(type, rank.connection.messages()))
+        rank.signal(1000)
+    cluster.advance(25)
+    assert 'no rank began a step within 20 s' in cluster.output
+    assert all(m.Resume in r.received and m.OfferRequest not in r.received for r in cluster.ranks)
+    for number, rank in enumerate(cluster.ranks):
+        rank.wait_in(size=2 + (number == 1))
+    cluster.advance(5, tick=0.1)
+    assert cluster.verdict['kind'] == 'mismatch'

@@ -63,7 +63,7 @@ CASES = {
     'built-in exit': Case('crash', 'built-in exit', 'status 3', 1, BEFORE),
     'SystemExit': Case('crash', 'system exit', 'bad annotation'),
     'SIGKILL': Case('crash', '', 'SIGKILL', 0, BEFORE),
-    'SIGTERM': Case('crash', 'signal', 'SIGTERM', 2, BEFORE),
+    'SIGHUP': Case('crash', 'signal', 'SIGHUP', 2, BEFORE),
     'segfault': Case('crash', 'segfault', 'SIGSEGV', 2, BEFORE),
     'loader': Case('stall', 'loader', 'in __getitem__'),
     'GIL': Case('stall', 'gil', 'holding the GIL'),
