@@ -324,6 +324,10 @@ class TorchEvents:
         lambda: [(torch.utils.data.dataloader._MultiProcessingDataLoaderIter, '__init__')],
         "a loader's workers are not traced",
     )
+    fetch = Seam(
+        lambda: [(torch.utils.data._utils.fetch._MapDatasetFetcher, 'fetch')],
+        'a sample that fails to load is not named',
+    )
     sampler_iter = Seam(lambda: [(torch.utils.data.DistributedSampler, '__iter__')])
 
     # Forward. MMCV 1.x drives the reducer itself, so DDP's own forward is no seam.

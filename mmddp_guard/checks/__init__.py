@@ -5,6 +5,7 @@ from __future__ import annotations
 from mmddp_guard.checks.averaging import AveragingCheck
 from mmddp_guard.checks.base import Check
 from mmddp_guard.checks.casts import CastCheck
+from mmddp_guard.checks.damaged_samples import DamagedSampleCheck
 from mmddp_guard.checks.drift import DriftCheck
 from mmddp_guard.checks.early_drift import EarlyDriftCheck
 from mmddp_guard.checks.excused_nan import ExcusedNanCheck
@@ -31,6 +32,7 @@ CHECKS: list[type[Check]] = [
     NoUpdateCheck,
     SamplingCheck,
     WorkerSeedCheck,
+    DamagedSampleCheck,
     NormStatisticsCheck,
     GraphAllReduceCheck,
     KeyOrderCheck,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Collection, Mapping, NamedTuple
 
-from mmddp_guard.diagnosis import known_errors, places
+from mmddp_guard.diagnosis import damaged, known_errors, places
 from mmddp_guard.diagnosis.waits import Wait, may_be_waiting
 from mmddp_guard.records.schema import (
     EXITED,
@@ -158,9 +158,12 @@ def explain(records: Records, crashed: Collection[int], waits: Mapping[int, Wait
     ended_step = failure and first.abandoned and first.abandoned.headline == failure.headline
     in_step = first.phase.in_step or bool(ended_step)
     paragraphs = [places.sides(lines)]
+    sample = failure and damaged.named_in(failure)
     if failure is not None:
-        paragraphs.append(_shortened(failure.traceback))
-    if in_step and not (failure and known_errors.is_death_of_a_worker(failure)):
+        paragraphs.append(_shortened(sample.traceback if sample else failure.traceback))
+    if sample and sample.reason:
+        paragraphs.append([f'The sample is not skipped, because {sample.reason}.'])
+    if in_step and not sample and not (failure and known_errors.is_death_of_a_worker(failure)):
         paragraphs.append(places.describe_batches(records, crashed, step))
     secondary = [
         rank
@@ -170,11 +173,15 @@ def explain(records: Records, crashed: Collection[int], waits: Mapping[int, Wait
     if secondary:
         paragraphs.append([f'Errors from {name_ranks(secondary)} only follow from this.'])
     what = headline if failure is None else f'raised {failure.type_name}'
+    if sample:
+        what = f'could not load {sample.subject}'
     summary = f'{name_ranks(alike)} {what} {places.describe_step(first, step, in_step)}'
     more_may_fail = len(crashed) + len(secondary) < len(records)
     finding = Finding('crash', tuple(sorted(crashed)), step, summary, paragraphs, fix)
     # What all ranks raise alike would most likely drop every step.
     skip_helps = _could_be_dropped(first) and len(alike) < len(records)
+    if sample:
+        skip_helps = not sample.reason
     return finding._replace(provisional=more_may_fail, skip_helps=skip_helps)
 
 
@@ -197,7 +204,12 @@ def _cause(record: Record) -> tuple[str, list[str], str]:
     """Return a headline, the call site, and the fix."""
     death, ending, failure = record.seen.death, record.ending, _fatal_error(record)
     if failure is not None:
-        known = known_errors.find(failure)
+        known, sample = known_errors.find(failure), damaged.named_in(failure)
+        if sample is not None:
+            kind = f'{failure.type_name}: '  # which torch repeats for a worker's error
+            headline = failure.headline.replace(kind * 2, kind)
+            lines = [f'raised {headline}', *places.describe_site(failure.site)]
+            return f'could not load {sample.subject}', lines, sample.fix
         fix = _UNKNOWN_CAUSE if known is None else known.fix
         return f'raised {failure.headline}', places.describe_site(failure.site), fix
     if ending is not None and ending.how == EXITED:

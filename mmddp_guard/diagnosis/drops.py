@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Mapping, NamedTuple, Optional
 
-from mmddp_guard.diagnosis import front_ends, known_errors, places
+from mmddp_guard.diagnosis import damaged, front_ends, known_errors, places
 from mmddp_guard.errors import OUT_OF_MEMORY
 from mmddp_guard.records import codec
 from mmddp_guard.records.codec import Json
@@ -34,7 +34,9 @@ class Cause(NamedTuple):
 
 def with_skip_advice(finding: Finding, can_skip: bool, front_end: str) -> Finding:
     fix, setting = finding.fix, front_ends.setting(front_end, 'on_bad_step', 'skip')
-    if finding.skip_helps and can_skip:
+    if finding.skip_helps and fix == damaged.FIX:  # which needs no step to be dropped
+        fix += f' To train on past such files in the training data, {setting}.'
+    elif finding.skip_helps and can_skip:
         fix += f' To drop such steps and train on, {setting}.'
     return finding._replace(fix=fix, skip_helps=False)
 

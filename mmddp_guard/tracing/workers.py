@@ -17,12 +17,13 @@ import weakref
 from typing import Any, Callable, NamedTuple, Sequence
 
 from mmddp_guard import backend
+from mmddp_guard.backend import fetching
 from mmddp_guard.backend.events import Order, Proceed, TorchCall, TorchEvents
 from mmddp_guard.comm.connection import wait_for
 from mmddp_guard.errors import failsafe
 from mmddp_guard.patching import Patches
 from mmddp_guard.records.stacks import RawFrame, outwards
-from mmddp_guard.tracing import generators
+from mmddp_guard.tracing import damage, generators
 
 _STACK, _GENERATORS = 'stack', 'generators'
 _PACKAGE = __name__.partition('.')[0]
@@ -30,6 +31,7 @@ _DEEPEST, _LONGEST_ANSWER = 64, 2**16
 _STACK_SECONDS = 0.1
 _UNTRACED = "a verdict may lack the line of a loader's worker"
 _by_iterator: weakref.WeakKeyDictionary[Any, Workers] = weakref.WeakKeyDictionary()
+_adopted: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _StartWorker(NamedTuple):
@@ -41,6 +43,7 @@ class _StartWorker(NamedTuple):
     def __call__(self, worker_id: int) -> None:
         if self.original is not None:
             self.original(worker_id)
+        damage.install_in_worker()
         with contextlib.suppress(Exception):  # the worker must run even without the thread
             given = self.sockets[worker_id], threading.get_ident(), generators.states()
             threading.Thread(target=_answer, args=given, name='mmddp_guard', daemon=True).start()
@@ -111,6 +114,21 @@ class Workers:
 
 def install(patches: Patches) -> None:
     TorchEvents.start_workers.subscribe(patches, Order.TRACER, _on_start)
+    damage.install(patches)
+
+
+def adopt(iterator: object) -> None:
+    """Have workers that began without ``_StartWorker`` name a failing sample from now on."""
+    if iterator in _by_iterator or iterator in _adopted or not fetching.has_workers(iterator):
+        return
+    _adopted.add(iterator)
+    if fetching.has_forked_workers(iterator) or _can_be_imported():
+        fetching.run_in_workers(iterator, damage.install_in_worker)
+
+
+def _can_be_imported() -> bool:
+    """Return whether a worker that is not forked finds this package. It has only ``sys.path``."""
+    return importlib.machinery.PathFinder.find_spec(_PACKAGE) is not None
 
 
 def of(iterator: object) -> Workers | None:
@@ -136,8 +154,7 @@ def _connect(call: TorchCall, meanwhile: contextlib.ExitStack) -> None:
     settings = vars(loader)
     if iterator in _by_iterator or 'worker_init_fn' not in settings:
         return
-    # A worker that is not forked imports this module, and has only sys.path to find it.
-    if not (backend.forks_workers(loader) or importlib.machinery.PathFinder.find_spec(_PACKAGE)):
+    if not (backend.forks_workers(loader) or _can_be_imported()):
         return
     try:
         pairs = [socket.socketpair(type=socket.SOCK_DGRAM) for _ in range(loader.num_workers)]
