@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import sys
 import traceback
@@ -11,11 +12,13 @@ from typing import Any, Callable, Iterator, List
 
 from torch._utils import ExceptionWrapper
 from torch.utils.data import Subset, dataloader
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from mmddp_guard.patching import Patches
 
 _EXTRA_TASK = -1  # torch numbers its own tasks from 0
 _WORKER_MODULE = 'torch.utils.data._utils.worker'
+_HAS_GETITEMS = '__getitems__' in inspect.unwrap(_MapDatasetFetcher.fetch).__code__.co_names
 
 
 class FollowedIndices(List[Any]):
@@ -37,7 +40,12 @@ def reads_one_by_one(fetcher: Any) -> bool:
     dataset = fetcher.dataset
     if type(dataset) is Subset:
         dataset = dataset.dataset
-    return bool(fetcher.auto_collation) and getattr(type(dataset), '__getitems__', None) is None
+    # A proxy's __getattr__ may lead to a __getitems__. Asking it would run the user's code.
+    may_read_batches = _HAS_GETITEMS and (
+        any(getattr(type(dataset), name, None) for name in ('__getitems__', '__getattr__'))
+        or '__getitems__' in getattr(dataset, '__dict__', ())
+    )
+    return bool(fetcher.auto_collation) and not may_read_batches
 
 
 def is_batch_of_indices(fetcher: Any, key: object) -> bool:
@@ -54,35 +62,34 @@ def frames_in_dataset(error: BaseException) -> list[FrameType]:
     return []
 
 
-class _WorkerError(ExceptionWrapper):
-    """Brings a worker's error to the rank as torch does, and lets ``amend`` add to it there."""
+Amend = Callable[[BaseException], object]
 
-    amend: Callable[[BaseException], object] | None = None
+
+class _WorkerError(ExceptionWrapper):
+    """Brings a worker's error to the rank as torch does, and adds to it there."""
+
+    prepare: Callable[[BaseException], Amend | None]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        error = sys.exc_info()[1]
+        self._amend = None if error is None else _WorkerError.prepare(error)
 
     def reraise(self) -> Any:
         try:
             super().reraise()
         except Exception as error:
-            if self.amend is not None:
-                self.amend(error)
+            if self._amend is not None:
+                self._amend(error)
             raise
 
 
 def amend_errors_of_this_worker(
-    patches: Patches, prepare: Callable[[BaseException], Callable[[BaseException], object] | None]
+    patches: Patches, prepare: Callable[[BaseException], Amend | None]
 ) -> None:
     """Call ``prepare(error)`` in this worker. The rank calls its result with its own exception."""
-
-    def wrap(*args: Any, **kwargs: Any) -> ExceptionWrapper:
-        error = sys.exc_info()[1]
-        amend = None if error is None else prepare(error)
-        if amend is None:
-            return ExceptionWrapper(*args, **kwargs)
-        wrapper = _WorkerError(*args, **kwargs)
-        wrapper.amend = amend
-        return wrapper
-
-    patches.set(sys.modules[_WORKER_MODULE], 'ExceptionWrapper', wrap)
+    patches.set(_WorkerError, 'prepare', prepare)
+    patches.set(sys.modules[_WORKER_MODULE], 'ExceptionWrapper', _WorkerError)
 
 
 def has_workers(iterator: object) -> bool:

@@ -9,7 +9,7 @@ import errno
 import functools
 import re
 import sys
-from typing import Any, Callable, Sized
+from typing import Any, Sized
 
 from torch.utils.data import get_worker_info
 
@@ -100,7 +100,7 @@ def _may_be_the_samples(error: Exception) -> bool:
     return not (is_the_jobs(error) or exits.is_follow_on(error))
 
 
-def _amendment(error: BaseException) -> Callable[[BaseException], object] | None:
+def _amendment(error: BaseException) -> fetching.Amend | None:
     damage = of(error)
     return None if damage is None else functools.partial(_attach, damage)
 

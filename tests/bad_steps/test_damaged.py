@@ -11,7 +11,7 @@ from tests.support import damaged, launch, launchers, verdicts
 from tests.support.marks import slow
 
 SKIP = dict(on_bad_step='skip')
-WORKERS = dict(num_workers=2, persistent_workers=True)
+WORKERS = dict(num_workers=2, persistent_workers=True, pin_memory=launch.on_gpu())
 
 
 def listed(folder):

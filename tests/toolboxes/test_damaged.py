@@ -37,7 +37,7 @@ def with_loader(recipe, workers, mosaic=False):
 def train(folder, recipe, image, encoding='.png', **config):
     data.write(folder / 'data', ())
     whole = cv2.imencode(encoding, cv2.imread(str(folder / image)))[1].tobytes()
-    # OpenCV decodes a JPEG that is cut within its pixels, and fills the rest in.
+    # Older versions of OpenCV decode a JPEG that is cut within its pixels, and fill the rest in.
     (folder / image).write_bytes(whole[: len(whole) // 2 if encoding == '.png' else 300])
     running.write_config(folder, recipe, **config)
     script = running.tools_of(recipe) / 'dist_train.sh'

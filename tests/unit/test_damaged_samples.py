@@ -79,6 +79,19 @@ class Custom(Files):
         return self.load(index)
 
 
+class Proxy:
+    def __len__(self):
+        return len(Files())
+
+    def __getitem__(self, index):
+        return Files()[index]
+
+    def __getattr__(self, name):
+        if name != '__getitems__':
+            raise AttributeError(name)
+        return lambda indices: [self[index] for index in list(indices)]
+
+
 def with_noise(index):
     return torch.tensor([index + 100.0 * random.randrange(99) + 1e4 * torch.randint(99, ())])
 
@@ -231,6 +244,7 @@ def test_the_file_that_a_data_set_lists(dataset, index, path):
         (Files, dict(batch_size=4), [0, 7], [[1, 1, 2, 3], [4, 5, 6, 4]]),
         (Files, dict(batch_size=4), [1, 2], [[0, 3, 3, 3], [4, 5, 6, 7]]),
         (WholeBatches, dict(batch_size=4), [2, 4], [[0, 1, 3, 3], [5, 5, 6, 7]]),
+        (Proxy, dict(batch_size=4), [1], [[0, 2, 2, 3], [4, 5, 6, 7]]),
         (Files, dict(batch_size=None), [0, 7], [[n] for n in (1, 1, 2, 3, 4, 5, 6, 1)]),
         (Files, dict(sampler=[6, 2, 4]), [2], [[6], [4], [4]]),  # 3 is held out
         (lambda: data.Subset(Files(), [7, 5, 3]), dict(batch_size=3), [5], [[7, 3, 3]]),
