@@ -183,12 +183,12 @@ def benchmark(session):
 
 def _install_latest(session, torch=NEWEST_TORCH, engine='mmengine-lite==0.10.7'):
     engine = [engine, 'matplotlib', 'opencv-python-headless']
+    ours = ['nvidia-ml-py', 'apprise']
     session.install(
-        '-q', '--upgrade', torch, 'nvidia-ml-py', *engine, *TRAINER, *FOR_TORCHS_TESTS, *TEST_TOOLS
+        '-q', '--upgrade', torch, *ours, *engine, *TRAINER, *FOR_TORCHS_TESTS, *TEST_TOOLS
     )
-    session.run(
-        'python', '-c', 'import mmengine.runner, torch, transformers; print(torch.__version__)'
-    )
+    imports = 'import apprise, mmengine.runner, torch, transformers'
+    session.run('python', '-c', f'{imports}; print(torch.__version__)')
 
 
 def _install_cuda(session):

@@ -33,6 +33,7 @@ setup(
     extras_require={
         # Plain mmengine brings an OpenCV that needs libGL, which servers often lack.
         'demo': ['torch', 'mmengine-lite', 'matplotlib', 'opencv-python-headless'],
+        'notify': ['apprise'],
         'transformers': ['transformers', 'accelerate'],
     },
     entry_points={'console_scripts': ['mmddp-guard = mmddp_guard.cli.main:main']},

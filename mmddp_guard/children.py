@@ -57,8 +57,8 @@ class Child:
     ) -> None:
         self._answer, self._output = stem.with_suffix('.json'), stem.with_suffix('.log')
         words = [*target.split(':'), json.dumps(arguments), str(self._answer), str(os.getpid())]
-        inherited = {k: v for k, v in os.environ.items() if not _LAUNCHER_VARIABLE.match(k)}
-        environment = {k: v for k, v in {**inherited, **(variables or {})}.items() if v is not None}
+        changed = {**_inherited_variables(), **(variables or {})}
+        environment = {k: v for k, v in changed.items() if v is not None}
         self._process: subprocess.Popen[bytes] | _Fork
         with self._output.open('wb') as output:
             if start is Start.FORK:
@@ -143,6 +143,26 @@ def detached_command(target: str, **arguments: object) -> list[str]:
     """
     words = [*target.split(':'), json.dumps(arguments)]
     return [sys.executable, '-I', '-S', '-c', _BOOT + _CALL, _PACKAGE, *words]
+
+
+def start_detached(target: str, **arguments: object) -> subprocess.Popen[bytes]:
+    """Start ``target`` with site-packages, in a process that outlives this one and its group.
+
+    Its input and output are new pipes, so it holds none of the job's. Its errors are discarded.
+    """
+    words = [*target.split(':'), json.dumps(arguments)]
+    return subprocess.Popen(
+        [sys.executable, '-u', '-c', _BOOT + _CALL, _PACKAGE, *words],
+        env=_inherited_variables(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+def _inherited_variables() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if not _LAUNCHER_VARIABLE.match(k)}
 
 
 def call(

@@ -38,7 +38,7 @@ def parser() -> argparse.ArgumentParser:
     command.add_argument('--pdb', action='store_true', help='stop in the debugger at that line')
     command.set_defaults(run=lambda given: replay.run(given.work_dir, given.json, given.pdb))
 
-    summary = 'show what each rank is doing now, whom it waits for, and any straggler'
+    summary = "show what each rank is doing now and whom it waits for, and the job's history"
     command = commands.add_parser('status', help=summary, description=summary)
     command.add_argument('work_dir', metavar='WORK_DIR', help=_WORK_DIR)
     command.add_argument('--watch', action='store_true', help='keep it live until the job ends')

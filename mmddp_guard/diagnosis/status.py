@@ -145,7 +145,7 @@ def _doing(records: Records, live: Records, rank: int) -> str:
 def _ended_headline(records: Records, age: float, is_unheard: bool) -> str:
     last, ago = max(records.values(), key=lambda record: record.step), places.seconds(age)
     if has_finished(records):
-        return f'finished after {counted(last.steps_run, "step")}, {ago} ago'
+        return f'finished after {counted(last.step, "step")}, {ago} ago'
     if is_unheard:
         return (
             f'dead, or cut off from this disk: last heard from {ago} ago, '
@@ -201,7 +201,7 @@ def describe_outcome(records: Records, is_running: bool) -> str:
     """Describe the state of a run without a fault."""
     last = max(records.values(), key=lambda record: record.step)
     if has_finished(records):
-        return f'ended normally after {counted(last.steps_run, "step")}'
+        return f'ended normally after {counted(last.step, "step")}'
     if is_running:
         return f'was running a moment ago, {places.describe_now(last)}'
     return f'was ended from outside {places.describe_now(last)}, and its journals show no fault'

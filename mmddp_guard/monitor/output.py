@@ -16,6 +16,7 @@ from mmddp_guard.children import Child
 from mmddp_guard.diagnosis import verdict
 from mmddp_guard.monitor import proc
 from mmddp_guard.monitor.messages import Config
+from mmddp_guard.monitor.notices import Notices
 from mmddp_guard.records import codec, store
 from mmddp_guard.records.codec import Json
 from mmddp_guard.records.schema import Job, Record, Timing
@@ -62,6 +63,8 @@ class VerdictWriter:
         self._writer: threading.Thread | None = None
         self._printed: Json | None = None
         self._root_cause, self._published_at = '', 0.0
+        self._lists_logs = bool(config.log_files) and config.rank == config.coordinator
+        self._notices = Notices(config, self._say)
 
     def _folder(self) -> str:
         if self._work_dir is None:
@@ -73,6 +76,7 @@ class VerdictWriter:
 
         It runs in the background, so it holds up no verdict.
         """
+        self._notices.note_record(record)
         if self._writer is not None and wait:
             self._writer.join(_DISK_SECONDS)
         if self._work_dir is None or (self._writer is not None and self._writer.is_alive()):
@@ -90,6 +94,10 @@ class VerdictWriter:
     def _write(self, path: str, journal: codec.Journal) -> None:
         try:
             store.write_whole(path, codec.dump_journal(journal))
+            if self._lists_logs:  # by which `explain` finds the run of a log's folder
+                self._lists_logs = False
+                content = json.dumps({'format': store.LOGS_FORMAT, 'paths': self._log_files})
+                store.write_whole(os.path.join(os.path.dirname(path), store.LOGS), content)
         except OSError as error:
             self.disk_error = printable(
                 f'mmddp_guard: cannot write to {os.path.dirname(path)}: {error.strerror}. Training '
@@ -97,13 +105,14 @@ class VerdictWriter:
             )
 
     def warn(self, text: str, prints: bool, record: Record | None) -> None:
-        """Give a warning. With a ``record``, the warning names the folder that it is saved in."""
+        """Give a warning. One of a long wait has a ``record``, and names its folder."""
         if record is not None:
             with contextlib.suppress(OSError):
                 folder = self._folder()
                 self.save(record)
                 if not self.disk_error:
                     text = verdict.with_record(text, folder, self._work_dir or '')
+            self._notices.note_wait(text)
         if prints:
             self._say(text)
 
@@ -112,6 +121,7 @@ class VerdictWriter:
 
         Without a coordinator, each monitor has its own verdict. The first on a node prints.
         """
+        self._notices.has_lost_coordinator = True
         node = self._job.nodes[self._rank]
         first = min(rank for rank, name in self._job.nodes.items() if name == node)
         answers = [bool(self._rank == first)]
@@ -133,6 +143,7 @@ class VerdictWriter:
             document = with_advice(document, self._job, self._rank)
             text, self._printed = self._store(document), document
             self._say(text)
+            self._notices.note_verdict(text)
         elif self._work_dir is not None and not self.disk_error:
             text = verdict.with_record(text, self._folder(), self._work_dir)
         # torchrun prints each failed rank's file, and takes the oldest for the root cause.
@@ -151,6 +162,7 @@ class VerdictWriter:
         if self._printed is not None:
             self._store({**self._printed, 'checkpoint': checkpoint})
             self._say(checkpoint['text'])
+            self._notices.note_checkpoint(checkpoint['text'])
         if self._root_cause:
             write_error_file(f'{self._root_cause}\n\n{checkpoint["text"]}', when=self._published_at)
 

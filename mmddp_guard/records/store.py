@@ -13,6 +13,8 @@ from typing import Callable, Iterator
 FOLDER = 'mmddp_guard'
 VERDICT = 'verdict.json'
 DROPS = 'dropped_steps.jsonl'
+LOGS, LOGS_FORMAT = 'logs.json', 1
+NOTIFY_LOG = 'notify.log'
 RUN = re.compile(r'\d{8}-\d{6}\.\d{3}-[0-9a-f]{8}')
 JOURNAL = re.compile(r'rank\d+\.journal')
 
@@ -24,6 +26,15 @@ def new_name() -> str:
     """
     now = datetime.datetime.now(datetime.timezone.utc)
     return f'{now:%Y%m%d-%H%M%S}.{now.microsecond // 1000:03}-{os.urandom(4).hex()}'
+
+
+def time_of(run: str) -> float | None:
+    """Return when a run began, if its folder still has the name that ``new_name`` gave it."""
+    try:
+        began = datetime.datetime.strptime(run.rpartition('-')[0], '%Y%m%d-%H%M%S.%f')
+    except ValueError:
+        return None
+    return began.replace(tzinfo=datetime.timezone.utc).timestamp()
 
 
 def journal_name(rank: int) -> str:

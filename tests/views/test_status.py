@@ -22,7 +22,7 @@ def test_an_even_job_trains_evaluates_and_finishes(tmp_path):
     out = tmp_path / 'out'
     with paced(tmp_path, 0) as job:
         text = await_status(out, r'^training\n.*\n1 +([3-9]\d|\d{3,}) ')
-        assert [line.split()[-2:] for line in text.splitlines()[3:]] == [['1', '0']] * 2
+        assert [line.split()[-2:] for line in text.splitlines()[3:5]] == [['1', '0']] * 2
         (tmp_path / 'evaluate').touch()
         text = await_status(out, '^waiting for rank 0, which is evaluating\n')
         assert re.search(r'\n0 +\d+ +evaluating +\d\S* s +- .*\n1 .* s +rank 0 ', text)
