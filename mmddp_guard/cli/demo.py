@@ -1,4 +1,4 @@
-"""``mmddp-guard demo``: the stock run fails, and the guarded run finishes."""
+"""``mmddp-guard demo``: the stock run fails, and the guarded run finishes, even after a kill."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from mmddp_guard.doctor.facts import Facts
 from mmddp_guard.wording import printable, show
 
 _LOG_PREFIX = re.compile(r'^\d\d/\d\d [\d:]+ - mmengine - \S+ - ')
+_RESTART_NEWS = re.compile(r'^mmddp_guard: .*(was killed|saved step|resum)')
 
 
 class _Failure(Exception):
@@ -93,7 +94,10 @@ class _Demo:
             self._part = f'{device} stock'
             self.results[self._part] = _show_stock(on_gpus)
             self._part = f'{device} guarded'
-            self.results[self._part] = _show_guarded(on_gpus)
+            weights = _show_guarded(on_gpus)
+            self.results[self._part] = 'passed: it finished, with identical weights'
+            self._part = f'{device} restart'
+            self.results[self._part] = _show_restart(on_gpus, weights)
         except _Failure as failure:
             if failure.output:
                 _complain(*failure.output.splitlines())
@@ -130,6 +134,7 @@ def _show_stock(on_gpus: bool) -> str:
 
 
 def _show_guarded(on_gpus: bool) -> str:
+    """Return the hash of the final weights."""
     _say('', '2. With one more line in the config', '')
     _say("   custom_imports = dict(imports=['mmddp_guard.auto'], allow_failed_imports=False)", '')
     guarded = demo_ranks.train('guarded', on_gpus)
@@ -139,7 +144,25 @@ def _show_guarded(on_gpus: bool) -> str:
         raise _Failure("the ranks' weights differ", guarded)
     _say(*(f'   {line}' for line in _highlights(guarded.outputs[0])))
     _say('', '   The guarded run finished, with identical weights on both ranks.')
-    return 'passed: it finished, with identical weights'
+    return guarded.weights[0]
+
+
+def _show_restart(on_gpus: bool, weights: str) -> str:
+    _say('', '3. Unattended, while rank 1 gets killed in the second epoch', '')
+    _say('   mmddp-guard run --max-restarts 1 -- torchrun --nproc_per_node 2 train.py', '')
+    killed = demo_ranks.train('killed', on_gpus)
+    if killed.problem:
+        raise _Failure(killed.problem, killed)
+    lines = [line for line in _highlights(killed.outputs[0]) if _RESTART_NEWS.search(line)]
+    _say(*(f'   {line}' for line in lines), '')
+    if set(killed.weights) == {weights}:
+        _say('   The job finished by itself, on exactly the weights of the uninterrupted run.')
+        return 'passed: it finished by itself, on the same weights'
+    if not on_gpus:
+        raise _Failure('its weights differ from those of the uninterrupted run', killed)
+    _say('   The job finished by itself. Its weights differ from those of the uninterrupted run,')
+    _say('   which may be due to GPU kernels that are not deterministic.')
+    return 'passed: it finished by itself, on other weights'
 
 
 def _highlights(output: str) -> list[str]:

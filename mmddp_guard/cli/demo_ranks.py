@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -33,19 +34,23 @@ class Run(NamedTuple):
     def last_lines(self) -> str:
         lines = []
         for rank, output in enumerate(self.outputs):
-            lines += [f'--- the last lines of rank {rank}', *output.splitlines()[-30:]]
+            who = f'rank {rank}' if len(self.outputs) == RANKS else 'the job'
+            lines += [f'--- the last lines of {who}', *output.splitlines()[-30:]]
         return '\n'.join(lines)
 
 
 def train(mode: str, on_gpus: bool) -> Run:
-    """Train ``stock`` or ``guarded``. No rank outlives the call."""
+    """Train in one of the modes of ``hosts.demo.train``. No rank outlives the call."""
     with contextlib.ExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix='mmddp-demo-'))
         # The monitor of a killed rank may still be writing there.
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         port = stack.enter_context(reserve_port()).getsockname()[1]
         ranks = []
-        for rank in range(RANKS):
+        if mode == 'killed':
+            ranks.append(_start_torchrun(folder, port, on_gpus))
+            stack.callback(ranks[-1].kill)
+        for rank in range(RANKS) if mode != 'killed' else ():
             stem, variables = folder / f'output{rank}', _environment(rank, port, on_gpus)
             target, arguments = 'hosts.demo.train:main', {'mode': mode, 'work_dir': str(folder)}
             ranks.append(Child(target, stem, variables, Start.FULL, **arguments))
@@ -53,6 +58,15 @@ def train(mode: str, on_gpus: bool) -> Run:
         problem, hung_on_background = _watch(ranks, folder, mode == 'stock')
         weights = [path.read_text() for path in folder.glob('weights*')]
         return Run(problem, hung_on_background, [child.output() for child in ranks], weights)
+
+
+def _start_torchrun(folder: Path, port: int, on_gpus: bool) -> Child:
+    """Start the ranks as a user would, under ``mmddp-guard run --max-restarts 1``."""
+    script = Path(cpu_mode.__file__).parent.parent / 'hosts' / 'demo' / 'train.py'
+    torchrun = ['-m', 'torch.distributed.run', f'--nproc_per_node={RANKS}', f'--master_port={port}']
+    flags = ['--max-restarts', '1', '--work-dir', str(folder)]
+    words = [*flags, '--', sys.executable, *torchrun, str(script), 'killed', str(folder)]
+    return Child('cli.guarded:run', folder / 'output', _variables(on_gpus), words=words)
 
 
 def _watch(ranks: list[Child], folder: Path, is_stock: bool) -> tuple[str, bool]:
@@ -74,10 +88,12 @@ def _watch(ranks: list[Child], folder: Path, is_stock: bool) -> tuple[str, bool]
                 for child in ranks:  # give the other a moment to say why
                     child.wait(_LAST_WORDS_SECONDS)
                 how = f'signal {-status}' if status < 0 else f'status {status}'
-                return f'rank {rank} ended with {how} in {_place([stages[rank]])}', False
+                who = f'rank {rank}' if len(ranks) == RANKS else 'torchrun'
+                return f'{who} ended with {how} in {_place([stages[rank]])}', False
 
         has_diverged = is_stock and any(_BACKGROUND in line for lines in stages for line in lines)
-        limit = _QUIET_SECONDS if all(stages) else _IMPORT_SECONDS
+        may_restart = len(ranks) < RANKS
+        limit = _QUIET_SECONDS if all(stages) and not may_restart else _IMPORT_SECONDS
         if has_diverged:
             limit = _STOCK_HANG_SECONDS
         if time.monotonic() > changed + limit:
@@ -99,14 +115,20 @@ def _place(stages: list[list[str]]) -> str:
     return behind[-1] if behind else 'the import of torch and MMEngine'
 
 
-def _environment(rank: int, port: int, on_gpus: bool) -> dict[str, str]:
+def _variables(on_gpus: bool) -> dict[str, str]:
     return {
         **loopback_interface(),
         cpu_mode.VARIABLE: '0' if on_gpus else '1',
+        'OMP_NUM_THREADS': '1',
+    }
+
+
+def _environment(rank: int, port: int, on_gpus: bool) -> dict[str, str]:
+    return {
+        **_variables(on_gpus),
         'MASTER_ADDR': '127.0.0.1',
         'MASTER_PORT': str(port),
         'WORLD_SIZE': str(RANKS),
         'RANK': str(rank),
         'LOCAL_RANK': str(rank),
-        'OMP_NUM_THREADS': '1',
     }

@@ -64,7 +64,7 @@ def test_four_sound_gpus(tmp_path):
     assert rows['cards'].startswith('4 x Software GPU')
     assert re.search(r'driver \S+, CUDA \d.*, NCCL \d', rows['system'])
     passed = [label for label, text in rows.items() if text.startswith('passed')]
-    assert passed == ['NCCL', 'GPU stock', 'GPU guarded']
+    assert passed == ['NCCL', 'GPU stock', 'GPU guarded', 'GPU restart']
     assert not list(tmp_path.glob('mmddp-demo-*'))
 
 

@@ -35,11 +35,9 @@ class Validation(mmcv_runner.EvalHook):
 class Counter(mmcv_runner.Hook):
     def before_epoch(self, runner):
         Faults.step = runner.iter
-        Faults.at('start')
 
     def before_train_iter(self, runner):
-        Faults.step = runner.iter + 1
-        resumable.note('steps', Faults.step)
+        resumable.begin_step(runner.iter + 1)
 
 
 def ema_hook(recipe):
@@ -73,8 +71,7 @@ def train(recipe, faults=(), start=0, guarded=True, resume=None):
         custom_hooks_config=[ema_hook(recipe), *job.HOOK * guarded],
     )
     runner.register_hook(Counter(), 'HIGHEST')
-    validation = torch.utils.data.DataLoader(resumable.Data(False), 2)
-    runner.register_hook(Validation(validation, **timing), 'LOW')
+    runner.register_hook(Validation(resumable.validation_loader(), **timing), 'LOW')
     if by_epoch and recipe.sampler == 'seeded':
         runner.register_hook(mmcv_runner.DistSamplerSeedHook())
     if (bool(start) if resume is None else resume) and os.path.exists('work/latest.pth'):

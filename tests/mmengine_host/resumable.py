@@ -47,14 +47,9 @@ class Counter(Hook):
 
     def before_train_epoch(self, runner):
         Faults.step = runner.iter
-        Faults.at('start')
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
-        Faults.step = runner.iter + 1
-        resumable.note('steps', Faults.step)
-
-    def before_save_checkpoint(self, runner, checkpoint):
-        Faults.at('saving')
+        resumable.begin_step(runner.iter + 1)
 
 
 def _in_a_list(samples):
@@ -79,7 +74,7 @@ def train(recipe, faults=(), start=0, guarded=True, resume=None):
         work_dir='work',
         train_dataloader=loader,
         train_cfg={'by_epoch': by_epoch, 'val_interval': interval, **length},
-        val_dataloader=torch.utils.data.DataLoader(resumable.Data(False), 2, collate_fn=_in_a_list),
+        val_dataloader=resumable.validation_loader(collate_fn=_in_a_list),
         val_cfg={},
         val_evaluator=[Metric()],
         optim_wrapper={

@@ -73,7 +73,8 @@ def test_install_and_demo(source, repository, tmp_path):
     assert "(CUDA_VISIBLE_DEVICES='')" in stock
     assert 'conv_reg: weight, bias' in guarded
     assert 'The guarded run finished, with identical weights on both ranks.' in guarded
+    assert 'on exactly the weights of the uninterrupted run' in guarded
     summary = guarded.split('For a bug report:')[1]
     assert re.search(r'mmddp_guard \d\S+, Python \d\S+, torch \d\S+, MMEngine \d', summary)
-    assert re.findall(r'(\w+ \w+) +passed', summary) == ['CPU stock', 'CPU guarded']
+    assert re.findall(r'(\w+ \w+) +passed', summary) == ['CPU stock', 'CPU guarded', 'CPU restart']
     assert list(elsewhere.iterdir()) == []

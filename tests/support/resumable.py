@@ -39,7 +39,7 @@ class Fault(NamedTuple):
     rank: int
     step: int
     place: str
-    number: int = signal.SIGKILL
+    number: int = int(signal.SIGKILL)
     to_all: bool = False
 
 
@@ -88,6 +88,10 @@ class Net(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
 
+    def _load_from_state_dict(self, *args, **kwargs):
+        Faults.at('resuming')
+        super()._load_from_state_dict(*args, **kwargs)
+
     def loss(self, x):
         Faults.at('forward' if self.training else 'validation')
         x = x.to(launch.device())
@@ -101,6 +105,10 @@ class Optimizer(torch.optim.SGD):
     def step(self, closure=None):
         super().step(closure)
         Faults.at('update')
+
+    def state_dict(self):
+        Faults.at('saving')
+        return super().state_dict()
 
 
 def seed(start):
@@ -129,10 +137,24 @@ def loader(recipe, start):
     )
 
 
+def validation_loader(**options):
+    data, ranks = Data(is_training=False), (dist.get_world_size(), dist.get_rank())
+    sampler = torch.utils.data.DistributedSampler(data, *ranks, shuffle=False)
+    return torch.utils.data.DataLoader(data, 2, sampler=sampler, **options)
+
+
 def note(kind, step):
     if not dist.is_initialized() or dist.get_rank() == 0:
         with open(kind, 'a') as file:
             file.write(f'{step}\n')
+
+
+def begin_step(number):
+    marker = Path(f'first-step-{os.getpid()}')
+    if dist.get_rank() == 0 and not marker.exists():
+        marker.touch()
+    Faults.step = number
+    note('steps', number)
 
 
 def noted(folder, kind):
@@ -143,6 +165,10 @@ def noted(folder, kind):
 def reads(folder, rank=0):
     """The index and the random draws of each sample that this rank has read."""
     return list(map(json.loads, Path(folder, f'reads{rank}').read_text().splitlines()))
+
+
+def load(path):
+    return torch.load(path, 'cpu', **({'weights_only': False} if stack.major('torch') > 1 else {}))
 
 
 def store_result(state):
@@ -198,27 +224,31 @@ def assert_resumes_exactly(train, folder, recipe, faults):
 CASES = {
     'epochs': (
         Recipe(),
-        [Fault(1, 3, 'backward'), Fault(0, 5, 'validation'), Fault(1, 13, 'update')],
+        [Fault(1, 3, 'backward'), Fault(0, 6, 'loading'), Fault(1, 13, 'update')],
     ),
     'epochs with accumulation': (
         Recipe(accumulate=4, sampler='global'),
         [Fault(1, 7, 'forward'), Fault(0, 12, 'backward')],
     ),
     'epochs with workers': (Recipe(workers=2, sampler='global'), [Fault(0, 8, 'forward')]),
-    'iterations': (
-        Recipe(by_epoch=False),
-        [Fault(0, 3, 'loading'), Fault(1, 9, 'forward'), Fault(1, STEPS, 'validation')],
-    ),
+    'iterations': (Recipe(by_epoch=False), [Fault(0, 3, 'loading'), Fault(1, 9, 'forward')]),
     'iterations with accumulation and workers': (
         Recipe(by_epoch=False, accumulate=4, workers=1, sampler='global'),
         [Fault(1, 7, 'backward')],
+    ),
+}
+IN_VALIDATION = {
+    'epochs': (Recipe(), [Fault(0, 5, 'validation'), Fault(1, STEPS, 'validation')]),
+    'iterations': (
+        Recipe(by_epoch=False),
+        [Fault(0, 5, 'validation'), Fault(1, STEPS, 'validation')],
     ),
 }
 
 
 def remove_our_entry(path):
     """Make the file what an earlier release wrote."""
-    content = torch.load(path, **({'weights_only': False} if stack.major('torch') > 1 else {}))
+    content = load(path)
     del content['mmddp_guard_resume']
     torch.save(content, path)
 

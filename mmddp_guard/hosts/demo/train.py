@@ -1,9 +1,13 @@
-"""One rank of the demo: ``python -m mmddp_guard.hosts.demo.train stock|guarded WORK_DIR``."""
+"""One rank of the demo: ``python -m mmddp_guard.hosts.demo.train MODE WORK_DIR``.
+
+The mode is ``stock``, ``guarded``, or ``killed`` for a run in which one rank is killed once.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,7 +17,10 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from mmddp_guard import children
 from mmddp_guard.hosts.demo import detector
+
+_KILLED_AT = 33
 
 
 class _StageHook(Hook):  # type: ignore[misc]
@@ -22,6 +29,15 @@ class _StageHook(Hook):  # type: ignore[misc]
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         note = '' if data_batch['objects'].any() else ' (a background image)'
         _enter(f'step {runner.iter + 1}{note}', runner.work_dir)
+
+
+class _KillHook(Hook):  # type: ignore[misc]
+    """Kills rank 1 in the middle of an epoch of the job's first start."""
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        is_first_start = os.environ.get('TORCHELASTIC_RESTART_COUNT') == '0'
+        if is_first_start and runner.rank == 1 and runner.iter + 1 == _KILLED_AT:
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _enter(stage: str, work_dir: str) -> None:
@@ -54,6 +70,9 @@ def main(mode: str, work_dir: str) -> None:
     _enter('start-up', work_dir)
     runner = Runner.from_cfg(Config(config(mode == 'guarded', work_dir)))
     runner.register_hook(_StageHook())
+    if mode == 'killed':
+        children.die_with(os.getppid())  # torchrun starts each rank in a session of its own
+        runner.register_hook(_KillHook())
     _enter('the preparation for training', work_dir)
     model = runner.train()
     _enter('the shutdown', work_dir)

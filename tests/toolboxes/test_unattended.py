@@ -1,0 +1,88 @@
+"""A real detector meets two kills, a SIGTERM and a damaged image, and finishes by itself."""
+
+import copy
+import random
+import signal
+import sys
+
+import pytest
+import torch
+
+from tests.support import resumable
+from tests.toolboxes import data, recipes, running
+from tests.toolboxes.models import MODELS
+
+EPOCHS = 3
+STEPS = EPOCHS * recipes.STEPS
+PLACES = ('before forward', 'forward', 'backward', 'after update')
+DAMAGED = 'data/train/images/5.png'
+ATSS = [name for name in MODELS if name.endswith('ATSS')]
+
+
+def with_all_that_a_resume_restores(recipe):
+    """Shuffling, a random flip, batch norm on each rank, a warm-up, a decay and an EMA."""
+    config = copy.deepcopy(recipe.overrides)
+    config['model']['backbone'].update(norm_eval=False)
+    if recipe.toolbox == 'mmdet3':
+        config['train_dataloader']['sampler']['shuffle'] = True
+        config['train_dataloader']['dataset']['pipeline'].insert(
+            3, dict(type='RandomFlip', prob=0.5)
+        )
+        config['train_cfg']['max_epochs'] = EPOCHS
+        config['default_hooks']['checkpoint'] = dict(interval=1)
+        config['param_scheduler'] = [
+            dict(type='LinearLR', start_factor=0.1, by_epoch=False, end=6),
+            dict(type='MultiStepLR', milestones=[1, 2], gamma=0.5),
+        ]
+        ema = dict(type='EMAHook', momentum=0.1, update_buffers=True)
+    else:
+        config['data']['train_dataloader'] = dict(persistent_workers=False)
+        config['data']['train']['pipeline'][3] = dict(type='RandomFlip', flip_ratio=0.5)
+        config['runner']['max_epochs'] = EPOCHS
+        config['checkpoint_config'] = dict(interval=1)
+        config['lr_config'] = dict(step=[1, 2], gamma=0.5, warmup_iters=6, warmup_ratio=0.1)
+        ema = dict(type='ExpMomentumEMAHook', momentum=0.1, total_iter=2, priority=49)
+    return recipe._replace(overrides=config, hooks=(ema,), imports=('tests.toolboxes.fault_hook',))
+
+
+def draw_faults(seed):
+    """Each rank is killed once, and both get SIGTERM once, at three different steps."""
+    draw = random.Random(seed)
+    steps = draw.sample(range(2, STEPS + 1), 3)
+    kinds = [(0, signal.SIGKILL, False), (1, signal.SIGKILL, False), (0, signal.SIGTERM, True)]
+    return [
+        (rank, step, draw.choice(PLACES), int(number), to_all)
+        for step, (rank, number, to_all) in zip(steps, kinds)
+    ]
+
+
+def train(folder, recipe, faults):
+    data.write(folder / 'data', [running.MIDDLE])
+    (folder / DAMAGED).write_bytes((folder / DAMAGED).read_bytes()[:100])
+    hooks = (*recipe.hooks, dict(type='FaultHook', faults=faults))
+    running.write_config(folder, recipe._replace(hooks=hooks), guarded=False)
+    script = running.tools_of(recipe) / 'dist_train.sh'
+    command = ['bash', script, 'config.py', '2', '--work-dir', 'work']
+    if recipe.toolbox == 'mmdet2':
+        command += ['--seed', '0']
+    flags = ['--max-restarts', len(faults), '--on-bad-step', 'skip']
+    guard = [sys.executable, '-m', 'mmddp_guard', 'run', *flags, '--']
+    status, output = running.run(folder, [*guard, *command])
+    assert status == 0, output[-8000:]
+    return output, resumable.load(folder / 'work' / f'epoch_{EPOCHS}.pth')
+
+
+@pytest.mark.parametrize('seed', [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+@pytest.mark.parametrize('name', ATSS)
+def test_finishes_on_the_uninterrupted_weights(name, seed, tmp_path):
+    recipe, job = with_all_that_a_resume_restores(MODELS[name]), tmp_path / 'job'
+    _, expected = train(tmp_path / 'uninterrupted', recipe, [])
+    output, found = train(job, recipe, draw_faults(seed))
+    assert len(list(job.glob('fired-*'))) == 3
+    assert 'bug in mmddp_guard' not in output
+    for part in {'state_dict', 'ema_state_dict'}.intersection(expected):
+        values = expected[part].items()
+        assert [key for key, value in values if not torch.equal(value, found[part][key])] == []
+    assert sorted(set(resumable.noted(job, 'steps'))) == list(range(1, STEPS + 1))
+    command = [sys.executable, '-m', 'mmddp_guard', 'status', 'work']
+    assert DAMAGED in running.run(job, command)[1]
