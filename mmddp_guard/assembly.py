@@ -119,7 +119,7 @@ class Assembly:
             self.listeners.add([capturer, aborter, self._saver])
             self.listeners.add([HistoryWriter(context, self._history)])
             if saving.keeps_rank_state:
-                saving.keeper = RankStateKeeper(context, peers.tracer)
+                saving.keeper = RankStateKeeper(context, peers.tracer, self._buffers)
                 self.listeners.add([saving.keeper])
             self._subscribe()
             context.updates.follow(optimizer)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mmddp_guard import backend
 from mmddp_guard.backend import plain
+from mmddp_guard.step.buffers import BufferCopier
 from mmddp_guard.step.listener import Listener, Results
 from mmddp_guard.step.record import StepRecord
 from mmddp_guard.step.sync.base import SyncContext
@@ -23,6 +24,7 @@ from mmddp_guard.tracing.tracer import RankTracer
 RankState = Dict[str, Any]
 
 _BUFFER_BYTES, _BUFFER_BYTES_OF_ALL_RANKS = 2**19, 2**22  # all records must fit into one message
+_EMA_PREFIX = 'ema_'  # MMCV 1.x keeps its EMA of all weights in such buffers
 _UPDATES_BETWEEN_SEARCHES = 100  # a schedule may unfreeze layers
 
 
@@ -78,7 +80,8 @@ class _Record:
 
     def collect_copies(self) -> None:
         results = {label: copy.result() for label, copy in self.copies.items()}
-        self.state['buffers'] = {label: r for label, r in results.items() if r is not None}
+        if results:
+            self.state['buffers'] = {label: r for label, r in results.items() if r is not None}
 
 
 class RankStateKeeper(Listener):
@@ -93,7 +96,10 @@ class RankStateKeeper(Listener):
 
     lost = 'a resumed run may draw other random numbers'
 
-    def __init__(self, context: SyncContext, tracer: RankTracer | None) -> None:
+    def __init__(
+        self, context: SyncContext, tracer: RankTracer | None, copier: BufferCopier
+    ) -> None:
+        self._copier, self._progress = copier, context.progress
         self._tracer, self.rank = tracer, context.channel.rank
         self.size = len(backend.ranks_and_own_rank(backend.group_of(context.weights.ddp))[0])
         self._module, self._accelerator = context.weights.module, context.weights.accelerator
@@ -114,8 +120,27 @@ class RankStateKeeper(Listener):
         self._latest.collect_copies()
         return marshal.dumps(self._latest.state)
 
-    def restore_random(self, state: RankState) -> None:
-        """Set the generators now, and again as the next step begins, whatever hooks draw."""
+    def buffers_at_update(self) -> dict[str, Tensor]:
+        """Return the model's buffers as they were after the latest update, if steps have followed."""
+        snapshot = self._copier.since(self._progress.update.total)
+        earlier = {} if snapshot is None else snapshot.by_module()
+        return {
+            f'{prefix}.{name}'.lstrip('.'): tensor.cpu()
+            for prefix, module in self._module.named_modules()
+            for name, tensor in earlier.get(module, {}).items()
+            if not name.startswith(_EMA_PREFIX)
+        }
+
+    def new_state(self, step: int, position: object) -> RankState:
+        """Return a state with the generators as they are now, in place of one that was lost."""
+        return _Record(step, position, plain.random_state(self._accelerator)).state
+
+    def resume_from(self, state: RankState) -> None:
+        """Take this for the latest state, and set the generators.
+
+        They are set again as the next step begins, in case a hook has drawn from them.
+        """
+        self._latest.state = dict(state)
         plain.set_random_state(state['random'], self._accelerator)
         self._random_to_restore = state['random_at_next_step']
 
@@ -128,7 +153,7 @@ class RankStateKeeper(Listener):
         if self._random_to_restore is not None:
             plain.set_random_state(self._random_to_restore, self._accelerator)
             self._random_to_restore = None
-        if step.run > 1 and self.latest['step'] == step.number - 1:
+        if 0 < self.latest['step'] == step.number - 1:
             self.latest['random_at_next_step'] = plain.random_state(self._accelerator)
             self._publish(self._latest)
         return None
@@ -182,8 +207,7 @@ class RankStateKeeper(Listener):
                 continue
             table = backend.buffer_table(module)
             for name, tensor in table.items():
-                # MMCV 1.x keeps its EMA of all weights in buffers.
-                if name.startswith('ema_') or not backend.has_own_data(tensor):
+                if name.startswith(_EMA_PREFIX) or not backend.has_own_data(tensor):
                     continue
                 size = tensor.numel() * tensor.element_size()
                 if 0 < size <= room:

@@ -155,6 +155,8 @@ def _show_restart(on_gpus: bool, weights: str) -> str:
         raise _Failure(killed.problem, killed)
     lines = [line for line in _highlights(killed.outputs[0]) if _RESTART_NEWS.search(line)]
     _say(*(f'   {line}' for line in lines), '')
+    if not any('resumed after step' in line for line in lines):
+        raise _Failure('it did not resume from its checkpoint', killed)
     if set(killed.weights) == {weights}:
         _say('   The job finished by itself, on exactly the weights of the uninterrupted run.')
         return 'passed: it finished by itself, on the same weights'

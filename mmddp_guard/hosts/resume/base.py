@@ -50,6 +50,7 @@ class ExactResume:
         self.batches_skipped = 0
         self.reason, self.is_restored = '', False
         self.regular_entry: Entry = None
+        self._source: tuple[int, int] | None = None
 
     # What each generation overrides.
 
@@ -137,6 +138,7 @@ class ExactResume:
             'saved_by_hook': None,
             'hooks_ran_until': self.hooks.ran_until(),
             'swapped': [],
+            'buffers': {},
             'schedule': self.schedule(step),
             'ranks': dict(states),
         }
@@ -158,17 +160,22 @@ class ExactResume:
     def _gather_entry(self, hook: object) -> Entry:
         text = base64.b64encode(self.keeper.encoded()).decode()
         texts = self.host.gather('rank states', text, 'to save a checkpoint')
-        if not (self.has_updated and self.keeper.latest['position']):
+        if self.keeper.latest['position'] is None:
             return None
         states = {rank: decode_rank_state(base64.b64decode(text)) for rank, text in texts.items()}
-        entry = self.entry_for(self.host.guard.steps, states)
-        entry['saved_by_hook'] = self.runner.hooks.index(hook)
+        entry = self.entry_for(self.keeper.latest['step'], states)
+        entry['saved_by_hook'] = self._identify_save(hook)
+        if not self.has_updated:  # inside an accumulation window, which a resumed run repeats
+            entry['buffers'] = self.keeper.buffers_at_update()
         entry['swapped'] = [self.runner.hooks.index(ema) for ema in self.hooks.swapped]
         return entry
 
     def would_overwrite_source(self, hook: object) -> bool:
         """Return whether this hook is about to write the file that the run has resumed from."""
-        return bool(self.entry and self.entry['saved_by_hook'] == self.runner.hooks.index(hook))
+        return self._source == self._identify_save(hook)
+
+    def _identify_save(self, hook: object) -> tuple[int, int]:
+        return self.runner.hooks.index(hook), self.host.guard.steps
 
     # Resuming.
 
@@ -231,15 +238,17 @@ class ExactResume:
     def restore(self, loader: Any) -> None:
         """Restore this rank's own state, and run the saved iteration's hooks that are still due."""
         entry, step = self.entry, self.entry['step']
-        state = entry['ranks'].get(self.keeper.rank)
-        self.is_restored = True
+        state = entry['ranks'].get(self.keeper.rank) or self.keeper.new_state(step, self.position)
+        self.is_restored, self._source = True, entry['saved_by_hook']
         self.runner.logger.info('%s', self._summary(loader))
-        if state is not None:
-            restore_buffers(state, 'model', dict(self.model.named_buffers()))
-            for number, hook in enumerate(self.hooks.hooks):
-                if is_averaging(hook) and entry['hooks_ran_until'][number] == step:
-                    restore_buffers(state, f'hook{number}', self.ema_buffers(hook))
-            self.keeper.restore_random(state)
+        buffers = dict(self.model.named_buffers())
+        for name in set(entry['buffers']) & set(buffers):
+            buffers[name].data.copy_(entry['buffers'][name])
+        restore_buffers(state, 'model', buffers)
+        for number, hook in enumerate(self.hooks.hooks):
+            if is_averaging(hook) and entry['hooks_ran_until'][number] == step:
+                restore_buffers(state, f'hook{number}', self.ema_buffers(hook))
+        self.keeper.resume_from(state)
         self.set_counters(self.position['epoch'], step - 1)
         for hook in self.runner.hooks:
             self.repeat_after_iteration(hook)
