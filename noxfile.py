@@ -16,6 +16,7 @@ CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
 TEST_TOOLS = ['pytest', 'pytest-xdist', 'hypothesis']
 NEWEST_TORCH = 'torch==2.14.1'  # raise it once `nox -s newest` passes
 CORE = 'unit doctor ranks verdicts bad_steps mistakes replay programs scripts views'.split()
+CORE.append('restarts')
 ON_CUDA = ['cuda', *CORE[2:], 'mmengine_host', 'huggingface', 'toolboxes', 'upstream']
 # These start no ranks on the CPU.
 ON_CUDA += ['frameworks/test_ultralytics.py', 'frameworks/test_accelerate_launch.py']
@@ -68,7 +69,7 @@ STACKS = {
         'mmdet==2.28.2 mmsegmentation==0.30.0 mmrotate==0.3.4 numpy<1.24 yapf<0.40.2 '
         'torch==1.13.* tensorboard<2.15'.split(),
         'mmdet.models, mmseg.models, mmrotate.models',
-        ['mmcv1_host', 'toolboxes'],
+        ['mmcv1_host', 'toolboxes', 'restarts/test_frameworks.py'],
     ),
     'mmrotate1': Stack(
         '3.10',
@@ -86,7 +87,7 @@ STACKS = {
         ['detectron2=*=cpu*', 'pytorch=2.9.*=cpu*', 'torchvision=*=cpu*', 'setuptools<80'],
         'torch==2.9.* lightning==2.6.* accelerate==1.* nvidia-ml-py'.split(),
         'lightning, accelerate, detectron2.engine, torchvision.models.detection',
-        ['frameworks'],
+        ['frameworks', 'restarts/test_frameworks.py'],
     ),
     # The stacks that users train on. pip's torch has the libraries that the software GPU replaces.
     'cuda_mmengine': Stack(

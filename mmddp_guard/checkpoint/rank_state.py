@@ -121,7 +121,7 @@ class RankStateKeeper(Listener):
         return marshal.dumps(self._latest.state)
 
     def buffers_at_update(self) -> dict[str, Tensor]:
-        """Return the model's buffers as they were after the latest update, if steps have followed."""
+        """Return the buffers as they were after the latest update, if steps have followed it."""
         snapshot = self._copier.since(self._progress.update.total)
         earlier = {} if snapshot is None else snapshot.by_module()
         return {
