@@ -41,7 +41,7 @@ def usage():
 
 def train(steps):
     plan, planned = make_plan(steps)
-    job, samples = mishaps.Job(SETUP, planned, on_bad_step='skip'), []
+    job, samples = mishaps.MishapJob(SETUP, planned, on_bad_step='skip'), []
     for step in range(steps):
         job.step(step, plan[step][job.guard.rank])
         job.logs.clear()

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 from mmddp_guard import Guard
-from tests.programs.small import batch
-from tests.programs.training import as_text
 from tests.scripts.loops import unedited
 from tests.support import launch, loop, toy
+from tests.support.checks import as_text
+from tests.support.job import batch
 
 NAN, STEPS, BAD_STEP = float('nan'), 6, 4
 

@@ -3,18 +3,19 @@
 import pytest
 import torch
 
-from mmddp_guard import Guard
 from tests.support import launch, loop, toy, verdicts
+from tests.support.job import Job, sgd
 from tests.support.toy import HEALTHY, Setup
 
 
 def train(fault, guarded=True, steps=9, **options):
+    checks_by_hand = 'drift_interval' in options
     net, rank = toy.Net(Setup(), synced=False), loop.rank()
     net.stem[1] = torch.nn.BatchNorm1d(toy.WIDTH).double()  # its statistics differ by rank
     late = net.heads['loss_box'].bias.requires_grad_(fault not in ('unfrozen', 'frozen'))
-    model = loop.wrap(net, broadcast_buffers=False)
-    optimizer = torch.optim.SGD(net.parameters(), **toy.SGD)
-    guard = Guard(model, optimizer, 'out', **{'drift_interval': 4, **options}) if guarded else None
+    options = {'drift_interval': 4, **options}
+    job = Job(guarded, net, dict(broadcast_buffers=False), sgd(**toy.SGD), 'out', **options)
+    model, optimizer, guard = job.model, job.optimizer, job.guard
     for step in range(1, steps + 1):
         if step == 6 and fault == 'unfrozen':
             late.requires_grad_(True)
@@ -24,7 +25,7 @@ def train(fault, guarded=True, steps=9, **options):
             late.data[0] *= 1 + 2**-51
         if step == 6 and rank == 2 and fault == 'momentum':
             optimizer.param_groups[0]['momentum'] = 0.5
-        with guard.step() if guard else torch.enable_grad():
+        with job.in_step():
             x = toy.inputs(step, rank, torch.float64)
             call = net if fault == 'bypassed' and step > 5 else model
             losses = call(x.to(launch.device()), HEALTHY)
@@ -33,7 +34,7 @@ def train(fault, guarded=True, steps=9, **options):
             loss.backward()
             if (fault, step, rank) != ('update skipped', 6, 2):
                 optimizer.step()
-        if step == 7 and 'drift_interval' in options:
+        if step == 7 and checks_by_hand:
             guard.check_weights()
     return toy.weights_of(net)
 

@@ -1,15 +1,14 @@
 """Loops as people write them. Each must end as it does when the bad steps are left out by hand."""
 
 import contextlib
-import types
 
 import pytest
 import torch
 from torch import nn
 
-from mmddp_guard import Guard
 from tests.support import launch, loop, toy, verdicts
 from tests.support.checks import assert_identical
+from tests.support.job import Job, sgd
 from tests.support.mishaps import state_of
 
 STEPS = 18
@@ -83,9 +82,7 @@ def with_a_perturbation(job, step, fails):
 
 
 def train(body, bad=(), left_out=()):
-    job = types.SimpleNamespace(model=loop.wrap(Net(), broadcast_buffers=False))
-    job.optimizer = torch.optim.SGD(job.model.parameters(), **toy.SGD)
-    job.guard = Guard(job.model, job.optimizer, 'out', on_bad_step='skip')
+    job = Job(True, Net(), dict(broadcast_buffers=False), sgd(**toy.SGD), on_bad_step='skip')
     with contextlib.closing(job.guard):
         for step in sorted(set(range(STEPS)).difference(left_out)):
             body(job, step, step in bad and loop.rank() == 1)

@@ -7,8 +7,8 @@ import torch
 
 from tests.bad_steps import modes
 from tests.bad_steps.modes import BAD_STEP, STEPS
-from tests.programs.training import as_text
 from tests.support import launch, verdicts
+from tests.support.checks import as_text
 from tests.support.marks import slow
 
 PAIRS = modes.covering_all_pairs(modes.ALL)

@@ -15,7 +15,7 @@ needs_scaler = pytest.mark.skipif(not loop.HAS_CPU_SCALER, reason='needs torch.a
 
 
 def train(edit, setup=Setup(), steps=6, at=(3,), culprit=1, **options):  # noqa: B008
-    job = mishaps.Job(setup, [], **options)
+    job = mishaps.MishapJob(setup, [], **options)
     forward = job.forward
 
     def edited(step, batch):
@@ -63,7 +63,7 @@ def test_stops_before_the_update(edit, setup, words, tmp_path):
 
 
 def save_after_a_nan_in_the_weights(how):
-    job = mishaps.Job(Setup(), [])
+    job = mishaps.MishapJob(Setup(), [])
     for step in range(4 if how == 'go on' else 3):
         job.step(step, HEALTHY)
         if step == 2 and (how != 'close' or loop.rank()):
@@ -95,7 +95,7 @@ def test_metric_only_warns():
 
 
 def skip_by_hand():
-    job = mishaps.Job(Setup(), [Mishap(1, 1, 'nan')])
+    job = mishaps.MishapJob(Setup(), [Mishap(1, 1, 'nan')])
     for step in range(3):
         with job.guard.step():
             with torch.no_grad():

@@ -10,10 +10,10 @@ from torch import nn
 
 from mmddp_guard import Guard
 from mmddp_guard.comm.channel import Channel
-from tests.programs.small import at, batch, mlp, squares
-from tests.programs.training import as_text
 from tests.scripts.loops import unedited
 from tests.support import launch, loop, verdicts
+from tests.support.checks import as_text
+from tests.support.job import at, batch, mlp, squares
 
 NAN, BAD_STEP, ALL_STEPS = float('nan'), 4, range(1, 7)
 GOOD_STEPS = [step for step in ALL_STEPS if step != BAD_STEP]

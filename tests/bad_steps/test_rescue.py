@@ -31,7 +31,7 @@ def crash(setup=Setup('torch'), mishap=Mishap(3, 0)):  # noqa: B008
 
 
 def resume(command):
-    job = mishaps.Job(Setup('torch'), [])
+    job = mishaps.MishapJob(Setup('torch'), [])
     exec(command, {'torch': torch, 'model': job.net, 'optimizer': job.optimizer})
     return job.run([[HEALTHY] * 3] * 6, start=3).finish().weights
 
@@ -138,7 +138,7 @@ def test_survivors_save_although_slurm_ends_them(tmp_path):
 
 
 def crash_beside(teacher_is_trained):
-    job, teacher = mishaps.Job(Setup('torch'), []), mishaps.Job(Setup('torch'), [])
+    job, teacher = mishaps.MishapJob(Setup('torch'), []), mishaps.MishapJob(Setup('torch'), [])
     job.run([[HEALTHY] * 2] * 3)
     if teacher_is_trained:
         teacher.run([[HEALTHY] * 2])
@@ -163,7 +163,7 @@ def events(folder):
 
 
 def drift():
-    job = mishaps.Job(Setup('torch'), [], drift_interval=2).run([[HEALTHY] * 3] * 2)
+    job = mishaps.MishapJob(Setup('torch'), [], drift_interval=2).run([[HEALTHY] * 3] * 2)
     if job.guard.rank == 0:
         next(job.net.parameters()).data.add_(1)
     job.run([[HEALTHY] * 3] * 8, start=2)
@@ -190,7 +190,7 @@ class SlowToWrite:
 
 
 def crash_with_a_slow_disk():
-    job = mishaps.Job(Setup('torch'), [Mishap(3, 1)])
+    job = mishaps.MishapJob(Setup('torch'), [Mishap(3, 1)])
     job.optimizer.param_groups[0]['note'] = SlowToWrite()
     job.run([[HEALTHY] * 2] * 6)
 
@@ -214,7 +214,7 @@ def test_next_start_removes_only_hidden_files_whose_writer_is_gone(tmp_path):
 
 
 def crash_after(what):
-    job = mishaps.Job(Setup('torch'), []).run([[HEALTHY] * 2] * 2)
+    job = mishaps.MishapJob(Setup('torch'), []).run([[HEALTHY] * 2] * 2)
     state = {'model': job.net.state_dict()}
     state['itself'] = state
     torch.save(state, f'good{job.guard.rank}.pth')

@@ -14,7 +14,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mmddp_guard import Guard
 from mmddp_guard.monitor import proc
 from mmddp_guard.records import history
 from tests.support import launch, loop, processes, toy, verdicts
@@ -45,7 +44,7 @@ def train_until_signalled(ranks):
         if step == SIGNALLED_AFTER and loop.rank() in ranks:
             signal_itself()
 
-    train_for_ever(loop.Job(SETUP), after_step)
+    train_for_ever(loop.ToyJob(SETUP), after_step)
 
 
 def events(folder):
@@ -98,7 +97,7 @@ def signal_a_native_thread():
             assert not libc.pthread_create(ctypes.byref(thread), None, libc.pause, None)
             assert not libc.pthread_kill(thread, signal.SIGTERM)
 
-    train_for_ever(loop.Job(SETUP), after_step)
+    train_for_ever(loop.ToyJob(SETUP), after_step)
 
 
 def test_signal_that_reaches_a_thread_outside_python_is_not_lost(tmp_path):
@@ -106,8 +105,7 @@ def test_signal_that_reaches_a_thread_outside_python_is_not_lost(tmp_path):
 
 
 def validate_until_signalled(steps, work_dir='out'):
-    job = loop.Job(SETUP, guarded=False)
-    job.guard = Guard(job.model, job.optimizer, work_dir)
+    job = loop.ToyJob(SETUP, work_dir=work_dir)
     job.run([[HEALTHY] * SIZE] * steps)
     signal_itself()
     time.sleep(launch.DEADLINE)
@@ -130,7 +128,7 @@ def test_line_says_why_nothing_was_saved(steps, work_dir, why, tmp_path):
 def signal_the_workers_during_an_update():
     """As Slurm does. torch would raise a worker's death in the middle of the update."""
     multiprocessing.current_process()._config['daemon'] = False
-    job, steps = loop.Job(SETUP), itertools.count(1)
+    job, steps = loop.ToyJob(SETUP), itertools.count(1)
     forking = {'num_workers': 1, 'multiprocessing_context': 'fork'}
     batches = iter(torch.utils.data.DataLoader(range(10**4), **forking))
 
@@ -182,7 +180,7 @@ def test_handler_that_exits_keeps_its_status_and_is_saved(tmp_path):
 
 
 def train_on_after_a_late_handler():
-    job, calls, steps_since = loop.Job(SETUP), [], itertools.count()
+    job, calls, steps_since = loop.ToyJob(SETUP), [], itertools.count()
 
     def after_step(step):
         if step == 1:

@@ -114,7 +114,9 @@ def test_stock_fails(kind):
 
 
 def train_scaled(planned):
-    job = mishaps.Job(Setup('torch', scaler=True, dtype=torch.float32), planned, on_bad_step='skip')
+    job = mishaps.MishapJob(
+        Setup('torch', scaler=True, dtype=torch.float32), planned, on_bad_step='skip'
+    )
     job.run([[HEALTHY] * 3] * 6)
     return job.finish((mishaps.state_of(job.net), job.scaler.state_dict())).extra
 
@@ -128,7 +130,7 @@ def test_scaler_never_sees_a_dropped_step():
 
 
 def update_outside_the_block(planned):
-    job = mishaps.Job(Setup(accumulate=2, keep_zeros=True), planned, on_bad_step='skip')
+    job = mishaps.MishapJob(Setup(accumulate=2, keep_zeros=True), planned, on_bad_step='skip')
     schedule = torch.optim.lr_scheduler.StepLR(job.optimizer, 100)  # made after the guard
     update, job.update = job.update, lambda: None
     dropped = []
@@ -189,7 +191,7 @@ def test_budget(stride, kind, words, verdict_kind, tmp_path):
 
 
 def fail_with(case):
-    job, rank = loop.Job(Setup(), on_bad_step='skip'), dist.get_rank()
+    job, rank = loop.ToyJob(Setup(), on_bad_step='skip'), dist.get_rank()
     forward, group = job.forward, dist.new_group([0, 1])
 
     def fail(text='no such file'):
@@ -272,7 +274,7 @@ def test_later_mismatch_names_the_drop(tmp_path):
 
 
 def leave_the_step(error):
-    guard = loop.Job(Setup(), on_bad_step='skip').guard
+    guard = loop.ToyJob(Setup(), on_bad_step='skip').guard
     with contextlib.suppress(error), guard.step():
         raise error
     return guard.dropped

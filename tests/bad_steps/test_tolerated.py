@@ -11,10 +11,10 @@ from torch import nn
 from mmddp_guard import backend
 from mmddp_guard.comm import timed
 from mmddp_guard.step.buffers import BufferCopier
-from tests.programs.small import Job, at, batch, mlp, ones, squares
-from tests.programs.training import as_text
 from tests.scripts.loops import unedited
 from tests.support import launch, loop, toy, verdicts
+from tests.support.checks import as_text
+from tests.support.job import Job, at, batch, mlp, ones, squares
 
 NAN = float('nan')
 needs_scaler = pytest.mark.skipif(not loop.HAS_CPU_SCALER, reason='needs torch.amp.GradScaler')

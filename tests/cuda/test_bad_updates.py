@@ -9,8 +9,8 @@ from torch import nn
 
 from mmddp_guard import Guard, GuardError
 from mmddp_guard.backend import tensors
-from tests.programs.small import Job, at, batch, squares
 from tests.support import gpu, launch, loop, verdicts
+from tests.support.job import Job, at, batch, squares
 
 NAN, BAD_STEP = float('nan'), 4
 OPTIMIZERS = {
@@ -30,20 +30,17 @@ def train(how='', steps=7, guarded=True, optimizer='AdamW', mends=False, end=Non
     """The GPU is behind the host at every update. Rank 1 has the bad step."""
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 4))
-    model, optimizer = (
-        loop.wrap(net, broadcast_buffers=False),
-        OPTIMIZERS[optimizer](net.parameters()),
-    )
+    job = Job(guarded, net, dict(broadcast_buffers=False), OPTIMIZERS[optimizer])
+    model, optimizer, guard = job.model, job.optimizer, job.guard
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    guard = Guard(model, optimizer, '.') if guarded else None
     batches = [batch(step) for step in range(steps + 1)]
     for step in range(1, steps + 1):
-        with guard.step() if guard else contextlib.nullcontext():
+        with job.in_step():
             if guard:
                 guard.note_images([f'{step}-{dist.get_rank()}.jpg'])
             gpu.occupy(0.1)
             loss = spoil(model(batches[step]).square().mean(), how * at(1, BAD_STEP, step))
-            loss = guard.parse_losses({'loss': loss})[0] if guard else loss
+            loss = job.parse(loss)
             optimizer.zero_grad()
             loss.backward()
             for parameter in (

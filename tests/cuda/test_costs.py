@@ -1,6 +1,5 @@
 """The kernels and the GPU memory that the guard adds, which are counts and not times."""
 
-import contextlib
 import gc
 
 import pytest
@@ -8,31 +7,29 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from mmddp_guard import Guard
 from mmddp_guard.backend import tensors
 from tests.scripts.loops import unedited
-from tests.support import gpu, launch, loop
+from tests.support import gpu, launch
+from tests.support.job import Job, sgd
 
 MOST_KERNELS, MOST_MEMORY = 20, 1.02
 
 
 def train(net, rows, marked, options, steps=4, amp=False, after_step=lambda: None):
-    model = loop.wrap(net, broadcast_buffers=False, bucket_cap_mb=25)
-    optimizer, scaler = torch.optim.SGD(net.parameters(), 0.01, 0.9), gpu.scaler(enabled=amp)
-    guard = Guard(model, optimizer, 'out', **options) if marked else None
+    def loss(model, step):
+        x = torch.full((rows, width), 0.1 * step + dist.get_rank(), device='cuda')
+        return model(x).square().mean()
+
     width = next(net.parameters()).size(1)
+    job = Job(marked, net, dict(broadcast_buffers=False, bucket_cap_mb=25), sgd(lr=0.01), **options)
+    job.scaler = gpu.scaler(enabled=amp)
     for step in range(steps):
-        with guard.step() if guard else contextlib.nullcontext():
-            optimizer.zero_grad()
-            x = torch.full((rows, width), 0.1 * step + dist.get_rank(), device='cuda')
-            loss = model(x).square().mean()
-            del x
-            scaler.scale(guard.parse_losses({'loss': loss})[0] if guard else loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
+        with job.in_step():
+            job.optimizer.zero_grad()
+            job.scaled(job.parse(loss(job.model, step))).backward()
+            job.update()
         after_step()
-    if guard:
-        guard.close()
+    job.close()
 
 
 def measure(job, front_end, **options):

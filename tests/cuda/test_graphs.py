@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from mmddp_guard import Guard
-from tests.programs.small import batch
-from tests.programs.training import as_text
 from tests.scripts.loops import unedited
 from tests.support import launch, loop
+from tests.support.checks import as_text
+from tests.support.job import batch
 
 WARM_UP = 11  # DDP waits for the GPU in its first ten steps
 

@@ -73,7 +73,7 @@ def test_no_context_on_a_device_that_the_rank_does_not_use():
 
 
 def wait_in_a_barrier():
-    guard = loop.Job(toy.Setup()).guard
+    guard = loop.ToyJob(toy.Setup()).guard
     dist.barrier()
     guard.scalars()
     time.sleep(1.5 * dist.get_rank())
@@ -89,7 +89,7 @@ def test_wait_in_a_barrier_is_no_work():
 
 
 def straggle(how):
-    training = loop.Job(toy.Setup())
+    training = loop.ToyJob(toy.Setup())
     forward, is_slow = training.forward, dist.get_rank() == 1
 
     def slow_forward(step, batch):

@@ -10,9 +10,9 @@ from torch import nn
 
 from mmddp_guard import Guard
 from mmddp_guard.records.stacks import is_ours
-from tests.programs.small import batch
 from tests.scripts.loops import unedited
 from tests.support import gpu, launch, loop
+from tests.support.job import batch
 
 
 class Loop:

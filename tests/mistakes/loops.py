@@ -10,45 +10,34 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils import data
 
-from mmddp_guard import Guard
-from tests.support import launch, loop
+from tests.support import launch
 from tests.support.checks import Messages
+from tests.support.job import Job, nothing
 from tests.support.loop import rank
 
 
-class Job:
-    def __init__(self, extra=(), guarded=True, optimizer=torch.optim.SGD, **ddp):
-        torch.manual_seed(0)
-        self.messages, self.net = Messages(), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
-        self.model = loop.wrap(self.net, **ddp)
-        self.optimizer = optimizer([*self.net.parameters(), *extra], lr=0.05)
-        self.guard = Guard(self.model, self.optimizer, 'out') if guarded else None
-        self.scaler = None
-        torch.manual_seed(1 + rank())
+def new_job(extra=(), guarded=True, optimizer=torch.optim.SGD):
+    torch.manual_seed(0)
+    messages, net = Messages(), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    job = Job(guarded, net, optimizer=lambda own: optimizer([*own, *extra], lr=0.05))
+    job.messages = messages
+    torch.manual_seed(1 + rank())
+    return job
 
-    def step(self, x=None, names=None, call=None, before_update=lambda: None, syncs=True):
-        x = (torch.randn(4, 4) if x is None else x).to(launch.device())
-        with contextlib.ExitStack() as stack:
-            if self.guard:
-                stack.enter_context(self.guard.step())
-            if names:
-                self.guard.note_images(names)
-            if not syncs:
-                stack.enter_context(self.model.no_sync())
-            loss = (call or self.model)(x).square().mean()
-            self.optimizer.zero_grad()
-            (self.scaler.scale(loss) if self.scaler else loss).backward()
-            before_update()
-            if self.scaler:
-                self.scaler.step(self.optimizer)
-                self.scaler.update()
-            else:
-                self.optimizer.step()
 
-    def finish(self):
-        """Its warnings."""
-        self.guard.close()
-        return [line for line in self.messages.lines[1:] if 'repaired 0 of' not in line]
+def one_step(job, x=None, names=None, call=None, before_update=nothing):
+    def loss(model, _):
+        if names:
+            job.guard.note_images(names)
+        rows = torch.randn(4, 4) if x is None else x
+        return (call or model)(rows.to(launch.device())).square().mean()
+
+    job.train(loss, 1, lambda _: before_update(), parses=False)
+
+
+def warnings_of(job):
+    job.close()
+    return [line for line in job.messages.lines[1:] if 'repaired 0 of' not in line]
 
 
 class Images(data.Dataset):
@@ -177,26 +166,26 @@ def over_loaders(names, sets_epoch=True):
     """The warnings of two epochs over each. The validation's sampler shuffles, as by default."""
     warnings = {}
     for name in names:
-        job, loader, validation = Job(), LOADERS[name](), _distributed(Images(range(16)))
+        job, loader, validation = new_job(), LOADERS[name](), _distributed(Images(range(16)))
         for epoch in range(2):
             if sets_epoch and hasattr(loader.sampler, 'set_epoch'):
                 loader.sampler.set_epoch(epoch)
             for x, *_ in loader:
-                job.step(x)
+                one_step(job, x)
             with torch.no_grad():
                 assert len([job.net(x.to(launch.device())) for x, _ in validation]) > 1
-        warnings[name] = job.finish()
+        warnings[name] = warnings_of(job)
     return warnings
 
 
 def over_a_sampler(seed_by_rank, sets_epoch):
-    job, rows = Job(), torch.randn(64, 4)
+    job, rows = new_job(), torch.randn(64, 4)
     sampler = data.DistributedSampler(range(64), seed=rank() * seed_by_rank)
     for epoch in range(2):
         sampler.set_epoch(epoch * sets_epoch)
         for own in torch.tensor(list(sampler)).split(4):
-            job.step(rows[own], [f'{row}.png' for row in own.tolist()])
-    return job.finish()
+            one_step(job, rows[own], [f'{row}.png' for row in own.tolist()])
+    return warnings_of(job)
 
 
 def _unequal_loader():
@@ -204,49 +193,49 @@ def _unequal_loader():
 
 
 def with_unequal_loaders():
-    job, seen, loader = Job(), [], _unequal_loader()
+    job, seen, loader = new_job(), [], _unequal_loader()
     with contextlib.suppress(AssertionError):
         for _, (x, _) in enumerate(loader):
-            job.step(x)
+            one_step(job, x)
             seen.append(len(job.messages.lines))
             assert len(seen) < 4  # before rank 1 would wait for its fifth
-    return job.finish(), seen
+    return warnings_of(job), seen
 
 
 def cycled():
-    job, loader = Job(), _unequal_loader()
+    job, loader = new_job(), _unequal_loader()
     for x, _ in itertools.islice(itertools.cycle(loader), 12):
-        job.step(x)
-    return job.finish()
+        one_step(job, x)
+    return warnings_of(job)
 
 
 def counted():
-    job, loader = Job(), _unequal_loader()
+    job, loader = new_job(), _unequal_loader()
     while job.guard.steps < 12:
         for x, _ in loader:
-            job.step(x)
+            one_step(job, x)
             if job.guard.steps == 12:
                 break
-    return job.finish()
+    return warnings_of(job)
 
 
 def sliced_in_the_loop():
-    job = Job()
+    job = new_job()
     for x, _ in data.DataLoader(Files(range(64)), 8):
-        job.step(x[rank() :: 2])
-    return job.finish()
+        one_step(job, x[rank() :: 2])
+    return warnings_of(job)
 
 
 def skipped_in_the_loop():
-    job = Job()
+    job = new_job()
     for index, (x, _) in enumerate(data.DataLoader(Files(range(64)), 4)):
         if index % 2 == rank():
-            job.step(x)
-    return job.finish()
+            one_step(job, x)
+    return warnings_of(job)
 
 
 def with_other_settings(what, guarded=True):
-    job = Job(guarded=guarded, optimizer=torch.optim.Adam)
+    job = new_job(guarded=guarded, optimizer=torch.optim.Adam)
     is_odd, (group,) = rank() == 2, job.optimizer.param_groups
     if what == 'scale':
         job.scaler = torch.amp.GradScaler(launch.device().type, init_scale=4.0 if is_odd else 8.0)
@@ -258,17 +247,17 @@ def with_other_settings(what, guarded=True):
         rate = 0.01 if is_odd and step >= 3 else 0.05 / step
         early, late = ({'lr': rate} if what == own else {} for own in ('rate', 'late rate'))
         group.update(early)
-        job.step(before_update=functools.partial(group.update, late))
+        one_step(job, before_update=functools.partial(group.update, late))
     return job.net[0].weight.detach().cpu()
 
 
 def with_rates_that_are_equal_by_the_update():
-    job = Job()
+    job = new_job()
     (group,) = job.optimizer.param_groups
     for _ in range(3):
         group['lr'] = 1.0 + rank()
-        job.step(before_update=lambda: group.update(lr=0.01))
-    return job.finish()
+        one_step(job, before_update=lambda: group.update(lr=0.01))
+    return warnings_of(job)
 
 
 def _average(tensors):
@@ -278,25 +267,27 @@ def _average(tensors):
 
 
 def without_averaging(how, then='close', remedy=None):
-    job = Job()
+    job = new_job()
     parameters = list(job.net.parameters())
     remedies = {
         'gradients': lambda: _average(own.grad for own in parameters),
         'weights': lambda: _average(own.data for own in parameters),
         'broadcast': lambda: [dist.broadcast(own.data, 0) for own in parameters],
     }
-    job.step()
+    one_step(job)
     for step in range(4):
         before = remedies['gradients'] if remedy == 'gradients' else lambda: None
-        job.step(
-            call=job.net if how == 'bypass' else None, before_update=before, syncs=how == 'bypass'
-        )
+        if how == 'bypass':
+            one_step(job, call=job.net, before_update=before)
+        else:
+            with job.model.no_sync():
+                one_step(job, before_update=before)
         if step == 2 and remedy in ('weights', 'broadcast'):
             remedies[remedy]()
     if then == 'save' and rank() == 0:
         torch.save(job.net.state_dict(), 'last.pth')
     dist.barrier()
-    return job.finish()
+    return warnings_of(job)
 
 
 def with_an_extra_parameter(kind):
@@ -304,8 +295,8 @@ def with_an_extra_parameter(kind):
     extra = nn.Parameter(
         torch.full((3,), 1.0 + rank() * (kind == 'sharded'), device=launch.device())
     )
-    job = Job([extra])
+    job = new_job([extra])
     for _ in range(3):
         average = (lambda: _average([extra.grad])) if kind == 'averaged' else lambda: None
-        job.step(call=lambda x: job.model(x) * extra, before_update=average)
-    return job.finish()
+        one_step(job, call=lambda x: job.model(x) * extra, before_update=average)
+    return warnings_of(job)

@@ -65,9 +65,7 @@ def test_stock_ends_with_different_weights():
 
 def one_after_another(cases, has_guard):
     for name, how in cases:
-        job = apart.Job(has_guard)
-        getattr(apart, name)(job, **how)
-        job.close()
+        apart.run(name, has_guard, closes=True, **how)
 
 
 FIXED = [('cast', {'fix': 'copy'}), ('cast', {'fix': 'wrap'}), ('unfrozen', {'fix': True})]

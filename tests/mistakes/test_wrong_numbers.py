@@ -11,7 +11,7 @@ from torch.utils import data
 
 from mmddp_guard.hosts import results
 from mmddp_guard.tracing import workers
-from tests.mistakes.loops import Job
+from tests.mistakes.loops import new_job, one_step, warnings_of
 from tests.support import launch, toy
 from tests.support.loop import rank
 from tests.support.processes import wait_until
@@ -61,13 +61,13 @@ def through_all_reduces():
     forwards = [functools.partial(moments, total=total) for total in (plain_sum, sum_with_gradient)]
     found = []
     for forward in [*forwards, only_logged, detached, shifted_by_the_largest]:
-        job = Job()
+        job = new_job()
         job.optimizer.param_groups[0]['lr'] = 0
         for _ in range(3):
-            job.step(ROWS[rank() :: 2], call=functools.partial(forward, job.model))
-        found.append((job.finish(), job.net[0].weight.grad.norm().item()))
-    job = Job(guarded=False)
-    job.step(ROWS, call=lambda x: moments(job.model, x, lambda tensor: tensor))
+            one_step(job, ROWS[rank() :: 2], call=functools.partial(forward, job.model))
+        found.append((warnings_of(job), job.net[0].weight.grad.norm().item()))
+    job = new_job(guarded=False)
+    one_step(job, ROWS, call=lambda x: moments(job.model, x, lambda tensor: tensor))
     return found, job.net[0].weight.grad.norm().item()
 
 
@@ -103,13 +103,13 @@ def with_dicts():
     fixed = functools.partial(reduce_by_key, sorted)
     found = []
     for reduce, steps_after in ((by_rank, 1), (by_rank, 0), (fixed, 1)):
-        job = Job()
-        job.step()
+        job = new_job()
+        one_step(job)
         total = reduce()
         reduce_under_a_name_of_its_own()
         for _ in range(steps_after):
-            job.step()
-        found.append((job.finish(), total))
+            one_step(job)
+        found.append((warnings_of(job), total))
     return found
 
 
@@ -153,18 +153,18 @@ def seed_as_advised(_):
 
 def over_workers(draws_from, seed, persistent=False):
     """Returns the warnings, and whether the two epochs began with the same numbers."""
-    job, images, first = Job(), Augmented(draws_from), []
+    job, images, first = new_job(), Augmented(draws_from), []
     sampler = data.DistributedSampler(images, shuffle=False)
     how = dict(num_workers=2, worker_init_fn=seed, persistent_workers=persistent)
     loader = data.DataLoader(images, 2, sampler=sampler, multiprocessing_context='fork', **how)
     for images.epoch in range(2):
         for index, x in enumerate(loader):
             first += [x] if index == 0 else []
-            job.step(x)
+            one_step(job, x)
             if index == 0:
                 wait_for_the_answers(images)
     assert loader.worker_init_fn is seed
-    return job.finish(), torch.equal(*first)
+    return warnings_of(job), torch.equal(*first)
 
 
 def wait_for_the_answers(images):

@@ -9,9 +9,10 @@ import tempfile
 import torch.distributed as dist
 
 from tests.programs import features
-from tests.programs.training import Training, as_text, load, savable
+from tests.programs.training import Training, load, savable
 from tests.scripts.loops import unedited
 from tests.support import launch, verdicts
+from tests.support.checks import as_text
 
 KINDS = {'NaN loss': 'nonfinite', 'NaN gradient': 'nonfinite', 'skips a call': 'mismatch'}
 _ROUTINE = re.compile('guarding losses|repaired 0 of')

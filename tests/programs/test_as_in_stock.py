@@ -13,10 +13,10 @@ from torch import nn
 from mmddp_guard import samples
 from mmddp_guard.comm import timed
 from mmddp_guard.hosts import runner
-from tests.programs import small
-from tests.programs.small import Job, batch
 from tests.scripts.loops import unedited
+from tests.support import job as job_module
 from tests.support import launch, toy, verdicts
+from tests.support.job import Job, batch, sgd, squares
 
 SKIPS_BUCKETS = toy.TORCH >= (2, 8)
 
@@ -158,7 +158,7 @@ def warm_up_on_rank_0():
     job = Job(False)
     for step in range(3 * (dist.get_rank() == 0)):
         job.optimizer.zero_grad()
-        small.squares(job.net, step).backward()
+        squares(job.net, step).backward()
         torch.optim.SGD(job.net.parameters(), 0.1).step()
     broadcast(job)
     return job.train().finish()
@@ -182,12 +182,12 @@ def ascend_alone(size=0.05, undoes=1.0):
     for step in range(12):
         with job.model.no_sync():
             job.optimizer.zero_grad()
-            small.squares(job.model, step).backward()
+            squares(job.model, step).backward()
         moves = [(p.data, size * p.grad) for p in job.net.parameters()]
         for values, move in moves:
             values.add_(move)
         job.optimizer.zero_grad()
-        small.squares(job.model, step).backward()
+        squares(job.model, step).backward()
         for values, move in moves:
             values.sub_(move * undoes)
         job.optimizer.step()
@@ -220,11 +220,11 @@ class Deprecated(torch.optim.SGD):
 
 
 def places_of_warnings(guarded):
-    job = Job(guarded, optimizer=Deprecated)
+    job = Job(guarded, optimizer=sgd(Deprecated))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter('always')
         job.train(steps=1)
-        small.squares(job.net, 0).backward(create_graph=True)  # warns from C++
+        squares(job.net, 0).backward(create_graph=True)  # warns from C++
         torch.optim.lr_scheduler.StepLR(job.optimizer, 1).step(3)
     job.finish()
     return [(str(each.message)[:20], each.filename, each.lineno) for each in caught]
@@ -232,5 +232,5 @@ def places_of_warnings(guarded):
 
 def test_warnings_name_the_lines_that_they_do_in_stock():
     stock = launch.run(2, places_of_warnings, False)
-    assert stock[0][0][:2] == ('from Python', small.__file__)
+    assert stock[0][0][:2] == ('from Python', job_module.__file__)
     assert launch.run(2, places_of_warnings, True) == stock

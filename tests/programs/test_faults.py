@@ -15,11 +15,11 @@ from torch import nn
 
 from mmddp_guard import Guard
 from mmddp_guard.tracing import startup
-from tests.programs.small import Job, at, batch, mlp, ones, squares
-from tests.programs.training import as_text
 from tests.scripts.loops import unedited
 from tests.support import clock, launch, loop, toy, verdicts
+from tests.support.checks import as_text
 from tests.support.clock import QUICK
+from tests.support.job import Job, at, batch, mlp, ones, sgd, squares
 
 needs_new_torch = pytest.mark.skipif(toy.TORCH < (2, 3), reason='needs a recent torch')
 
@@ -72,7 +72,7 @@ def nan_loss(model, step):
 
 
 def nan_with_an_optimizer_of_ones_own():
-    Job(optimizer=OwnStep).train(nan_loss)
+    Job(optimizer=sgd(OwnStep)).train(nan_loss)
 
 
 def nan_with_a_disabled_scaler():

@@ -13,8 +13,8 @@ from torch import nn
 
 from mmddp_guard import children
 from mmddp_guard.errors import failsafe
-from tests.programs.small import Job, at, batch, mlp, ones, squares
 from tests.support import launch
+from tests.support.job import Job, at, batch, mlp, ones, sgd, squares
 from tests.support.marks import slow
 
 PLACES = [
@@ -119,7 +119,7 @@ def train_until_a_bug(guarded, variant, place=None):
         net[0].spare = nn.Parameter(torch.ones(1))
     ddp = dict(find_unused_parameters=variant == 'find_unused')
     options = dict(on_bad_step='skip', lockstep=True) if variant == 'skip' else {}
-    decays = functools.partial(torch.optim.SGD, weight_decay=0.1)  # tells zero from None
+    decays = sgd(weight_decay=0.1)  # tells zero from None
     job = Job(guarded, net, ddp, decays, drift_interval=2, **options)
     job.train(loss_with_a_collective, 6, after=lambda n: place and at(1, 2, n) and plant(place))
     return job.finish()
@@ -154,7 +154,7 @@ def test_bug_on_which_the_peers_depend(place, variant):
 def train_two_heads(how, place):
     net = nn.ModuleList([mlp(), mlp()])
     net.forward = lambda x, both=True: [head(x).pow(2).mean() for head in net[: 1 + both]]
-    decays = functools.partial(torch.optim.SGD, weight_decay=0.1)
+    decays = sgd(weight_decay=0.1)
     job = Job(True, net, dict(find_unused_parameters=how == 'unused everywhere'), decays)
     for step in range(1, 5):
         if place and at(1, 3, step):

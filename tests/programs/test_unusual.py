@@ -14,10 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.programs import small
-from tests.programs.small import Job, at, batch, mlp, ones, squares
 from tests.scripts.loops import unedited
 from tests.support import clock, launch, toy, verdicts
+from tests.support.job import Job, at, batch, mlp, nothing, ones, sgd, squares
 
 needs_new_torch = pytest.mark.skipif(toy.TORCH < (2, 3), reason='needs a recent torch')
 
@@ -37,7 +36,7 @@ class SkipsNan(torch.optim.SGD):
 
 
 def optimizer_skips_a_nan(guarded):
-    job = Job(guarded, optimizer=SkipsNan)
+    job = Job(guarded, optimizer=sgd(SkipsNan))
     return job.train(
         lambda m, step: squares(m, step) * (float('nan') if at(1, 3, step) else 1)
     ).finish()
@@ -153,7 +152,7 @@ def downloads_slowly(guarded):
                 while ours.recv(64):
                     pass
 
-    return Job(guarded, **clock.QUICK).train(after=download if guarded else small.nothing).finish()
+    return Job(guarded, **clock.QUICK).train(after=download if guarded else nothing).finish()
 
 
 @pytest.mark.parametrize(

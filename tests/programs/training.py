@@ -21,6 +21,7 @@ from mmddp_guard import Guard
 from mmddp_guard.comm import timed
 from tests.programs.features import STEPS
 from tests.support import launch, loop, toy
+from tests.support.checks import as_text
 
 WIDTH = 8
 _USUAL_SECONDS = timed.SECONDS
@@ -140,19 +141,6 @@ def _optimizer(program, parameters):
 @functools.lru_cache(maxsize=None)
 def _group(*ranks):
     return dist.new_group(list(ranks))
-
-
-def _on_host(value):
-    if isinstance(value, dict):
-        return {key: _on_host(part) for key, part in value.items()}
-    if isinstance(value, (list, tuple)):
-        return list(map(_on_host, value))
-    return value.detach().cpu().tolist() if torch.is_tensor(value) else value
-
-
-def as_text(state):
-    """Equal for equal bits."""
-    return repr(_on_host(state))
 
 
 class LazyBatch(collections.abc.Mapping):

@@ -1,8 +1,5 @@
 """Repair and dropped steps under ``torch.compile``, inside and outside DDP."""
 
-import functools
-from unittest import mock
-
 import pytest
 import torch
 
@@ -18,8 +15,7 @@ PLAN = plan_with(BACKGROUND, 2, steps=(0, 2), length=4)
 
 def compiled_job(where, setup, guarded=True, **options):
     # torch's compiler refuses the tests' usual tiny buckets.
-    with mock.patch.object(loop, 'wrap', functools.partial(loop.wrap, bucket_cap_mb=25)):
-        job = loop.Job(setup, guarded=False)
+    job = loop.ToyJob(setup, guarded=False, ddp=dict(bucket_cap_mb=25))
     if where == 'outside':
         job.model = torch.compile(job.model, backend='aot_eager')
     else:

@@ -89,7 +89,7 @@ def test_no_python_for_each_parameter_but_its_hook(on_bad_step):
 
 
 def buckets_after_a_dropped_first_step():
-    job, left, counts = loop.Job(toy.Setup(), on_bad_step='skip'), [], []
+    job, left, counts = loop.ToyJob(toy.Setup(), on_bad_step='skip'), [], []
 
     def hook(state, bucket):
         left.append(bucket.index())

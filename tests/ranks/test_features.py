@@ -67,7 +67,7 @@ def test_one_process(size):
 
 
 def train_with_overflow(setup, plan):
-    job = loop.Job(setup)
+    job = loop.ToyJob(setup)
     for step, batches in enumerate(plan):
         overflows = step == 2 and loop.rank() == 0
         job.step(step, batches[loop.rank()], factor=1e308 if overflows else 1.0)
@@ -83,9 +83,9 @@ def test_overflow_on_a_repaired_step_is_skipped_by_all_ranks():
 
 
 def train_and_resume(setup, plan):
-    first = loop.Job(setup).run(plan[:2])
+    first = loop.ToyJob(setup).run(plan[:2])
     first.finish()
-    second = loop.Job(setup)
+    second = loop.ToyJob(setup)
     second.net.load_state_dict(first.net.state_dict())
     second.optimizer.load_state_dict(copy.deepcopy(first.optimizer.state_dict()))
     second.logs = first.logs
@@ -98,7 +98,7 @@ def test_resuming_into_a_repaired_step():
 
 
 def train_with_gradient_hooks(plan):
-    job = loop.Job(Setup('torch'))
+    job = loop.ToyJob(Setup('torch'))
     calls = []
     for parameter in job.net.heads['loss_box'].parameters():
         parameter.register_hook(lambda gradient: calls.append(gradient.sum().item()))
@@ -114,7 +114,7 @@ def test_users_gradient_hooks_see_only_real_gradients():
 
 def train_and_freeze(when):
     """``when`` is the step before which a head is frozen. -1 is before the guard exists."""
-    job = loop.Job(Setup(), guarded=False)
+    job = loop.ToyJob(Setup(), guarded=False)
     for step in range(-1, 4):
         if step == when:
             job.net.heads['loss_box'].requires_grad_(False)

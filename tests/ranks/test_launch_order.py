@@ -28,7 +28,7 @@ def launches():
 
 
 def record(setup, plan, guarded=True):
-    job = loop.Job(setup, guarded)
+    job = loop.ToyJob(setup, guarded)
     before = len(launches())
     job.run(plan).finish()
     return launches()[before:]
@@ -86,7 +86,7 @@ def test_the_guard_adds_no_collective_and_saves_one_per_key():
 
 def buckets_before_the_stem(setup, plan, guarded):
     """For each step, the buckets that had left when backward came to the first layer."""
-    job = loop.Job(setup, guarded)
+    job = loop.ToyJob(setup, guarded)
     left, counts = [], []
 
     def hook(state, bucket):
@@ -128,7 +128,7 @@ def reduce_and_pass(gradient):
 
 
 def train_with_backward_collective(plan, way, start):
-    job = loop.Job(Setup())
+    job = loop.ToyJob(Setup())
 
     def communicate(module, inputs, output):
         if len(job.logs) >= start:

@@ -16,7 +16,7 @@ from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with
 
 
 def read_early_on_one_rank(plan, reader):
-    job = loop.Job(Setup('torch'))
+    job = loop.ToyJob(Setup('torch'))
     for step, batches in enumerate(plan):
         with job.guard.step():
             loss, log_vars = job.guard.parse_losses(job.forward(step, batches[loop.rank()]))
@@ -33,7 +33,7 @@ def test_one_rank_reads_while_the_others_are_in_backward(reader):
 
 
 def train_on_a_busy_gpu(plan):
-    job, was_busy = loop.Job(Setup()), []
+    job, was_busy = loop.ToyJob(Setup()), []
     for step, batches in enumerate(plan):
         with job.guard.step():
             losses = job.forward(step, batches[loop.rank()])
@@ -75,7 +75,7 @@ def test_four_messages_a_step_also_when_it_is_repaired():
 
 
 def validate():
-    job = loop.Job(Setup())
+    job = loop.ToyJob(Setup())
     with torch.no_grad():
         parsed = [job.guard.parse_losses(job.forward(0, b[loop.rank()])) for b in ROUGH]
     job.finish()
@@ -89,7 +89,7 @@ def test_validation_outside_steps_is_averaged_and_readable_after_close():
 
 
 def parse_many_keys():
-    job = loop.Job(Setup())
+    job = loop.ToyJob(Setup())
     keys = [f'class_{number}_{"x" * 200}/recall' for number in range(30000)]
     with job.guard.step():
         losses = {**job.forward(0, HEALTHY), **dict.fromkeys(keys, loop.rank())}
@@ -105,7 +105,7 @@ def test_message_larger_than_the_socket_buffers():
 
 
 def parse_once_more_on_rank_0():
-    job = loop.Job(Setup())
+    job = loop.ToyJob(Setup())
     job.step(0, HEALTHY)
     if loop.rank() == 0:
         job.guard.parse_losses({'loss': 1.0})
@@ -119,7 +119,7 @@ def test_messages_that_do_not_belong_together_are_never_averaged():
 
 
 def return_a_string():
-    job = loop.Job(Setup())
+    job = loop.ToyJob(Setup())
     with job.guard.step():
         dict(job.guard.parse_losses({'loss_box': 'high' if loop.rank() else 1.0})[1])
 
@@ -132,7 +132,7 @@ def test_bad_value_is_named_and_the_peer_names_the_rank():
 
 
 def raise_while_the_peer_is_blocked():
-    guard = loop.Job(Setup()).guard
+    guard = loop.ToyJob(Setup()).guard
     if loop.rank() == 0:
         dist.barrier()
     with contextlib.closing(guard), guard.step():
@@ -146,7 +146,7 @@ def test_close_does_not_sit_on_an_exception():
 
 
 def wait_for_a_slow_rank():
-    job = loop.Job(Setup(), warn_after=0.05)
+    job = loop.ToyJob(Setup(), warn_after=0.05)
     if loop.rank() == 1:
         processes.wait_until(lambda: 'for rank 1' in Path('output0').read_text(), 'the warning')
     with job.guard.step():

@@ -59,7 +59,7 @@ def after_asking_for_gradients(job, losses):
 
 
 def train(setup, plan, differentiate, in_step=True):
-    job = loop.Job(setup)
+    job = loop.ToyJob(setup)
     for step, batches in enumerate(plan):
         with job.guard.step() if in_step else contextlib.ExitStack():
             differentiate(job, job.forward(step, batches[loop.rank()]))
@@ -105,7 +105,7 @@ def never_finishing(job, losses):
 
 
 def train_two_models(plan):
-    jobs = [loop.Job(Setup('torch')), loop.Job(Setup())]
+    jobs = [loop.ToyJob(Setup('torch')), loop.ToyJob(Setup())]
     for step, batches in enumerate(plan):
         with jobs[0].guard.step(), jobs[1].guard.step():
             parsed = [j.guard.parse_losses(j.forward(step, batches[loop.rank()])) for j in jobs]
@@ -146,7 +146,7 @@ def test_ddp_on_a_subgroup_needs_no_other_rank():
 
 
 def train_with_a_local_look(plan):
-    job = loop.Job(Setup())
+    job = loop.ToyJob(Setup())
     for step, batches in enumerate(plan):
         job.step(step, batches[loop.rank()])
         if loop.rank() == 0:  # as for a saliency map
@@ -164,7 +164,7 @@ def test_rank_0_may_use_the_bare_model_between_steps():
 
 def train_with_sum_from(place, plan):
     """The hand-written norm calls its function through a name that was bound before the guard."""
-    job = loop.Job(Setup('own'), guarded=False)
+    job = loop.ToyJob(Setup('own'), guarded=False)
     bound = toy.sum_over_ranks
     norms = [part for part in job.net.modules() if isinstance(part, toy.OwnNorm)]
     for owner in norms if place == 'instance' else [toy.OwnNorm]:
@@ -191,7 +191,7 @@ class Double(torch.autograd.Function):
 
 
 def train_with_a_compiled_helper(plan):
-    job = loop.Job(Setup('torch'))
+    job = loop.ToyJob(Setup('torch'))
     same = torch.compile(lambda x: Double.apply(x) / 2, backend='aot_eager', fullgraph=True)
     for step, batches in enumerate(plan):
         with job.guard.step():
@@ -208,7 +208,7 @@ def test_compiled_helper_that_calls_an_autograd_function():
 
 
 def train_with_other_wiring():
-    job = loop.Job(Setup('torch'))
+    job = loop.ToyJob(Setup('torch'))
     first, second = job.net.kernel
     with job.guard.step():
         x = toy.inputs(0, 0, torch.float64).to(launch.device())

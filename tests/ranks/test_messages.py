@@ -119,7 +119,7 @@ def test_deepspeed_is_named():
 
 
 def train_with_join(guarded):
-    job = loop.Job(Setup(), guarded)
+    job = loop.ToyJob(Setup(), guarded)
     with job.model.join():
         for step in range(2 + 2 * loop.rank()):
             if guarded:
@@ -143,7 +143,7 @@ def patchable_things(model):
 
 
 def close_and_start_again(plan):
-    job = loop.Job(Setup(), guarded=False)
+    job = loop.ToyJob(Setup(), guarded=False)
     before = patchable_things(job.model)
     first = job.guard = Guard(job.model, job.optimizer)
     with pytest.raises(GuardError, match='has a Guard already'):

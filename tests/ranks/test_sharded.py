@@ -37,21 +37,19 @@ def whole(net):
     return {name: own.full_tensor().detach().cpu() for name, own in net.named_parameters()}
 
 
-class FsdpJob(mishaps.Job):
+class FsdpJob(mishaps.MishapJob):
     def __init__(self, setup, bad=(), guarded=True, units=(), **options):
-        self.setup, self.messages, self.logs = setup, loop.Messages(), []
-        self.net = self.model = sharded(setup, units)
-        self.mishaps, self.scaler = bad, None
-        self.optimizer = torch.optim.SGD(self.net.parameters(), **toy.SGD)
-        self.guard = Guard(self.net, self.optimizer, 'out', **options) if guarded else None
+        super().__init__(setup, bad, guarded, net=sharded(setup, units), **options)
+
+    def parallel(self, net):
+        return net
 
     def forward(self, step, batch):
         self.net.set_requires_gradient_sync((step + 1) % self.setup.accumulate == 0)
         return super().forward(step, batch)
 
     def finish(self):
-        if self.guard:
-            self.guard.close()
+        self.close()
         return loop.Result(whole(self.net), self.logs, self.messages.lines)
 
 
@@ -181,7 +179,7 @@ SKIP = dict(on_bad_step='skip')
 def zero_job(bad, **options):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    job = mishaps.Job(Setup(), bad, guarded=False)
+    job = mishaps.MishapJob(Setup(), bad, guarded=False)
     job.optimizer = ZeroRedundancyOptimizer(job.net.parameters(), torch.optim.SGD, **toy.SGD)
     job.guard = Guard(job.model, job.optimizer, 'out', **options)
     return job

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from mmddp_guard.comm.channel import Channel
-from tests.programs.small import Job, at, batch
 from tests.support import launch, toy
+from tests.support.job import Job, at, batch, sgd
 
 pytestmark = [
     pytest.mark.gloo_only('on a GPU, a thread sends the losses whenever they are ready'),
@@ -52,7 +52,7 @@ def record(options):
         total.register_hook(lambda _: note('backward'))
         return total
 
-    job = Job(net=TwoHeads(), optimizer=Optimizer, **options)
+    job = Job(net=TwoHeads(), optimizer=sgd(Optimizer), **options)
     job.model.register_comm_hook(None, all_reduce)
     Channel.post = note_post
     job.train(loss, 3, lambda _: note('backward returns'), lambda _: steps.append([]))

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.programs.small import Job, at, squares
 from tests.support import checks, launch, loop, toy, verdicts
+from tests.support.job import Job, at, squares
 from tests.support.processes import wait_until
 from tests.support.toy import ROUGH, Setup
 

@@ -104,7 +104,7 @@ def test_a_loop_that_bypasses_the_wrapper_drifts(tmp_path):
 
 
 def _with_a_guard_of_its_own():
-    job = loop.Job(toy.Setup(), on_bad_step='skip')
+    job = loop.ToyJob(toy.Setup(), on_bad_step='skip')
     assert isinstance(job.guard, Guard)
     return job.run(toy.ROUGH).finish()
 

@@ -32,6 +32,19 @@ class Messages(logging.Handler):
             self.lines.append(text)
 
 
+def _on_host(value):
+    if isinstance(value, dict):
+        return {key: _on_host(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_on_host, value))
+    return value.detach().cpu().tolist() if torch.is_tensor(value) else value
+
+
+def as_text(state):
+    """Equal for equal bits."""
+    return repr(_on_host(state))
+
+
 def assert_close(weights, expected, tolerance=1e-9):
     assert weights.keys() == expected.keys()
     for name in expected:

@@ -6,11 +6,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
-from mmddp_guard import Guard
 from tests.support import launch
+from tests.support.job import Job, sgd
 
 
 def write(folder, count, damaged=()):
@@ -52,27 +51,18 @@ def train(epochs=2, guarded=True, shuffle=False, fails_at=None, loading=(), **op
     if loading.get('num_workers'):
         loading.setdefault('multiprocessing_context', 'fork')
     loader = data.DataLoader(dataset, 2, sampler=sampler, **loading)
-    model = DistributedDataParallel(nn.Linear(1, 1).to(launch.device()))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    guard, seen = Guard(model, optimizer, '.', **options) if guarded else None, []
+    job, seen = Job(guarded, nn.Linear(1, 1), optimizer=sgd(lr=1e-4), **options), []
 
-    def step(batch):
-        loss = model(batch.to(launch.device())).square().mean()
+    def loss(model, _):
+        total = model(batch.to(launch.device())).square().mean()
         if fails_at == (dist.get_rank(), len(seen)):
             raise ValueError('a bad step')
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        return total
 
     for epoch in range(epochs):
         sampler.set_epoch(epoch)
         for batch in loader:
             seen.append(numbers(batch))
-            if guard is None:
-                step(batch)
-            else:
-                with guard.step():
-                    step(batch)
-    if guard is not None:
-        guard.close()
+            job.train(loss, 1, parses=False)
+    job.close()
     return seen

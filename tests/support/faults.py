@@ -19,8 +19,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.file_baton import FileBaton
 
-from mmddp_guard import Guard
-from tests.support import clock, launch, loop
+from tests.support import clock, launch
+from tests.support.job import Job, sgd
 
 STEPS, FAULT_STEP = 6, 4
 FOREVER = 10**6
@@ -174,9 +174,8 @@ def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, 
     Path(folder, f'pid{rank}').write_text(str(os.getpid()))
     group = dist.new_group([1, 2]) if 'sub-group' in fault else None
     net = Detector(norm='SyncBN' in fault or fault == 'forward alone')
-    model = loop.wrap(net)
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-    guard = Guard(model, optimizer, folder, **options) if guarded else None
+    job = Job(guarded, net, optimizer=sgd(lr=0.1, momentum=0), work_dir=folder, **options)
+    model, optimizer, guard = job.model, job.optimizer, job.guard
     if fault == 'exception, barrier at exit':
         atexit.register(dist.barrier)
     images = Images(blocks=fault == 'loader' and rank in culprits)
@@ -197,7 +196,7 @@ def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, 
                 break
             between_steps(active, model, folder)
             swallowed = [BadBatch] if fault == 'exception swallowed' else []
-            with contextlib.suppress(*swallowed), guard.step() if guard else contextlib.ExitStack():
+            with contextlib.suppress(*swallowed), job.in_step():
                 if guard:
                     guard.note_images([f'train/{rank}_{step}.jpg'], [not active])
                 losses = model(x.to(launch.device()), active)

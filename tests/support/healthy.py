@@ -10,7 +10,6 @@ import time
 import torch
 import torch.distributed as dist
 
-from mmddp_guard import Guard
 from tests.support import clock, launch, loop, toy
 from tests.support.faults import reduce_mean
 from tests.support.toy import HEALTHY, Setup
@@ -220,8 +219,7 @@ NOT_ON_NCCL = {
 def train(name, folder, **options):
     odd, rank = {**SLOW, **ODD}.get(name, {}), dist.get_rank()
     groups = {members: dist.new_group(members) for members in [(0, 1), (1, 2), (0, 1, 2)]}
-    job = loop.Job(odd.get('setup', Setup()), guarded=False)
-    job.guard = Guard(job.model, job.optimizer, folder, **options)
+    job = loop.ToyJob(odd.get('setup', Setup()), work_dir=folder, **options)
     forward = job.forward
     job.forward = lambda step, batch: (
         odd.get('inside', lambda *_: None)(step, rank, groups) or forward(step, batch)

@@ -5,26 +5,15 @@ from collections import OrderedDict
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-from mmddp_guard import Guard
 from tests.support import toy
 from tests.support.checks import Messages, Result
+from tests.support.job import Job, sgd
+from tests.support.job import rank as rank
+from tests.support.job import wrap as wrap
 from tests.support.launch import device
 
 HAS_CPU_SCALER = hasattr(getattr(torch, 'amp', None), 'GradScaler')
-
-
-def rank():
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
-def wrap(module, **options):
-    module = module.to(device())
-    if not dist.is_initialized():
-        return module
-    # Buckets of about one layer each, so that their order matters.
-    return DistributedDataParallel(module, [device()], **{'bucket_cap_mb': 0.004, **options})
 
 
 def per_key_parser(losses):
@@ -50,20 +39,18 @@ def averaging_hook(_, bucket):
     return dist.all_reduce(tensor, async_op=True).get_future().then(lambda done: done.value()[0])
 
 
-class Job:
-    def __init__(self, setup, guarded=True, **options):
+class ToyJob(Job):
+    """Trains the toy model on a plan, whose result ``toy.replay`` knows. Steps count from 0."""
+
+    def __init__(self, setup, guarded=True, net=None, ddp=(), work_dir='out', **options):
         self.setup, self.messages, self.logs = setup, Messages(), []
-        self.net = toy.Net(setup, synced=dist.is_initialized())
-        self.model = wrap(
-            self.net,
-            find_unused_parameters=setup.find_unused,
-            gradient_as_bucket_view=setup.bucket_view,
+        net = toy.Net(setup, synced=dist.is_initialized()) if net is None else net
+        ddp = dict(
+            ddp, find_unused_parameters=setup.find_unused, gradient_as_bucket_view=setup.bucket_view
         )
-        self.optimizer = torch.optim.SGD(self.net.parameters(), **toy.SGD)
-        self.guard = Guard(self.model, self.optimizer, 'out', **options) if guarded else None
+        super().__init__(guarded, net, ddp, sgd(**toy.SGD), work_dir, **options)
         if setup.comm_hook:
             self.model.register_comm_hook(None, averaging_hook)
-        self.scaler = None
         if setup.scaler:
             self.scaler = torch.amp.GradScaler(device().type, init_scale=1024.0)
             assert self.scaler.is_enabled()
@@ -74,15 +61,13 @@ class Job:
     def step(self, step, batch, factor=1.0):
         setup, guard = self.setup, self.guard
         updates = (step + 1) % setup.accumulate == 0
-        with contextlib.ExitStack() as stack:
-            if guard:
-                stack.enter_context(guard.step())
+        with self.in_step(), contextlib.ExitStack() as stack:
             if setup.no_sync and not updates:
                 stack.enter_context(self.model.no_sync())
             parse = guard.parse_losses if guard else per_key_parser
             loss, log_vars = parse(self.forward(step, batch))
             loss = loss * factor / setup.accumulate
-            (self.scaler.scale(loss) if self.scaler else loss).backward()
+            self.scaled(loss).backward()
             if updates:
                 self.update()
             self.logs.append(log_vars)
@@ -91,11 +76,7 @@ class Job:
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
         toy.clip(self.net, self.setup)
-        if self.scaler:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        else:
-            self.optimizer.step()
+        super().update()
         toy.zero_grad(self.net, self.setup)
 
     def run(self, plan, start=0):
@@ -104,10 +85,9 @@ class Job:
         return self
 
     def finish(self, extra=None):
-        if self.guard:
-            self.guard.close()
+        self.close()
         return Result(toy.weights_of(self.net), self.logs, self.messages.lines, extra)
 
 
 def train(setup, plan, guarded=True):
-    return Job(setup, guarded).run(plan).finish()
+    return ToyJob(setup, guarded).run(plan).finish()

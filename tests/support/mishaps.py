@@ -68,7 +68,7 @@ def find(mishaps, step):
     return next((m for m in mishaps if (m.step, m.rank) == (step, loop.rank())), None)
 
 
-class Job(loop.Job):
+class MishapJob(loop.ToyJob):
     def __init__(self, setup, mishaps, guarded=True, **options):
         super().__init__(setup, guarded, **options)
         self.mishaps = mishaps
@@ -85,7 +85,7 @@ def state_of(net):
 
 
 def train(setup, mishaps, steps=6, **options):
-    job = Job(setup, mishaps, **{'on_bad_step': 'skip', **options})
+    job = MishapJob(setup, mishaps, **{'on_bad_step': 'skip', **options})
     for step in range(steps):
         job.step(step, HEALTHY)
     return job.finish(state_of(job.net))

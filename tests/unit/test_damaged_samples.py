@@ -14,30 +14,23 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils import data
 
-from mmddp_guard import Guard, errors
+from mmddp_guard import errors
 from mmddp_guard.diagnosis import damaged as rules
 from mmddp_guard.tracing import damage, exits, sample_files
 from tests.support import damaged
 from tests.support.damaged import Files, WholeBatches, numbers
+from tests.support.job import Job, sgd
 
 FORKED = dict(num_workers=2, multiprocessing_context='fork')
 everywhere = pytest.mark.parametrize('loading', [{}, FORKED], ids=['in the rank', 'in a worker'])
 
 
-class Job:
-    def __init__(self, on_bad_step='skip'):
-        self.model = nn.Linear(1, 1)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
-        self.guard = Guard(self.model, self.optimizer, 'work', on_bad_step=on_bad_step)
-
-    def train(self, batches):
-        seen = []
-        for batch in batches:
-            seen.append(numbers(batch))
-            with self.guard.step():
-                self.model(batch).sum().backward()
-                self.optimizer.step()
-        return seen
+def train(job, batches):
+    seen = []
+    for batch in batches:
+        seen.append(numbers(batch))
+        job.train(lambda model, _, batch=batch: model(batch).sum(), 1, parses=False)
+    return seen
 
 
 @pytest.fixture
@@ -55,7 +48,7 @@ def start(tmp_path, monkeypatch):
 
     def start(count=8, bad=(), on_bad_step='skip'):
         damaged.write(tmp_path, count, bad)
-        jobs.append(Job(on_bad_step))
+        jobs.append(Job(True, nn.Linear(1, 1), (), sgd(lr=0), 'work', on_bad_step=on_bad_step))
         return jobs[-1]
 
     yield start
@@ -171,7 +164,7 @@ def wraps_the_error(index):
 def test_the_file_is_the_one_that_failed(load, subject, loading, start):
     job = start(bad=[5], on_bad_step='stop')
     with pytest.raises(Exception, match=r'.') as caught:
-        job.train(data.DataLoader(Custom(load), 2, **loading))
+        train(job, data.DataLoader(Custom(load), 2, **loading))
     assert named(caught).subject == subject
     assert 'mmddp_guard:' not in named(caught).traceback
 
@@ -183,7 +176,7 @@ def test_a_truncated_image_that_pil_decodes_late(suffix, start, tmp_path):
     image.effect_noise((64, 64), 50).save(path)
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(OSError, match='truncated') as caught:
-        job.train(data.DataLoader(Custom(lambda _: image.open(f'cut.{suffix}').convert('RGB'))))
+        train(job, data.DataLoader(Custom(lambda _: image.open(f'cut.{suffix}').convert('RGB'))))
     assert named(caught).subject.endswith(f'cut.{suffix} (sample 0 of Custom)')
 
 
@@ -191,7 +184,7 @@ def test_an_error_in_the_handler_is_not_blamed_on_the_file(start):
     job = start(bad=[0], on_bad_step='stop')
     with pytest.raises(KeyError) as caught:
         try:
-            job.train(data.DataLoader(Files()))
+            train(job, data.DataLoader(Files()))
         except ValueError:
             {}['other']
     assert named(caught) is None
@@ -254,14 +247,14 @@ def test_a_neighbour_takes_the_place(make, how, bad, expected, loading, start, c
     job = start(bad=bad)
     loader = data.DataLoader(make(), **how, **loading)
     with caplog.at_level(logging.WARNING):
-        assert [job.train(loader), job.train(loader)] == [expected] * 2
+        assert [train(job, loader), train(job, loader)] == [expected] * 2
     assert [caplog.text.count(f'data/{index}.txt') for index in bad] == [1] * len(bad)
 
 
 def test_workers_that_began_before_the_guard(start, tmp_path):
     damaged.write(tmp_path, 16, [13])
     iterator = iter(data.DataLoader(Files(), 2, **FORKED))
-    assert start(count=0).train(iterator)[5:] == [[10, 11], [12, 12], [14, 15]]
+    assert train(start(count=0), iterator)[5:] == [[10, 11], [12, 12], [14, 15]]
 
 
 @everywhere
@@ -280,14 +273,14 @@ def test_a_skipped_error_keeps_no_iterator_alive(make, loading, start):
 
 def test_a_short_last_batch_does_not_make_rare_damage_look_frequent(start):
     job = start(1001, [*range(0, 1000, 40), 1000])
-    assert len(job.train(data.DataLoader(Files(), 50))) == 21
+    assert len(train(job, data.DataLoader(Files(), 50))) == 21
 
 
 def test_mosaic_lists_the_file_and_not_each_sample_that_drew_it(start, caplog):
     job, draws = start(bad=[5]), random.Random(0)
     dataset = Custom(lambda i: sum(damaged.read(f'data/{n}.txt') for n in (i, draws.randrange(8))))
     for _ in range(10):
-        assert len(job.train(data.DataLoader(dataset, 4))) == 2
+        assert len(train(job, data.DataLoader(dataset, 4))) == 2
     assert caplog.text.count('skipped a sample') == caplog.text.count('data/5.txt') == 1
 
 
@@ -295,7 +288,7 @@ def test_mosaic_lists_the_file_and_not_each_sample_that_drew_it(start, caplog):
 @pytest.mark.parametrize('is_in_eval_mode', [True, False])
 def test_a_validation_is_never_given_another_sample(is_in_eval_mode, loading, start):
     job = start(bad=[5])
-    job.train(data.DataLoader(Files(), 2))
+    train(job, data.DataLoader(Files(), 2))
     job.model.train(not is_in_eval_mode)  # as when a copy with the EMA's weights is evaluated
     with pytest.raises(ValueError, match='could not convert') as caught:
         list(data.DataLoader(Files(), 2, **loading))
@@ -312,7 +305,7 @@ def test_an_adversarial_evaluation_is_no_training(start):
 def test_a_loader_that_has_trained_skips_in_eval_mode_too(start):
     job = start(bad=[5])
     job.model.eval()
-    assert job.train(data.DataLoader(Files(), 2))[2] == [4, 4]
+    assert train(job, data.DataLoader(Files(), 2))[2] == [4, 4]
 
 
 @pytest.mark.parametrize(
@@ -327,7 +320,7 @@ def test_a_loader_that_has_trained_skips_in_eval_mode_too(start):
 def test_too_many_failures_stop_the_job(count, load, reason, start):
     job = start(count)
     with pytest.raises((ZeroDivisionError, FileNotFoundError)) as caught:
-        job.train(data.DataLoader(Custom(load), 2))
+        train(job, data.DataLoader(Custom(load), 2))
     assert reason in named(caught).reason
 
 
@@ -354,7 +347,7 @@ def raises(error):
 def test_an_error_that_is_not_the_samples_is_not_skipped(load, kind, loading, start):
     job = start()
     with pytest.raises(kind) as caught:
-        job.train(data.DataLoader(Custom(load), 2, **loading))
+        train(job, data.DataLoader(Custom(load), 2, **loading))
     assert damage.of(caught.value) is None
     assert 'while loading' not in ''.join(traceback.format_exception(*caught._excinfo))
 
@@ -365,14 +358,14 @@ def test_a_bug_in_naming_leaves_the_programs_error(on_bad_step, start, monkeypat
     monkeypatch.setattr(errors, '_told', set())
     monkeypatch.setattr(sample_files, 'named_by_error', lambda *_: [][0])
     with pytest.raises(ValueError, match='could not convert'):
-        job.train(data.DataLoader(Files(), 2))
+        train(job, data.DataLoader(Files(), 2))
     assert 'the guard has a bug' in caplog.text
 
 
 def test_ctrl_c_is_not_skipped(start):
     job = start()
     with pytest.raises(KeyboardInterrupt):
-        job.train(data.DataLoader(Custom(raises(KeyboardInterrupt())), 2))
+        train(job, data.DataLoader(Custom(raises(KeyboardInterrupt())), 2))
 
 
 @given(st.lists(st.integers(0, 999), min_size=2, unique=True), st.data())

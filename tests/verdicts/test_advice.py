@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils import data
 
-from mmddp_guard import Guard
 from mmddp_guard.cli import guarded
 from mmddp_guard.diagnosis import front_ends
 from mmddp_guard.hosts.checkpoints import JobCommand
@@ -22,20 +21,19 @@ from mmddp_guard.hosts.script import settings
 from mmddp_guard.records.schema import CONFIG_FILE, RUN_COMMAND
 from tests.scripts.loops import unedited
 from tests.support import faults, launch, loop, verdicts
+from tests.support.job import Job, sgd
 from tests.support.loop import rank
 
 KEEPS_VERSIONS = '_unsafe_preserve_version' in inspect.getsource(nn.parallel.distributed)
 
 
 def train(forward=lambda model, x, step: model(x).sum(), batches=None, net=None, ddp=(), **options):
-    model = loop.wrap(net or nn.Linear(4, 3), **dict(ddp))
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    guard = Guard(model, optimizer, 'out', **options)
+    job = Job(True, net or nn.Linear(4, 3), ddp, sgd(lr=0.1, momentum=0), 'out', **options)
     for x in batches or [torch.randn(2, 4) for _ in range(4)]:
-        with guard.step():
-            forward(model, x.to(launch.device()), guard).backward()
-            optimizer.step()
-    guard.close()
+        with job.in_step():
+            forward(job.model, x.to(launch.device()), job.guard).backward()
+            job.update()
+    job.close()
 
 
 def raise_at_step_3(ranks, **options):

@@ -200,7 +200,7 @@ def test_default_timeout_is_lifted_where_torch_can_and_draws_no_line():
 def evaluate_past_the_default_timeout(folder):
     dist.distributed_c10d.default_pg_timeout = timedelta(seconds=3)
     group = dist.new_group(backend='gloo')
-    job = loop.Job(toy.Setup())
+    job = loop.ToyJob(toy.Setup())
     job.step(0, toy.HEALTHY)
     for _ in range(2 * dist.get_rank()):
         healthy.compute()
@@ -214,7 +214,7 @@ def test_default_timeout_of_a_gloo_group_is_lifted_too(tmp_path):
 
 
 def give_up_on_rank_1(patience, on_bad_step):
-    job = loop.Job(toy.Setup(), on_bad_step=on_bad_step)
+    job = loop.ToyJob(toy.Setup(), on_bad_step=on_bad_step)
     job.step(0, toy.HEALTHY)
     group = dist.new_group(timeout=timedelta(seconds=5))
     with job.guard.step():

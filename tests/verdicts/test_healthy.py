@@ -84,7 +84,7 @@ def end_with_a_status(how, folder):
 
     signal.signal(signal.SIGTERM, save_and_exit)
     atexit.register((folder / f'handler{dist.get_rank()}').touch)
-    job = loop.Job(Setup()).run([[HEALTHY] * 3] * 2)
+    job = loop.ToyJob(Setup()).run([[HEALTHY] * 3] * 2)
     if how == 'requeue':
         save_and_exit()
     with job.guard.step():

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.utils import data
 
-from mmddp_guard import Guard
-from tests.support import clock, faults, launch, launchers, loop, processes, verdicts
+from tests.support import clock, faults, launch, launchers, processes, verdicts
+from tests.support.job import Job
 from tests.support.marks import slow
 
 
@@ -49,15 +49,11 @@ class Images(data.Dataset):
 
 
 def train(batches=None, after=lambda step: None):
-    model = loop.wrap(torch.nn.Linear(4, 1))
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    guard = Guard(model, optimizer, 'out', **clock.QUICK)
-    for x in batches or [torch.ones(2, 4)] * 4:
-        with guard.step():
-            model(x.to(launch.device())).sum().backward()
-            optimizer.step()
-        Path(f'step{guard.steps}').touch()
-        after(guard.steps)
+    job = Job(net=torch.nn.Linear(4, 1), work_dir='out', **clock.QUICK)
+    for step, x in enumerate(batches or [torch.ones(2, 4)] * 4, 1):
+        job.train(lambda model, _, x=x: model(x.to(launch.device())).sum(), 1, parses=False)
+        Path(f'step{step}').touch()
+        after(step)
 
 
 def load(fault, start):

@@ -16,7 +16,7 @@ def evaluate():
 
 def main(late_by):
     launch.join_from_launcher()
-    job, stop = loop.Job(toy.Setup()), [False]
+    job, stop = loop.ToyJob(toy.Setup()), [False]
     job.net.register_forward_pre_hook(lambda *_: time.sleep(0.05))
     while not stop[0]:
         time.sleep(late_by * dist.get_rank())

@@ -11,7 +11,7 @@ from tests.support import launch, loop, toy
 
 def main():
     launch.join_from_launcher()
-    job = loop.Job(toy.Setup(), on_bad_step='skip')
+    job = loop.ToyJob(toy.Setup(), on_bad_step='skip')
     is_restart = os.environ['TORCHELASTIC_RESTART_COUNT'] != '0'
     job.guard.steps = 8 if is_restart else 0
     for step in range(job.guard.steps + 1, 25):

@@ -57,7 +57,7 @@ def test_a_restarted_job_tells_each_event_once_and_has_one_history(tmp_path):
 
 
 def train_when_told():
-    job = loop.Job(toy.Setup())
+    job = loop.ToyJob(toy.Setup())
     processes.wait_until(Path('go on').exists, 'the test let the job go on')
     job.run(PLAN).finish()
 
@@ -107,7 +107,7 @@ def test_the_sender_gives_up_on_a_service_that_never_answers(tmp_path):
 
 def train_without_apprise():
     run_in_the_sender('sys.modules["apprise"] = None')
-    job = loop.Job(toy.Setup())
+    job = loop.ToyJob(toy.Setup())
     console = Path(f'/proc/{os.getpid()}/fd/2')
     if dist.get_rank() == 0:
         processes.wait_until(lambda: 'Apprise' in console.read_text(), 'the warning')
@@ -121,7 +121,7 @@ def test_missing_apprise_is_said_once(tmp_path):
 
 
 def wait_twice():
-    job = loop.Job(toy.Setup(), warn_after=0.5)
+    job = loop.ToyJob(toy.Setup(), warn_after=0.5)
     console = Path(f'/proc/{os.getpid()}/fd/2')
     for step in range(3):
         if step and dist.get_rank() == 0:
@@ -166,7 +166,7 @@ def kill_the_first_monitor():
 
 
 def lose_rank_0_and_its_monitor():
-    job = loop.Job(toy.Setup()).run([[toy.HEALTHY] * 3])
+    job = loop.ToyJob(toy.Setup()).run([[toy.HEALTHY] * 3])
     processes.wait_until(lambda: len(list(Path().glob('out/*/*/*.journal'))) == 3, 'the journals')
     if dist.get_rank() == 0:
         for pid in processes.processes_in(Path.cwd()):
@@ -185,7 +185,7 @@ def test_a_survivor_tells_of_the_loss_of_rank_0(tmp_path):
 
 
 def train_on_without_the_monitor():
-    job = loop.Job(toy.Setup())
+    job = loop.ToyJob(toy.Setup())
     kill_the_first_monitor()
     time.sleep(2)
     job.run(PLAN).finish()
@@ -209,8 +209,7 @@ def test_a_verdict_without_a_work_folder(tmp_path):
 
 def raise_without_a_work_folder(folder):
     os.environ['TMPDIR'] = str(folder)
-    job = loop.Job(toy.Setup(), guarded=False)
-    job.guard = loop.Guard(job.model, job.optimizer)
+    job = loop.ToyJob(toy.Setup(), work_dir=None)
     job.run(PLAN[:1])
     if dist.get_rank() == 1:
         raise faults.BadBatch('no such file')

@@ -93,7 +93,7 @@ def test_every_stored_format_opens(stored, tmp_path, capsys):
 
 
 def fail_on_a_name_from_latin_1(name):
-    job = loop.Job(toy.Setup())
+    job = loop.ToyJob(toy.Setup())
     with job.guard.step(name):
         job.guard.note_images([name])
         losses = job.model(toy.inputs(0, 0, job.setup.dtype).to(job.guard.device), toy.HEALTHY)
