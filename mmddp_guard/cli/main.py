@@ -42,7 +42,8 @@ def parser() -> argparse.ArgumentParser:
     command = commands.add_parser('status', help=summary, description=summary)
     command.add_argument('work_dir', metavar='WORK_DIR', help=_WORK_DIR)
     command.add_argument('--watch', action='store_true', help='keep it live until the job ends')
-    command.set_defaults(run=lambda given: status.run(given.work_dir, given.watch))
+    command.add_argument('--json', action='store_true', help='print every job as JSON')
+    command.set_defaults(run=lambda given: status.run(given.work_dir, given.watch, given.json))
 
     summary = 'write the latest run as one HTML page, to send to a colleague'
     command = commands.add_parser('report', help=summary, description=summary)

@@ -32,7 +32,7 @@ class Shown(NamedTuple):
     now: Status
 
 
-def run(work_dir: str, watch: bool, as_json: bool = False) -> int:
+def run(work_dir: str, watch: bool, as_json: bool) -> int:
     """Print the live jobs, or else the latest: once, or with ``watch`` until they have ended."""
     is_live_screen, printed = watch and not as_json and sys.stdout.isatty(), ''
     command = '' if watch else 'status'

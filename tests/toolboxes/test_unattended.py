@@ -83,6 +83,8 @@ def test_finishes_on_the_uninterrupted_weights(name, seed, tmp_path):
     for part in {'state_dict', 'ema_state_dict'}.intersection(expected):
         values = expected[part].items()
         assert [key for key, value in values if not torch.equal(value, found[part][key])] == []
-    assert sorted(set(resumable.noted(job, 'steps'))) == list(range(1, STEPS + 1))
+    steps = resumable.noted(job, 'steps')
+    assert sorted(set(steps)) == list(range(1, STEPS + 1))
+    assert len(steps) <= STEPS + 2, output  # a kill costs one step, and SIGTERM none
     command = [sys.executable, '-m', 'mmddp_guard', 'status', 'work']
     assert DAMAGED in running.run(job, command)[1]

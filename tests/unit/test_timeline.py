@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmddp_guard.cli import status
 from mmddp_guard.cli.main import main
 from mmddp_guard.diagnosis import timeline
 from mmddp_guard.monitor import notices, proc
@@ -71,10 +70,7 @@ class Run:
 @pytest.fixture
 def ask(capsys):
     def ask(*words):
-        if '--json' in words:
-            assert status.run(str(words[1]), watch=False, as_json=True) == 0
-        else:
-            assert main(list(map(str, words))) == 0
+        assert main(list(map(str, words))) == 0
         out, ask.errors = capsys.readouterr()
         return json.loads(out) if '--json' in words else out
 
