@@ -68,6 +68,8 @@ def lines_of_a_step(layers, on_bad_step):
         sys.settrace(trace)
         with guard.step():
             loss = model(torch.ones(1, 2, device=launch.device())).sum()
+            # On a GPU, backward runs in a thread of autograd's.
+            loss.register_hook(lambda _: sys.settrace(trace))
             guard.parse_losses({'loss': loss})[0].backward()
             optimizer.step()
         sys.settrace(None)
@@ -83,9 +85,8 @@ def _lines_for_each_parameter(on_bad_step):
 @pytest.mark.skipif(toy.TORCH < (2, 3), reason='older torch lacks kernels for many tensors')
 @pytest.mark.parametrize('on_bad_step', ['stop', 'skip'])
 def test_no_python_for_each_parameter_but_its_hook(on_bad_step):
-    hook = 0 if launch.on_gpu() else 3  # on a GPU it runs in autograd's thread
     for lines in launch.run(2, _lines_for_each_parameter, on_bad_step):
-        assert round(lines) == hook
+        assert round(lines) == 3
 
 
 def buckets_after_a_dropped_first_step():

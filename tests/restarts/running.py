@@ -65,7 +65,6 @@ def run(folder, words, faults='', **environment):
     with launchers.Command(words, folder, FAULTS=faults, **environment) as job:
         status = job.process.wait(6 * launch.DEADLINE)
         processes.assert_nothing_is_left(folder)
-    assert 'the guard has a bug' not in job.output, job.output[-8000:]
     return status, job.output
 
 

@@ -71,6 +71,7 @@ def run(size, function, *args, **kwargs):
     """Every rank's result of ``function(*args, **kwargs)``. Any other end fails the test."""
     outcomes = attempt(size, function, *args, **kwargs)
     assert all(outcome.status == 0 for outcome in outcomes), report(outcomes)
+    assert_no_bug(report(outcomes))
     return [outcome.value for outcome in outcomes]
 
 
@@ -99,6 +100,11 @@ def attempt(size, function, *args, group_timeout=None, **kwargs):
         outcomes = [_outcome(folder, rank, p.exitcode) for rank, p in enumerate(ranks)]
     assert not hung, f'the ranks hung\n{report(outcomes)}'
     return outcomes
+
+
+def assert_no_bug(output):
+    """The guard survives its own bugs, so only its message shows one."""
+    assert 'the guard has a bug' not in output or 'Error: planted' in output, output[-8000:]
 
 
 def report(outcomes):

@@ -41,6 +41,8 @@ class Command:
         self.process.wait()
         if kind is not None:
             print(self.output)
+        else:
+            launch.assert_no_bug(self.output)
 
     @property
     def output(self):

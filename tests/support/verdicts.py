@@ -46,6 +46,7 @@ def stored_verdicts(folder):
 def run(folder, size, function, *args, **kwargs):
     outcomes = launch.attempt(size, as_a_script, folder, function, *args, **kwargs)
     assert_nothing_is_left(folder)
+    launch.assert_no_bug(launch.report(outcomes))
     return outcomes
 
 
