@@ -1,6 +1,4 @@
 # YOLOX-m on eight A100s, 8 images each. A batch without boxes leaves its regression branch unused.
 _base_ = 'mmdet::yolox/yolox_m_8xb8-300e_coco.py'
 
-custom_imports = dict(imports=['mmddp_guard'], allow_failed_imports=False)
-# A plain `custom_hooks = [...]` would drop the base's mode switch, norm sync and EMA.
-custom_hooks = [*_base_.custom_hooks, dict(type='DDPGuardHook')]
+custom_imports = dict(imports=['mmddp_guard.auto'], allow_failed_imports=False)

@@ -7,9 +7,8 @@ _base_ = (
     'rotated_faster_rcnn/rotated_faster_rcnn_r50_fpn_1x_dota_le90.py'
 )
 
-# The second entry probes the node, and turns off peer-to-peer if that is proven to be needed.
-custom_imports = dict(imports=['mmddp_guard', 'mmddp_guard.cure'], allow_failed_imports=False)
-custom_hooks = [dict(type='DDPGuardHook')]  # the base has none of its own
+# The second import is optional. It tests the GPUs' links, and turns off peer-to-peer if it hangs.
+custom_imports = dict(imports=['mmddp_guard.auto', 'mmddp_guard.cure'], allow_failed_imports=False)
 
 data = dict(train=dict(filter_empty_gt=False))
 optimizer = dict(lr=0.02)  # the base's 0.005 is for one GPU

@@ -7,9 +7,8 @@ _base_ = f'{mmseg.__path__[0]}/.mim/configs/fcn/fcn_r18-d8_512x1024_80k_cityscap
 
 # The second import only supplies the example's head.
 custom_imports = dict(
-    imports=['mmddp_guard', 'mmddp_guard.hosts.demo.mmseg_head'], allow_failed_imports=False
+    imports=['mmddp_guard.auto', 'mmddp_guard.hosts.demo.mmseg_head'], allow_failed_imports=False
 )
-custom_hooks = [dict(type='DDPGuardHook')]  # the base has none of its own
 
 model = dict(decode_head=dict(type='SometimesAccuracyFCNHead'))
 

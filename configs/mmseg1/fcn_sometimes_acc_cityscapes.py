@@ -4,8 +4,7 @@ _base_ = 'mmseg::fcn/fcn_r18-d8_4xb2-80k_cityscapes-512x1024.py'
 
 # The second import only supplies the example's head.
 custom_imports = dict(
-    imports=['mmddp_guard', 'mmddp_guard.hosts.demo.mmseg_head'], allow_failed_imports=False
+    imports=['mmddp_guard.auto', 'mmddp_guard.hosts.demo.mmseg_head'], allow_failed_imports=False
 )
-custom_hooks = [dict(type='DDPGuardHook')]  # the base has none of its own
 
 model = dict(decode_head=dict(type='SometimesAccuracyFCNHead'))

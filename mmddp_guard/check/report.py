@@ -66,7 +66,7 @@ def as_text(report: Report) -> str:
     is_partial = any(note['kind'] == NEVER_USED for note in report['notes'])
     caveat = ' No batch reached the parameters below.' if is_partial else ''
     headline = [
-        f"no, {config} showed no difference between the ranks' batches.{caveat}",
+        f'no, the ranks of {config} did not diverge on any of the test batches.{caveat}',
         f'yes, the ranks of {config} can diverge. {_outlook(report)}',
         f'could not tell: {report["reason"]}',
     ][report['status']]

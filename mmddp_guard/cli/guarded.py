@@ -24,27 +24,42 @@ def parser_with_flags(**how: Any) -> argparse.ArgumentParser:
             parser.add_argument(f'--{name}', dest=name, help=argparse.SUPPRESS, **how)
 
     seconds, usual = {'type': float, 'metavar': 'SECONDS'}, Options()
-    add('work_dir', f'for records and an emergency checkpoint ({settings.WORK_DIR})', metavar='DIR')
+    add(
+        'work_dir',
+        "The folder for the records and the emergency checkpoint. The default is the framework's "
+        f'work folder, or else {settings.WORK_DIR}.',
+        metavar='DIR',
+    )
     add(
         'on_bad_step',
-        'after a NaN: stop the job, skip the step on all ranks, or only warn (stop)',
+        "What to do after a NaN or an exception. 'stop', the default, stops the job. 'skip' skips "
+        "the step on all ranks, and replaces damaged samples. 'warn' only reports a NaN.",
         metavar='stop|skip|warn',
     )
     add(
         'max_restarts',
-        'after a fault, start again from the latest checkpoint, up to N times (0)',
+        'After a fault, start the job again from its latest checkpoint, up to N times. The default '
+        'is 0.',
         type=_count,
         metavar='N',
     )
-    add('warn_after', f'waiting for a rank before a warning ({usual.warn_after})', **seconds)
     add(
-        'stall_timeout',
-        f'waiting for a stuck rank before a stop ({usual.stall_timeout})',
+        'warn_after',
+        f'Warn when the ranks have waited this long for one. The default is {usual.warn_after}.',
         **seconds,
     )
-    between = f"between comparisons of the ranks' weights ({usual.drift_interval})"
-    add('drift_interval', between, type=int, metavar='STEPS')
-    add('lockstep', 'compare each collective before launching it', action='store_true')
+    add(
+        'stall_timeout',
+        f'Stop the job when a rank has been stuck this long. The default is {usual.stall_timeout}.',
+        **seconds,
+    )
+    add(
+        'drift_interval',
+        f"Compare the ranks' weights this often. The default is {usual.drift_interval}.",
+        type=int,
+        metavar='STEPS',
+    )
+    add('lockstep', 'Compare each collective before the ranks launch it.', action='store_true')
     return parser
 
 

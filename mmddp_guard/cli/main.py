@@ -15,13 +15,14 @@ _WORK_DIR = "the job's work folder, or one run's"
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog='mmddp-guard',
-        description='Exact gradients for DDP jobs, or a verdict in seconds.',
+        description='Keeps multi-GPU training from hanging. It repairs the step, or stops the job '
+        'and says why.',
     )
     commands = parser.add_subparsers(dest='command', required=True)
 
     commands.add_parser('run', help=guarded.SUMMARY)
 
-    summary = 'train a small detector on two GPUs or CPU ranks, without the guard and with it'
+    summary = 'train a small detector on two ranks: without the guard, with it, and through a kill'
     command = commands.add_parser('demo', help=summary, description=summary)
     command.set_defaults(run=lambda _: demo.run())
 
@@ -41,7 +42,9 @@ def parser() -> argparse.ArgumentParser:
     summary = "show what each rank is doing now and whom it waits for, and the job's history"
     command = commands.add_parser('status', help=summary, description=summary)
     command.add_argument('work_dir', metavar='WORK_DIR', help=_WORK_DIR)
-    command.add_argument('--watch', action='store_true', help='keep it live until the job ends')
+    command.add_argument(
+        '--watch', action='store_true', help='refresh until the job stops or restarts'
+    )
     command.add_argument('--json', action='store_true', help='print every job as JSON')
     command.set_defaults(run=lambda given: status.run(given.work_dir, given.watch, given.json))
 
@@ -53,7 +56,7 @@ def parser() -> argparse.ArgumentParser:
     )
     command.set_defaults(run=lambda given: report.run(given.work_dir, given.output))
 
-    summary = 'test whether this node can run collectives, and find the setting that cures it'
+    summary = 'test whether this node can run collectives, and find the NCCL setting that works'
     command = commands.add_parser('doctor', help=summary, description=summary)
     command.add_argument(
         '--nproc', type=_count, metavar='N', help='probe the first N visible GPUs (default: all)'

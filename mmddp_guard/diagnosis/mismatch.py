@@ -35,8 +35,8 @@ _SHARE_THE_DECISION = (
     'dist.broadcast_object_list, and let every rank leave the loop on the result'
 )
 _EITHER_FIX = (
-    f'if that side stopped early, as in early stopping, {_SHARE_THE_DECISION}. If it skipped a '
-    f'batch or had fewer, {_EVEN_BATCHES}'
+    f'if a rank stopped on purpose, as in early stopping, {_SHARE_THE_DECISION}. If a rank '
+    f'skipped a batch or had fewer batches, {_EVEN_BATCHES}'
 )
 _SAME_CALLS = 'make every rank call the same collectives, in the same order.'
 _USE_REDUCE_DICT = (
@@ -471,12 +471,17 @@ def _fix_for_omission(entry: Entry, extra: bool, others_went_on: bool) -> str:
             'early. The total from parse_losses allows it without a loss too.'
         )
     if not entry.phase.in_step:
-        fix = f'call {name} on every rank or on none: not under `if rank == 0` or master_only.'
-        return (
-            f'{fix} The line may also follow the loop. Then {_EITHER_FIX}.'
-            if others_went_on
-            else fix
+        fix = (
+            f'call {name} on every rank, or on none. Look for a condition around it that differs '
+            'between the ranks, such as `if rank == 0` or @master_only.'
         )
+        if others_went_on:
+            fix += (
+                ' If that call comes after your training loop, some ranks have left the loop '
+                f'before the others. If they skipped a batch, {_EVEN_BATCHES}. If they stopped '
+                'early on purpose, broadcast that decision, so that all ranks stop together.'
+            )
+        return fix
     if extra:
         return f'call {name} on every rank or on none, whatever the batch holds.'
     return f'call {name} on every rank, outside the `if`. A rank with nothing to add passes zero.'

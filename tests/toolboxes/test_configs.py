@@ -39,11 +39,8 @@ def test_every_toolbox_has_an_example_in_each_generation():
 def test_example(path):
     config = Config.fromfile(str(path))
     assert config.pretty_text  # train.py dumps it
-    assert 'mmddp_guard' in config.custom_imports.imports
-    hooks = [*config.get('custom_hooks', ()), *config.get('default_hooks', {}).values()]
-    assert hooks.count(GUARD) == 1
-    kept = [name for name in types(config.custom_hooks) if name != GUARD['type']]
-    assert kept == types(base_of(path).get('custom_hooks', ()))
+    assert 'mmddp_guard.auto' in config.custom_imports.imports
+    assert types(config.get('custom_hooks', ())) == types(base_of(path).get('custom_hooks', ()))
     assert type(HOOKS.build(GUARD)).__name__ == 'DDPGuardHook'
 
     models = importlib.import_module(f'{path.parent.name[:-1]}.models')
