@@ -100,6 +100,8 @@ class Guard:
     @steps.setter
     def steps(self, number: int) -> None:
         self._controller.amend(number=number)
+        if number and not self._controller.record.run:
+            self._context.trace.note_resumed(number)
 
     def scalars(self) -> dict[str, float]:
         """Return for a logger the steps repaired and dropped so far, and the wait since last time.

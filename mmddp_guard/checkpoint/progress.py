@@ -26,9 +26,11 @@ class HistoryWriter(Listener):
 
     def end_step(self, step: StepRecord) -> Results:
         if step.run == 1 and self._context.channel.rank == 0:
-            self._history.add(history.FIRST_STEP, step.number)
             if not jobs.this_process.has_stepped:
+                # Asking for a checkpoint after the DDP wrap may have begun a new training.
+                jobs.this_process.note_guard(self._history, is_first_rank=True)
                 restart.warn_unless_asked(self._history.work_dir)
+            self._history.add(history.FIRST_STEP, step.number)
         jobs.this_process.has_stepped = True
         if self._saved is not None:
             self._follow_rename()

@@ -45,8 +45,7 @@ def find_restart(work_dir: str, with_scripts_files: bool = False) -> Resumption 
         GuardError: There are checkpoints, but none that all ranks can read.
     """
     process = jobs.this_process
-    now = process.next_start()
-    process.asked_in = now.training
+    now = process.note_question(begins_training=not with_scripts_files)
     if not (now.launch or now.requeues):
         return None
     is_first = _rank() == 0
@@ -61,6 +60,7 @@ def find_restart(work_dir: str, with_scripts_files: bool = False) -> Resumption 
     paths = [each.path for each in offer.checkpoints]
     seen = _gather(_Seen(tuple(filter(resumable.is_whole, paths))))
     found = choose(offer.checkpoints, {rank: theirs.paths for rank, theirs in seen.items()})
+    process.note_resume()
     if is_first:
         _logger.info(
             'mmddp_guard: start %d of this job resumes after step %d, from %s',

@@ -9,7 +9,7 @@ import collections
 import contextlib
 import itertools
 import weakref
-from typing import Any, Iterator, NamedTuple, NoReturn, Sequence
+from typing import Any, Iterator, NamedTuple, NoReturn, Sequence, Sized
 
 import torch
 
@@ -256,6 +256,6 @@ def _population(iterator: object) -> Sequence[int]:
     parts: Any = backend.loader_parts(iterator)
     listed = samples.attributes_of(parts.sampler).get('indices', samples.items_of(parts.sampler))
     with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # no numbers, no length
-        is_listed = listed is not None and len(listed) > 0
+        is_listed = isinstance(listed, Sized) and len(listed) > 0  # InfiniteSampler's is endless
         return list(map(int, listed)) if is_listed else range(len(parts.dataset))
     return ()

@@ -14,7 +14,7 @@ from mmddp_guard.cli.run_files import RunFiles, is_alive
 from mmddp_guard.diagnosis import places, status, timeline
 from mmddp_guard.diagnosis.status import Row, Status
 from mmddp_guard.diagnosis.timeline import Start, Timeline
-from mmddp_guard.records import history
+from mmddp_guard.records import history, repeats
 from mmddp_guard.records.codec import Journal, Json
 from mmddp_guard.wording import at_most, counted, name_ranks, paragraphs, show
 
@@ -111,7 +111,8 @@ def as_text(
     is_alone, blocks = len(shown) == 1 and not others, []
     for job, now in shown:
         folder, past = str(job.latest.folder), [_starts(job), totals(job)]
-        notes = [*now.notes, *RunFiles(job.latest.folder).notification_problems()]
+        notes = [*why_not_restarted(job), *now.notes]
+        notes += RunFiles(job.latest.folder).notification_problems()
         if now.has_failed:
             place = shlex.quote(work_dir if is_alone else folder)
             notes.append(f'For more, run: mmddp-guard explain {place}')
@@ -171,6 +172,20 @@ def totals(job: Timeline) -> list[str]:
         listed = [': '.join(filter(None, (event.path, event.text))) for event in damaged]
         lines += [f'  {line}' for line in at_most(listed, _MOST_LISTED, 'in --json')]
     return lines
+
+
+def why_not_restarted(job: Timeline) -> list[str]:
+    """Return a line if a job under ``--max-restarts`` has ended for good with a verdict."""
+    start = history.start_of(job.latest.folder)
+    if job.latest.end.state != timeline.VERDICT or start is None or not start.max_restarts:
+        return []
+    if start.restarts >= start.max_restarts:
+        reason = f'it has used up its {counted(start.max_restarts, "restart")}'
+    elif repeats.repeated_verdict([each.folder for each in job.starts]):
+        reason = 'the same fault has stopped it twice at the same step'
+    else:
+        return []
+    return [f'The job is not restarted again, because {reason}.']
 
 
 def _drops(job: Timeline) -> list[Json]:

@@ -117,21 +117,22 @@ class RunnerHost(Host):
         for hook in usual:
             self.patches.wrap(hook, '_save_checkpoint', functools.partial(self._save, hook))
             if getattr(hook, 'save_best', None):
-                self.patches.wrap(hook, '_save_best_checkpoint', self._after_comparing)
+                # It also writes the latest regular checkpoint again.
+                save = functools.partial(self._compare_and_save, hook)
+                self.patches.wrap(hook, '_save_best_checkpoint', save)
         if self.checkpoints is not None:
             self.checkpoints.is_compared = True
 
     def _save(self, hook: object, run: Original, *args: object, **kwargs: object) -> None:
-        if self.checkpoints is None or self.checkpoints.resume.would_overwrite_source(hook):
-            return
-        with self.checkpoints.resume.regular_save(hook):
-            self._after_comparing(run, *args, **kwargs)
+        if self.checkpoints and not self.checkpoints.resume.would_overwrite_source(hook):
+            self._compare_and_save(hook, run, *args, **kwargs)
 
-    def _after_comparing(self, run: Original, *args: object, **kwargs: object) -> object:
-        self.guard.check_weights()
-        if self.checkpoints is not None:
+    def _compare_and_save(self, hook: object, run: Original, *args: object, **kw: object) -> None:
+        assert self.checkpoints is not None
+        with self.checkpoints.resume.regular_save(hook):
+            self.guard.check_weights()
             self.checkpoints.has_nonfinite_buffers = not self.has_finite_buffers
-        return run(*args, **kwargs)
+            run(*args, **kw)
 
     def discard(self) -> None:
         """Release the guard unchecked: what is wrong with its model must not stop the next run."""

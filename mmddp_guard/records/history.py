@@ -43,6 +43,7 @@ class Start(NamedTuple):
         restarts: That launcher's count of restarts.
         slurm_job: Slurm's job id, if there is one.
         requeues: Slurm's count of restarts.
+        max_restarts: The launcher's limit, if ``--max-restarts`` was given.
     """
 
     job: str
@@ -54,6 +55,7 @@ class Start(NamedTuple):
     restarts: int = 0
     slurm_job: str = ''
     requeues: int = 0
+    max_restarts: int = 0
 
 
 class History:

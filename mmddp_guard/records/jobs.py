@@ -20,6 +20,7 @@ from mmddp_guard.records import history, store
 from mmddp_guard.records.history import Event, History, Start
 
 RESTARTS, REQUEUES, SLURM_JOB = 'TORCHELASTIC_RESTART_COUNT', 'SLURM_RESTART_COUNT', 'SLURM_JOB_ID'
+MAX_RESTARTS = 'TORCHELASTIC_MAX_RESTARTS'
 _INDEX = 'work_dirs'
 _IMPORTED_AT = time.time()
 _LOCAL_RANK = re.compile(r'--local[-_]rank=\d+')
@@ -153,6 +154,8 @@ class ThisProcess:
         self.resumed_step: int | None = None
         self.writers: list[Callable[[str], None]] = []
         self._training = 0
+        self._resumed_in: int | None = None  # the latest training that was given a checkpoint
+        self._has_guard_since_resume = False
         self._command = ''
         self._written: tuple[str, Start] | None = None  # with the run that it was written to
 
@@ -171,7 +174,27 @@ class ThisProcess:
             restarts=count_in(RESTARTS),
             slurm_job=os.environ.get(SLURM_JOB, ''),
             requeues=count_in(REQUEUES),
+            max_restarts=count_in(MAX_RESTARTS) if self.should_resume else 0,
         )
+
+    def note_question(self, begins_training: bool) -> Start:
+        """Return the training that asks for its checkpoint.
+
+        One that was resumed at its end has made no step, but the next one must not get its file.
+
+        Args:
+            begins_training: The caller asks once for each training. A script may ask twice.
+        """
+        is_next = begins_training or self._has_guard_since_resume
+        if is_next and self._resumed_in == self.next_start().training:
+            self._training, self.has_stepped = self._resumed_in + 1, False
+            self.resumed_step = None
+        now = self.next_start()
+        self.asked_in = now.training
+        return now
+
+    def note_resume(self) -> None:
+        self._resumed_in, self._has_guard_since_resume = self.asked_in, False
 
     def earlier_starts(self, work_dirs: Iterable[str]) -> list[Training]:
         """Return the earlier starts of the training that is about to begin, oldest first."""
@@ -220,6 +243,7 @@ class ThisProcess:
         if is_first_rank and events.work_dir is not None:
             self._write(events, start, events.work_dir)
         self._training, self.has_stepped = start.training, False
+        self._has_guard_since_resume = True
 
     def _write(self, events: History, start: Start, work_dir: str) -> None:
         if self._written is not None and self._written[1].training == start.training:

@@ -177,8 +177,11 @@ class JournalWriter:
         self.moment = 2 * self.step + 1 if is_between else 2 * self.step
         self._words[_PROGRESS] += 1
 
-    def begin_step(self, step: int) -> None:
+    def set_step(self, step: int) -> None:
         self.step = self._words[_STEP] = step
+
+    def begin_step(self, step: int) -> None:
+        self.set_step(step)
         self._words[_STEPS_RUN] += 1
         self._step_began = time.perf_counter(), self.waited
         self.enter(Phase.FORWARD)

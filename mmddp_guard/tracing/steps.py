@@ -75,6 +75,11 @@ class StepTracer:
         if self.tracer is not None:
             self.tracer.begin_step(batch)
 
+    def note_resumed(self, step: int) -> None:
+        """Record the step of a checkpoint, so that a fault before the next one comes after it."""
+        if self.recorder is not None:
+            self.recorder.journal.set_step(step)
+
     def describe_batch(self, batch: Batch) -> None:
         if self.recorder is not None:
             self.recorder.journal.write_batch(batch._replace(step=self.recorder.journal.step))

@@ -1,6 +1,7 @@
 """The job of ``tests.support.resumable`` under MMCV 1.x's runners. Runs inside a rank."""
 
 import os
+import types
 
 import torch
 from mmcv import runner as mmcv_runner
@@ -16,9 +17,11 @@ class Model(job.OwnParser):
     def __init__(self):
         super().__init__()
         self.net = resumable.Net()
+        self.bbox_head = types.SimpleNamespace(use_l1=False)
 
     def train_step(self, x, optimizer=None):
-        loss, log_vars = self._parse_losses({'loss_fit': self.net.loss(x)})
+        weight = 1.5 if self.bbox_head.use_l1 else 1
+        loss, log_vars = self._parse_losses({'loss_fit': weight * self.net.loss(x)})
         return {'loss': loss, 'log_vars': log_vars, 'num_samples': len(x)}
 
 
@@ -30,6 +33,8 @@ class Validation(mmcv_runner.EvalHook):
         torch.distributed.all_reduce(total)
         resumable.note('validations', Faults.step)
         runner.log_buffer.output['fit'], runner.log_buffer.ready = total.item(), True
+        if self.save_best and runner.rank == 0:
+            self._save_ckpt(runner, 1 / (1 + runner.epoch))
 
 
 class Counter(mmcv_runner.Hook):
@@ -71,6 +76,10 @@ def train(recipe, faults=(), start=0, guarded=True, resume=None):
         custom_hooks_config=[ema_hook(recipe), *job.HOOK * guarded],
     )
     runner.register_hook(Counter(), 'HIGHEST')
+    if recipe.extra == 'evaluation':
+        timing.update(start=1, save_best='fit', rule='greater')
+    if recipe.extra == 'YOLOX':
+        runner.register_hook_from_cfg({'type': 'YOLOXModeSwitchHook', 'num_last_epochs': 1})
     runner.register_hook(Validation(resumable.validation_loader(), **timing), 'LOW')
     if by_epoch and recipe.sampler == 'seeded':
         runner.register_hook(mmcv_runner.DistSamplerSeedHook())

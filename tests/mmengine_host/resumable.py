@@ -9,7 +9,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.hooks import EMAHook, Hook
 from mmengine.model import BaseModel
 from mmengine.registry import OPTIMIZERS
-from mmengine.runner import Runner
+from mmengine.runner import IterBasedTrainLoop, Runner, loops
 
 from tests.mmengine_host import job
 from tests.support import resumable
@@ -52,6 +52,17 @@ class Counter(Hook):
         resumable.begin_step(runner.iter + 1)
 
 
+class TwoLoaderLoop(IterBasedTrainLoop):
+    """It reads unlabelled images too, as in semi-supervised training."""
+
+    def __init__(self, runner, dataloader, **kwargs):
+        super().__init__(runner, dataloader, **kwargs)
+        self.unlabelled = loops._InfiniteDataloaderIterator(dataloader)
+
+    def run_iter(self, batch):
+        super().run_iter([torch.cat([*batch, *next(self.unlabelled)])])
+
+
 def _in_a_list(samples):
     return [torch.stack(samples)]
 
@@ -68,12 +79,16 @@ def train(recipe, faults=(), start=0, guarded=True, resume=None):
     loader.collate_fn = _in_a_list
     length = {'max_epochs': resumable.EPOCHS} if by_epoch else {'max_iters': resumable.STEPS}
     interval = 1 if by_epoch else 5
+    kind = {'type': TwoLoaderLoop} if recipe.extra == 'two loaders' else {'by_epoch': by_epoch}
+    saving = {'type': 'CheckpointHook', 'by_epoch': by_epoch, 'interval': interval}
+    if recipe.extra == 'best':
+        saving.update(save_best='toy/loss', rule='less')
     ema = EMAHook(momentum=0.2, update_buffers=recipe.accumulate == 1)
     runner = Runner(
         model,
         work_dir='work',
         train_dataloader=loader,
-        train_cfg={'by_epoch': by_epoch, 'val_interval': interval, **length},
+        train_cfg={**kind, 'val_interval': interval, **length},
         val_dataloader=resumable.validation_loader(collate_fn=_in_a_list),
         val_cfg={},
         val_evaluator=[Metric()],
@@ -87,9 +102,7 @@ def train(recipe, faults=(), start=0, guarded=True, resume=None):
             {'type': 'CosineAnnealingLR', 'by_epoch': False, 'T_max': resumable.STEPS},
             {'type': 'ExponentialLR', 'gamma': 0.7, 'by_epoch': by_epoch},
         ],
-        default_hooks={
-            'checkpoint': {'type': 'CheckpointHook', 'by_epoch': by_epoch, 'interval': interval}
-        },
+        default_hooks={'checkpoint': saving},
         custom_hooks=[Counter(), ema, *job.HOOK['custom_hooks'] * guarded],
         launcher='pytorch' if dist.is_initialized() else 'none',
         resume=bool(start) if resume is None else resume,

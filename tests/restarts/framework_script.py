@@ -37,13 +37,13 @@ def pretrained():
     return path
 
 
-def mmengine():
+def mmengine(fold=0):
     from mmengine.model import BaseModel
     from mmengine.runner import Runner
 
     class Model(Net, BaseModel):
         def forward(self, *_, **__):
-            return {'loss': self.loss(runner.iter + 1)}
+            return {'loss': self.loss(STEPS * fold + runner.iter + 1)}
 
     runner = Runner(
         Model(),
@@ -58,6 +58,11 @@ def mmengine():
     )
     runner.train()
     return torch.load('exp/iter_8.pth', weights_only=False)['state_dict'] if not runner.rank else {}
+
+
+def two_folds():
+    mmengine(0)
+    return mmengine(1)
 
 
 def mmcv1():

@@ -48,3 +48,11 @@ def test_their_own_search_finds_the_emergency_checkpoint(framework, resume, tmp_
     unguarded = stopped[stopped.index('--') + 1 :]
     running.finish(tmp_path, [*unguarded, resume], **variables)
     assert running.steps_by_start(tmp_path) == [[1, 2, 3, 4, 5, 6, 6, 7, 8]]
+
+
+@pytest.mark.parametrize('framework', [case('mmengine')])
+def test_each_training_of_a_process_has_its_own_checkpoint(framework, tmp_path):
+    words, variables = running.command(*SCRIPT, 'two_folds'), environment(framework)
+    weights, output = running.finish(tmp_path, words, 'kill@11', **variables)
+    assert running.steps_by_start(tmp_path) == [list(range(1, 12)), list(range(11, 17))], output
+    assert_identical(weights, running.finish(tmp_path / 'whole', words, **variables)[0])

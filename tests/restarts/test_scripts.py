@@ -38,6 +38,8 @@ def test_the_same_fault_twice_ends_the_job(tmp_path):
     assert status and running.steps_by_start(tmp_path) == [[1, 2, 3], [3]]
     assert 'the same fault has stopped this job twice at step 3, so it is not restarted' in output
     assert f'The latest checkpoint is {tmp_path}/work_dirs/emergency_step_2.pth' in output
+    told = 'The job is not restarted again, because the same fault has stopped it twice'
+    assert told in running.run(tmp_path, [sys.executable, '-m', 'mmddp_guard', 'status', '.'])[1]
 
 
 @needs_agent

@@ -24,13 +24,17 @@ SGD = {'lr': 0.05, 'momentum': 0.9}
 
 
 class Recipe(NamedTuple):
-    """``sampler`` is 'seeded' for one with its own seed, and 'global' for torch's RandomSampler."""
+    """``sampler`` is 'seeded' for one with its own seed, and 'global' for torch's RandomSampler.
+
+    ``extra`` is a part of stock configs that only one generation has.
+    """
 
     by_epoch: bool = True
     accumulate: int = 1
     workers: int = 0
     sampler: str = 'seeded'
     amp: bool = False
+    extra: str = ''
 
 
 class Fault(NamedTuple):
@@ -70,6 +74,9 @@ class Data(torch.utils.data.Dataset):
 
     def __len__(self):
         return SAMPLES if self.is_training else 4
+
+    def update_skip_type_keys(self, _):
+        """YOLOX's hook turns Mosaic off with it."""
 
     def __getitem__(self, index):
         x = torch.sin(torch.arange(4.0) * (index + 1))

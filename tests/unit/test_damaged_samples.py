@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import itertools
 import logging
 import random
 import traceback
@@ -249,6 +250,22 @@ def test_a_neighbour_takes_the_place(make, how, bad, expected, loading, start, c
     with caplog.at_level(logging.WARNING):
         assert [train(job, loader), train(job, loader)] == [expected] * 2
     assert [caplog.text.count(f'data/{index}.txt') for index in bad] == [1] * len(bad)
+
+
+class Endless:
+    """Keeps its order in a generator, as OpenMMLab's ``InfiniteSampler`` does."""
+
+    def __init__(self):
+        self.indices = (number % 8 for number in itertools.count())
+
+    def __iter__(self):
+        return self.indices
+
+
+def test_a_batch_of_one_from_an_endless_sampler(start):
+    job = start(bad=[2])
+    loader = data.DataLoader(Files(), sampler=Endless())
+    assert train(job, itertools.islice(loader, 4)) == [[0], [1], [3], [3]]
 
 
 def test_workers_that_began_before_the_guard(start, tmp_path):

@@ -104,3 +104,29 @@ def test_a_start_says_when_its_process_began(tmp_path):
     start(tmp_path, {})
     [[folder]] = history.jobs_under(tmp_path)
     assert time.time() - 86400 < history.start_of(folder).began < history.read(folder)[0].time
+
+
+@pytest.mark.parametrize(
+    ('script', 'trainings'),
+    [
+        ('f g s f g s', [0, 1]),
+        ('f g f g', [0, 1]),  # the first was resumed at its end
+        ('f f g', [0, 1]),  # and its framework made no guard for it
+        ('a a g s', [0, 0]),
+        ('a g a g a g s', [0, 1, 2]),
+        ('g a g a s', [0, 1]),
+        ('g a s g a s', [0, 1]),
+    ],
+)
+def test_which_training_asks_for_its_checkpoint(script, trainings):
+    """A framework (f) or a script (a) asks and gets a file. g makes a guard, and s steps."""
+    process, asked = jobs.ThisProcess(), []
+    for letter in script.split():
+        if letter == 'g':
+            process.note_guard(history.History(None, '', 0), is_first_rank=True)
+        elif letter == 's':
+            process.has_stepped = True
+        else:
+            asked.append(process.note_question(begins_training=letter == 'f').training)
+            process.note_resume()
+    assert asked == trainings

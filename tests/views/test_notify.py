@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from mmddp_guard import children
 from mmddp_guard.cli.main import main
+from tests.restarts import running
 from tests.support import faults, launch, loop, processes, stack, toy, verdicts
 from tests.support.launchers import Command, launcher
 from tests.views.asking import status
@@ -54,6 +55,18 @@ def test_a_restarted_job_tells_each_event_once_and_has_one_history(tmp_path):
     assert '9-24   finished' in text
     assert main(['report', str(tmp_path / 'out'), '-o', str(tmp_path / 'page.html')]) == 0
     assert_no_secret(tmp_path, text, json.dumps(inbox.messages))
+
+
+@needs_apprise
+@pytest.mark.gloo_only('the sender uses no GPU')
+def test_the_last_verdict_says_that_no_restart_follows(tmp_path):
+    flags = ('--max-restarts', '1')
+    command = running.command('-m', 'tests.restarts.plain_script', flags=flags)
+    with Inbox() as inbox:
+        running.run(tmp_path, command, 'raise@2 raise@4', **variables(inbox.url))
+    stops = [each['message'] for each in inbox.messages if each['title'].endswith('a verdict')]
+    told = 'The job is not restarted again, because it has used up its 1 restart.'
+    assert [text.startswith(told) for text in stops] == [False, True]
 
 
 def train_when_told():

@@ -85,6 +85,10 @@ class ExactResume:
         """Return the schedulers' state after ``step``, if they have gone on since."""
         return None
 
+    def best_so_far(self) -> object:
+        """Return the best score and its file, in built-in types, if only this rank knows them."""
+        return None
+
     # Following the run.
 
     def follow(self, host: Host, keeper: RankStateKeeper, model: nn.Module) -> None:
@@ -116,6 +120,7 @@ class ExactResume:
                 'batches_done': batches_done,
                 'batches': length_of(loader),
                 'start': start,
+                'best': self.best_so_far(),
             }
 
     def _keep_ema_buffers(self, number: int, run: Original, *args: Any, **kwargs: Any) -> None:

@@ -65,6 +65,12 @@ class MMCV1Resume(ExactResume):
                 if isinstance(logger, LoggerHook):
                     logger.after_train_iter(runner)
 
+    def best_so_far(self) -> object:
+        notes = (self.runner.meta or {}).get('hook_msgs', {})
+        if 'best_score' not in notes:
+            return None
+        return {'best_score': float(notes['best_score']), 'best_ckpt': str(notes.get('best_ckpt'))}
+
     def start(self) -> None:
         """Run as the hooks' ``before_run`` are called, and again if one of them resumes."""
         runner = self.runner
@@ -93,6 +99,8 @@ class MMCV1Resume(ExactResume):
             self._finish_loading()
         if name == 'before_train_iter':
             runner._inner_iter += self.batches_skipped
+        if name == 'before_train_epoch' and self.entry is not None and not self.is_restored:
+            self._repeat_yolox_switch()
         result = original(*args, **kwargs)
         if name == 'after_train_epoch':
             self.batches_skipped = 0
@@ -106,6 +114,17 @@ class MMCV1Resume(ExactResume):
             runner.mode, runner.data_loader = 'train', self._passes
             self.restore(self._passes._dataloader)
         return result
+
+    def _repeat_yolox_switch(self) -> None:
+        """Turn Mosaic off again, which mmdet 2's hook does only in the very epoch of the switch."""
+        runner, epoch = self.runner, self.runner.epoch
+        for hook in runner.hooks:
+            if type(hook).__name__.endswith('ModeSwitchHook') and hasattr(hook, 'num_last_epochs'):
+                switch_epoch = runner.max_epochs - hook.num_last_epochs - 1
+                if 0 <= switch_epoch < epoch:
+                    runner._epoch = switch_epoch
+                    hook.before_train_epoch(runner)
+                    runner._epoch = epoch
 
     def _finish_loading(self) -> None:
         """Restore what the hooks have made in their ``before_run``."""
@@ -125,7 +144,13 @@ class MMCV1Resume(ExactResume):
         # IterBasedRunner.resume leaves out the loss scale and the best score.
         if runner.meta is not None:
             runner.meta.update({key: meta[key] for key in ('fp16', 'hook_msgs') if key in meta})
+        first_rank = self.entry['ranks'].get(0, {}).get('position') or {}
+        if runner.meta is not None and self.entry['saved_by_rank'] and first_rank.get('best'):
+            runner.meta.setdefault('hook_msgs', {}).update(first_rank['best'])
         for hook in runner.hooks:
+            if isinstance(hook, EvalHook):
+                hook.initial_flag = False  # else it evaluates first, and leaves eval mode on
+                hook.best_ckpt_path = (runner.meta or {}).get('hook_msgs', {}).get('best_ckpt')
             if 'fp16' in meta and hasattr(hook, 'loss_scaler'):
                 hook.loss_scaler.load_state_dict(meta['fp16']['loss_scaler'])
             if hasattr(hook, 'cumulative_iters'):

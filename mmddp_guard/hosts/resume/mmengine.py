@@ -9,6 +9,7 @@ from typing import Any, Iterator, Mapping, NamedTuple
 from mmengine.hooks import CheckpointHook
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner, checkpoint, loops
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from mmddp_guard.backend import loader_passes
 from mmddp_guard.hosts.resume import loading
@@ -62,16 +63,22 @@ def optim_wrappers(optim_wrapper: Any) -> list[Any]:
 def following_loaders(runner: Runner) -> Iterator[None]:
     """Surround ``runner.train()``, in which a loop by iterations starts its loader early."""
 
-    def start(original: Original, iterator: Any, dataloader: object) -> None:
+    def defer(_: Original, iterator: Any, dataloader: object) -> None:
+        iterator._dataloader, iterator._iterator, iterator._epoch = dataloader, None, 0
+
+    def build_loop(original: Original, *args: object, **kwargs: object) -> None:
+        meanwhile = Patches()
         if _will_resume_exactly(runner):  # else its workers would read batches that are done
-            iterator._dataloader, iterator._iterator, iterator._epoch = dataloader, None, 0
-        else:
-            original(iterator, dataloader)
+            meanwhile.wrap(loops._InfiniteDataloaderIterator, '__init__', defer)
+        try:
+            original(*args, **kwargs)
+        finally:
+            meanwhile.undo()
 
     patches = Patches()
     loader_passes.follow(patches)
     if isinstance(runner, Runner):
-        patches.wrap(loops._InfiniteDataloaderIterator, '__init__', start)
+        patches.wrap(IterBasedTrainLoop, '__init__', build_loop)
     try:
         yield
     finally:
@@ -106,6 +113,10 @@ class MMEngineResume(ExactResume):
         kind, names = type(self._loop), ('run', 'run_epoch')
         if any(getattr(kind, name, None) is not getattr(stock, name, None) for name in names):
             return f'its training loop is a {kind.__name__}'
+        loaders = (DataLoader, loops._InfiniteDataloaderIterator)
+        own = ('dataloader', 'dataloader_iterator')
+        if any(isinstance(v, loaders) for k, v in vars(self._loop).items() if k not in own):
+            return 'its training loop has a second data loader'
         return loader_passes.obstacle(self._loop.dataloader)
 
     def place(self, index: int) -> tuple[Any, int, int]:
@@ -160,8 +171,10 @@ class MMEngineResume(ExactResume):
             self._after_epoch_hooks()
         elif name == 'after_train_epoch':
             self.batches_skipped = 0
-        elif name == 'before_save_checkpoint' and self.regular_entry is not None:
-            kwargs['checkpoint'][loading.KEY] = self.regular_entry
+        elif name == 'before_save_checkpoint':
+            # The file of a best score has no optimizer, and nothing resumes from it.
+            if self.regular_entry is not None and 'optimizer' in kwargs['checkpoint']:
+                kwargs['checkpoint'][loading.KEY] = self.regular_entry
         return result
 
     def _keep_schedule(self, name: object) -> None:

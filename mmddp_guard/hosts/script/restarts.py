@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import signal
 import sys
 import time
 from pathlib import Path
-from typing import Mapping, NamedTuple, Sequence
+from typing import Sequence
 
 from mmddp_guard.monitor import proc
-from mmddp_guard.records import jobs, resumable, store
+from mmddp_guard.records import jobs, repeats, resumable
 from mmddp_guard.records.jobs import Training
 from mmddp_guard.wording import indented
 
@@ -52,53 +51,18 @@ def _earlier_trainings(work_dir: str, restarts: int, requeues: int) -> list[Trai
     ]
 
 
-class Fault(NamedTuple):
-    """Holds what two verdicts must share to be the same fault.
-
-    Attributes:
-        ends: How each culprit ended: the type of its exception, its signal, or its exit status.
-    """
-
-    kind: str
-    step: int
-    ends: frozenset[str]
-
-
-def fault_in(verdict: Mapping[str, object]) -> Fault | None:
-    """Return the fault of a verdict, or None for one that another start may well not meet."""
-    ranks, culprits = verdict['ranks'], verdict['culprits']
-    assert isinstance(ranks, list) and isinstance(culprits, list)
-    ends = set()
-    for facts in ranks if verdict['kind'] == 'crash' else ():
-        if facts['rank'] in culprits:
-            exception, death = facts.get('exception') or {}, facts.get('death') or {}
-            name = exception.get('headline', '').partition(':')[0]
-            if not name and not verdict['step']:  # killed before it had begun to train
-                return None
-            # Which rank raises first is chance. Kills of different ranks are different kills.
-            killed = f'rank {facts["rank"]}: {death.get("signal") or death.get("status")}'
-            ends.add(name or killed)
-    return Fault(str(verdict['kind']), int(str(verdict['step'] or 0)), frozenset(ends))
-
-
 def why_give_up(trainings: Sequence[Training]) -> str:
     """Return the message that ends the job, if its last two starts have met the same fault."""
     starts = {
         each.start.number: each for each in trainings if each.start.job == trainings[-1].start.job
     }
     ordered = [starts[number] for number in sorted(starts)]
-    try:
-        before, last = (
-            json.loads((each.folder / store.VERDICT).read_bytes()) for each in ordered[-2:]
-        )
-        fault = fault_in(last)
-        if fault is None or fault != fault_in(before):
-            return ''
-    except (OSError, ValueError, KeyError):  # fewer than two starts have a verdict
+    last = repeats.repeated_verdict([each.folder for each in ordered])
+    if last is None:
         return ''
     lines = [
-        f'mmddp_guard: the same fault has stopped this job twice at step {fault.step}, so it is '
-        'not restarted again.',
+        f'mmddp_guard: the same fault has stopped this job twice at step {last["step"]}, so '
+        'it is not restarted again.',
         f'The fault: {last["summary"]}.',
     ]
     if last.get('fix'):
@@ -151,7 +115,7 @@ def _is_rank_or_worker(pid: int) -> bool:
 def why_no_restart() -> str:
     """Return why nothing would restart this rank after a fault, if so."""
     if jobs.RESTARTS in os.environ:
-        if os.environ.get('TORCHELASTIC_MAX_RESTARTS') != '0':
+        if os.environ.get(jobs.MAX_RESTARTS) != '0':
             return ''
         return 'its launcher has set torchrun to 0 restarts. Give the launcher --max_restarts too.'
     if jobs.SLURM_JOB in os.environ:
