@@ -185,12 +185,12 @@ class _Sender:
     def _send_verdict(self, checkpoint: str = '') -> None:
         text, self._verdict = self._verdict, ''
         if text and _from_disk(self._claim_verdict, True):
-            parts = [*_from_disk(self._why_not_restarted, []), text, checkpoint]
+            parts = filter(None, [_from_disk(self._why_not_restarted, ''), text, checkpoint])
             self._send('was stopped by a verdict', '\n\n'.join(parts).rstrip(), 'failure')
 
-    def _why_not_restarted(self) -> list[str]:
+    def _why_not_restarted(self) -> str:
         job = self._job_so_far()
-        return [] if job is None else status.why_not_restarted(job)
+        return '' if job is None else ''.join(status.why_not_restarted(job))
 
     def _claim_verdict(self) -> bool:
         """Return whether no other node has sent the verdict, as far as a shared disk tells."""

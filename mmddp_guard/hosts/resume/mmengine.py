@@ -172,10 +172,13 @@ class MMEngineResume(ExactResume):
         elif name == 'after_train_epoch':
             self.batches_skipped = 0
         elif name == 'before_save_checkpoint':
-            # The file of a best score has no optimizer, and nothing resumes from it.
-            if self.regular_entry is not None and 'optimizer' in kwargs['checkpoint']:
-                kwargs['checkpoint'][loading.KEY] = self.regular_entry
+            self._add_entry(kwargs['checkpoint'])
         return result
+
+    def _add_entry(self, content: dict[str, object]) -> None:
+        # The file of a best score has no optimizer, and nothing resumes from it.
+        if self.regular_entry is not None and 'optimizer' in content:
+            content[loading.KEY] = self.regular_entry
 
     def _keep_schedule(self, name: object) -> None:
         """Copy the schedulers' state, if they may go on before the next update."""
