@@ -121,4 +121,6 @@ class Job:
     def finish(self):
         self.close()
         state = self.net.state_dict()
-        return as_text({k: v.to_dense() if v.is_sparse else v for k, v in state.items()})
+        return as_text(
+            {k: v if v.layout is torch.strided else v.to_dense() for k, v in state.items()}
+        )

@@ -6,6 +6,7 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
@@ -122,6 +123,7 @@ def _rank(rank, size, port, group_timeout, folder, function, args, kwargs):
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.chdir(folder)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup would make the rank ignore it
     faulthandler.dump_traceback_later(DEADLINE - 10, file=output)
     try:
         choose_device(rank, size)

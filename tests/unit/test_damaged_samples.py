@@ -1,6 +1,7 @@
 """Naming and replacing a sample that fails to load, with real loaders in one process."""
 
 import errno
+import functools
 import gc
 import itertools
 import logging
@@ -100,7 +101,7 @@ def test_a_healthy_loader_gives_what_it_gives_in_stock(loading, start, tmp_path)
 
     damaged.write(tmp_path, 8)
     stock = epochs(lambda loader: list(map(numbers, loader)))
-    assert epochs(start().train) == stock
+    assert epochs(functools.partial(train, start())) == stock
 
 
 @everywhere
