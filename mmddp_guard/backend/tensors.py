@@ -224,7 +224,8 @@ def moved_to_host(content: object) -> Any:
             return copies[tied]
         if isinstance(value, dict):
             moved = copy.copy(value)  # a state dict has attributes
-            moved.update({key: move(part) for key, part in value.items()})
+            for key, part in value.items():  # a Counter's update() would add
+                moved[key] = move(part)
             return moved
         return type(value)(map(move, value)) if type(value) in (list, tuple) else value
 

@@ -101,6 +101,7 @@ def train(recipe, faults=(), start=0, guarded=True, resume=None):
         param_scheduler=[
             {'type': 'CosineAnnealingLR', 'by_epoch': False, 'T_max': resumable.STEPS},
             {'type': 'ExponentialLR', 'gamma': 0.7, 'by_epoch': by_epoch},
+            {'type': 'MultiStepLR', 'milestones': [2 if by_epoch else 10], 'by_epoch': by_epoch},
         ],
         default_hooks={'checkpoint': saving},
         custom_hooks=[Counter(), ema, *job.HOOK['custom_hooks'] * guarded],

@@ -1,6 +1,7 @@
 """A run that is killed and resumed ends on the weights of stock's uninterrupted run."""
 
 import pytest
+import torch
 
 from tests.mmengine_host.resumable import train
 from tests.support import loop, resumable, unattended, verdicts
@@ -49,3 +50,16 @@ def test_fault_in_the_repeated_validation_has_the_saved_step(tmp_path):
     verdicts.stop(tmp_path, 2, train, Recipe(), [Fault(0, 5, 'validation')])
     verdicts.run(tmp_path, 2, train, Recipe(), [Fault(1, 5, 'validation')], 1)
     assert [verdict['step'] for verdict in verdicts.stored_verdicts(tmp_path)] == [5, 5]
+
+
+def test_earlier_releases_doubled_milestones_decay_once(tmp_path):
+    verdicts.stop(tmp_path, 2, train, Recipe(), [Fault(1, 8, 'forward')])
+    path = tmp_path / 'work/emergency_iter_7.pth'
+    content = resumable.load(path)
+    assert content['param_schedulers'][-1]['milestones'] == {2: 1}
+    content['param_schedulers'][-1]['milestones'][2] = 2
+    del content['mmddp_guard_resume']
+    torch.save(content, path)
+    verdicts.finish(tmp_path, 2, train, Recipe(), (), 1)
+    last = resumable.load(tmp_path / 'work/epoch_3.pth')
+    assert last['param_schedulers'][-1]['milestones'] == {2: 1}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import weakref
 import zipfile
@@ -44,6 +45,8 @@ def resume_and_keep(resume: Original, runner: Any, *args: object, **kwargs: obje
         state = checkpoint.get('state_dict', {}) if entry else {}
         ema = {name: value for name, value in state.items() if name.startswith('ema_')}
         _loaded[runner] = Loaded(str(filename), entry, checkpoint.get('meta', {}), ema)
+        if entry is None and _loaded[runner].is_emergency:
+            _drop_milestones(checkpoint.get('param_schedulers') or [])
         return checkpoint
 
     patches = Patches()
@@ -52,6 +55,14 @@ def resume_and_keep(resume: Original, runner: Any, *args: object, **kwargs: obje
         return resume(runner, *args, **kwargs)
     finally:
         patches.undo()
+
+
+def _drop_milestones(states: Any) -> None:
+    """Keep the config's milestones, since earlier releases have saved each of them twice."""
+    for listed in states.values() if isinstance(states, dict) else [states]:
+        for state in listed:
+            if isinstance(state.get('milestones'), collections.Counter):
+                del state['milestones']
 
 
 def loaded_by(runner: object) -> Loaded | None:
