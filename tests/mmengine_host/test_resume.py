@@ -60,6 +60,6 @@ def test_earlier_releases_doubled_milestones_decay_once(tmp_path):
     content['param_schedulers'][-1]['milestones'][2] = 2
     del content['mmddp_guard_resume']
     torch.save(content, path)
-    verdicts.finish(tmp_path, 2, train, Recipe(), (), 1)
+    verdicts.run(tmp_path, 2, train, Recipe(), (), 1)
     last = resumable.load(tmp_path / 'work/epoch_3.pth')
     assert last['param_schedulers'][-1]['milestones'] == {2: 1}
