@@ -16,9 +16,9 @@ class FaultHook(Hook):
         Faults.planned = [Fault(*fault) for fault in faults]
 
     def before_run(self, runner):
-        neck = runner.model.module.neck
-        neck.register_forward_hook(lambda module, *_: Faults.at('forward' * module.training))
-        next(neck.parameters()).register_hook(lambda _: Faults.at('backward'))
+        part = runner.model.module.backbone
+        part.register_forward_hook(lambda module, *_: Faults.at('forward' * module.training))
+        list(part.parameters())[-1].register_hook(lambda _: Faults.at('backward'))
 
     def before_train_iter(self, runner, *_, **__):
         resumable.begin_step(runner.iter + 1)

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import resumable
+from tests.support import resumable, stack
 from tests.toolboxes import data, recipes, running
 from tests.toolboxes.models import MODELS
 
@@ -42,7 +42,7 @@ def with_all_that_a_resume_restores(recipe):
         config['checkpoint_config'] = dict(interval=1)
         config['lr_config'] = dict(step=[1, 2], gamma=0.5, warmup_iters=6, warmup_ratio=0.1)
         ema = dict(type='ExpMomentumEMAHook', momentum=0.1, total_iter=2, priority=49)
-    return recipe._replace(overrides=config, hooks=(ema,), imports=('tests.toolboxes.fault_hook',))
+    return recipe._replace(overrides=config, hooks=(ema,))
 
 
 def draw_faults(seed):
@@ -56,20 +56,38 @@ def draw_faults(seed):
     ]
 
 
-def train(folder, recipe, faults):
-    data.write(folder / 'data', [running.MIDDLE])
-    (folder / DAMAGED).write_bytes((folder / DAMAGED).read_bytes()[:100])
+def train(folder, recipe, faults, flags=('--on-bad-step', 'skip'), **config):
+    """Return the output and the last checkpoint. Without ``flags``, the guard is off."""
+    data.write(folder / 'data', [running.MIDDLE] if 'skip' in flags else [])
+    if 'skip' in flags:
+        (folder / DAMAGED).write_bytes((folder / DAMAGED).read_bytes()[:100])
     hooks = (*recipe.hooks, dict(type='FaultHook', faults=faults))
-    running.write_config(folder, recipe._replace(hooks=hooks), guarded=False)
+    recipe = recipe._replace(hooks=hooks, imports=(*recipe.imports, 'tests.toolboxes.fault_hook'))
+    running.write_config(folder, recipe, guarded=False, **config)
     script = running.tools_of(recipe) / 'dist_train.sh'
     command = ['bash', script, 'config.py', '2', '--work-dir', 'work']
-    if recipe.toolbox == 'mmdet2':
+    if stack.HAS_MMCV1:
         command += ['--seed', '0']
-    flags = ['--max-restarts', len(faults), '--on-bad-step', 'skip']
-    guard = [sys.executable, '-m', 'mmddp_guard', 'run', *flags, '--']
-    status, output = running.run(folder, [*guard, *command])
+    guard = [
+        sys.executable,
+        '-m',
+        'mmddp_guard',
+        'run',
+        '--max-restarts',
+        len(faults),
+        *flags,
+        '--',
+    ]
+    status, output = running.run(folder, [*guard, *command] if flags else command)
     assert status == 0, output[-8000:]
-    return output, resumable.load(folder / 'work' / f'epoch_{EPOCHS}.pth')
+    last = max(folder.glob('work/[ei][pt]*.pth'), key=lambda path: int(path.stem.split('_')[1]))
+    return output, resumable.load(last)
+
+
+def assert_same_weights(found, expected):
+    for part in {'state_dict', 'ema_state_dict'}.intersection(expected):
+        values = expected[part].items()
+        assert [key for key, value in values if not torch.equal(value, found[part][key])] == []
 
 
 @pytest.mark.parametrize('seed', [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
@@ -79,11 +97,24 @@ def test_finishes_on_the_uninterrupted_weights(name, seed, tmp_path):
     _, expected = train(tmp_path / 'uninterrupted', recipe, [])
     output, found = train(job, recipe, draw_faults(seed))
     assert len(list(job.glob('fired-*'))) == 3
-    for part in {'state_dict', 'ema_state_dict'}.intersection(expected):
-        values = expected[part].items()
-        assert [key for key, value in values if not torch.equal(value, found[part][key])] == []
+    assert_same_weights(found, expected)
     steps = resumable.noted(job, 'steps')
     assert sorted(set(steps)) == list(range(1, STEPS + 1))
     assert len(steps) <= STEPS + 2, output  # a kill costs one step, and SIGTERM none
     command = [sys.executable, '-m', 'mmddp_guard', 'status', 'work']
     assert DAMAGED in running.run(job, command)[1]
+
+
+# YOLOX keeps its random input size in a plain attribute, which no checkpoint holds.
+@pytest.mark.parametrize('name', [name for name in MODELS if 'YOLOX' not in name])
+@pytest.mark.gloo_only('the software GPU lacks the ops of some of these models')
+@pytest.mark.slow
+def test_each_model_ends_on_stocks_weights_after_two_kills(name, tmp_path):
+    saving = {'default_hooks': dict(logger=dict(interval=1))}
+    saving = {'checkpoint_config': dict(interval=1)} if stack.HAS_MMCV1 else saving
+    faults = [(0, 2, 'backward'), (1, 4, 'forward')]
+    _, expected = train(tmp_path / 'stock', MODELS[name], [], flags=(), **saving)
+    flags = ('--on-bad-step', 'stop')
+    output, found = train(tmp_path / 'job', MODELS[name], faults, flags, **saving)
+    assert output.count('mmddp_guard: resumed after step') >= 2, output[-8000:]
+    assert_same_weights(found, expected)
