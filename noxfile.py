@@ -22,6 +22,7 @@ ON_CUDA = ['cuda', *CORE[2:], 'mmengine_host', 'huggingface', 'toolboxes', 'upst
 ON_CUDA += ['frameworks/test_ultralytics.py', 'frameworks/test_accelerate_launch.py']
 ON_OLD_CUDA = [f'cuda/test_{name}.py' for name in ('costs', 'context_lock', 'graphs')]
 ON_OLD_CUDA.append('toolboxes/test_cuda.py')
+ALL_ON_OLD_CUDA = [*ON_OLD_CUDA, 'toolboxes/test_unattended.py']
 TRAINER = ['transformers==5.27.*', 'accelerate==1.16.*', 'scipy', 'tensorboard']
 FOR_TORCHS_TESTS = ['expecttest']
 # What some model families, and the slow tests, import. CI does without.
@@ -40,6 +41,7 @@ class Stack(NamedTuple):
     tests: list
     pip_without_dependencies: tuple = ()
     all_tests: tuple = ()  # where CI has time for only a part
+    marked: str = ''  # the marker of the tests that CI runs, if not all
     on_cuda: bool = False
 
 
@@ -50,8 +52,8 @@ STACKS = {
         ['pytorch=1.7.1=cpu*', 'numpy'],
         'torch==1.7.* addict opencv-python-headless<4.7 packaging Pillow pyyaml yapf<0.33'.split(),
         'mmcv.runner',
-        [*(folder for folder in CORE if folder != 'ranks'), 'ranks/test_cases.py', 'mmcv1_host'],
-        all_tests=[*CORE, 'mmcv1_host'],
+        [*CORE, 'mmcv1_host'],
+        marked='on_old_torch',
         pip_without_dependencies=('mmcv==1.6.1', 'torchvision==0.8.2', 'nvidia-ml-py==11.515.48'),
     ),
     'mmengine': Stack(
@@ -69,7 +71,8 @@ STACKS = {
         'mmdet==2.28.2 mmsegmentation==0.30.0 mmrotate==0.3.4 numpy<1.24 yapf<0.40.2 '
         'torch==1.13.* tensorboard<2.15'.split(),
         'mmdet.models, mmseg.models, mmrotate.models',
-        ['mmcv1_host', 'toolboxes', 'restarts/test_frameworks.py'],
+        ['mmcv1_host', 'toolboxes'],
+        all_tests=['mmcv1_host', 'toolboxes', 'restarts/test_frameworks.py'],
     ),
     'mmrotate1': Stack(
         '3.10',
@@ -87,7 +90,8 @@ STACKS = {
         ['detectron2=*=cpu*', 'pytorch=2.9.*=cpu*', 'torchvision=*=cpu*', 'setuptools<80'],
         'torch==2.9.* lightning==2.6.* accelerate==1.* nvidia-ml-py'.split(),
         'lightning, accelerate, detectron2.engine, torchvision.models.detection',
-        ['frameworks', 'restarts/test_frameworks.py'],
+        ['frameworks'],
+        all_tests=['frameworks', 'restarts/test_frameworks.py'],
     ),
     # The stacks that users train on. pip's torch has the libraries that the software GPU replaces.
     'cuda_mmengine': Stack(
@@ -98,6 +102,7 @@ STACKS = {
         'opencv-python-headless<4.12'.split(),
         'mmdet.models',
         ON_OLD_CUDA,
+        all_tests=ALL_ON_OLD_CUDA,
         pip_without_dependencies=('mmcv-lite==2.1.0',),
         on_cuda=True,
     ),
@@ -109,6 +114,7 @@ STACKS = {
         'opencv-python-headless<4.12'.split(),
         'mmdet.models, mmrotate.models',
         ON_OLD_CUDA,
+        all_tests=ALL_ON_OLD_CUDA,
         pip_without_dependencies=('--no-build-isolation', 'mmcv==1.7.1', 'mmrotate==0.3.4'),
         on_cuda=True,
     ),
@@ -119,7 +125,7 @@ STACKS = {
 def lint(session):
     """ruff on everything, mypy on the source, and the direction of imports."""
     tools = ['ruff==0.17.*', 'mypy==2.5.*', 'import-linter']
-    session.install('-q', '--no-compile', *tools, 'numpy', 'torch==2.13.0')
+    _pip(session, *tools, 'numpy', 'torch==2.13.0')
     session.run('ruff', 'check')
     session.run('ruff', 'format', '--check')
     session.run('mypy')
@@ -131,6 +137,14 @@ def latest(session):
     """The whole core on the newest torch, with MMEngine, from pip alone."""
     _install_latest(session)
     _pytest(session, [*CORE, 'mmengine_host', 'huggingface', 'package', 'docs', 'upstream'])
+
+
+@nox.session
+def quick(session):
+    """A first answer in three minutes: the logic, and each repair and verdict on real ranks."""
+    _install_latest(session)
+    tests = ['unit', 'ranks/test_cases.py', 'verdicts/test_faults.py::test_verdict']
+    _pytest(session, [*tests, 'bad_steps/test_modes.py', 'docs/test_pages.py'])
 
 
 @nox.session
@@ -159,9 +173,9 @@ def cuda(session):
 
 @nox.session
 def cuda_quick(session):
-    """The share of those that CI runs, with some of every kind."""
+    """The share of those that CI runs: those that need CUDA, and those marked ``on_nccl``."""
     _install_cuda(session)
-    _pytest(session, ON_CUDA, '--nccl', '--quick')
+    _pytest(session, ON_CUDA, '--nccl', marked='nccl_only or on_nccl')
 
 
 @nox.session
@@ -182,12 +196,15 @@ def benchmark(session):
     session.run('python', '-m', f'benchmarks.{session.posargs[0]}', *session.posargs[1:])
 
 
+def _pip(session, *arguments):
+    # The tests import few of these modules, and compile those themselves.
+    session.install('-q', '--no-compile', *arguments)
+
+
 def _install_latest(session, torch=NEWEST_TORCH, engine='mmengine-lite==0.10.7'):
     engine = [engine, 'matplotlib', 'opencv-python-headless']
     ours = ['nvidia-ml-py', 'apprise']
-    session.install(
-        '-q', '--upgrade', torch, *ours, *engine, *TRAINER, *FOR_TORCHS_TESTS, *TEST_TOOLS
-    )
+    _pip(session, '--upgrade', torch, *ours, *engine, *TRAINER, *FOR_TORCHS_TESTS, *TEST_TOOLS)
     imports = 'import apprise, mmengine.runner, torch, transformers'
     session.run('python', '-c', f'{imports}; print(torch.__version__)')
 
@@ -197,8 +214,8 @@ def _install_cuda(session):
     headers = ['nvidia-cuda-crt==13.0.*', 'nvidia-cuda-cccl==13.0.*']
     toolboxes = ['mmengine-lite==0.10.7', 'mmdet==3.3.0', 'mmsegmentation==1.2.2', 'ftfy', 'regex']
     others = ['opencv-python-headless', 'setuptools<80', *TRAINER, *FOR_TORCHS_TESTS, *TEST_TOOLS]
-    session.install('-q', *torch, *headers, *toolboxes, *others, 'polars', 'cloudpickle')
-    session.install('-q', '--no-deps', 'mmcv-lite==2.1.0', 'ultralytics==8.4.190')
+    _pip(session, *torch, *headers, *toolboxes, *others, 'polars', 'cloudpickle')
+    _pip(session, '--no-deps', 'mmcv-lite==2.1.0', 'ultralytics==8.4.190')
     _replace_mmcv_ops(session)
     session.run('python', '-c', 'import mmdet.models, mmseg.models, transformers')
 
@@ -213,11 +230,13 @@ def _is_thorough(session):
     return '-m' in session.posargs
 
 
-def _pytest(session, folders, *options):
+def _pytest(session, folders, *options, marked=''):
     names_tests = any(argument.startswith('tests') for argument in session.posargs)
     selection = [] if names_tests else [f'tests/{folder}' for folder in folders]
-    # Two at a time, because much of a test's time goes to waiting.
-    command = ['python', '-m', 'pytest', '-q', '-n2', *options, *selection, *session.posargs]
+    if marked and not names_tests:  # a -m among the arguments comes later, and overrules it
+        selection += ['-m', f'not slow and ({marked})']
+    # Three at a time on two cores, because much of a test's time goes to waiting.
+    command = ['python', '-m', 'pytest', '-q', '-n3', *options, *selection, *session.posargs]
     session.run(*command, env={'PYTHONDONTWRITEBYTECODE': None})  # each rank would compile anew
 
 
@@ -231,9 +250,9 @@ def _build(session, name, stack):
         return
     packages = ['--quiet', '--override-channels', f'python={stack.python}', *stack.conda]
     session.conda_install(*packages, channel='conda-forge')
-    session.install('-q', *stack.pip, *TEST_TOOLS)
+    _pip(session, *stack.pip, *TEST_TOOLS)
     if stack.pip_without_dependencies:
-        session.install('-q', '--no-deps', *stack.pip_without_dependencies)
+        _pip(session, '--no-deps', *stack.pip_without_dependencies)
     if name == 'mmrotate1':  # it imports a name that Python 3.10 removed
         (prefix / f'lib/python{stack.python}/site-packages/old_collections.pth').write_text(
             'import collections.abc; collections.Sequence = collections.abc.Sequence\n'
@@ -249,13 +268,13 @@ def _add_session(name, stack):
         session.run('python', '-c', f'import {stack.imports}')
         is_benchmark = ''.join(session.posargs).startswith('benchmarks.')
         if name in EXTRAS and (is_benchmark or _is_thorough(session)):
-            session.install('-q', *stack.pip, *EXTRAS[name].split(), 'setuptools<80')
+            _pip(session, *stack.pip, *EXTRAS[name].split(), 'setuptools<80')
         if is_benchmark:
             softgpu = ['python', 'tools/softgpu/run.py'] if stack.on_cuda else []
             session.run(*softgpu, 'python', '-m', *session.posargs)
         else:
             folders = (_is_thorough(session) and stack.all_tests) or stack.tests
-            _pytest(session, folders, *(['--nccl'] if stack.on_cuda else []))
+            _pytest(session, folders, *(['--nccl'] if stack.on_cuda else []), marked=stack.marked)
 
     def leave_out(session):
         reason = f'left out the {name} stack: it needs micromamba, mamba or conda'

@@ -1,5 +1,3 @@
-import collections
-import itertools
 import os
 import subprocess
 import sys
@@ -32,13 +30,14 @@ collect_ignore = [
 def pytest_addoption(parser):
     parser.addoption('--nccl', action='store_true', help='run the ranks on CUDA and NCCL')
     parser.addoption('--relay', action='store_true', help='relay messages, as large jobs do')
-    parser.addoption('--quick', action='store_true', help="with --nccl: only CI's share")
 
 
 def pytest_configure(config):
     config.addinivalue_line('markers', 'gloo_only(reason): cannot run on NCCL')
     config.addinivalue_line('markers', 'nccl_only: has no meaning on gloo')
     config.addinivalue_line('markers', 'softgpu_only: plants a fault that hardware cannot be given')
+    config.addinivalue_line('markers', 'on_nccl(reason): CI runs it on NCCL too')
+    config.addinivalue_line('markers', 'on_old_torch(reason): CI runs it on the oldest torch too')
     config.addinivalue_line('markers', 'slow: left out unless asked for with -m')
     os.environ['TEST_BACKEND'] = 'nccl' if config.getoption('--nccl') else 'gloo'
     os.environ['TEST_RELAY'] = '1' * config.getoption('--relay')
@@ -68,21 +67,20 @@ def pytest_report_header(config):
         return f'ranks: NCCL on {"the software GPU" if "SOFTGPU" in os.environ else "real GPUs"}'
 
 
-@pytest.hookimpl(trylast=True)
+FOLDER_MARKS = {
+    'cuda': pytest.mark.nccl_only,
+    'unit': pytest.mark.on_old_torch('that stack has the oldest Python'),
+    'doctor': pytest.mark.on_old_torch('that stack has the oldest nvidia-ml-py'),
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.parent.name in FOLDER_MARKS:
+            item.add_marker(FOLDER_MARKS[item.path.parent.name])
     if not config.getoption('--nccl'):
         items[:] = [item for item in items if not item.get_closest_marker('nccl_only')]
-    elif config.getoption('--quick'):
-        places = collections.defaultdict(itertools.count)
-        items[:] = [item for item in items if _is_quick(item, next(places[item.path]))]
-
-
-def _is_quick(item, place):
-    """Every fourth test of each file, and those that only run here, unless they take long."""
-    folder = item.path.parent.name
-    if item.get_closest_marker('nccl_only') or folder == 'cuda':
-        return folder != 'toolboxes' or place % 3 == 0
-    return place % 4 == 0
 
 
 def pytest_ignore_collect(collection_path, config):

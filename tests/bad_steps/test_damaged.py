@@ -10,6 +10,11 @@ from tests.scripts.loops import unedited
 from tests.support import damaged, launch, launchers, verdicts
 from tests.support.marks import slow
 
+pytestmark = [
+    pytest.mark.on_nccl('pinned memory adds a thread to the loader'),
+    pytest.mark.on_old_torch("the loader's internals differ"),
+]
+
 SKIP = dict(on_bad_step='skip')
 WORKERS = dict(num_workers=2, persistent_workers=True, pin_memory=launch.on_gpu())
 

@@ -48,6 +48,8 @@ CASES = {
 }
 
 
+@pytest.mark.on_old_torch('old torch lacks the ops for many tensors')
+@pytest.mark.on_nccl('the checksums are made on the GPU')
 @pytest.mark.parametrize('fault', CASES)
 def test_drift(fault, tmp_path):
     stop = verdicts.stop(tmp_path, 3, train, fault)

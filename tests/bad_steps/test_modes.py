@@ -11,6 +11,11 @@ from tests.support import launch, verdicts
 from tests.support.checks import as_text
 from tests.support.marks import slow
 
+pytestmark = [
+    pytest.mark.on_nccl('a NaN must not reach the weights while the CPU runs ahead'),
+    pytest.mark.on_old_torch("the optimizer's and the scaler's internals differ"),
+]
+
 PAIRS = modes.covering_all_pairs(modes.ALL)
 in_every_mode = pytest.mark.parametrize(
     'mode', [mode if mode in PAIRS else slow(mode) for mode in modes.ALL], ids=str

@@ -10,6 +10,8 @@ from tests.support.checks import assert_close
 from tests.support.mishaps import Mishap
 from tests.support.toy import HEALTHY, Setup
 
+pytestmark = pytest.mark.on_nccl("a GPU's losses are checked in another thread")
+
 PLAN = [[HEALTHY] * 3] * 6
 needs_scaler = pytest.mark.skipif(not loop.HAS_CPU_SCALER, reason='needs torch.amp.GradScaler')
 

@@ -25,6 +25,11 @@ from tests.support.marks import slow_on_new_torch
 from tests.support.mishaps import Mishap
 from tests.support.toy import HEALTHY, Setup
 
+pytestmark = [
+    pytest.mark.on_nccl('saving reads the weights from a GPU that may be stuck'),
+    pytest.mark.on_old_torch('torch.save and the state dicts differ'),
+]
+
 
 def crash(setup=Setup('torch'), mishap=Mishap(3, 0)):  # noqa: B008
     mishaps.train(setup, [mishap], on_bad_step='stop')

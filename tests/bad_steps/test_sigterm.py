@@ -22,6 +22,11 @@ from tests.support.launchers import Command, fault_script, launcher
 from tests.support.marks import slow_on_new_torch
 from tests.support.toy import HEALTHY, Setup
 
+pytestmark = [
+    pytest.mark.on_nccl("the signal may reach one of NCCL's threads"),
+    pytest.mark.on_old_torch('Python 3.7 and old loaders handle signals differently'),
+]
+
 SETUP, SIZE, SIGNALLED_AFTER = Setup('torch'), 2, 3
 
 

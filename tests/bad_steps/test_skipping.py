@@ -83,6 +83,8 @@ def check_random_mishaps(data):
         assert_left_no_trace(states, setup, planned)
 
 
+@pytest.mark.on_old_torch('the reducer is reset in another way')
+@pytest.mark.on_nccl('a dropped step must leave no collective queued')
 @settings(max_examples=4, phases=[Phase.generate])
 @given(st.data())
 def test_random_mishaps(data):

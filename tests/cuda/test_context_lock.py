@@ -108,6 +108,7 @@ def wait_with_a_heartbeat(extended_seconds, **arguments):
     assert heartbeat.VARIABLE not in os.environ
 
 
+@pytest.mark.slow
 @has_heartbeat
 @pytest.mark.softgpu_only
 def test_heartbeat_ends_the_wait_after_the_time_that_the_guard_sets():

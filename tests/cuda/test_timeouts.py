@@ -15,6 +15,7 @@ from mmddp_guard.tracing import startup
 from tests.cuda import job
 from tests.cuda.job import FAULT_STEP, in_a_new_group, line_of, train, with_default_timeout
 from tests.support import gpu, launch, loop, processes, verdicts
+from tests.support.marks import slow
 
 DEFAULT = 5  # seconds, for torch's default timeout and for stall_timeout, which are equal
 EVALUATION = {'before': functools.partial(job.work, 2 * DEFAULT)}
@@ -25,6 +26,7 @@ def stop_with_the_defaults(folder, function=train, **arguments):
     return verdicts.stop(folder, 2, with_default_timeout, DEFAULT, function, **options, **arguments)
 
 
+@pytest.mark.slow
 def test_stock_is_aborted_during_a_long_evaluation():
     arguments = dict(planted=EVALUATION, guarded=False)
     waiting, _ = launch.attempt(2, with_default_timeout, DEFAULT, train, **arguments)
@@ -75,7 +77,7 @@ def prefetch_into_a_stuck_kernel():
     [
         (prefetch_into_a_stuck_kernel, 'rank 1 waits for its GPU'),
         (load_for_good, 'rank 1 is loading one batch'),
-        (evaluate_into_a_stuck_kernel, 'rank 1 waits for its GPU'),
+        slow(evaluate_into_a_stuck_kernel, 'rank 1 waits for its GPU'),
     ],
 )
 def test_using_the_cpu_does_not_prove_work(fault, words, tmp_path):
@@ -106,7 +108,7 @@ def test_collective_that_nobody_is_seen_to_wait_for(tmp_path):
             'stall',
             'raise init_process_group(',
         ),
-        ({'before': job.sleep}, 'stall', 'find what this line waits for'),
+        slow({'before': job.sleep}, 'stall', 'find what this line waits for'),
         pytest.param({'before': gpu.cut_link}, 'transport', 'link', marks=pytest.mark.softgpu_only),
     ],
 )
@@ -152,6 +154,7 @@ def with_short_defaults(**arguments):
     with_default_timeout(DEFAULT, train, [0, 1], stall_timeout=DEFAULT, warn_after=1, **arguments)
 
 
+@pytest.mark.slow
 def test_pause_after_a_message_from_any_source(tmp_path):
     verdicts.finish(
         tmp_path, 2, with_short_defaults, planted={'before': receive_from_anyone_and_pause}

@@ -112,7 +112,7 @@ def test_our_commands(words, tmp_path, monkeypatch):
         flags, command = guarded.split(words[2:])
         guarded.parser_with_flags().parse_args(flags)
         assert command == words[words.index('--') + 1 :]
-    elif words[1] in ('doctor', 'check', 'replay'):
+    elif words[1] in ('doctor', 'check', 'replay', 'demo'):
         assert command_line.parser().parse_args(words[1:]).command == words[1]
     else:
         assert command_line.main(words[1:]) == 0

@@ -73,6 +73,7 @@ def train(options, spoil=None, resume=None, scaler=False, **arguments):
     return toy.weights_of(model), trainer.state.log_history
 
 
+@pytest.mark.on_nccl('the Trainer moves and casts the batch itself')
 @pytest.mark.parametrize(
     'arguments',
     [

@@ -11,6 +11,7 @@ from mmddp_guard.checks import datasets
 from mmddp_guard.diagnosis.sampling import EpochStart, Shard, find_mistakes
 from tests.mistakes import loops
 from tests.support import launch
+from tests.support.marks import slow
 
 WRONG = {
     'seeded by rank': 'give the sampler the same seed',
@@ -26,6 +27,7 @@ WRONG = {
 RIGHT = [name for name in loops.LOADERS if name not in WRONG]
 
 
+@pytest.mark.on_old_torch("the samplers' attributes differ")
 @pytest.mark.parametrize('size', [2, 3])
 def test_each_overlap_is_named_once(size):
     warnings, *others = launch.run(size, loops.over_loaders, WRONG)
@@ -34,7 +36,7 @@ def test_each_overlap_is_named_once(size):
     assert others == [{name: [] for name in WRONG}] * (size - 1)
 
 
-@pytest.mark.parametrize('size', [2, 3])
+@pytest.mark.parametrize('size', [2, slow(3)])
 def test_what_may_be_meant_draws_no_warning(size):
     assert launch.run(size, loops.over_loaders, RIGHT)[0] == {name: [] for name in RIGHT}
 

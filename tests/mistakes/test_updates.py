@@ -7,6 +7,11 @@ from tests.mistakes import loops
 from tests.scripts.loops import unedited
 from tests.support import launch, loop, verdicts
 
+pytestmark = [
+    pytest.mark.on_nccl('rates and loss scales may be tensors on the GPU'),
+    pytest.mark.on_old_torch("the optimizer's internals differ"),
+]
+
 SETTINGS = [
     ('rate', 3, 'rank 2    has lr = 0.01 in group 0'),
     ('late rate', 3, 'rank 2    has lr = 0.01 in group 0'),

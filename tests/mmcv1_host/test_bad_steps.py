@@ -10,6 +10,8 @@ from tests.support.checks import assert_close
 from tests.support.mishaps import Mishap
 from tests.support.toy import HEALTHY, Setup
 
+pytestmark = pytest.mark.on_old_torch('MMCV 1.6 has other hooks')
+
 PLAN = [[HEALTHY] * 2] * 9
 PLANNED = [Mishap(0, 1), Mishap(3, 0, 'nan', 'loss'), Mishap(4, 1, 'memory', 'backward')]
 

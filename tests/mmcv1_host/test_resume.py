@@ -7,7 +7,7 @@ from tests.support import resumable, stack
 from tests.support.resumable import Fault, Recipe
 
 
-@pytest.mark.parametrize('name', resumable.CASES)
+@pytest.mark.parametrize('name', resumable.CASE_NAMES)
 def test_kills_leave_no_trace(name, tmp_path):
     resumable.assert_resumes_exactly(train, tmp_path, *resumable.CASES[name])
 
@@ -29,6 +29,7 @@ def test_yolox_stays_in_its_last_mode(tmp_path):
     resumable.assert_resumes_exactly(train, tmp_path, Recipe(extra='YOLOX'), faults)
 
 
+@pytest.mark.on_old_torch("the loader's internals differ")
 def test_evaluation_keeps_its_best_score_and_does_not_run_early(tmp_path):
     faults = [Fault(0, 13, 'forward')]
     resumable.assert_resumes_exactly(train, tmp_path, Recipe(extra='evaluation'), faults)

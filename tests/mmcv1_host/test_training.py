@@ -14,6 +14,8 @@ from tests.support import hosted, launch, toy
 from tests.support.checks import assert_close, assert_identical, assert_matches_replay
 from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, plan_with
 
+pytestmark = pytest.mark.on_old_torch('MMCV 1.6 has other hooks')
+
 Setup = functools.partial(toy.Setup, keep_zeros=True)  # as zero_grad does before torch 2.0
 ODD = [
     [HEALTHY, {'acc': 'number', 'loss_box': 'none', 'loss_cls': 'tuple'}, {}],

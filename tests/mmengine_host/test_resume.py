@@ -8,7 +8,7 @@ from tests.support import loop, resumable, unattended, verdicts
 from tests.support.resumable import Fault, Recipe
 
 
-@pytest.mark.parametrize('name', resumable.CASES)
+@pytest.mark.parametrize('name', resumable.CASE_NAMES)
 def test_kills_leave_no_trace(name, tmp_path):
     resumable.assert_resumes_exactly(train, tmp_path, *resumable.CASES[name])
 
@@ -24,12 +24,14 @@ def test_other_runs_resume_as_in_stock(change, tmp_path):
     resumable.assert_says_what_differs(train, tmp_path, change)
 
 
+@pytest.mark.on_nccl("the GPU's generator and statistics are restored")
 @pytest.mark.skipif(not loop.HAS_CPU_SCALER, reason='needs torch.amp.GradScaler')
 def test_loss_scale_goes_on_growing(tmp_path):
     faults = [Fault(0, 7, 'backward')]
     resumable.assert_resumes_exactly(train, tmp_path, Recipe(amp=True), faults)
 
 
+@pytest.mark.slow
 def test_restart_from_a_checkpoint_that_a_best_score_has_rewritten(tmp_path):
     recipe, job = Recipe(by_epoch=False, extra='best'), tmp_path / 'job'
     status, output = unattended.run(job, recipe, [Fault(0, 7, 'forward', to_all=True)])

@@ -47,6 +47,7 @@ def test_the_import_alone_repairs_nothing():
     assert 'Expected to have finished reduction' in outcomes[1].output
 
 
+@pytest.mark.on_nccl('this is what most users run')
 @pytest.mark.parametrize('way', ['hook', 'wrapper'])
 def test_healthy_run_is_bit_identical(way):
     setup, plan = Setup('torch', dtype=torch.float32), [[HEALTHY] * 3] * 6
@@ -63,6 +64,7 @@ def scale_after_training(setup, plan):
     return job.finish(job.build(setup, plan, HOOK), scale)
 
 
+@pytest.mark.on_nccl('this is what most users run')
 @pytest.mark.skipif(not loop.HAS_CPU_SCALER, reason='needs torch.amp.GradScaler')
 @pytest.mark.parametrize('accumulate', [1, 2])
 def test_amp(accumulate):

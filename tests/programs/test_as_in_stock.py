@@ -18,6 +18,8 @@ from tests.support import job as job_module
 from tests.support import launch, toy, verdicts
 from tests.support.job import Job, batch, sgd, squares
 
+pytestmark = pytest.mark.on_old_torch("DDP's own behaviour differs")
+
 SKIPS_BUCKETS = toy.TORCH >= (2, 8)
 
 

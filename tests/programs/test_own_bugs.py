@@ -133,13 +133,23 @@ def stock_of(variant):
 VARIANTS = ['plain', 'SyncBN', 'find_unused', 'skip']
 
 
+def hardest_variant(place):
+    """Return the variant that depends most on this place. CI runs only that one."""
+    if 'sync' in place and 'reducer' not in place:
+        return 'SyncBN'  # whose collectives fix the order in backward
+    if place in VOTE_PLACES:
+        return 'plain'  # whose buckets overlap with backward
+    if 'controller' in place or 'collectives' in place:
+        return 'skip'  # which also decides about drops and lockstep
+    return 'find_unused'  # in which DDP adds an all-reduce of its own
+
+
 @pytest.mark.parametrize(
     ('place', 'variant'),
     [
-        # CI has time for one variant of each place.
-        (place, variant) if (row + column) % 4 == 1 else slow(place, variant)
-        for row, place in enumerate(SHARED_PLACES)
-        for column, variant in enumerate(VARIANTS)
+        (place, variant) if variant == hardest_variant(place) else slow(place, variant)
+        for place in SHARED_PLACES
+        for variant in VARIANTS
         if variant == 'SyncBN' or 'sync_layers' not in place
         if variant != 'find_unused' or place not in VOTE_PLACES
     ],

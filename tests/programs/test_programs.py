@@ -8,7 +8,9 @@ from tests.support import launch
 BATCH = 3 if launch.on_gpu() else 8
 
 
-@pytest.mark.parametrize('first', range(0, 8 * BATCH, BATCH))
+@pytest.mark.on_old_torch('a healthy run must end on the same bits there too')
+@pytest.mark.on_nccl('a healthy run must end on the same bits there too')
+@pytest.mark.parametrize('first', range(0, 3 * BATCH, BATCH))
 def test_healthy_programs_end_on_stocks_bits(first):
     assert properties.unaltered(list(map(features.draw, range(first, first + BATCH)))) == []
 

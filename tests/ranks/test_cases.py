@@ -42,6 +42,8 @@ CASES = {
 }
 
 
+@pytest.mark.on_old_torch("the reducer's private methods differ")
+@pytest.mark.on_nccl("each repair runs in autograd's device thread")
 @pytest.mark.parametrize('size', [2, 3])
 @pytest.mark.parametrize('name', CASES)
 def test_guarded_matches_one_process(name, size):
@@ -50,6 +52,7 @@ def test_guarded_matches_one_process(name, size):
     assert_matches_replay(launch.run(size, loop.train, case.setup, plan), case.setup, plan)
 
 
+@pytest.mark.on_old_torch("the reducer's private methods differ")
 @pytest.mark.parametrize('name', CASES)
 def test_stock_fails(name):
     case = CASES[name]

@@ -63,6 +63,7 @@ def train_with_bad_steps(where):
     return job.finish().weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('where', ['inside', slow('outside')])
 def test_dropped_steps_leave_no_trace(where):
     expected, _ = toy.replay(Setup(), [[HEALTHY] * 2] * 5, omitted=(1, 3))

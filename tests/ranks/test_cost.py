@@ -82,6 +82,7 @@ def _lines_for_each_parameter(on_bad_step):
     return (min(many) - max(few)) / 400
 
 
+@pytest.mark.on_nccl("on a GPU the hooks run in autograd's thread")
 @pytest.mark.skipif(toy.TORCH < (2, 3), reason='older torch lacks kernels for many tensors')
 @pytest.mark.parametrize('on_bad_step', ['stop', 'skip'])
 def test_no_python_for_each_parameter_but_its_hook(on_bad_step):

@@ -36,6 +36,7 @@ SETUPS = [
 ]
 
 
+@pytest.mark.on_nccl("DDP's buckets and hooks use streams of their own")
 @pytest.mark.parametrize('setup', SETUPS)
 def test_rough_run_matches_one_process(setup):
     assert_matches_replay(launch.run(3, loop.train, setup, ROUGH), setup, ROUGH)

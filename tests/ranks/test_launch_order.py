@@ -11,6 +11,8 @@ from tests.support import launch, loop, toy
 from tests.support.checks import assert_close
 from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with
 
+pytestmark = pytest.mark.on_nccl('NCCL pairs collectives only by their order')
+
 needs_recorder = pytest.mark.skipif(
     not hasattr(torch._C._distributed_c10d, '_dump_fr_trace')
     if hasattr(torch._C, '_distributed_c10d')

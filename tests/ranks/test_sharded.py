@@ -15,6 +15,8 @@ from tests.support.marks import slow
 from tests.support.mishaps import Mishap
 from tests.support.toy import BACKGROUND, HEALTHY, Setup, plan_with, without
 
+pytestmark = pytest.mark.on_nccl('FSDP2 and ZeRO use streams of their own')
+
 needs_fsdp2 = pytest.mark.skipif(toy.TORCH < (2, 6), reason='needs fully_shard')
 needs_zero = pytest.mark.skipif(toy.TORCH < (1, 12), reason='needs ZeroRedundancyOptimizer')
 # The first step, one rank, and all ranks at once.

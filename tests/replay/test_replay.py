@@ -22,6 +22,11 @@ from tests.scripts.loops import unedited
 from tests.support import launch, loop, stack, toy, verdicts
 from tests.views import browser
 
+pytestmark = [
+    pytest.mark.on_nccl('a capture copies its batch from the GPU'),
+    pytest.mark.on_old_torch('old torch stores tensors and runs hooks differently'),
+]
+
 BAD = f'<b>{job.BAD_STEP}_{job.BAD_SAMPLE}.jpg'
 STORED = Path(__file__).with_name('format1')
 

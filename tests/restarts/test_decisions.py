@@ -15,6 +15,8 @@ from mmddp_guard.records import history, jobs, resumable, store
 from mmddp_guard.records.history import Event, Start
 from tests.support import stack
 
+pytestmark = pytest.mark.on_old_torch('they run on Python 3.7 too')
+
 SHOW = 'import json, os; print(json.dumps(dict(os.environ)))'
 
 

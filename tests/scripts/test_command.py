@@ -100,7 +100,7 @@ def test_a_slow_evaluation_is_left_alone(start, tmp_path):
     [
         ('stale lock', 'fork', 'stall', 'build/lock'),
         ('collective', 'fork', 'mismatch', 'dist.all_reduce(torch.ones(3))'),
-        ('forward', 'spawn', 'mismatch', 'call model.module instead'),
+        slow('forward', 'spawn', 'mismatch', 'call model.module instead'),
         pytest.param('dead link', 'fork', 'transport', 'barrier()', marks=cuts_the_link),
         slow('stale lock', 'spawn', 'stall', 'Delete'),
     ],
@@ -136,6 +136,7 @@ def test_a_stacked_dict_is_stopped_by_its_keys(tmp_path):
     assert verdict['text'] in output
 
 
+@pytest.mark.slow
 def test_the_same_loop_trains_with_our_reduce_dict(tmp_path):
     status, output, stored = stacks_its_losses(tmp_path, 'ours')
     assert (status, stored) == (0, []), output

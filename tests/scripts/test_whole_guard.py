@@ -13,6 +13,11 @@ from tests.scripts.loops import unedited
 from tests.support import checks, launch, loop, mishaps, toy, verdicts
 from tests.support.toy import BACKGROUND, HEALTHY, Setup
 
+pytestmark = [
+    pytest.mark.on_nccl('steps are inferred while the CPU runs ahead'),
+    pytest.mark.on_old_torch('the constructors that the guard wraps differ'),
+]
+
 SKIP = dict(on_bad_step='skip')
 SETUPS = {
     'SyncBN': Setup('torch'),

@@ -174,7 +174,7 @@ def train(fault, folder, culprits=(2,), guarded=True, workers=0, at=FAULT_STEP, 
     Path(folder, f'pid{rank}').write_text(str(os.getpid()))
     group = dist.new_group([1, 2]) if 'sub-group' in fault else None
     net = Detector(norm='SyncBN' in fault or fault == 'forward alone')
-    job = Job(guarded, net, optimizer=sgd(lr=0.1, momentum=0), work_dir=folder, **options)
+    job = Job(guarded, net, optimizer=sgd(lr=0.1, momentum=0), **{'work_dir': folder, **options})
     model, optimizer, guard = job.model, job.optimizer, job.guard
     if fault == 'exception, barrier at exit':
         atexit.register(dist.barrier)

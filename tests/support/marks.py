@@ -7,6 +7,7 @@ from tests.support import launch, toy
 
 def slow_on_new_torch(test):
     """For what depends little on torch's version. CI runs it on the oldest, which is quicker."""
+    test = pytest.mark.on_old_torch('it starts more quickly there')(test)
     return pytest.mark.slow(test) if toy.TORCH >= (2, 0) else test
 
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.support import launch, stack, verdicts
+from tests.support.marks import slow
 
 SAMPLES, BATCH, BATCHES, EPOCHS = 20, 2, 5, 3
 STEPS = BATCHES * EPOCHS
@@ -243,6 +244,8 @@ CASES = {
         [Fault(1, 7, 'backward')],
     ),
 }
+# A loader takes seconds to end its workers.
+CASE_NAMES = [slow(name) if 'and workers' in name else name for name in CASES]
 IN_VALIDATION = {
     'epochs': (Recipe(), [Fault(0, 5, 'validation'), Fault(1, STEPS, 'validation')]),
     'iterations': (

@@ -178,6 +178,7 @@ def test_a_config_that_cannot_be_checked_gets_one_line(tmp_path):
         assert '\n' not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('family', ['yolox'] * ('mmdet2' in TOOLBOXES))
 def test_the_zoo_and_its_proof(family, tmp_path):
     def run(module):

@@ -28,6 +28,7 @@ def test_ddp_on_gpus(tmp_path):
     assert_all_pass('nccl', tmp_path, names)
 
 
+@pytest.mark.slow
 @pytest.mark.nccl_only
 def test_an_optimizer_in_backward_whose_weights_diverge(tmp_path):
     names = ['test_ddp_apply_optim_in_backward']

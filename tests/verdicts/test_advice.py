@@ -24,6 +24,8 @@ from tests.support import faults, launch, loop, verdicts
 from tests.support.job import Job, sgd
 from tests.support.loop import rank
 
+pytestmark = pytest.mark.on_old_torch("torch's errors are worded differently")
+
 KEEPS_VERSIONS = '_unsafe_preserve_version' in inspect.getsource(nn.parallel.distributed)
 
 

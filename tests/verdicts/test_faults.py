@@ -96,6 +96,8 @@ def last_updates(folder):
     return {int(path.read_text()) for path in folder.glob('updated*')}
 
 
+@pytest.mark.on_old_torch("the process group's methods and errors differ")
+@pytest.mark.on_nccl("NCCL's collectives return before they have finished")
 @pytest.mark.parametrize('fault', CASES)
 def test_verdict(fault, tmp_path):
     case = CASES[fault]

@@ -29,6 +29,7 @@ def odd_job(name, lockstep):
     return pytest.param(name, lockstep, marks=[pytest.mark.gloo_only(reason)] if reason else [])
 
 
+@pytest.mark.on_old_torch('the collectives take other arguments')
 @pytest.mark.parametrize(('name', 'lockstep'), [odd_job(*job) for job in healthy.ODD_JOBS])
 def test_odd_job_raises_no_alarm(name, lockstep, tmp_path, capsys):
     output = verdicts.finish(tmp_path, 3, healthy.train, name, tmp_path, lockstep=lockstep)

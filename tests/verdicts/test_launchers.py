@@ -34,6 +34,7 @@ def shared_memory_at_the_fault(folder):
     return [*ranks, *(f'torch_{pid}_*' for pid in processes.processes_in(folder))]
 
 
+@pytest.mark.on_old_torch('the launcher is not torchrun yet')
 @pytest.mark.parametrize(('fault', 'culprit'), [('skipped', 2), ('SIGKILL', 1)])
 def test_verdict_ends_ranks_and_workers(fault, culprit, tmp_path):
     logs = ['--log_dir=logs'] * IS_ELASTIC

@@ -35,8 +35,7 @@ def bad_disk(request, tmp_path):
 
 def train_with_records_in(work_dir, fault, folder):
     os.environ['TMPDIR'] = str(folder)
-    faults.Guard = lambda model, optimizer, _: Guard(model, optimizer, work_dir)
-    faults.train(fault, folder)
+    faults.train(fault, folder, work_dir=work_dir)
 
 
 @slow_on_new_torch

@@ -3,6 +3,7 @@
 import os
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -13,7 +14,7 @@ from tests.support.clock import QUICK
 from tests.support.faults import FAULT_STEP, line_of
 from tests.support.marks import cuts_the_link
 
-pytestmark = cuts_the_link
+pytestmark = [*cuts_the_link, pytest.mark.on_nccl('NCCL reports a dead link later, or never')]
 
 
 def jam(when):

@@ -57,6 +57,7 @@ def test_a_restarted_job_tells_each_event_once_and_has_one_history(tmp_path):
     assert_no_secret(tmp_path, text, json.dumps(inbox.messages))
 
 
+@pytest.mark.slow
 @needs_apprise
 @pytest.mark.gloo_only('the sender uses no GPU')
 def test_the_last_verdict_says_that_no_restart_follows(tmp_path):

@@ -15,6 +15,8 @@ from tests.support import crowds, faults, loop, stack, toy, verdicts
 from tests.support.marks import slow
 from tests.views import browser
 
+pytestmark = pytest.mark.on_old_torch('the report is written by Python 3.7 too')
+
 needs_browser = pytest.mark.skipif(
     not (browser.CHROMIUM or os.environ.get('CI')), reason='needs chromium on PATH'
 )

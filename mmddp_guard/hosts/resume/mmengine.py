@@ -114,8 +114,8 @@ class MMEngineResume(ExactResume):
         if any(getattr(kind, name, None) is not getattr(stock, name, None) for name in names):
             return f'its training loop is a {kind.__name__}'
         loaders = (DataLoader, loops._InfiniteDataloaderIterator)
-        own = ('dataloader', 'dataloader_iterator')
-        if any(isinstance(v, loaders) for k, v in vars(self._loop).items() if k not in own):
+        usual = ('dataloader', 'dataloader_iterator')
+        if any(isinstance(v, loaders) for k, v in vars(self._loop).items() if k not in usual):
             return 'its training loop has a second data loader'
         return loader_passes.obstacle(self._loop.dataloader)
 
