@@ -34,6 +34,7 @@ from mmddp_guard.checkpoint.format import CheckpointFormat as CheckpointFormat
 from mmddp_guard.checkpoint.rank_state import RankState as RankState
 from mmddp_guard.checkpoint.rank_state import RankStateKeeper as RankStateKeeper
 from mmddp_guard.checkpoint.rank_state import decode_rank_state as decode_rank_state
+from mmddp_guard.checkpoint.rank_state import earlier_label as earlier_label
 from mmddp_guard.checkpoint.rank_state import restore_buffers as restore_buffers
 from mmddp_guard.diagnosis.repairs import Repair
 from mmddp_guard.errors import failsafe

@@ -32,13 +32,20 @@ def decode_rank_state(content: bytes) -> RankState:
     return dict(marshal.loads(content))
 
 
-def restore_buffers(state: RankState, label: str, buffers: Mapping[str, Tensor]) -> None:
-    """Write the values that were kept under ``label`` into the buffers of the same names."""
+def earlier_label(label: str) -> str:
+    return f'{label}, a step earlier'
+
+
+def restore_buffers(state: RankState, label: str, buffers: Mapping[str, Tensor]) -> list[Tensor]:
+    """Write the values kept under ``label`` into the buffers of the same names. Return those."""
+    restored = []
     for names, sizes, dtype, content in state['buffers'].get(label, ()):
         parts = plain.tensor_of(content, getattr(torch, dtype)).split(sizes)
         for name, part in zip(names, parts):
             if name in buffers and buffers[name].numel() == part.numel():
                 buffers[name].data.copy_(part.view(buffers[name].shape))
+                restored.append(buffers[name])
+    return restored
 
 
 class _HostCopy:
@@ -76,12 +83,13 @@ class _Record:
 
     @property
     def is_waiting(self) -> bool:
-        return len(self.state['buffers']) < len(self.copies)
+        return any(label not in self.state['buffers'] for label in self.copies)
 
     def collect_copies(self) -> None:
-        results = {label: copy.result() for label, copy in self.copies.items()}
-        if results:
-            self.state['buffers'] = {label: r for label, r in results.items() if r is not None}
+        for label, copy in self.copies.items():
+            result = self.state['buffers'][label] = copy.result()
+            if result is None:
+                del self.state['buffers'][label]
 
 
 class RankStateKeeper(Listener):
@@ -107,6 +115,7 @@ class RankStateKeeper(Listener):
         self.may_update = True
         self.buffer_names: dict[str, tuple[dict[str, Tensor], str]] = {}
         self._searches_due = 0
+        self._added: dict[str, _HostCopy] = {}
         self._open = self._latest = _Record(0, None, None)
         self._random_to_restore: Mapping[str, object] | None = None
 
@@ -140,13 +149,18 @@ class RankStateKeeper(Listener):
 
         They are set again as the next step begins, in case a hook has drawn from them.
         """
-        self._latest.state = dict(state)
+        self._latest.state = {**state, 'buffers': dict(state['buffers'])}
         plain.set_random_state(state['random'], self._accelerator)
         self._random_to_restore = state['random_at_next_step']
 
     def add_buffers(self, label: str, buffers: Mapping[str, Tensor]) -> None:
-        """Keep further buffers with the latest update, such as an EMA's statistics."""
-        self._latest.copies[label] = _HostCopy(buffers)
+        """Keep further buffers with the latest update, such as an EMA's statistics.
+
+        Until the next update has its own, its record holds these under ``earlier_label(label)``.
+        """
+        self._latest.copies[label] = self._added[label] = _HostCopy(buffers)
+        self._latest.copies.pop(earlier_label(label), None)
+        self._latest.state['buffers'].pop(earlier_label(label), None)
         self._publish(self._latest)
 
     def begin_step(self, step: StepRecord) -> Results:
@@ -187,19 +201,22 @@ class RankStateKeeper(Listener):
     def before_close(self, step: StepRecord) -> Results:
         self._open.copies.clear()  # a forked worker must never free an event
         self._latest.copies.clear()
+        self._added.clear()
         return None
 
     def _begin_record(self, step: StepRecord) -> None:
         self._open = _Record(step.number, self.position, plain.random_state(self._accelerator))
         if self.position is not None and self.size > 1 and not self._searches_due:
-            self._find_buffers()
+            self.find_buffers()
             self._searches_due = _UPDATES_BETWEEN_SEARCHES
         self._searches_due = max(self._searches_due - 1, 0)
         if self.buffer_names:
             self._open.copies['model'] = _HostCopy(self._buffers())
+        if self.latest['step'] == step.number - 1:
+            self._open.copies.update({earlier_label(k): copy for k, copy in self._added.items()})
         self._publish(self._open)
 
-    def _find_buffers(self) -> None:
+    def find_buffers(self) -> None:
         room = min(_BUFFER_BYTES, _BUFFER_BYTES_OF_ALL_RANKS // self.size)
         self.buffer_names = {}
         for prefix, module in self._module.named_modules():

@@ -8,6 +8,9 @@ from typing import NamedTuple, Sequence
 
 from mmddp_guard.records import store
 from mmddp_guard.records.codec import Json
+from mmddp_guard.records.schema import Phase
+
+_OUTSIDE_A_STEP = [phase.name.lower() for phase in Phase if not phase.in_step]
 
 
 class _Fault(NamedTuple):
@@ -32,8 +35,9 @@ def _fault_in(verdict: Json) -> _Fault | None:
             if not name and not verdict['step']:  # killed before it had begun to train
                 return None
             # Which rank raises first is chance. Kills of different ranks are different kills.
-            killed = f'rank {facts["rank"]}: {death.get("signal") or death.get("status")}'
-            ends.add(name or killed)
+            how = death.get('signal') or death.get('status')
+            is_after_step = facts.get('phase') in _OUTSIDE_A_STEP  # which is progress
+            ends.add(name or f'{facts["rank"]} {how} {is_after_step}')
     return _Fault(verdict['kind'], verdict['step'] or 0, frozenset(ends))
 
 

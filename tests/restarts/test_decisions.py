@@ -110,8 +110,8 @@ def test_all_ranks_must_see_the_file():
         restart.choose(offered, {0: ('new', 'old'), 1: ()})
 
 
-def verdict(step, end='', kind='crash', rank=1):
-    facts = {'rank': rank, 'exception': None, 'death': None}
+def verdict(step, end='', kind='crash', rank=1, phase='forward'):
+    facts = {'rank': rank, 'phase': phase, 'exception': None, 'death': None}
     if end.startswith('SIG'):
         facts['death'] = {'signal': end}
     elif end:
@@ -137,6 +137,8 @@ NAN = verdict(3, kind='nonfinite')
         ([verdict(3, 'SIGKILL')] * 2, True),
         ([verdict(3, 'SIGKILL'), verdict(3, 'SIGSEGV')], False),
         ([verdict(3, 'SIGKILL'), verdict(3, 'SIGKILL', rank=0)], False),
+        ([verdict(3, 'SIGKILL'), verdict(3, 'SIGKILL', phase='backward')], True),
+        ([verdict(3, 'SIGKILL'), verdict(3, 'SIGKILL', phase='between')], False),
         ([verdict(0, 'SIGKILL')] * 2, False),
         ([{}, {}], False),
     ],

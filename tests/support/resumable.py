@@ -231,14 +231,17 @@ def assert_resumes_exactly(train, folder, recipe, faults):
 CASES = {
     'epochs': (
         Recipe(),
-        [Fault(1, 3, 'backward'), Fault(0, 6, 'loading'), Fault(1, 13, 'update')],
+        [Fault(1, 3, 'backward'), Fault(0, 6, 'loading'), Fault(0, 13, 'update')],
     ),
     'epochs with accumulation': (
         Recipe(accumulate=4, sampler='global'),
         [Fault(1, 7, 'forward'), Fault(0, 12, 'backward')],
     ),
     'epochs with workers': (Recipe(workers=2, sampler='global'), [Fault(0, 8, 'forward')]),
-    'iterations': (Recipe(by_epoch=False), [Fault(0, 3, 'loading'), Fault(1, 9, 'forward')]),
+    'iterations': (
+        Recipe(by_epoch=False),
+        [Fault(0, 3, 'loading'), Fault(0, 3, 'update'), Fault(1, 9, 'forward')],
+    ),
     'iterations with accumulation and workers': (
         Recipe(by_epoch=False, accumulate=4, workers=1, sampler='global'),
         [Fault(1, 7, 'backward')],

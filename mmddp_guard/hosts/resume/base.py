@@ -15,7 +15,14 @@ from torch import Tensor, nn
 
 from mmddp_guard.backend import loader_passes
 from mmddp_guard.errors import failsafe
-from mmddp_guard.host import Host, RankState, RankStateKeeper, decode_rank_state, restore_buffers
+from mmddp_guard.host import (
+    Host,
+    RankState,
+    RankStateKeeper,
+    decode_rank_state,
+    earlier_label,
+    restore_buffers,
+)
 from mmddp_guard.hosts.resume import loading
 from mmddp_guard.hosts.resume.hooks import StatefulHooks, is_averaging
 from mmddp_guard.hosts.script import settings
@@ -75,6 +82,14 @@ class ExactResume:
 
     def ema_buffers(self, hook: Any) -> Mapping[str, Tensor]:
         """Return an EMA's tensors, by the names of the model's tensors that they average."""
+        raise NotImplementedError
+
+    def ema_tensors(self, hook: Any) -> list[Tensor]:
+        """Return all tensors that an update of the EMA changes."""
+        raise NotImplementedError
+
+    def update_ema_again(self, hook: Any) -> None:
+        """Make the EMA's update of the saved iteration, although it has been made."""
         raise NotImplementedError
 
     def repeat_after_iteration(self, hook: Any) -> None:
@@ -250,14 +265,33 @@ class ExactResume:
         for name in set(entry['buffers']) & set(buffers):
             buffers[name].data.copy_(entry['buffers'][name])
         restore_buffers(state, 'model', buffers)
-        for number, hook in enumerate(self.hooks.hooks):
-            if is_averaging(hook) and entry['hooks_ran_until'][number] == step:
-                restore_buffers(state, f'hook{number}', self.ema_buffers(hook))
-        self.keeper.resume_from(state)
         self.set_counters(self.position['epoch'], step - 1)
+        for number, hook in enumerate(self.hooks.hooks):
+            if is_averaging(hook):
+                self._restore_ema_buffers(state, number)
+        self.keeper.resume_from(state)
+        if self.keeper.size > 1:
+            self.keeper.find_buffers()  # so that the EMA's are kept for the next step's record
         for hook in self.runner.hooks:
             self.repeat_after_iteration(hook)
         self.set_counters(self.position['epoch'], step)
+
+    def _restore_ema_buffers(self, state: RankState, number: int) -> None:
+        """Restore this rank's own statistics in an EMA, which the saving rank has too."""
+        hook, label = self.hooks.hooks[number], f'hook{number}'
+        has_run = self.entry['hooks_ran_until'][number] == self.entry['step']
+        if has_run and restore_buffers(state, label, self.ema_buffers(hook)):
+            return
+        restored = restore_buffers(state, earlier_label(label), self.ema_buffers(hook))
+        if has_run and restored:
+            # This rank died before its hook ran, and the saving rank did not. So run the hook
+            # again, and keep only its effect on these statistics.
+            addresses = {tensor.data_ptr() for tensor in restored}
+            others = [t for t in self.ema_tensors(hook) if t.data_ptr() not in addresses]
+            values = [tensor.to('cpu', copy=True) for tensor in others]
+            self.update_ema_again(hook)
+            for tensor, value in zip(others, values):
+                tensor.data.copy_(value)
 
     def end_loading(self) -> None:
         """Say what differs if the resume is not exact, and free what was loaded."""

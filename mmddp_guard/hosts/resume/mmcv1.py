@@ -55,6 +55,12 @@ class MMCV1Resume(ExactResume):
         names = getattr(hook, 'param_ema_buffer', {})
         return {name: hook.model_buffers[averaged] for name, averaged in names.items()}
 
+    def ema_tensors(self, hook: Any) -> list[Tensor]:
+        return list(self.ema_buffers(hook).values())
+
+    def update_ema_again(self, hook: Any) -> None:
+        type(hook).after_train_iter(hook, self.runner)
+
     def repeat_after_iteration(self, hook: Any) -> None:
         runner = self.runner
         if isinstance(hook, CheckpointHook) or hook in self.hooks.hooks:

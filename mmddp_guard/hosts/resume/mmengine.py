@@ -137,6 +137,14 @@ class MMEngineResume(ExactResume):
     def ema_buffers(self, hook: Any) -> Mapping[str, Tensor]:
         return dict(hook.ema_model.module.named_buffers()) if hasattr(hook, 'ema_model') else {}
 
+    def ema_tensors(self, hook: Any) -> list[Tensor]:
+        return list(hook.ema_model.state_dict().values())
+
+    def update_ema_again(self, hook: Any) -> None:
+        hook.ema_model.steps.sub_(1).clamp_(min=0)
+        index = self.position['batches_done'] - 1
+        type(hook).after_train_iter(hook, self.runner, batch_idx=index)
+
     def repeat_after_iteration(self, hook: Any) -> None:
         if isinstance(hook, CheckpointHook) or hook in self.hooks.hooks:
             hook.after_train_iter(self.runner, batch_idx=self.position['batches_done'] - 1)
