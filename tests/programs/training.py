@@ -377,13 +377,15 @@ class Training:
                 learner.guard.close()
 
     def run(self):
-        """The state after each step."""
+        """The state after each step, with that of the random generators."""
+        random.seed(0)
         for self.step in range(1, STEPS + 1):
             in_turn = self.program.second_model == 'in turn'
             for chain in [[own] for own in self.learners] if in_turn else [self.learners]:
                 self._train(chain)
             self._between_steps()
             self.history.append([list(map(as_text, own.state())) for own in self.learners])
+            self.history[-1].append((torch.get_rng_state().tolist(), random.getstate()))
             weights, *others = self.learners[0].state()
             self.savable.append([as_text(weights), *savable(self.program, others)])
         self._close()

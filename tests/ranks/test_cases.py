@@ -68,6 +68,14 @@ def test_stock_fails(name):
         assert outcomes[0].value.logs[case.step] != pytest.approx(logs[case.step])
 
 
+@pytest.mark.on_old_torch('old DDP turns a missing gradient into zeros')
+@pytest.mark.on_nccl("the gradients are put back in autograd's device thread")
+def test_a_parameter_that_no_rank_uses_is_not_updated():
+    """A gradient of zero in place of None would let momentum and weight decay move it."""
+    plan = plan_with(UNUSED, 2, ranks=[0, 1])
+    assert_matches_replay(launch.run(2, loop.train, Setup(), plan), Setup(), plan)
+
+
 batches = st.one_of(
     st.just(HEALTHY),
     st.dictionaries(
