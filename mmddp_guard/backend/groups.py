@@ -103,15 +103,18 @@ def pretend_two_ranks(patches: Patches) -> None:
 
 
 def meets_stale_keys() -> bool:
-    """Return whether this is a restart of a job on one node.
+    """Return whether this is a restart in which all ranks count the same number of restarts.
 
     Restarted ranks find their dead predecessors' addresses in recent torchrun's store, and hang.
 
-    Only on one node do all ranks count the same number of restarts.
+    The counts are equal on one node, and with the static rendezvous. That alone keeps its store
+    after ``--max-restarts`` has asked for a new one.
     """
     variable = os.environ.get
     is_restart = variable('TORCHELASTIC_RESTART_COUNT', '0') != '0'
-    return is_restart and variable('LOCAL_WORLD_SIZE') == variable('WORLD_SIZE')
+    wants_new_store = variable('TORCH_DISABLE_SHARE_RDZV_TCP_STORE') == '1'
+    is_static = wants_new_store and variable('TORCHELASTIC_USE_AGENT_STORE') == 'True'
+    return is_restart and (is_static or variable('LOCAL_WORLD_SIZE') == variable('WORLD_SIZE'))
 
 
 def launch_count(group: Any) -> int | None:

@@ -206,3 +206,6 @@ if __name__ == '__main__':
     weights = globals()[sys.argv[1]](*sys.argv[2:])
     if os.environ['RANK'] == '0':
         torch.save(weights, 'result.pt')
+    if dist.is_initialized():  # else gloo may abort as Python shuts down
+        dist.barrier()
+        dist.destroy_process_group()

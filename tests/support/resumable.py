@@ -56,15 +56,14 @@ class Faults:
     @classmethod
     def at(cls, place, ahead=0):
         rank = dist.get_rank() if dist.is_initialized() else 0
-        Path(f'pid{rank}').write_text(str(os.getpid()))
+        Path(f'new-pid{rank}').write_text(str(os.getpid()))
+        os.replace(f'new-pid{rank}', f'pid{rank}')  # so that no other rank reads it empty
         for fault in cls.planned:
             marker = Path('fired-{}-{}-{}'.format(*fault))
             if fault[:3] == (rank, cls.step + ahead, place) and not marker.exists():
                 marker.touch()
                 others = Path().glob('pid*') if fault.to_all else ()
-                for pid in {int(path.read_text() or os.getpid()) for path in others} - {
-                    os.getpid()
-                }:
+                for pid in {int(path.read_text()) for path in others} - {os.getpid()}:
                     os.kill(pid, fault.number)
                 os.kill(os.getpid(), fault.number)
 

@@ -31,6 +31,8 @@ def environment(
         # In older torch, the agent looks at its ranks only every 5 seconds.
         interval = os.environ.get('PET_MONITOR_INTERVAL', '0.1')
         for_torchrun = {'PET_MAX_RESTARTS': str(max_restarts), 'PET_MONITOR_INTERVAL': interval}
+        # Restarted ranks must not find the dead ones' addresses in the agent's store.
+        for_torchrun['TORCH_DISABLE_SHARE_RDZV_TCP_STORE'] = '1'
     return {
         **for_torchrun,
         'PYTHONPATH': os.pathsep.join([_SITE, *(path for path in paths if path != _SITE)]),
