@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import resumable, stack
+from tests.support import resumable, stack, toy
 from tests.toolboxes import data, recipes, running
 from tests.toolboxes.models import MODELS
 
@@ -16,6 +16,7 @@ EPOCHS = 3
 STEPS = EPOCHS * recipes.STEPS
 PLACES = ('before forward', 'forward', 'backward', 'after update')
 DAMAGED = 'data/train/images/5.png'
+LOCKED = 'no emergency checkpoint: a CUDA call waits for the stuck GPU'
 ATSS = [name for name in MODELS if name.endswith('ATSS')]
 
 
@@ -100,7 +101,9 @@ def test_finishes_on_the_uninterrupted_weights(name, seed, tmp_path):
     assert_same_weights(found, expected)
     steps = resumable.noted(job, 'steps')
     assert sorted(set(steps)) == list(range(1, STEPS + 1))
-    assert len(steps) <= STEPS + 2, output  # a kill costs one step, and SIGTERM none
+    # A kill costs one step, and SIGTERM none. Old torch may keep the GPU from being read.
+    unread = output.count(LOCKED) if toy.TORCH < (2, 7) else 0
+    assert len(steps) <= STEPS + 2 + unread * (recipes.STEPS - 1), output
     command = [sys.executable, '-m', 'mmddp_guard', 'status', 'work']
     assert DAMAGED in running.run(job, command)[1]
 
