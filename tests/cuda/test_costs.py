@@ -1,6 +1,7 @@
 """The kernels and the GPU memory that the guard adds, which are counts and not times."""
 
 import gc
+import time
 
 import pytest
 import torch
@@ -9,10 +10,19 @@ from torch import nn
 
 from mmddp_guard.backend import tensors
 from tests.scripts.loops import unedited
-from tests.support import gpu, launch
+from tests.support import gpu, launch, toy
 from tests.support.job import Job, sgd
 
 MOST_KERNELS, MOST_MEMORY = 20, 1.02
+
+
+def await_the_watchdog():
+    """NCCL's watchdog keeps a finished collective's tensors until its next look, in stock too."""
+    torch.cuda.synchronize()
+    if toy.TORCH >= (2, 7):
+        dist.distributed_c10d._get_default_group()._wait_for_pending_works()
+    else:
+        time.sleep(0.2)
 
 
 def train(net, rows, marked, options, steps=4, amp=False, after_step=lambda: None):
@@ -24,12 +34,14 @@ def train(net, rows, marked, options, steps=4, amp=False, after_step=lambda: Non
     job = Job(marked, net, dict(broadcast_buffers=False, bucket_cap_mb=25), sgd(lr=0.01), **options)
     job.scaler = gpu.scaler(enabled=amp)
     for step in range(steps):
+        await_the_watchdog()
         with job.in_step():
             job.optimizer.zero_grad()
             job.scaled(job.parse(loss(job.model, step))).backward()
             job.update()
         after_step()
     job.close()
+    await_the_watchdog()
 
 
 def measure(job, front_end, **options):
