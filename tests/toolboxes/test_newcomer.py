@@ -74,13 +74,12 @@ def test_torchrun_by_iterations_then_resume_then_test(tmp_path):
         command = torchrun(tools / 'train.py', 'config.py', '--work-dir', WORK, *more)
         code, output = running.run(tmp_path, command)
         assert (code, text in output) == (0, True), output[-4000:]
-    assert status(tmp_path / WORK).startswith('finished after 2 steps')
+    assert status(tmp_path / WORK).startswith('finished after 4 steps')
     shutil.copy(tmp_path / WORK / 'iter_4.pth', tmp_path)
     command = ['bash', tools / 'dist_test.sh', 'config.py', 'iter_4.pth', '2']
     code, output = running.run(tmp_path, command)
-    assert (code, 'bbox_mAP' in output, 'mmddp_guard:' in output) == (0, True, False), output[
-        -4000:
-    ]
+    assert (code, 'bbox_mAP' in output) == (0, True), output[-4000:]
+    assert re.findall('mmddp_guard: (.*)', output) == ['watching 2 ranks for hangs and crashes.']
 
 
 @pytest.mark.parametrize('name', DIVERGING)
