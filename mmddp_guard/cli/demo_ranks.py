@@ -50,11 +50,12 @@ def train(mode: str, on_gpus: bool) -> Run:
         if mode == 'killed':
             ranks.append(_start_torchrun(folder, port, on_gpus))
             stack.callback(ranks[-1].kill)
-        for rank in range(RANKS) if mode != 'killed' else ():
-            stem, variables = folder / f'output{rank}', _environment(rank, port, on_gpus)
+        else:
             target, arguments = 'hosts.demo.train:main', {'mode': mode, 'work_dir': str(folder)}
-            ranks.append(Child(target, stem, variables, Start.FULL, **arguments))
-            stack.callback(ranks[-1].kill)
+            for rank in range(RANKS):
+                stem, variables = folder / f'output{rank}', _environment(rank, port, on_gpus)
+                ranks.append(Child(target, stem, variables, Start.FULL, **arguments))
+                stack.callback(ranks[-1].kill)
         problem, hung_on_background = _watch(ranks, folder, mode == 'stock')
         weights = [path.read_text() for path in folder.glob('weights*')]
         return Run(problem, hung_on_background, [child.output() for child in ranks], weights)

@@ -176,7 +176,7 @@ def totals(job: Timeline) -> list[str]:
 
 def why_not_restarted(job: Timeline) -> list[str]:
     """Return a line if a job under ``--max-restarts`` has ended for good with a verdict."""
-    start = history.start_of(job.latest.folder)
+    start = next(filter(None, map(history.start_in, job.latest.events)), None)
     if job.latest.end.state != timeline.VERDICT or start is None or not start.max_restarts:
         return []
     if start.restarts >= start.max_restarts:

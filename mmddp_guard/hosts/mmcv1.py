@@ -38,6 +38,7 @@ from mmddp_guard.host import WAIT_TIME
 from mmddp_guard.hosts import configs, portable
 from mmddp_guard.hosts.checkpoints import RunnerCheckpoints
 from mmddp_guard.hosts.evaluation import WatchedTest
+from mmddp_guard.hosts.links import put_link
 from mmddp_guard.hosts.parser import LossParser
 from mmddp_guard.hosts.resume import loading
 from mmddp_guard.hosts.resume.mmcv1 import MMCV1Resume
@@ -108,9 +109,7 @@ class MMCV1Checkpoints(RunnerCheckpoints):
 
     def make_latest(self, path: str) -> None:
         if os.path.islink(self._pointer) or not os.path.exists(self._pointer):
-            unfinished = f'{self._pointer}.{os.urandom(4).hex()}'
-            os.symlink(os.path.basename(path), unfinished)
-            os.replace(unfinished, self._pointer)
+            put_link(self._pointer, path)
 
     def resume_command(self, path: str) -> str:
         return self.command.for_mmcv1(path, [f'{key}={path}' for key in self._ema_keys()])

@@ -23,7 +23,7 @@ RESTARTS, REQUEUES, SLURM_JOB = 'TORCHELASTIC_RESTART_COUNT', 'SLURM_RESTART_COU
 MAX_RESTARTS = 'TORCHELASTIC_MAX_RESTARTS'
 _INDEX = 'work_dirs'
 _IMPORTED_AT = time.time()
-_LOCAL_RANK = re.compile(r'--local[-_]rank=\d+')
+LOCAL_RANK_FLAG = re.compile(r'--local[-_]rank=\d+')
 
 
 class Training(NamedTuple):
@@ -66,14 +66,19 @@ def _trainings_in(folder: Path) -> list[Training]:
     return trainings
 
 
-def earlier_starts(now: Start, trainings: Sequence[Training]) -> list[Training]:
-    """Return the earlier starts of the job that ``now`` continues, oldest first."""
+def starts_by_job(trainings: Iterable[Training]) -> dict[str, list[Training]]:
+    """Return each job's starts, oldest first. Of two runs of one start, the later counts."""
     jobs: dict[str, dict[int, Training]] = {}
     for training in trainings:
-        start = training.start
-        if (start.command, start.training) == (now.command, now.training):
-            jobs.setdefault(start.job, {})[start.number] = training
-    candidates = [[starts[number] for number in sorted(starts)] for starts in jobs.values()]
+        jobs.setdefault(training.start.job, {})[training.start.number] = training
+    return {job: [starts[number] for number in sorted(starts)] for job, starts in jobs.items()}
+
+
+def earlier_starts(now: Start, trainings: Sequence[Training]) -> list[Training]:
+    """Return the earlier starts of the job that ``now`` continues, oldest first."""
+    identity = now.command, now.training
+    alike = [each for each in trainings if (each.start.command, each.start.training) == identity]
+    candidates = list(starts_by_job(alike).values())
     restarted = [starts for starts in candidates if _is_restart(now, starts[-1])]
     requeued = [starts for starts in candidates if _is_requeue(now, starts[-1].start)]
     # A batch script that runs one command twice takes up its jobs in the same order again.
@@ -163,7 +168,9 @@ class ThisProcess:
         """Describe the training that is about to begin, as if it began a job."""
         if not self._command:  # once, as a script may change its arguments later
             arguments = getattr(sys, 'argv', ())
-            self._command = _hash(str(w) for w in arguments if not _LOCAL_RANK.fullmatch(str(w)))
+            self._command = _hash(
+                str(w) for w in arguments if not LOCAL_RANK_FLAG.fullmatch(str(w))
+            )
         training = self._training + 1 if self.has_stepped else self._training
         return Start(
             job='',
@@ -204,9 +211,8 @@ class ThisProcess:
         trainings = trainings_under(self.work_dirs(work_dirs))
         if self._written is not None and self._written[1].training == now.training:
             ours = self._written[1]  # its guard exists already
-            same_job = [each for each in trainings if each.start.job == ours.job]
-            numbered = {each.start.number: each for each in same_job}
-            return [numbered[number] for number in sorted(numbered) if number < ours.number]
+            starts = starts_by_job(trainings).get(ours.job, [])
+            return [each for each in starts if each.start.number < ours.number]
         return earlier_starts(now, trainings)
 
     def work_dirs(self, known: Iterable[str]) -> set[str]:

@@ -17,7 +17,6 @@ from mmddp_guard.records.jobs import Training
 from mmddp_guard.wording import indented
 
 _DYING_SECONDS = 10
-_LOCAL_RANK = re.compile(r'--local[-_]rank=\d+')
 _WORKER = re.compile(r'multiprocessing\.(spawn|forkserver)')
 
 
@@ -53,10 +52,9 @@ def _earlier_trainings(work_dir: str, restarts: int, requeues: int) -> list[Trai
 
 def why_give_up(trainings: Sequence[Training]) -> str:
     """Return the message that ends the job, if its last two starts have met the same fault."""
-    starts = {
-        each.start.number: each for each in trainings if each.start.job == trainings[-1].start.job
-    }
-    ordered = [starts[number] for number in sorted(starts)]
+    if not trainings:
+        return ''
+    ordered = jobs.starts_by_job(trainings)[trainings[-1].start.job]
     last = repeats.repeated_verdict([each.folder for each in ordered])
     if last is None:
         return ''
@@ -108,7 +106,7 @@ def _leftovers() -> list[int]:
 
 
 def _is_rank_or_worker(pid: int) -> bool:
-    theirs, ours = (_LOCAL_RANK.sub('', proc.command(each)) for each in (pid, os.getpid()))
+    theirs, ours = (jobs.LOCAL_RANK_FLAG.sub('', proc.command(each)) for each in (pid, os.getpid()))
     return theirs == ours or bool(_WORKER.search(theirs))
 
 
