@@ -240,7 +240,7 @@ class Assembly:
             if tracer is not None:  # first: the monitors must learn why, ahead of the peers
                 if self._peers.lockstep:
                     tracer.has_lockstep = False
-                tracer.detach(context.trace, self._saver.answer, at_exit)
+                tracer.detach(context.trace, at_exit)
             context.losses.close(seconds)
         finally:
             self._saver.close()

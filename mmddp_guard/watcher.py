@@ -59,6 +59,6 @@ class Watcher:
     def close(self, at_exit: bool = False) -> None:
         try:
             if self._tracer is not None:
-                self._tracer.detach(self._trace, self._offer_nothing, at_exit)
+                self._tracer.detach(self._trace, at_exit)
         finally:
             self._channel.close()

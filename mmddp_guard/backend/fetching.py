@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.machinery
 import inspect
 import operator
 import sys
@@ -98,6 +99,11 @@ def has_workers(iterator: object) -> bool:
 
 def has_forked_workers(iterator: Any) -> bool:
     return all(worker._popen.method == 'fork' for worker in iterator._workers)
+
+
+def can_be_imported() -> bool:
+    """Return whether a worker that is not forked finds this package. It has only ``sys.path``."""
+    return importlib.machinery.PathFinder.find_spec(__name__.partition('.')[0]) is not None
 
 
 def can_fetch_again(iterator: object) -> bool:

@@ -6,7 +6,6 @@ left out. Advancing the loader's own iterator would read them, or mix up its wor
 
 from __future__ import annotations
 
-import importlib.machinery
 import itertools
 import random
 import sys
@@ -16,7 +15,7 @@ from typing import Any, Callable, Dict, Iterator, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from mmddp_guard.backend import data, plain
+from mmddp_guard.backend import data, fetching, plain
 from mmddp_guard.backend.accelerator import Accelerator
 from mmddp_guard.errors import failsafe
 from mmddp_guard.patching import Original, Patches
@@ -25,7 +24,6 @@ from mmddp_guard.patching import Original, Patches
 PassStart = Dict[str, Any]
 
 _CPU = Accelerator(torch.device('cpu'))
-_PACKAGE = __name__.partition('.')[0]
 _starts: weakref.WeakKeyDictionary[Any, PassStart] = weakref.WeakKeyDictionary()
 _to_continue: weakref.WeakKeyDictionary[Any, tuple[PassStart, int]] = weakref.WeakKeyDictionary()
 
@@ -165,8 +163,7 @@ def _continue(original: Original, loader: Any, start: PassStart, batches_done: i
     changes: dict[str, object] = {
         'batch_sampler' if loader._auto_collation else 'sampler': remaining
     }
-    # A worker that is not forked must import this module.
-    if data.forks_workers(loader) or importlib.machinery.PathFinder.find_spec(_PACKAGE):
+    if data.forks_workers(loader) or fetching.can_be_imported():
         changes['worker_init_fn'] = _ReseedWorker(loader.worker_init_fn, batches_done)
     before = {name: settings[name] for name in changes}
     settings.update(changes)

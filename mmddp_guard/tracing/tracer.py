@@ -157,7 +157,7 @@ class RankTracer:
         self._channels[guard] = channel
         self._savers[guard] = saver
 
-    def detach(self, guard: StepTracer, saver: Saver, at_exit: bool) -> None:
+    def detach(self, guard: StepTracer, at_exit: bool) -> None:
         """Remove a guard from the tracer.
 
         The last guard takes the tracer with it. Until then it may be the one that saves.

@@ -7,7 +7,6 @@ short, and it never reaches a worker that waits for a dead file server.
 from __future__ import annotations
 
 import contextlib
-import importlib.machinery
 import itertools
 import json
 import socket
@@ -26,7 +25,6 @@ from mmddp_guard.records.stacks import RawFrame, outwards
 from mmddp_guard.tracing import damage, generators
 
 _STACK, _GENERATORS = 'stack', 'generators'
-_PACKAGE = __name__.partition('.')[0]
 _DEEPEST, _LONGEST_ANSWER = 64, 2**16
 _STACK_SECONDS = 0.1
 _UNTRACED = "a verdict may lack the line of a loader's worker"
@@ -122,13 +120,8 @@ def adopt(iterator: object) -> None:
     if iterator in _by_iterator or iterator in _adopted or not fetching.has_workers(iterator):
         return
     _adopted.add(iterator)
-    if fetching.has_forked_workers(iterator) or _can_be_imported():
+    if fetching.has_forked_workers(iterator) or fetching.can_be_imported():
         fetching.run_in_workers(iterator, damage.install_in_worker)
-
-
-def _can_be_imported() -> bool:
-    """Return whether a worker that is not forked finds this package. It has only ``sys.path``."""
-    return importlib.machinery.PathFinder.find_spec(_PACKAGE) is not None
 
 
 def of(iterator: object) -> Workers | None:
@@ -154,7 +147,7 @@ def _connect(call: TorchCall, meanwhile: contextlib.ExitStack) -> None:
     settings = vars(loader)
     if iterator in _by_iterator or 'worker_init_fn' not in settings:
         return
-    if not (backend.forks_workers(loader) or _can_be_imported()):
+    if not (backend.forks_workers(loader) or fetching.can_be_imported()):
         return
     try:
         pairs = [socket.socketpair(type=socket.SOCK_DGRAM) for _ in range(loader.num_workers)]
