@@ -26,15 +26,21 @@ class HistoryWriter(Listener):
 
     def end_step(self, step: StepRecord) -> Results:
         if step.run == 1 and self._context.channel.rank == 0:
-            if not jobs.this_process.has_stepped:
-                # Asking for a checkpoint after the DDP wrap may have begun a new training.
-                jobs.this_process.note_guard(self._history, is_first_rank=True)
-                restart.warn_unless_asked(self._history.work_dir)
-            self._history.add(history.FIRST_STEP, step.number)
+            self._note_first_step(step.number)
         jobs.this_process.has_stepped = True
         if self._saved is not None:
             self._follow_rename()
         return None
+
+    def _note_first_step(self, number: int) -> None:
+        process = jobs.this_process
+        questions = process.questions[process.next_start().training]
+        if not process.has_stepped:
+            # Asking for a checkpoint after the DDP wrap may have begun a new training.
+            process.note_guard(self._history, is_first_rank=True)
+            if not questions:
+                restart.warn_of_unused_checkpoint(self._history.work_dir)
+        self._history.add(history.FIRST_STEP, number, text=str(questions))
 
     def after_save(self, step: StepRecord, path: str) -> Results:
         if not os.path.isfile(path) or resumable.lacks_optimizer(path):

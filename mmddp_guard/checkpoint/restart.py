@@ -32,6 +32,7 @@ class _Offer(NamedTuple):
 
     number: int = 1
     checkpoints: Tuple[Resumption, ...] = ()  # noqa: UP006
+    usual_questions: int = 0
 
 
 class _Seen(NamedTuple):
@@ -60,7 +61,7 @@ def find_restart(work_dir: str, with_scripts_files: bool = False) -> Resumption 
     paths = [each.path for each in offer.checkpoints]
     seen = _gather(_Seen(tuple(filter(resumable.is_whole, paths))))
     found = choose(offer.checkpoints, {rank: theirs.paths for rank, theirs in seen.items()})
-    process.note_resume()
+    process.note_resume(now.training, offer.usual_questions)
     if is_first:
         _logger.info(
             'mmddp_guard: start %d of this job resumes after step %d, from %s',
@@ -75,7 +76,8 @@ def _offer(work_dir: str, with_scripts_files: bool) -> _Offer:
     earlier = jobs.this_process.earlier_starts([work_dir])
     events = resumable.checkpoints_of(earlier, with_scripts_files)
     whole = [Resumption(each.path, each.step) for each in events if resumable.is_whole(each.path)]
-    return _Offer(earlier[-1].start.number + 1 if earlier else 1, tuple(whole[:_MOST_OFFERED]))
+    number = earlier[-1].start.number + 1 if earlier else 1
+    return _Offer(number, tuple(whole[:_MOST_OFFERED]), jobs.questions_before_first_step(earlier))
 
 
 def choose(offered: tuple[Resumption, ...], seen: dict[int, tuple[str, ...]]) -> Resumption:
@@ -106,13 +108,10 @@ def _gather(value: _T) -> dict[int, _T]:
     return startup.waiting_for_guards(ranks, lambda: exchange.meet(value))
 
 
-def warn_unless_asked(work_dir: str | None) -> None:
-    """Warn at the first step of a restarted job that has not asked for its checkpoint."""
-    process = jobs.this_process
-    training = process.next_start().training
-    if not process.should_resume or work_dir is None or process.asked_in == training or _rank():
+def warn_of_unused_checkpoint(work_dir: str | None) -> None:
+    """Warn if a training that has not asked for a checkpoint has one from an earlier start."""
+    if not jobs.this_process.should_resume or work_dir is None:
         return
-    process.asked_in = training
     checkpoints = _offer(work_dir, with_scripts_files=True).checkpoints
     if checkpoints:
         _logger.warning(

@@ -14,7 +14,7 @@ from mmddp_guard.records import store
 HISTORY_FORMAT = 1
 
 START = 'start'  # a guard was made, and ``text`` holds a ``Start`` as JSON
-FIRST_STEP = 'first_step'  # the run's first step has ended
+FIRST_STEP = 'first_step'  # has ended. ``text`` counts the requests for a checkpoint before it
 CHECKPOINT = 'checkpoint'  # ``path`` holds the state after ``step``
 DAMAGED = 'damaged'  # the sample in ``path`` could not be read, and ``text`` says why
 TERMINATED = 'terminated'  # a SIGTERM has ended the run after ``step``

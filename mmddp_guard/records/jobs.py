@@ -6,6 +6,7 @@ that a person or a shell script runs again is a new job.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import hashlib
 import os
@@ -36,6 +37,13 @@ class Training(NamedTuple):
     @property
     def has_finished(self) -> bool:
         return any(event.kind == history.FINISHED for event in self.events)
+
+
+def questions_before_first_step(starts: Sequence[Training]) -> int:
+    """Return how often a training asked for its checkpoint, in its first start that made a step."""
+    events = (event for start in starts for event in start.events)
+    text = next((event.text for event in events if event.kind == history.FIRST_STEP), '')
+    return int(text) if text.isdecimal() else 0
 
 
 def trainings_under(work_dirs: Iterable[str]) -> list[Training]:
@@ -147,7 +155,7 @@ class ThisProcess:
         has_stepped: A step has ended since the latest guard was made.
         should_resume: ``--max-restarts`` was given.
         index_dir: A work folder that all starts know, which then lists the job's other ones.
-        asked_in: The latest training that has asked for a checkpoint to resume from.
+        questions: How often each training has asked for a checkpoint to resume from.
         resumed_step: The step of the checkpoint that a script was given, until its next step.
         writers: Each open guard's function that writes a CHECKPOINT event for a path.
     """
@@ -155,12 +163,12 @@ class ThisProcess:
     def __init__(self) -> None:
         self.has_stepped = self.should_resume = False
         self.index_dir: str | None = None
-        self.asked_in: int | None = None
+        self.questions: collections.Counter[int] = collections.Counter()
         self.resumed_step: int | None = None
         self.writers: list[Callable[[str], None]] = []
         self._training = 0
         self._resumed_in: int | None = None  # the latest training that was given a checkpoint
-        self._has_guard_since_resume = False
+        self._has_guard_since_resume, self._usual_questions = False, 0
         self._command = ''
         self._written: tuple[str, Start] | None = None  # with the run that it was written to
 
@@ -188,20 +196,25 @@ class ThisProcess:
         """Return the training that asks for its checkpoint.
 
         One that was resumed at its end has made no step, but the next one must not get its file.
+        So a script's training is over once it has a guard, and has asked as often as it used to.
 
         Args:
             begins_training: The caller asks once for each training. A script may ask twice.
         """
-        is_next = begins_training or self._has_guard_since_resume
-        if is_next and self._resumed_in == self.next_start().training:
-            self._training, self.has_stepped = self._resumed_in + 1, False
+        training = self.next_start().training
+        has_asked_enough = self.questions[training] >= self._usual_questions
+        is_over = begins_training or (self._has_guard_since_resume and has_asked_enough)
+        if is_over and self._resumed_in == training:
+            self._training, self.has_stepped = training + 1, False
             self.resumed_step = None
         now = self.next_start()
-        self.asked_in = now.training
+        self.questions[now.training] += 1
         return now
 
-    def note_resume(self) -> None:
-        self._resumed_in, self._has_guard_since_resume = self.asked_in, False
+    def note_resume(self, training: int, usual_questions: int) -> None:
+        if training != self._resumed_in:
+            self._resumed_in, self._usual_questions = training, usual_questions
+            self._has_guard_since_resume = False
 
     def earlier_starts(self, work_dirs: Iterable[str]) -> list[Training]:
         """Return the earlier starts of the training that is about to begin, oldest first."""

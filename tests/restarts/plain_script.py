@@ -63,6 +63,8 @@ def main(case=''):
     dist.init_process_group('nccl' if on_gpu else 'gloo')
     if case == 'worker':
         leave_a_stopped_worker()
+    if case == 'asks_twice':
+        mmddp_guard.restart_checkpoint()
     model, optimizer = new_model()
     ddp_model = torch.nn.parallel.DistributedDataParallel(model.cuda() if on_gpu else model)
     names = dict(ddp_model=ddp_model, optimizer=optimizer, torch=torch, first_step=0)

@@ -23,7 +23,8 @@ needs_agent = pytest.mark.skipif(not HAS_AGENT, reason='torchrun came with torch
 def test_a_script_ends_on_the_weights_of_an_uninterrupted_run(tmp_path):
     (tmp_path / 'work_dirs').mkdir()
     (tmp_path / 'work_dirs/emergency_step_7.pth').write_text('of an earlier job')
-    weights, output = running.finish(tmp_path, running.command(*SCRIPT), 'kill@3 kill_all@7')
+    words = running.command(*SCRIPT, 'asks_twice')  # before the DDP wrap and after it
+    weights, output = running.finish(tmp_path, words, 'kill@3 kill_all@7')
     assert_close(weights, plain_script.uninterrupted())
     assert running.steps_by_start(tmp_path) == [[1, 2, 3], [3, 4, 5, 6, 7], [5, 6, 7, 8]]
     assert f'start 3 of this job resumes after step 4, from {tmp_path}/last.pth' in output

@@ -107,18 +107,20 @@ def test_a_start_says_when_its_process_began(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ('script', 'trainings'),
+    ('script', 'usual_questions', 'trainings'),
     [
-        ('f g s f g s', [0, 1]),
-        ('f g f g', [0, 1]),  # the first was resumed at its end
-        ('f f g', [0, 1]),  # and its framework made no guard for it
-        ('a a g s', [0, 0]),
-        ('a g a g a g s', [0, 1, 2]),
-        ('g a g a s', [0, 1]),
-        ('g a s g a s', [0, 1]),
+        ('f g s f g s', 1, [0, 1]),
+        ('f g f g', 1, [0, 1]),  # the first was resumed at its end
+        ('f f g', 1, [0, 1]),  # and its framework made no guard for it
+        ('a a g s', 1, [0, 0]),
+        ('a g a g a g s', 1, [0, 1, 2]),
+        ('g a g a s', 1, [0, 1]),
+        ('g a s g a s', 1, [0, 1]),
+        ('a g a s', 2, [0, 0]),  # before the DDP wrap and after it
+        ('a g a a g a s', 2, [0, 0, 1, 1]),
     ],
 )
-def test_which_training_asks_for_its_checkpoint(script, trainings):
+def test_which_training_asks_for_its_checkpoint(script, usual_questions, trainings):
     """A framework (f) or a script (a) asks and gets a file. g makes a guard, and s steps."""
     process, asked = jobs.ThisProcess(), []
     for letter in script.split():
@@ -128,5 +130,5 @@ def test_which_training_asks_for_its_checkpoint(script, trainings):
             process.has_stepped = True
         else:
             asked.append(process.note_question(begins_training=letter == 'f').training)
-            process.note_resume()
+            process.note_resume(asked[-1], usual_questions)
     assert asked == trainings
