@@ -1,6 +1,5 @@
 """Loops with more than one optimizer or model, in which each must count for what it is."""
 
-import contextlib
 import os
 
 import pytest
@@ -13,7 +12,7 @@ from mmddp_guard.comm.channel import Channel
 from tests.scripts.loops import unedited
 from tests.support import launch, loop, verdicts
 from tests.support.checks import as_text
-from tests.support.job import at, batch, mlp, squares
+from tests.support.job import Job, at, batch, mlp, squares
 
 NAN, BAD_STEP, ALL_STEPS = float('nan'), 4, range(1, 7)
 GOOD_STEPS = [step for step in ALL_STEPS if step != BAD_STEP]
@@ -29,11 +28,10 @@ def spoil(parameter):
 
 def train_adversarially(steps=ALL_STEPS, on_bad_step=None):
     """Each step makes a new optimizer for its input."""
-    model = loop.wrap(mlp())
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    guard = on_bad_step and Guard(model, optimizer, '.', on_bad_step=on_bad_step)
+    job = Job(guarded=bool(on_bad_step), on_bad_step=on_bad_step)
+    model, optimizer, guard = job.model, job.optimizer, job.guard
     for step in steps:
-        with guard.step() if guard else contextlib.nullcontext():
+        with job.in_step():
             change = torch.zeros_like(batch(step), requires_grad=True)
             attack = torch.optim.SGD([change], 0.1)
             with model.no_sync():
@@ -174,16 +172,13 @@ class Queue(nn.Module):
 
 
 def train_with_a_queue(first_edit):
-    model = loop.wrap(Queue(first_edit), broadcast_buffers=False)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    guard = Guard(model, optimizer, '.', on_bad_step='skip')
-    for step in ALL_STEPS:
-        with guard.step():
-            optimizer.zero_grad()
-            x = batch(step) * (NAN if at(1, BAD_STEP, step) else 1)
-            model(x, step).square().mean().backward()
-            optimizer.step()
-    return model.module.queue.nonzero().flatten().tolist()
+    def loss(model, step):
+        x = batch(step) * (NAN if at(1, BAD_STEP, step) else 1)
+        return model(x, step).square().mean()
+
+    job = Job(True, Queue(first_edit), dict(broadcast_buffers=False), on_bad_step='skip')
+    job.train(loss, len(ALL_STEPS), parses=False)
+    return job.net.queue.nonzero().flatten().tolist()
 
 
 def test_large_buffer_that_has_changed_before_is_put_back():

@@ -3,7 +3,6 @@
 It never reads a value, so the host runs ahead of the GPU up to each update.
 """
 
-import contextlib
 import datetime
 import os
 import signal
@@ -14,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from mmddp_guard import Guard
 from mmddp_guard.backend import tensors
-from tests.support import clock, gpu, launch, loop
+from tests.support import clock, gpu, launch
+from tests.support.job import Job
 
 STEPS, FAULT_STEP, FOREVER = 6, 4, 10**6
 
@@ -100,30 +99,28 @@ def train(
     rank, device = dist.get_rank(), launch.device()
     with torch.cuda.stream(torch.cuda.Stream() if side_stream else None):
         net = Net(norm)
-        model = loop.wrap(net, broadcast_buffers=False)
-        optimizer = OPTIMIZERS[optimizer](net.parameters())
+        job = Job(guarded, net, dict(broadcast_buffers=False), OPTIMIZERS[optimizer], **options)
+        model, optimizer = job.model, job.optimizer
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         scaler = gpu.scaler(init_scale=8.0, growth_interval=1, enabled=amp)
-        guard = Guard(model, optimizer, '.', **options) if guarded else None
         batches = torch.randn(STEPS, 4, 8, generator=torch.Generator().manual_seed(rank)).to(device)
         for step in range(1, steps + 1):
             faults = dict(planted) if step == FAULT_STEP and rank in culprits else {}
             if faults:
                 clock.strike()
             faults.get('before', nothing)()
-            with guard.step() if guard else contextlib.nullcontext():
+            with job.in_step():
                 with torch.autocast('cuda', enabled=amp):
                     calls = (faults.get(place, nothing) for place in ('forward', 'backward'))
                     losses = model(batches[step - 1], *calls)
-                loss = guard.parse_losses(losses)[0] if guard and parses else losses['loss']
+                loss = job.guard.parse_losses(losses)[0] if guarded and parses else losses['loss']
                 optimizer.zero_grad()
                 scaler.scale(loss).backward()  # <backward>
                 scaler.step(optimizer)
                 scaler.update()
             schedule.step()
             faults.get('after', nothing)()
-        if guard:
-            guard.close()
+        job.close()
         state = dict(model=net.state_dict(), optimizer=optimizer.state_dict())
         return tensors.moved_to_host({**state, **({'scaler': scaler.state_dict()} if amp else {})})
 

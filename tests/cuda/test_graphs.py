@@ -1,16 +1,13 @@
 """A whole step in a CUDA graph, as torch documents it for DDP, is left alone."""
 
-import contextlib
-
 import pytest
 import torch
 from torch import nn
 
-from mmddp_guard import Guard
 from tests.scripts.loops import unedited
-from tests.support import launch, loop
+from tests.support import launch
 from tests.support.checks import as_text
-from tests.support.job import batch
+from tests.support.job import Job, batch
 
 WARM_UP = 11  # DDP waits for the GPU in its first ten steps
 
@@ -20,12 +17,11 @@ def train(marked=False, **options):
     side, x = torch.cuda.Stream(), batch(0)
     with torch.cuda.stream(side):
         net = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 4))
-        model = loop.wrap(net)
-        optimizer = torch.optim.SGD(net.parameters(), 0.05, momentum=0.9)
-        guard = Guard(model, optimizer, 'out', **options) if marked else None
+        job = Job(marked, net, work_dir='out', **options)
+    model, optimizer, guard = job.model, job.optimizer, job.guard
 
     def step():
-        with guard.step() if guard else contextlib.nullcontext():
+        with job.in_step():
             optimizer.zero_grad(set_to_none=True)
             loss = model(x).square().mean()
             total, logs = guard.parse_losses({'loss': loss}) if guard else (loss, {'loss': loss})
@@ -46,8 +42,7 @@ def train(marked=False, **options):
     with torch.cuda.stream(side):
         step()  # such as an odd batch, which the graph does not fit
     torch.cuda.synchronize()
-    if guard:
-        guard.close()
+    job.close()
     return losses, {name: as_text(value) for name, value in net.state_dict().items()}
 
 

@@ -12,6 +12,7 @@ from torch.autograd import backward as backward_imported_early
 from mmddp_guard import Guard
 from tests.support import launch, loop, toy
 from tests.support.checks import assert_close
+from tests.support.job import Job, sgd
 from tests.support.toy import BACKGROUND, HEALTHY, ROUGH, Setup, plan_with
 
 
@@ -126,9 +127,8 @@ def train_in_a_subgroup(plan):
     if loop.rank() == 0:
         return None
     net = toy.Net(Setup())
-    model = loop.wrap(net, process_group=group)
-    optimizer = torch.optim.SGD(net.parameters(), **toy.SGD)
-    guard, member = Guard(model, optimizer), loop.rank() - 1
+    job = Job(True, net, dict(process_group=group), sgd(**toy.SGD))
+    model, optimizer, guard, member = job.model, job.optimizer, job.guard, loop.rank() - 1
     for step, batches in enumerate(plan):
         with guard.step():
             x = toy.inputs(step, member, torch.float64).to(launch.device())

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from mmddp_guard import Guard
 from tests.support import launch, loop, toy
 from tests.support.checks import Messages, Result, assert_close, assert_identical
+from tests.support.job import Job, sgd
 from tests.support.toy import Setup
 
 
@@ -93,21 +94,19 @@ def without_forward(model, x, both, parse):
 
 def train_towers(kind, guarded, skips=(), differentiate=once, **options):
     net, messages = Towers(kind), Messages()
-    model = loop.wrap(net, **options)
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-    guard = Guard(model, optimizer) if guarded else None
+    job = Job(guarded, net, options, sgd(lr=0.1, momentum=0))
+    model, optimizer, guard = job.model, job.optimizer, job.guard
 
     def parse(losses):
         return guard.parse_losses(losses)[0] if guard else sum(losses.values())
 
     for step in range(4):
-        with guard.step() if guard else contextlib.ExitStack():
+        with job.in_step():
             x = tower_inputs(step, loop.rank()).to(launch.device())
             differentiate(model, x, (step, loop.rank()) not in skips, parse)
             optimizer.step()
             toy.zero_grad(net, Setup())
-    if guard:
-        guard.close()
+    job.close()
     return Result(
         {name: value.cpu() for name, value in net.state_dict().items()}, [], messages.lines
     )

@@ -7,6 +7,7 @@ from torch import nn
 
 from mmddp_guard import Guard
 from tests.support import launch, loop, toy
+from tests.support.job import Job, sgd
 
 BAD_STEP, BAD_SAMPLE, CLASSES = 3, 2, 3
 
@@ -93,22 +94,21 @@ def batch_of(step, fault):
 def train(fault, bad_steps=(BAD_STEP,), steps=5, guarded=True, gives_batch=False, **options):
     torch.manual_seed(0)
     net = Detector(fault)
-    model, optimizer = loop.wrap(net), torch.optim.SGD(net.parameters(), lr=0.01)
-    guard = Guard(model, optimizer, 'out', **options) if guarded else None
+    job = Job(guarded, net, (), sgd(lr=0.01, momentum=0), 'out', **options)
+    model, optimizer, guard = job.model, job.optimizer, job.guard
     for step in range(1, steps + 1):
         is_bad = step in bad_steps and loop.rank() == torch.distributed.is_initialized()
         batch = batch_of(step, fault * is_bad)
         state = torch.get_rng_state()
         net.body[0].unlucky = torch.rand(()).item()
         torch.set_rng_state(state)
-        with guard.step(batch=batch if gives_batch else None) if guard else torch.enable_grad():
+        with job.in_step(batch=batch if gives_batch else None):
             losses = model(*batch)
             loss = guard.parse_losses(losses)[0] if guard else sum(losses.values())
             (loss * (float('nan') if is_bad and fault == 'outside' else 1)).backward()
             optimizer.step()
             optimizer.zero_grad()
-    if guard:
-        guard.close()
+    job.close()
 
 
 def catch_errors():

@@ -15,11 +15,14 @@ import torch.distributed as dist
 from mmddp_guard.records import history
 from tests.support import launch, launchers, processes
 
+SIGTERM_HAS_COME = 'sigterm has come'  # a file, for which the fault ``sigterm`` waits
+
 
 def start_number():
-    """Count from 0. The tests give a requeued job one start each time."""
-    names = ('TORCHELASTIC_RESTART_COUNT', 'SLURM_RESTART_COUNT')
-    return sum(int(os.environ.get(name, 0)) for name in names)
+    """Count from 0. The tests requeue a job only once, after its last planned fault."""
+    if os.environ.get('SLURM_RESTART_COUNT', '0') != '0':
+        return len(os.environ['FAULTS'].split())
+    return int(os.environ.get('TORCHELASTIC_RESTART_COUNT', 0))
 
 
 def meet_fault(step):
@@ -29,7 +32,8 @@ def meet_fault(step):
             file.write(f'{step} ')
     faults = os.environ.get('FAULTS', '').split()[start_number() :]
     kind, _, at = faults[0].partition('@') if faults else ('', '', '')
-    if kind == 'sigterm' and step >= int(at):  # slow steps, which leave the test time to send it
+    if kind == 'sigterm' and step >= int(at):  # slow steps, so that the job does not end first
+        processes.wait_until(Path(SIGTERM_HAS_COME).exists, 'the test interrupted the job')
         time.sleep(2)
     if kind == 'sigterm' or dist.get_rank() != 1 or at != str(step):
         return

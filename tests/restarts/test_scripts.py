@@ -1,8 +1,5 @@
 """``mmddp-guard run --max-restarts`` with a plain script and real launchers."""
 
-import os
-import re
-import signal
 import sys
 
 import pytest
@@ -10,13 +7,12 @@ import torch
 
 from mmddp_guard.records import history
 from tests.restarts import plain_script, running
-from tests.support import launch, launchers, processes, stack
+from tests.support import launch, launchers
 from tests.support.checks import assert_close
 from tests.support.launchers import Command
+from tests.support.marks import needs_agent
 
 SCRIPT = ['-m', 'tests.restarts.plain_script']
-HAS_AGENT = tuple(map(int, torch.__version__.split('.')[:2])) >= (1, 9)
-needs_agent = pytest.mark.skipif(not HAS_AGENT, reason='torchrun came with torch 1.9')
 
 
 @needs_agent
@@ -123,33 +119,3 @@ def test_a_script_with_its_own_guard_under_torchrun_alone(tmp_path):
     assert_close(weights, plain_script.uninterrupted())
     first_steps = running.events(tmp_path / 'work_dirs', history.FIRST_STEP)
     assert [event.step for (event,) in first_steps] == [1, 3]
-
-
-@needs_agent
-@pytest.mark.slow
-def test_the_batch_script_of_the_docs(tmp_path):
-    """The test sends Slurm's warning, and runs the script again as ``scontrol requeue`` would."""
-    page = (stack.ROOT / 'docs/unattended.md').read_text(encoding='utf-8')
-    launcher = ' '.join([*launchers.launcher('--use_env', size=2), *SCRIPT])
-    scripts = {
-        'batch.sh': re.search(r'```bash\n(#!.*?)```', page, re.S)[1],
-        'tools/dist_train.sh': f'{launcher}\n',
-        'tools/scontrol': '#!/bin/sh\necho "$@" > requeued\n',
-        'tools/mmddp-guard': f'#!/bin/sh\nexec {sys.executable} -m mmddp_guard "$@"\n',
-    }
-    (tmp_path / 'tools').mkdir()
-    for name, text in scripts.items():
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o700)
-    variables = dict(SLURM_JOB_ID='7', PATH=f'{tmp_path}/tools:{os.environ["PATH"]}')
-    with Command(['bash', 'batch.sh'], tmp_path, FAULTS='sigterm@3', **variables) as job:
-        processes.wait_until(lambda: 3 in running.steps_of(tmp_path, 0), 'step 3 had begun')
-        job.process.send_signal(signal.SIGUSR1)
-        job.wait()
-        processes.assert_nothing_is_left(tmp_path)
-    assert (tmp_path / 'requeued').read_text() == 'requeue 7\n'
-    weights, output = running.finish(
-        tmp_path, ['bash', 'batch.sh'], SLURM_RESTART_COUNT='1', **variables
-    )
-    assert 'start 2 of this job resumes after step' in output and 'emergency_step' in output
-    assert_close(weights, plain_script.uninterrupted())

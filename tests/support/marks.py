@@ -16,3 +16,4 @@ def slow(*values):
 
 
 cuts_the_link = [pytest.mark.softgpu_only] * launch.on_gpu()
+needs_agent = pytest.mark.skipif(toy.TORCH < (1, 9), reason='torchrun came with torch 1.9')
