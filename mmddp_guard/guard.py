@@ -20,6 +20,7 @@ from mmddp_guard.backend.events import GraphCapture
 from mmddp_guard.checkpoint.format import CheckpointFormat
 from mmddp_guard.checkpoint.restart import find_restart as find_restart
 from mmddp_guard.errors import GuardError
+from mmddp_guard.loss_keys import MissingLossKey
 from mmddp_guard.loss_values import TOTAL, Value
 from mmddp_guard.options import Options
 from mmddp_guard.records import jobs
@@ -82,7 +83,7 @@ class Guard:
         self._parts = Assembly(model, optimizer, setup, host.checkpoint_format, host.listeners)
         self._controller, self._context = self._parts.controller, self._parts.context
         self.rank = self._context.channel.rank
-        self._is_closed = False
+        self._is_closed, self._missing_key = False, MissingLossKey()
         _guarded_models.add(model)
         atexit.register(self._close_at_exit, os.getpid())
 
@@ -201,8 +202,12 @@ class Guard:
         """
         means = loss_values.means_by_key(losses, self.rank)
         total = loss_values.total_of(means)
+        is_suspect = self._missing_key.note_keys(means)
         means.pop(TOTAL, None)
-        return self.take_total(total, means)
+        loss, log_vars = self.take_total(total, means)
+        if is_suspect and loss.requires_grad:
+            loss.register_hook(self._missing_key.count_backward)
+        return loss, log_vars
 
     # The hosts use the next four where a framework or a user's own code does part of the parsing.
 
