@@ -484,7 +484,7 @@ def _fix_for_omission(entry: Entry, extra: bool, others_went_on: bool) -> str:
         return fix
     if extra:
         return f'call {name} on every rank or on none, whatever the batch holds.'
-    return f'call {name} on every rank, outside the `if`. A rank with nothing to add passes zero.'
+    return f'call {name} on every rank, outside the `if`. If a rank has no value, pass zeros.'
 
 
 # --- Calls that differ ---
