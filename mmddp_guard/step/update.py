@@ -298,7 +298,18 @@ class UpdateGate:
                 return Gradients.UNCHECKED
             if float(PendingValues(overflow)):
                 return Gradients.OVERFLOW
-        return Gradients.FINITE if _are_finite(check) else Gradients.NONFINITE
+        if not _are_finite(check):
+            return Gradients.NONFINITE
+        return Gradients.OVERFLOW if self._model_will_overflow(call) else Gradients.FINITE
+
+    def _model_will_overflow(self, call: _Call) -> bool:
+        """Look ahead for an auxiliary optimizer that steps first, under a ``GradScaler``.
+
+        Its gradients are not averaged, so it may overflow on one rank alone. The ranks agree on
+        the model's gradients only.
+        """
+        is_first = call.is_auxiliary and not self._progress.step.has_updated
+        return is_first and call.scaled is not None and not _are_finite(self._start_check(None))
 
     # GradScaler
 

@@ -17,6 +17,8 @@ pytestmark = [
 ]
 
 PAIRS = modes.covering_all_pairs(modes.ALL)
+# The centre's gradient is not averaged, so it overflows on one rank alone.
+PAIRS.append(modes.Mode('backward', 'in use', 'marked', 'centre first', 'real'))
 in_every_mode = pytest.mark.parametrize(
     'mode', [mode if mode in PAIRS else slow(mode) for mode in modes.ALL], ids=str
 )

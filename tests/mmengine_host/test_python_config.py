@@ -20,7 +20,8 @@ def train(option):
     with open(f'config{os.getpid()}.py', 'w') as file:
         file.write(CONFIG.format(option))
     config = Config.fromfile(file.name)
-    assert f'ddp_guard = dict({option}=30)' in config.pretty_text  # train.py dumps it
+    is_dumped = f'ddp_guard = dict({option}=30)' in config.pretty_text  # as train.py does
+    assert is_dumped == (option == 'warn_after')
     return job.train(toy.Setup(), PLAN, {'custom_hooks': config.custom_hooks})
 
 
