@@ -8,8 +8,10 @@ from typing import NamedTuple
 import nox
 
 nox.options.reuse_existing_virtualenvs = True
-nox.options.sessions = 'lint latest oldest mmengine mmcv1 mmrotate1 frameworks'.split()
-nox.options.sessions += ['cuda_quick', 'cuda_mmengine', 'cuda_mmcv1']
+nox.options.allow_parallel = True
+# The longest come first, so that two at a time end together.
+nox.options.sessions = 'lint latest cuda_quick oldest mmcv1 mmengine'.split()
+nox.options.sessions += 'cuda_mmcv1 cuda_mmengine mmrotate1 frameworks'.split()
 
 INSTALLER = next(filter(shutil.which, ['micromamba', 'mamba', 'conda']), None)
 CONDA_FORGE = ['--override-channels', '--channel', 'conda-forge']
@@ -235,8 +237,9 @@ def _pytest(session, folders, *options, marked=''):
     selection = [] if names_tests else [f'tests/{folder}' for folder in folders]
     if marked and not names_tests:  # a -m among the arguments comes later, and overrules it
         selection += ['-m', f'not slow and ({marked})']
-    # Three at a time on two cores, because much of a test's time goes to waiting.
-    command = ['python', '-m', 'pytest', '-q', '-n3', *options, *selection, *session.posargs]
+    # More tests at a time than the two cores, because much of a test's time goes to waiting.
+    workers = '-n2' if 'NOX_PARALLEL' in os.environ else '-n3'
+    command = ['python', '-m', 'pytest', '-q', workers, *options, *selection, *session.posargs]
     session.run(*command, env={'PYTHONDONTWRITEBYTECODE': None})  # each rank would compile anew
 
 

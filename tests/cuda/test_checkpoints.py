@@ -12,6 +12,7 @@ from tests.cuda import job
 from tests.cuda.job import FAULT_STEP, assert_saved, in_a_new_group, train
 from tests.support import gpu, verdicts
 from tests.support.clock import QUICK
+from tests.support.marks import slow
 
 
 def die_soon():
@@ -48,7 +49,7 @@ def test_survivor_saves_the_update_before_the_stuck_one(setup, tmp_path):
 
 
 @pytest.mark.softgpu_only
-@pytest.mark.parametrize('setup', [{}, dict(amp=True), dict(norm=True)], ids=str)
+@pytest.mark.parametrize('setup', [{}, dict(amp=True), slow(dict(norm=True))], ids=str)
 @pytest.mark.parametrize('noticed', [False, True])
 def test_dead_link_in_the_reduction(noticed, setup, tmp_path):
     """With AMP, the host waits in the scaler. An error that NCCL notices needs no timeout."""

@@ -12,6 +12,7 @@ from mmddp_guard.backend import tensors
 from tests.scripts.loops import unedited
 from tests.support import gpu, launch, toy
 from tests.support.job import Job, sgd
+from tests.support.marks import slow
 
 MOST_KERNELS, MOST_MEMORY = 20, 1.02
 
@@ -110,7 +111,14 @@ def after_deleting_the_model(marked, options):
 
 
 @pytest.mark.parametrize(
-    'job', [large_weights, large_batch, constant_buffer, three_folds, after_deleting_the_model]
+    'job',
+    [
+        large_weights,
+        large_batch,
+        slow(constant_buffer),
+        slow(three_folds),
+        after_deleting_the_model,
+    ],
 )
 def test_memory(job):
     stock = measure(job, 'stock')

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support import checks, launch, loop, stack, toy
+from tests.support.marks import slow
 
 if stack.HAS_MMCV1:
     HOST, SUBMODULE, GENERATION = 'mmcv', 'mmcv.parallel.distributed', 'mmcv1'
@@ -31,7 +32,7 @@ def python(code, **variables):
         f'import {HOST}, mmddp_guard',
         f'import mmddp_guard, importlib.util as u; u.find_spec("{HOST}"); import {SUBMODULE}',
         'from mmddp_guard import DDPGuardHook',
-        f'import mmddp_guard.hosts.{GENERATION}',
+        slow(f'import mmddp_guard.hosts.{GENERATION}'),
     ],
 )
 def test_registers_in_any_order(imports):
