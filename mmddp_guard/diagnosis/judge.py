@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Mapping, NamedTuple
 
 from mmddp_guard.diagnosis import crash, divergence, drops, mismatch, nonfinite, places
-from mmddp_guard.diagnosis.stall import find_delay, has_timed_out
+from mmddp_guard.diagnosis.stall import find_delay, has_timed_out, needed_ranks
 from mmddp_guard.diagnosis.waits import Delay, Wait, find_waits
 from mmddp_guard.records.schema import (
     CLOSED,
@@ -46,8 +46,7 @@ def judge(records: Records, absences: Absences, job: Job) -> Judgement:
     proven = proven and drops.with_skip_advice(proven, job.can_skip, job.front_end)
     if job.starting and proven is not None:
         waited = max((records[rank].seen.waited for rank in waits), default=0)
-        missed = {rank for wait in waits.values() for rank in wait.missing}
-        if proven.kind == 'crash' and missed.isdisjoint(proven.culprits):
+        if proven.kind == 'crash' and needed_ranks(records, waits).isdisjoint(proven.culprits):
             proven = None
         elif waited < _START_UP_SECONDS or not _were_all_traced(records, job):
             return Judgement(delay=Delay(proven, waited, False))

@@ -74,6 +74,18 @@ def _lane(record: Record, wait: Wait) -> Lane:
     return record.lanes.get(wait.entry.lane, Lane(()))
 
 
+def needed_ranks(records: Records, waits: Mapping[int, Wait]) -> set[int]:
+    """Return the ranks without which some wait cannot end.
+
+    A rank that has launched a collective is still needed until its GPU has run it.
+    """
+    needed = {rank for wait in waits.values() for rank in wait.missing}
+    for rank, wait in waits.items():
+        if not records[rank].has_left and _is_hung(records, waits, rank):
+            needed.update(_members(records[rank], wait))
+    return needed
+
+
 def _is_hung(records: Records, waits: Mapping[int, Wait], rank: int) -> bool:
     """Return whether the rank is blocked in a collective that all ranks have entered."""
     if rank not in waits or waits[rank].missing:

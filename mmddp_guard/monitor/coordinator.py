@@ -170,7 +170,10 @@ class Coordinator:
 
     def _needs_probing(self) -> bool:
         is_incomplete = self.unheard or len(self._reachable()) < len(self._members)
-        return bool(is_incomplete) or any(beat.overdue for beat in self._heartbeats())
+        beats = self._heartbeats()
+        # At start-up, only a GPU shows whether it still waits for a rank that has failed.
+        may_be_left_waiting = self._job.starting and any(beat.failed for beat in beats)
+        return bool(is_incomplete) or may_be_left_waiting or any(beat.overdue for beat in beats)
 
     def _request_reports(self, detail: Detail, wake: bool = False) -> None:
         self._request, self._detail = self._request + 1, detail

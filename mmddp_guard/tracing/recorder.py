@@ -253,6 +253,7 @@ class Recorder:
         entry.done = _FINISHED
         if tensor is not None and backend.is_on_device(tensor):
             self.accelerator, entry.done = backend.accelerator_of(tensor.device), _QUEUED
+            self.accelerator.prepare_for_questions()  # at start-up, no guard has done so
             self._note_stream()
         entry.index = self._append(lane.index, call.encoded, site.encoded, state, flags)
         entry.number = number = lane.calls

@@ -16,7 +16,7 @@ from torch import nn
 from mmddp_guard import Guard
 from mmddp_guard.tracing import startup
 from tests.scripts.loops import unedited
-from tests.support import clock, launch, loop, toy, verdicts
+from tests.support import clock, gpu, launch, loop, toy, verdicts
 from tests.support.checks import as_text
 from tests.support.clock import QUICK
 from tests.support.job import Job, at, batch, mlp, ones, sgd, squares
@@ -229,6 +229,17 @@ def raise_before_the_guard():
     Guard(model)
 
 
+def raise_before_the_gpu_has_run_a_collective():
+    value = torch.ones(1, device='cuda')
+    dist.all_reduce(value)  # the first one connects the ranks, and so waits
+    value.item()
+    gpu.occupy(60 * dist.get_rank())
+    dist.all_reduce(value)
+    if dist.get_rank():
+        raise ValueError('bad config')
+    value.cpu()
+
+
 def skip_a_barrier_before_the_wrap():
     if not dist.get_rank():
         dist.barrier()
@@ -239,6 +250,11 @@ def skip_a_barrier_before_the_wrap():
     ('fault', 'words'),
     [
         (raise_before_the_guard, ['rank 1 raised ValueError before the first step', 'bad config']),
+        pytest.param(
+            raise_before_the_gpu_has_run_a_collective,
+            ['rank 1 raised ValueError before the first step'],
+            marks=pytest.mark.nccl_only,
+        ),
         (skip_a_barrier_before_the_wrap, ['disagree before the first step', 'dist.barrier()']),
     ],
 )
