@@ -10,6 +10,12 @@ else:
     from mmengine.registry import HOOKS
 
 
+def note_step(module, _):
+    """A step counts from its forward. After SIGTERM, the hooks before the next one still run."""
+    if module.training:
+        resumable.begin_step(Faults.step)
+
+
 @HOOKS.register_module()
 class FaultHook(Hook):
     def __init__(self, faults):
@@ -17,11 +23,12 @@ class FaultHook(Hook):
 
     def before_run(self, runner):
         part = runner.model.module.backbone
+        part.register_forward_pre_hook(note_step)
         part.register_forward_hook(lambda module, *_: Faults.at('forward' * module.training))
         list(part.parameters())[-1].register_hook(lambda _: Faults.at('backward'))
 
     def before_train_iter(self, runner, *_, **__):
-        resumable.begin_step(runner.iter + 1)
+        Faults.step = runner.iter + 1
         Faults.at('before forward')
 
     def after_train_iter(self, runner, *_, **__):
