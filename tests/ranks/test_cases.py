@@ -102,6 +102,14 @@ def test_a_checkpoint_that_the_first_step_did_not_reach():
     assert_matches_replay(launch.run(2, loop.train, setup, plan), setup, plan)
 
 
+@pytest.mark.parametrize('first_rank', [{}, {'loss_cls': 'detached'}], ids=str)
+def test_a_head_that_no_rank_uses_while_one_has_no_loss(first_rank):
+    """That rank marks parameters as ready, which DDP before torch 1.10 takes for a use."""
+    setup = Setup(find_unused=True)
+    plan = [[HEALTHY] * 2] * 2 + [[first_rank, {'loss_cls': 'tensor'}], [HEALTHY] * 2]
+    assert_matches_replay(launch.run(2, loop.train, setup, plan), setup, plan)
+
+
 def train_each(jobs):
     return [loop.train(setup, plan) for setup, plan in jobs]
 

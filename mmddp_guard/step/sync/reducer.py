@@ -47,6 +47,7 @@ class ReducerDriver:
         self._finds_unused = self.parameters.finds_unused
         self._search = (UnusedSearch if self._finds_unused else NoSearch)(self.parameters)
         self._awaited = self._everything  # by the prepared reducer
+        self._left_out_as_none: list[int] = []  # not awaited, and without a gradient before
         self._used_by_some_rank = self._everything
         self._accumulated: set[int] = set()
         self._behind_sync_layers: set[int] = set()
@@ -74,6 +75,10 @@ class ReducerDriver:
     def prepare(self) -> None:
         """Let the buckets overlap with the backward that has been noted."""
         self._prepare_for(self._search.before_backward())
+        if not backend.UNDEFINED_MEANS_UNUSED:
+            # Such a DDP gives these zeros during backward, if a peer only marks them as ready.
+            left_out, tensors = self._everything - self._awaited, self.parameters.tensors
+            self._left_out_as_none = [index for index in left_out if tensors[index].grad is None]
 
     def _prepare_for(self, awaited: frozenset[int]) -> None:
         self._prepare(self._ddp, awaited)
@@ -245,6 +250,8 @@ class ReducerDriver:
         unreached = vote.unreached & self._awaited if self.is_prepared else vote.unreached
         saved = self.parameters.save_gradients(unreached.difference(handed_over))
         saved.update((index, None) for index, was_none in handed_over.items() if was_none)
+        if self.is_prepared:
+            saved.update(dict.fromkeys(vote.unreached.intersection(self._left_out_as_none)))
         return saved
 
     def commit(self, votes: Votes, saved: SavedGradients) -> None:
@@ -269,7 +276,8 @@ class ReducerDriver:
         A parameter that none used has an average of zero.
         """
         for index, old in saved.items():
-            if not self.parameters.tensors[index].grad.abs().sum():  # type: ignore[union-attr]
+            gradient = self.parameters.tensors[index].grad
+            if gradient is not None and not gradient.abs().sum():
                 self.parameters.restore_gradients({index: old})
 
     def _repairs(self, votes: Votes) -> Iterator[Repair]:
