@@ -143,6 +143,7 @@ class Heartbeat(NamedTuple):
         failed: It has ended or found a fault, and no SIGTERM was the cause.
         has_handler: The program handles SIGTERM.
         must_end: It has got a second SIGTERM or Ctrl+C, so nobody waits for a checkpoint.
+        got_ctrl_c: It was Ctrl+C.
     """
 
     in_step: bool = False
@@ -155,6 +156,7 @@ class Heartbeat(NamedTuple):
     failed: bool = False
     has_handler: bool = False
     must_end: bool = False
+    got_ctrl_c: bool = False
 
 
 class Report(NamedTuple):

@@ -37,6 +37,7 @@ class SigtermWatch:
             got_sigterm=latest is not None,
             has_handler=self.has_handler,
             must_end=is_interrupted or (is_repeated and not self.has_handler),
+            got_ctrl_c=is_interrupted,
         )
 
     def note_resumed(self, steps_run: int) -> None:

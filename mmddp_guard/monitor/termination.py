@@ -77,7 +77,9 @@ class Termination:
             self.ends_job = True
         if any(beat.in_step for beat in beats.values()):
             self._in_step_at = self._age
-        if any(beat.must_end for beat in beats.values()):
+        # When a rank dies, its launcher sends the others another SIGTERM. That is not the user's.
+        has_lost_a_rank = any(beat.dead for beat in beats.values())
+        if any(beat.got_ctrl_c if has_lost_a_rank else beat.must_end for beat in beats.values()):
             self._give_up(HURRIED)
         elif self._stage is _Stage.ASKING:
             self._choose_step(beats)

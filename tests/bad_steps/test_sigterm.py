@@ -1,6 +1,7 @@
 """SIGTERM saves a plain loop, and ends it without a verdict."""
 
 import ctypes
+import functools
 import itertools
 import logging
 import multiprocessing
@@ -173,6 +174,25 @@ def test_second_signal_ends_the_save(size, tmp_path):
     output = terminate(tmp_path, signal_again_while_saving, size=size)
     assert 'a second signal has ended the job' in output
     assert [event.kind for event in events(tmp_path)] == [history.TERMINATED]
+
+
+def lose_a_rank_while_saving():
+    Path(f'pid{loop.rank()}').write_text(str(os.getpid()))
+
+    def save(original, *args, **kwargs):
+        os.kill(int(Path('pid1').read_text()), signal.SIGKILL)
+        time.sleep(2)
+        signal_itself()  # as torchrun would
+        time.sleep(1)  # for the monitors to see it
+        return original(*args, **kwargs)
+
+    torch.save = functools.partial(save, torch.save)
+    train_until_signalled([0, 1])
+
+
+def test_the_launchers_signal_after_a_death_does_not_end_the_save(tmp_path):
+    outcomes = verdicts.run(tmp_path, SIZE, lose_a_rank_while_saving)
+    assert 'the job got SIGTERM. Saved step' in outcomes[0].output, launch.report(outcomes)
 
 
 def exit_from_the_handler():
