@@ -124,5 +124,5 @@ def test_stuck_loader(name, tmp_path):
     overrides['train_dataloader']['num_workers'] = 1
     recipe = RECIPES[name]._replace(overrides=overrides, imports=('tests.toolboxes.stuck_loader',))
     verdict = stop(tmp_path, name, recipe, stall_timeout=8)
-    assert verdict['kind'] == 'stall' and 'the data loader gave no batch' in verdict['text']
+    assert verdict['kind'] == 'stall' and 'stuck_loader.py' in verdict['text']
     assert_resumes(tmp_path, verdict['checkpoint'])

@@ -2,13 +2,14 @@
 
 import copy
 import random
+import re
 import signal
 import sys
 
 import pytest
 import torch
 
-from tests.support import resumable, stack, toy
+from tests.support import launch, resumable, stack, toy
 from tests.toolboxes import data, recipes, running
 from tests.toolboxes.models import MODELS
 
@@ -16,7 +17,8 @@ EPOCHS = 3
 STEPS = EPOCHS * recipes.STEPS
 PLACES = ('before forward', 'forward', 'backward', 'after update')
 DAMAGED = 'data/train/images/5.png'
-LOCKED = 'no emergency checkpoint: a CUDA call waits for the stuck GPU'
+# A rank cannot answer if one of its threads keeps the GIL while it waits for the driver's lock.
+LOCKED = 'no emergency checkpoint: (a CUDA call waits for the stuck GPU|no rank could answer)'
 ATSS = [name for name in MODELS if name.endswith('ATSS')]
 
 
@@ -102,7 +104,7 @@ def test_finishes_on_the_uninterrupted_weights(name, seed, tmp_path):
     steps = resumable.noted(job, 'steps')
     assert sorted(set(steps)) == list(range(1, STEPS + 1))
     # A kill costs one step, and SIGTERM none. Old torch may keep the GPU from being read.
-    unread = output.count(LOCKED) if toy.TORCH < (2, 7) else 0
+    unread = len(re.findall(LOCKED, output)) if launch.on_gpu() and toy.TORCH < (2, 7) else 0
     assert len(steps) <= STEPS + 2 + unread * (recipes.STEPS - 1), output
     command = [sys.executable, '-m', 'mmddp_guard', 'status', 'work']
     assert DAMAGED in running.run(job, command)[1]
