@@ -200,13 +200,14 @@ class UpdateGate:
 
     def _step(self, call: _Call, proceed: Proceed, torch_call: TorchCall) -> object:
         optimizer = torch_call.args[0]
-        if _has_closure(torch_call):
-            return self._step_with_closure(call, proceed, torch_call)
         inner = inner_optimizers(optimizer)
         if inner:
-            call.unchecked += inner
             groups = (group for part in inner for group in part.param_groups)
             call.wrapper_state += [(table, dict(table)) for table in (vars(optimizer), *groups)]
+        if _has_closure(torch_call):
+            return self._step_with_closure(call, proceed, torch_call)
+        if inner:
+            call.unchecked += inner
             return proceed(torch_call)
         if backend.has_step_pre_hooks(optimizer):
             with optimizer.register_step_pre_hook(lambda *_: self._ask(call, optimizer)):
@@ -258,7 +259,10 @@ class UpdateGate:
         @functools.wraps(closure)
         def asking(*its_args: object, **its_kwargs: object) -> object:
             nonlocal calls
-            if call.writing is None and marks != backend.edit_marks(parameters):
+            # A wrapper that has counted this update has begun it, so no checkpoint may be saved.
+            if call.writing is None and (
+                _has_changed(call.wrapper_state) or marks != backend.edit_marks(parameters)
+            ):
                 self._begin_writing(call)
             if call.writing is None:
                 self._call = None  # so another optimizer that steps in there is checked
@@ -373,6 +377,10 @@ class UpdateGate:
 
 def _are_finite(witnesses: Sequence[PendingValues]) -> bool:
     return all(map(math.isfinite, reversed(witnesses)))  # after the last, none needs a wait
+
+
+def _has_changed(state: _Tables) -> bool:
+    return any(table.get(key) is not content[key] for table, content in state for key in content)
 
 
 def _put_back(state: _Tables) -> None:

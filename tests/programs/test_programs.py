@@ -22,6 +22,7 @@ def test_what_the_sweep_has_found():
     assert properties.unaltered(programs) == []
 
 
-@pytest.mark.parametrize('seed', [*range(9), 1606])  # the last spreads its NaN in backward
+# 1606 spreads its NaN in backward. 2070 fails in a closure, after its wrapper has counted the step.
+@pytest.mark.parametrize('seed', [*range(9), 1606, 2070])
 def test_a_fault_gets_a_verdict_and_no_wrong_checkpoint(seed):
     assert properties.stopped_soundly(seed)[0] == []
