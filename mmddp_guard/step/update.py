@@ -158,6 +158,10 @@ class UpdateGate:
         except _Refused:
             self._refuse_for_other_models(optimizer)
             return
+        except BaseException:
+            if self._events.on_bad_step == 'skip':  # a step that is dropped from inside a closure
+                _put_back(call.wrapper_state)
+            raise
         finally:
             self._call = None
             if call.writing is not None:

@@ -188,3 +188,42 @@ def test_large_buffer_that_has_changed_before_is_put_back():
 def test_large_buffer_that_first_changes_in_the_bad_step_stops_the_job(tmp_path):
     stop = verdicts.stop(tmp_path, 2, train_with_a_queue, BAD_STEP)
     assert 'queue was changed inside the step' in stop.text
+
+
+class CountingWrapper:
+    """Sets the learning rate before its optimizer runs the closure, as a Noam schedule does."""
+
+    def __init__(self, parameters):
+        self.optimizer, self.count = torch.optim.SGD(parameters, 0.1, momentum=0.9), 0
+
+    @property
+    def param_groups(self):
+        return self.optimizer.param_groups
+
+    def step(self, closure=None):
+        self.count += 1
+        self.param_groups[0]['lr'] = 0.1 / self.count
+        return self.optimizer.step(closure)
+
+
+def step_with_closures(steps, raises):
+    job = Job(optimizer=CountingWrapper, on_bad_step='skip')
+    for step in steps:
+
+        def closure(step=step, is_bad=at(1, BAD_STEP, step)):  # noqa: B008
+            job.net.zero_grad()
+            loss = job.model(batch(step)).square().mean()
+            if is_bad and raises:
+                raise ValueError('a bad batch')
+            (loss * (NAN if is_bad else 1)).backward()
+
+        with job.in_step():
+            job.optimizer.step(closure)
+    return job.optimizer.count, job.finish()
+
+
+@pytest.mark.parametrize('raises', [False, True])
+def test_a_step_that_is_dropped_in_a_closure_is_not_counted_by_the_wrapper(raises):
+    good_steps = [step for step in ALL_STEPS if step != BAD_STEP]
+    expected = launch.run(2, step_with_closures, good_steps, raises)
+    assert launch.run(2, step_with_closures, ALL_STEPS, raises) == expected
