@@ -9,10 +9,11 @@ from torch import nn
 
 from mmddp_guard import Guard
 from mmddp_guard.comm.channel import Channel
+from tests.programs.training import Noam
 from tests.scripts.loops import unedited
 from tests.support import launch, loop, verdicts
 from tests.support.checks import as_text
-from tests.support.job import Job, at, batch, mlp, squares
+from tests.support.job import Job, at, batch, mlp, sgd, squares
 
 NAN, BAD_STEP, ALL_STEPS = float('nan'), 4, range(1, 7)
 GOOD_STEPS = [step for step in ALL_STEPS if step != BAD_STEP]
@@ -190,24 +191,8 @@ def test_large_buffer_that_first_changes_in_the_bad_step_stops_the_job(tmp_path)
     assert 'queue was changed inside the step' in stop.text
 
 
-class CountingWrapper:
-    """Sets the learning rate before its optimizer runs the closure, as a Noam schedule does."""
-
-    def __init__(self, parameters):
-        self.optimizer, self.count = torch.optim.SGD(parameters, 0.1, momentum=0.9), 0
-
-    @property
-    def param_groups(self):
-        return self.optimizer.param_groups
-
-    def step(self, closure=None):
-        self.count += 1
-        self.param_groups[0]['lr'] = 0.1 / self.count
-        return self.optimizer.step(closure)
-
-
 def step_with_closures(steps, raises):
-    job = Job(optimizer=CountingWrapper, on_bad_step='skip')
+    job = Job(optimizer=lambda parameters: Noam(sgd()(parameters)), on_bad_step='skip')
     for step in steps:
 
         def closure(step=step, is_bad=at(1, BAD_STEP, step)):  # noqa: B008
