@@ -2,6 +2,8 @@
 
 import contextlib
 import sys
+import time
+import traceback
 
 import pytest
 import torch
@@ -50,23 +52,30 @@ def _both_sizes():
     return extra_operations(3), extra_operations(30)
 
 
+def _is_waiting(frame):
+    """A rank whose peer is late polls, and records where it waits. So those lines vary."""
+    callers = (caller for caller, _ in traceback.walk_stack(frame))
+    return any(caller.f_globals.get('__package__') == 'mmddp_guard.comm' for caller in callers)
+
+
 def lines_of_a_step(layers, on_bad_step):
-    """Those of the guard's source that the training thread runs."""
+    """Count the lines of the guard's source that the training thread runs in each step."""
     model = loop.wrap(nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))))
     optimizer, counts = torch.optim.AdamW(model.parameters()), []
     guard = Guard(model, optimizer, '.', on_bad_step=on_bad_step)
 
     def trace(frame, event, _):
         counts[-1] += event == 'line'
-        waits = frame.f_globals.get('__package__') == 'mmddp_guard.comm'  # so its lines vary
-        return trace if is_ours(frame.f_code.co_filename) and not waits else None
+        return trace if is_ours(frame.f_code.co_filename) and not _is_waiting(frame) else None
 
-    for _ in range(14):
+    for step in range(14):
         counts.append(0)
         if launch.on_gpu():
             gpu.occupy(0.5)
         sys.settrace(trace)
         with guard.step():
+            if (step, loop.rank()) == (12, 1):
+                time.sleep(0.5)  # a late peer must not change the count
             loss = model(torch.ones(1, 2, device=launch.device())).sum()
             # On a GPU, backward runs in a thread of autograd's.
             loss.register_hook(lambda _: sys.settrace(trace))
@@ -74,12 +83,12 @@ def lines_of_a_step(layers, on_bad_step):
             optimizer.step()
         sys.settrace(None)
     guard.close()
-    return counts[-3:]
+    return counts[-3:]  # the first steps do more
 
 
 def _lines_for_each_parameter(on_bad_step):
-    few, many = (lines_of_a_step(layers, on_bad_step) for layers in (2, 202))
-    return (min(many) - max(few)) / 400
+    few, many = (lines_of_a_step(layers, on_bad_step) for layers in (2, 102))
+    return (min(many) - max(few)) / 200
 
 
 @pytest.mark.on_nccl("on a GPU the hooks run in autograd's thread")
