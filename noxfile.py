@@ -136,9 +136,11 @@ def lint(session):
 
 @nox.session
 def latest(session):
-    """The whole core on the newest torch, with MMEngine, from pip alone."""
+    """The core on the newest torch, with MMEngine, from pip alone."""
     _install_latest(session)
-    _pytest(session, [*CORE, 'mmengine_host', 'huggingface', 'package', 'docs', 'upstream'])
+    folders = [*CORE, 'mmengine_host', 'huggingface', 'package', 'docs', 'upstream']
+    # A test with both markers already runs on this torch in cuda_quick, and on gloo in oldest.
+    _pytest(session, folders, marked='not (on_nccl and on_old_torch)')
 
 
 @nox.session

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import launch, toy
+from tests.support import launch, stack, toy
 
 
 def slow_on_new_torch(test):
@@ -15,5 +15,12 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def _slow_test_if(condition):
+    return pytest.mark.slow if condition else lambda test: test
+
+
+# CI runs a long toolbox case in one generation. Small models cover each generation's own hook.
+slow_on_mmcv1 = _slow_test_if(stack.HAS_MMCV1)
+slow_on_mmengine = _slow_test_if(not stack.HAS_MMCV1)
 cuts_the_link = [pytest.mark.softgpu_only] * launch.on_gpu()
 needs_agent = pytest.mark.skipif(toy.TORCH < (1, 9), reason='torchrun came with torch 1.9')

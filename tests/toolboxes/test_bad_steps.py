@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support import launchers, mishaps, verdicts
+from tests.support.marks import slow_on_mmengine
 from tests.toolboxes import data, running
 from tests.toolboxes.models import CENTERNET, MODELS, TOOLBOXES
 from tests.toolboxes.running import MIDDLE, dist_train, log_file, with_faulty_head
@@ -61,6 +62,7 @@ def assert_resumes(status, output):
 
 
 @pytest.mark.parametrize('name', ATSS)
+@slow_on_mmengine
 def test_stock_tools_resume_from_the_emergency_checkpoint(name, tmp_path):
     checkpoint = stopped(f'{name} with SyncBN', tmp_path)['checkpoint']
     (tmp_path / 'mended').touch()

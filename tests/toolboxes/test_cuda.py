@@ -17,7 +17,12 @@ pytestmark = pytest.mark.nccl_only
 RECIPES = {**MODELS, **({'mmdet2 FoveaBox': FOVEABOX_2} if stack.HAS_MMCV1 else {})}
 REPAIRED = ['mmdet3 FoveaBox', 'mmseg1 FCN, acc sometimes', 'mmdet2 FoveaBox', 'mmrotate0 FCOS']
 FAULTY = [name for name in ('mmdet3 ATSS', 'mmdet2 ATSS', 'mmrotate0 FCOS') if name in RECIPES]
-IN_CI = FAULTY[-1:]
+# CI runs one repair and one verdict on each stack. Old torch makes it harder to save after a kill.
+IS_OLD = toy.TORCH < (2, 7)
+REPAIRED_IN_CI = ['mmdet3 FoveaBox', 'mmdet2 FoveaBox'] if IS_OLD else ['mmseg1 FCN, acc sometimes']
+FAULTY_IN_CI = FAULTY[-1:]
+MISMATCH = ('mismatch', 'mismatch', 'boxes = reduce_mean(boxes)')
+KILL = ('killed in backward', 'crash', 'rank 1 was killed by SIGKILL')
 LOCKED = 'the driver lets no other thread read from it'
 
 
@@ -50,7 +55,7 @@ def reference_cases():
     for name in filter(RECIPES.get, REPAIRED):
         for fp16 in (True, False):
             for backgrounds in ([MIDDLE, LAST], []):
-                marks = () if fp16 and backgrounds else pytest.mark.slow
+                marks = () if fp16 and backgrounds and name in REPAIRED_IN_CI else pytest.mark.slow
                 label = f'{name}, {"fp16" if fp16 else "fp32"}, {len(backgrounds)} backgrounds'
                 yield pytest.param(name, fp16, backgrounds, marks=marks, id=label)
 
@@ -87,13 +92,10 @@ def assert_resumes(folder, checkpoint):
 
 
 @pytest.mark.parametrize('fp16', [False, slow(True)], ids=['fp32', 'fp16'])
-@pytest.mark.parametrize('name', [name if name in IN_CI else slow(name) for name in FAULTY])
+@pytest.mark.parametrize('name', [name if name in FAULTY_IN_CI else slow(name) for name in FAULTY])
 @pytest.mark.parametrize(
     ('fault', 'kind', 'words'),
-    [
-        ('mismatch', 'mismatch', 'boxes = reduce_mean(boxes)'),
-        ('killed in backward', 'crash', 'rank 1 was killed by SIGKILL'),
-    ],
+    [slow(*MISMATCH), KILL] if IS_OLD else [MISMATCH, slow(*KILL)],
 )
 def test_verdict_and_a_checkpoint_that_resumes(fault, kind, words, name, fp16, tmp_path):
     verdict = stop(tmp_path, name, with_faulty_head(RECIPES[name], fault), fp16)
@@ -109,7 +111,7 @@ def test_peer_is_killed_in_forward(lockstep, tmp_path):
     name = FAULTY[0]
     verdict = stop(tmp_path, name, with_faulty_head(RECIPES[name], 'killed'), lockstep=lockstep)
     assert verdict['kind'] == 'crash'
-    if lockstep or toy.TORCH >= (2, 7):
+    if lockstep or not IS_OLD:
         assert_resumes(tmp_path, verdict['checkpoint'])
     else:
         assert LOCKED in verdict['checkpoint']['text']

@@ -7,7 +7,7 @@ import pytest
 
 from mmddp_guard.records import history
 from tests.support import verdicts
-from tests.support.marks import slow
+from tests.support.marks import slow, slow_on_mmcv1
 from tests.toolboxes import data, running
 from tests.toolboxes.models import MODELS
 from tests.toolboxes.recipes import SCALE
@@ -55,6 +55,7 @@ def test_the_verdict_names_the_image(name, workers, encoding, tmp_path):
 
 
 @pytest.mark.parametrize('mosaic', [False, slow(True)])
+@slow_on_mmcv1
 def test_the_job_finishes_when_told_to_skip(name, mosaic, tmp_path):
     image = 'data/train/images/1.png'  # in rank 1's very first batch
     status, output = train(tmp_path, with_loader(MODELS[name], 1, mosaic), image, ddp_guard=SKIP)

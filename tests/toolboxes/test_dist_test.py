@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import stack, verdicts
-from tests.support.marks import slow
+from tests.support.marks import slow, slow_on_mmcv1, slow_on_mmengine
 from tests.toolboxes import data
 from tests.toolboxes.models import MODELS
 from tests.toolboxes.running import run, tools_of, write_config
@@ -32,6 +32,7 @@ def dist_test(folder, model, prefix=(), **more):
 
 @pytest.mark.parametrize('prefix', [(), slow(RUN)], ids=['config', 'run'])
 @pytest.mark.parametrize('name', DETECTORS)
+@slow_on_mmcv1
 def test_a_stuck_rank_is_named(name, prefix, tmp_path):
     model = MODELS[name]._replace(imports=('tests.toolboxes.stuck_model',))
     options = {} if prefix else {'ddp_guard': dict(stall_timeout=5)}
@@ -44,6 +45,7 @@ def test_a_stuck_rank_is_named(name, prefix, tmp_path):
 
 @pytest.mark.parametrize('prefix', [(), slow(RUN)], ids=['config', 'run'])
 @pytest.mark.parametrize('name', DETECTORS)
+@slow_on_mmengine
 def test_a_healthy_test_finishes(name, prefix, tmp_path):
     status, output = dist_test(tmp_path, MODELS[name], prefix)
     assert status == 0, output[-6000:]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support import verdicts
-from tests.support.marks import slow
+from tests.support.marks import slow, slow_on_mmcv1, slow_on_mmengine
 from tests.toolboxes import data, models, recipes, running
 from tests.toolboxes.models import MODELS, TOOLBOXES, Model
 
@@ -55,6 +55,7 @@ def planted(name, fault):
     ('name', 'fault', 'module', 'odd'),
     [case if case[:2] == ('RetinaNet', 'box') else slow(*case) for case in PLANTED],
 )
+@slow_on_mmcv1
 def test_the_sample_and_the_module_are_found(name, fault, module, odd, tmp_path):
     status, output = running.dist_train(tmp_path, planted(name, fault), [])
     assert status, output[-6000:]
@@ -68,6 +69,7 @@ def test_the_sample_and_the_module_are_found(name, fault, module, odd, tmp_path)
 
 
 @pytest.mark.parametrize('has_the_hook', [False, slow(True)])
+@slow_on_mmengine
 def test_the_command_guards_a_stock_config_once(has_the_hook, tmp_path):
     recipe = running.with_faulty_head(MODELS[f'{TOOLBOX} ATSS'], 'crash')
     data.write(tmp_path / 'data', [running.MIDDLE])

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.support import launch, resumable, stack, toy
+from tests.support.marks import slow_on_mmcv1
 from tests.toolboxes import data, recipes, running
 from tests.toolboxes.models import MODELS
 
@@ -95,6 +96,7 @@ def assert_same_weights(found, expected):
 
 @pytest.mark.parametrize('seed', [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 @pytest.mark.parametrize('name', ATSS)
+@slow_on_mmcv1
 def test_finishes_on_the_uninterrupted_weights(name, seed, tmp_path):
     recipe, job = with_all_that_a_resume_restores(MODELS[name]), tmp_path / 'job'
     _, expected = train(tmp_path / 'uninterrupted', recipe, [])
