@@ -20,11 +20,19 @@ def launched(folder, fault, *flags, **options):
     return Command([*launcher(*flags), *fault_script(fault, **options)], folder)
 
 
-def assert_ends_cleanly(job, patterns):
-    status = job.wait()
-    processes.assert_nothing_is_left(job.folder)
-    assert [path for pattern in patterns for path in glob.glob(f'/dev/shm/{pattern}')] == []
-    return status
+@pytest.fixture
+def assert_ends_cleanly():
+    # An earlier process may have had a rank's pid, and left a file under that name.
+    earlier = set(glob.glob('/dev/shm/*'))
+
+    def check(job, patterns):
+        status = job.wait()
+        processes.assert_nothing_is_left(job.folder)
+        left = {path for pattern in patterns for path in glob.glob(f'/dev/shm/{pattern}')}
+        assert left - earlier == set()
+        return status
+
+    return check
 
 
 def shared_memory_at_the_fault(folder):
@@ -36,7 +44,7 @@ def shared_memory_at_the_fault(folder):
 
 @pytest.mark.on_old_torch('the launcher is not torchrun yet')
 @pytest.mark.parametrize(('fault', 'culprit'), [('skipped', 2), ('SIGKILL', 1)])
-def test_verdict_ends_ranks_and_workers(fault, culprit, tmp_path):
+def test_verdict_ends_ranks_and_workers(fault, culprit, tmp_path, assert_ends_cleanly):
     logs = ['--log_dir=logs'] * IS_ELASTIC
     with launched(tmp_path, fault, *logs, culprits=[culprit], workers=2) as job:
         assert assert_ends_cleanly(job, shared_memory_at_the_fault(tmp_path)) != 0
@@ -50,7 +58,7 @@ def test_verdict_ends_ranks_and_workers(fault, culprit, tmp_path):
 
 
 @slow_on_new_torch
-def test_normal_end(tmp_path):
+def test_normal_end(tmp_path, assert_ends_cleanly):
     with launched(tmp_path, 'pause', workers=1) as job:
         patterns = shared_memory_at_the_fault(tmp_path)
         (tmp_path / 'go on').touch()
@@ -59,7 +67,7 @@ def test_normal_end(tmp_path):
 
 
 @slow_on_new_torch
-def test_ctrl_c(tmp_path):
+def test_ctrl_c(tmp_path, assert_ends_cleanly):
     with launched(tmp_path, 'sleep', workers=1) as job:
         patterns = shared_memory_at_the_fault(tmp_path)
         os.killpg(job.process.pid, signal.SIGINT)
