@@ -209,6 +209,5 @@ def step_with_closures(steps, raises):
 
 @pytest.mark.parametrize('raises', [False, True])
 def test_a_step_that_is_dropped_in_a_closure_is_not_counted_by_the_wrapper(raises):
-    good_steps = [step for step in ALL_STEPS if step != BAD_STEP]
-    expected = launch.run(2, step_with_closures, good_steps, raises)
+    expected = launch.run(2, step_with_closures, GOOD_STEPS, raises)
     assert launch.run(2, step_with_closures, ALL_STEPS, raises) == expected
