@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from mmddp_guard import Guard, GuardError
+from mmddp_guard.comm.channel import Channel
 from mmddp_guard.records.stacks import is_ours
 from tests.support import checks, faults, gpu, launch, loop, toy, verdicts
 
@@ -52,10 +53,12 @@ def _both_sizes():
     return extra_operations(3), extra_operations(30)
 
 
-def _is_waiting(frame):
+def _depends_on_the_peer(frame):
     """A rank whose peer is late polls, and records where it waits. So those lines vary."""
-    callers = (caller for caller, _ in traceback.walk_stack(frame))
-    return any(caller.f_globals.get('__package__') == 'mmddp_guard.comm' for caller in callers)
+    if frame.f_globals.get('__package__') == 'mmddp_guard.comm':
+        return True
+    waits = Channel._await.__code__, Channel._await_within.__code__
+    return any(caller.f_code in waits for caller, _ in traceback.walk_stack(frame))
 
 
 def lines_of_a_step(layers, on_bad_step):
@@ -66,7 +69,8 @@ def lines_of_a_step(layers, on_bad_step):
 
     def trace(frame, event, _):
         counts[-1] += event == 'line'
-        return trace if is_ours(frame.f_code.co_filename) and not _is_waiting(frame) else None
+        is_counted = is_ours(frame.f_code.co_filename) and not _depends_on_the_peer(frame)
+        return trace if is_counted else None
 
     for step in range(14):
         counts.append(0)
@@ -87,8 +91,8 @@ def lines_of_a_step(layers, on_bad_step):
 
 
 def _lines_for_each_parameter(on_bad_step):
-    few, many = (lines_of_a_step(layers, on_bad_step) for layers in (2, 102))
-    return (min(many) - max(few)) / 200
+    few, many = (lines_of_a_step(layers, on_bad_step) for layers in (2, 202))
+    return (min(many) - max(few)) / 400
 
 
 @pytest.mark.on_nccl("on a GPU the hooks run in autograd's thread")

@@ -8,7 +8,7 @@ from tests.support import launch, stack, toy
 def slow_on_new_torch(test):
     """For what depends little on torch's version. CI runs it on the oldest, which is quicker."""
     test = pytest.mark.on_old_torch('it starts more quickly there')(test)
-    return pytest.mark.slow(test) if toy.TORCH >= (2, 0) else test
+    return _slow_test_if(toy.TORCH >= (2, 0))(test)
 
 
 def slow(*values):
