@@ -14,6 +14,7 @@ from tests.scripts.loops import unedited
 from tests.support import launch, loop, verdicts
 from tests.support.checks import as_text
 from tests.support.job import Job, at, batch, mlp, sgd, squares
+from tests.support.marks import slow
 
 NAN, BAD_STEP, ALL_STEPS = float('nan'), 4, range(1, 7)
 GOOD_STEPS = [step for step in ALL_STEPS if step != BAD_STEP]
@@ -211,3 +212,58 @@ def step_with_closures(steps, raises):
 def test_a_step_that_is_dropped_in_a_closure_is_not_counted_by_the_wrapper(raises):
     expected = launch.run(2, step_with_closures, GOOD_STEPS, raises)
     assert launch.run(2, step_with_closures, ALL_STEPS, raises) == expected
+
+
+class TwoUpdates(Noam):
+    """Runs a backward of its own between two steps of the inner optimizer."""
+
+    def step(self):
+        super().step()
+        self.backward()
+        super().step()
+
+
+def update_twice_in_one_call(steps, on_bad_step):
+    job = Job(optimizer=lambda parameters: TwoUpdates(sgd()(parameters)), on_bad_step=on_bad_step)
+
+    def backward(factor=1):
+        job.net.zero_grad()
+        (squares(job.model, step) * factor).backward()
+
+    job.optimizer.backward = lambda: backward(NAN if at(1, BAD_STEP, step) else 1)
+    for step in range(1, steps + 1):  # noqa: B007
+        with job.in_step():
+            backward()
+            job.optimizer.step()
+    job.finish()
+
+
+@pytest.mark.parametrize(
+    ('steps', 'on_bad_step'), [(6, 'stop'), slow(BAD_STEP, 'stop'), slow(6, 'skip')]
+)
+def test_nan_in_a_wrappers_second_update_stops_the_job_and_is_not_saved(
+    tmp_path, steps, on_bad_step
+):
+    stop = verdicts.stop(tmp_path, 2, update_twice_in_one_call, steps, on_bad_step)
+    assert stop.verdict['kind'] == 'nonfinite', stop.output
+    assert not list(tmp_path.glob('*.pth'))
+
+
+def step_two_wrappers():
+    model = loop.wrap(mlp())
+    first, second = (Noam(sgd()(model.module[i].parameters())) for i in (0, 2))
+    guard = Guard(model, first, '.')
+    for step in ALL_STEPS:
+        with guard.step():
+            model.zero_grad()
+            (squares(model, step) * (NAN if at(1, BAD_STEP, step) else 1)).backward()
+            first.step()
+            second.step()
+
+
+def test_checkpoint_holds_the_given_wrapper_and_the_optimizer_inside_another(tmp_path):
+    stop = verdicts.stop(tmp_path, 2, step_two_wrappers)
+    saved = torch.load(os.path.join(tmp_path, stop.verdict['checkpoint']['path']))
+    wrapper, inner = saved['optimizer']
+    assert wrapper['count'] == BAD_STEP - 1
+    assert len(wrapper['optimizer']['state']) == len(inner['state']) == 2
