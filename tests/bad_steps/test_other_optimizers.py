@@ -217,6 +217,9 @@ def test_a_step_that_is_dropped_in_a_closure_is_not_counted_by_the_wrapper(raise
 class TwoUpdates(Noam):
     """Runs a backward of its own between two steps of the inner optimizer."""
 
+    def zero_grad(self):
+        self.optimizer.zero_grad()
+
     def step(self):
         super().step()
         self.backward()
@@ -226,16 +229,14 @@ class TwoUpdates(Noam):
 def update_twice_in_one_call(steps, on_bad_step):
     job = Job(optimizer=lambda parameters: TwoUpdates(sgd()(parameters)), on_bad_step=on_bad_step)
 
-    def backward(factor=1):
-        job.net.zero_grad()
-        (squares(job.model, step) * factor).backward()
+    def prepare_second_backward(step):
+        def backward():
+            job.net.zero_grad()
+            (squares(job.model, step) * (NAN if at(1, BAD_STEP, step) else 1)).backward()
 
-    job.optimizer.backward = lambda: backward(NAN if at(1, BAD_STEP, step) else 1)
-    for step in range(1, steps + 1):  # noqa: B007
-        with job.in_step():
-            backward()
-            job.optimizer.step()
-    job.finish()
+        job.optimizer.backward = backward
+
+    job.train(steps=steps, before_update=prepare_second_backward, parses=False).finish()
 
 
 @pytest.mark.parametrize(
